@@ -1,0 +1,100 @@
+"""A compiled program in memory: all that a Vulkan program needs to run it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.target import MatrixShape
+
+SIZE_ALIGNMENT = 16  # Shaders may touch a buffer in whole vectors and words.
+OFFSET_ALIGNMENT = 256  # The most that Vulkan lets a device ask of a binding's offset.
+
+
+def padded_bytes(size: int) -> int:
+    return max(-(-size // SIZE_ALIGNMENT), 1) * SIZE_ALIGNMENT
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A tensor in device memory, dense and row-major in `shape`."""
+
+    name: str  # Any text; need not be unique.
+    kind: Literal["input", "output", "constant", "temporary"]
+    dtype: DType
+    shape: tuple[int, ...]
+    unsigned: bool = False
+    layout: str = "row-major"  # For readers: how `shape` relates to the source's tensor.
+    data: Array | None = None  # A constant's contents.
+    pool: int | None = None  # Temporaries of one pool share memory, each from its start.
+
+    @property
+    def size_bytes(self) -> int:
+        """The bytes to allocate."""
+        return padded_bytes(math.prod(self.shape) * self.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A range of bytes of `bundle.buffers[buffer]`, which a dispatch either reads or writes."""
+
+    buffer: int
+    offset: int
+    size: int
+    writes: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Shader:
+    """A validated module for Vulkan 1.1 whose entry point is `main`, and what it needs."""
+
+    name: str  # An ASCII identifier, unique in the bundle: the stem of its files.
+    assembly: str
+    spirv: bytes
+    workgroup_size: tuple[int, int, int]
+    subgroup_size: int | None = None  # Full subgroups of just this size.
+    shared_bytes: int = 0
+    loop_trips: int = 0  # The most per invocation, summed over all loops.
+    features: frozenset[str] = frozenset()
+    matrix_shapes: tuple[MatrixShape, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    """One launch of a shader. Binding `k` of descriptor set 0 is `bindings[k]`."""
+
+    name: str
+    shader: Shader
+    bindings: tuple[Binding, ...]
+    workgroup_count: tuple[int, int, int]
+    barrier: bool = True  # Whether it must wait for the dispatches before it.
+    layers: tuple[str, ...] = ()  # The source's names for what it computes: any text.
+    config: Mapping[str, Any] = field(default_factory=dict)  # The schedule, as JSON.
+    config_source: str = "default"  # "strategy", "configs", "shipped", "rule" or "default".
+    signature: str = ""  # Equal for dispatches that one configuration serves.
+    flops: int = 0
+
+    @property
+    def assembly(self) -> str:
+        return self.shader.assembly
+
+    @property
+    def spirv(self) -> bytes:
+        return self.shader.spirv
+
+    @property
+    def workgroup_size(self) -> tuple[int, int, int]:
+        return self.shader.workgroup_size
+
+
+@dataclass(frozen=True, eq=False)
+class Bundle:
+    """A whole function. Its arguments and results are the input and output buffers, in order."""
+
+    function: str
+    target: str
+    buffers: tuple[Buffer, ...]
+    dispatches: tuple[Dispatch, ...]

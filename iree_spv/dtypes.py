@@ -1,0 +1,62 @@
+"""Element types. As in MLIR, integers have no sign of their own: each operation supplies one."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+class DType(enum.Enum):
+    """An element type; its value is MLIR's spelling."""
+
+    i1 = "i1"
+    i8 = "i8"
+    i16 = "i16"
+    i32 = "i32"
+    i64 = "i64"
+    index = "index"
+    f16 = "f16"
+    bf16 = "bf16"
+    f32 = "f32"
+    f64 = "f64"
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every expression hashes one.
+
+    def __init__(self, spelling: str) -> None:
+        self.bits = 64 if spelling == "index" else int(spelling.lstrip("bfi"))
+        self.is_float = "f" in spelling
+        self.itemsize = max(self.bits // 8, 1)  # i1 takes a byte in memory, holding 0 or 1.
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The NumPy type that holds it; integers are held signed."""
+        if self is DType.i1:
+            return np.dtype(np.bool_)
+        if self is DType.bf16:
+            import ml_dtypes  # Slow to import, and seldom needed.
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(f"{'f' if self.is_float else 'i'}{self.itemsize}")
+
+    @property
+    def unsigned_numpy(self) -> np.dtype[Any]:
+        """The unsigned NumPy type of the same size, to look at the bits."""
+        return np.dtype(f"u{self.itemsize}")
+
+    @staticmethod
+    def of(dtype: np.dtype[Any]) -> DType | None:
+        """The element type for a NumPy type of either sign and byte order, if there is one."""
+        if dtype.name == "bfloat16":
+            return DType.bf16
+        if dtype.kind == "b":
+            return DType.i1
+        kind = {"f": "f", "i": "i", "u": "i"}.get(dtype.kind)
+        return DType.__members__.get(f"{kind}{dtype.itemsize * 8}")

@@ -1,0 +1,37 @@
+"""The errors that a user can cause. Each message names the cause and the remedy."""
+
+
+class Error(Exception):
+    """Base of every error that a user can cause."""
+
+
+class SourceError(Error):
+    """The program is malformed, or uses something that is not supported."""
+
+
+class InputError(Error):
+    """An argument or an array does not fit the program."""
+
+
+class ConfigError(Error):
+    """A target, launch configuration or strategy is malformed or illegal."""
+
+
+class LimitError(Error):
+    """The work exceeds a limit of the target and cannot be split to fit."""
+
+
+class BundleError(Error):
+    """A bundle cannot be read or written."""
+
+
+class ToolError(Error):
+    """A program from spirv-tools is missing, or rejected a shader."""
+
+
+class DeviceError(Error):
+    """Vulkan is missing, or the device cannot do what was asked."""
+
+
+class CompileWarning(UserWarning):
+    """A request was not followed; the results are right all the same."""

@@ -1,0 +1,1 @@
+"""The graph: immutable tensors, structured ops and their scalar bodies."""

@@ -1,0 +1,313 @@
+"""Interned scalar expressions, shared by op bodies and kernels.
+
+Equal expressions are one object, so `is` compares them and repeated work merges by itself. The
+builders here fold only what is exact. Besides the operations of `semantics`, there are:
+
+| op         | attr             | value                                                       |
+|------------|------------------|-------------------------------------------------------------|
+| `const`    | the bit pattern  | a literal                                                   |
+| `arg`      | a number         | the element of that operand of the op: inputs, then outputs |
+| `position` | an `Index`       | the index, as i32                                           |
+| `within`   | `(Index, extent)`| whether `0 <= index < extent`                               |
+| `extract`  | a number         | the element of that table of the op at `args`, clamped      |
+
+`flow` and `kernel` add operations of their own through `node`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache, reduce
+from typing import Any
+
+import numpy as np
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.index import Index, as_index
+from iree_spv.ir import semantics
+
+
+class Expr:
+    """One node. `shape` is `()` for a scalar; only kernels have vectors and matrices."""
+
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "op", "shape")
+    op: str
+    dtype: DType
+    args: tuple[Expr, ...]
+    attr: Any
+    shape: tuple[int, ...]
+
+    @property
+    def array(self) -> Array:
+        """The value of a `const`, as an array of rank 0."""
+        return np.array(self.attr, self.dtype.unsigned_numpy).view(self.dtype.numpy)
+
+    @property
+    def value(self) -> Any:
+        """The value of a `const`, as a Python float, signed int or bool."""
+        return self.array.item()
+
+    def __repr__(self) -> str:
+        return "; ".join(describe([self]))
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+
+
+def node(
+    op: str,
+    dtype: DType,
+    args: tuple[Expr, ...] = (),
+    attr: Any = None,
+    shape: tuple[int, ...] = (),
+) -> Expr:
+    """The one expression with these fields, unchecked and unfolded."""
+    key = (op, dtype, args, attr, shape)
+    found = _interned.get(key)
+    if found is None:
+        found = Expr()
+        found.op, found.dtype, found.args, found.attr, found.shape = key
+        _interned[key] = found
+    return found
+
+
+def const(value: Any, dtype: DType) -> Expr:
+    """A literal. Floats round to the type; integers wrap, so either sign may be given."""
+    if not dtype.is_float:
+        return from_bits(int(value) % (1 << dtype.bits), dtype)
+    with np.errstate(all="ignore"):
+        return from_bits(
+            int(np.asarray(value).astype(dtype.numpy).view(dtype.unsigned_numpy)), dtype
+        )
+
+
+def from_bits(bits: int, dtype: DType) -> Expr:
+    return node("const", dtype, (), bits)
+
+
+TRUE = const(1, DType.i1)
+FALSE = const(0, DType.i1)
+
+
+def arg(number: int, dtype: DType) -> Expr:
+    return node("arg", dtype, (), number)
+
+
+def position(index: Index | int) -> Expr:
+    index = as_index(index)
+    if index.low == index.high:
+        return const(index.low, DType.i32)
+    return node("position", DType.i32, (), index)
+
+
+def index_of(value: Expr) -> Index | None:
+    """Undo `position`; None for a value that depends on data."""
+    if value.op == "const":
+        return as_index(value.value)
+    return value.attr if value.op == "position" else None
+
+
+def within(index: Index, extent: int) -> Expr:
+    """Whether `0 <= index < extent`. Guards that differ only inside a known step are equal."""
+    if index.is_within(extent):
+        return TRUE
+    if index.high < 0 or index.low >= extent or extent <= 0:
+        return FALSE
+    for step in sorted({abs(c) for _, c in index.terms} - {1}, reverse=True):
+        fine = index % step
+        if all(term in index.terms for term in fine.terms):
+            most, least = (-((fine_part - extent) // step) for fine_part in (fine.low, fine.high))
+            if most == least:
+                return within(index // step, most)
+    return node("within", DType.i1, (), (index, extent))
+
+
+def extract(table: int, dtype: DType, indices: Sequence[Expr]) -> Expr:
+    """Read a table at signed integer indices that may depend on data."""
+    return node("extract", dtype, tuple(indices), table)
+
+
+def apply(op: str, *args: Expr) -> Expr:
+    """An operation of `semantics.ARITHMETIC`. A wrong operand count or type is a TypeError."""
+    first, last = args[0], args[-1]
+    dtype = first.dtype
+    if len(args) != semantics.ARITHMETIC[op][0] or dtype.is_float != (op in semantics.FLOAT_OPS):
+        raise TypeError(f"{op} does not take {len(args)} operands of type {dtype}")
+    if last.dtype is not dtype or (len(args) == 3 and args[1].dtype is not dtype):
+        raise TypeError(f"{op} needs operands of one type, not {[str(a.dtype) for a in args]}")
+    if first.op == "const" or last.op == "const":
+        if all(a.op == "const" for a in args):
+            return _fold(op, dtype, args)
+        for known, other in ((last, first), (first, last))[: 2 if op in _COMMUTATIVE else 1]:
+            if known is _neutral(op, dtype):
+                return other
+            if known.op == "const" and op in ("andi", "muli") and known.attr == 0:
+                return known
+    if first is last and op in ("andi", "ori"):
+        return first
+    return node(op, dtype, args, None, first.shape)
+
+
+def compare(predicate: str, left: Expr, right: Expr) -> Expr:
+    """`cmpf` or `cmpi`, by the operands' type."""
+    floats = left.dtype.is_float
+    known = semantics.FLOAT_PREDICATES if floats else semantics.INTEGER_PREDICATES
+    if left.dtype is not right.dtype or predicate not in known:
+        raise TypeError(f"{predicate} does not compare {left.dtype} with {right.dtype}")
+    op = "cmpf" if floats else "cmpi"
+    if left.op == right.op == "const":
+        return _fold(op, DType.i1, (left, right), predicate)
+    return node(op, DType.i1, (left, right), predicate)
+
+
+def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
+    if condition.dtype is not DType.i1 or chosen.dtype is not otherwise.dtype:
+        raise TypeError("select needs an i1 condition and two values of one type")
+    if condition is TRUE or chosen is otherwise:
+        return chosen
+    if condition is FALSE:
+        return otherwise
+    return node("select", chosen.dtype, (condition, chosen, otherwise), None, chosen.shape)
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    return reduce(lambda left, right: apply("andi", left, right), dict.fromkeys(conditions), TRUE)
+
+
+def cast(op: str, value: Expr, dtype: DType) -> Expr:
+    """An operation of `semantics.CASTS`. Between i64 and index, any integer cast will do."""
+    source = value.dtype
+    kinds = semantics.CASTS[op]
+    if (source.is_float, dtype.is_float) != kinds if kinds else source.bits != dtype.bits:
+        raise TypeError(f"{op} does not turn {source} into {dtype}")
+    if source is dtype:
+        return value
+    if value.op == "const":
+        return _fold(op, dtype, (value,))
+    if value.op == "extsi" and op in ("extsi", "trunci", "sitofp"):
+        return convert(value.args[0], dtype)
+    if value.op == "extf" and op in ("extf", "truncf") and value.args[0].dtype is dtype:
+        return value.args[0]
+    return node(op, dtype, (value,))
+
+
+def convert(value: Expr, dtype: DType, *, unsigned: bool = False) -> Expr:
+    """The cast that keeps the number, as far as `dtype` can hold it."""
+    source = value.dtype
+    if source.is_float and dtype.is_float:
+        if source is not dtype and source.bits == dtype.bits:
+            value = cast("extf", value, DType.f32)
+        return cast("extf" if dtype.bits > source.bits else "truncf", value, dtype)
+    if source.is_float:
+        return cast("fptoui" if unsigned else "fptosi", value, dtype)
+    if dtype.is_float:
+        return cast("uitofp" if unsigned else "sitofp", value, dtype)
+    if dtype.bits < source.bits:
+        return cast("trunci", value, dtype)
+    return cast("extui" if unsigned else "extsi", value, dtype)
+
+
+def rebuild(old: Expr, args: tuple[Expr, ...]) -> Expr:
+    """The same operation on other operands of the same types, folded again."""
+    if args == old.args:
+        return old
+    if old.op in semantics.ARITHMETIC:
+        return apply(old.op, *args)
+    if old.op in semantics.CASTS:
+        return cast(old.op, args[0], old.dtype)
+    if old.op == "select":
+        return select(*args)
+    if old.op in ("cmpf", "cmpi"):
+        return compare(old.attr, *args)
+    return node(old.op, old.dtype, args, old.attr, old.shape)
+
+
+def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
+    """Each node once, operands first, not entering `skip`. Uses no recursion: chains get long."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        current, expanded = stack.pop()
+        if expanded:
+            yield current
+        elif current not in seen and current not in skip:
+            seen.add(current)
+            stack.append((current, True))
+            for operand in reversed(current.args):
+                stack.append((operand, False))
+
+
+def transform(roots: Sequence[Expr], change: Callable[[Expr], Expr | None]) -> tuple[Expr, ...]:
+    """Rewrite bottom up. `change` sees each node with its operands done; None keeps the node."""
+    done: dict[Expr, Expr] = {}
+    for old in walk(roots):
+        new = rebuild(old, tuple([done[a] for a in old.args]))
+        folded = bool(old.args) and (new.op != old.op or any(new is done[a] for a in old.args))
+        done[old] = new if folded else change(new) or new
+    return tuple(done[root] for root in roots)
+
+
+def substitute_index(leaf: Expr, indices: Mapping[str, Index]) -> Expr:
+    """Replace the index variables of a `position` or `within`; other nodes stay."""
+    if leaf.op == "position":
+        return position(leaf.attr.substitute(indices))
+    if leaf.op == "within":
+        return within(leaf.attr[0].substitute(indices), leaf.attr[1])
+    return leaf
+
+
+def substitute(
+    roots: Sequence[Expr],
+    indices: Mapping[str, Index] | None = None,
+    values: Mapping[Expr, Expr] | None = None,
+) -> tuple[Expr, ...]:
+    """Replace index variables and whole nodes, all at once."""
+    done = dict(values or {})
+    for old in walk(roots, done):
+        if old.args:
+            done[old] = rebuild(old, tuple([done[a] for a in old.args]))
+        else:
+            done[old] = substitute_index(old, indices) if indices else old
+    return tuple(done[root] for root in roots)
+
+
+def index_variables(roots: Iterable[Expr]) -> frozenset[str]:
+    """The names of the index variables that the expressions use."""
+    leaves = [e for e in walk(roots) if e.op in ("position", "within")]
+    indices = [e.attr if e.op == "position" else e.attr[0] for e in leaves]
+    return frozenset().union(*[index.variables for index in indices])
+
+
+def describe(roots: Sequence[Expr]) -> list[str]:
+    """One line per operation, then a line with the results."""
+    names: dict[Expr, str] = {}
+    lines: list[str] = []
+    for e in walk(roots):
+        if e.op == "const":
+            names[e] = f"{e.array}:{e.dtype}"
+        elif e.op == "within":
+            names[e] = f"(0 <= {e.attr[0]} < {e.attr[1]})"
+        elif not e.args:
+            names[e] = f"({e.attr})" if e.op == "position" else f"{e.op}{e.attr}"
+        else:
+            names[e] = f"%{len(lines)}"
+            op = e.op if e.attr is None else f"{e.op} {e.attr}"
+            lines.append(f"{names[e]} = {op} {', '.join(names[a] for a in e.args)} : {e.dtype}")
+    return [*lines, "yield " + ", ".join(names[root] for root in roots)]
+
+
+_COMMUTATIVE = frozenset(("addf", "mulf", "addi", "muli", "andi", "ori", "xori"))
+_NEUTRAL = {"addf": -0.0, "subf": 0.0, "mulf": 1.0, "divf": 1.0, "muli": 1, "andi": -1}
+_NEUTRAL |= dict.fromkeys(("addi", "subi", "ori", "xori", "shli", "shrsi", "shrui"), 0)
+
+
+@cache
+def _neutral(op: str, dtype: DType) -> Expr | None:
+    return const(_NEUTRAL[op], dtype) if op in _NEUTRAL else None
+
+
+@lru_cache(maxsize=4096)
+def _fold(op: str, dtype: DType, args: tuple[Expr, ...], predicate: str = "") -> Expr:
+    result = semantics.evaluate(op, dtype, [a.array for a in args], predicate)
+    return from_bits(int(result.view(dtype.unsigned_numpy)), dtype)

@@ -1,0 +1,217 @@
+"""Tensors, the one kind of op that makes them, and the graph that holds both.
+
+Everything here is immutable and compared by identity. A tensor knows the op that made it, so a
+graph is no more than its inputs and results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.index import Index, variable
+from iree_spv.ir.expr import Expr, describe, walk
+
+MAX_RANK = 16
+MAX_ELEMENTS = 2**31 - 1  # Shaders index with 32 bits.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """An immutable array value: an `Input`, a `Constant`, an `Empty` or a `Result`."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"tensor<{'x'.join(map(str, (*self.shape, self.dtype)))}>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Tensor):
+    """An argument of the program. A scalar is a tensor of rank 0."""
+
+    name: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Tensor):
+    """Data known at compile time, of `dtype.numpy`. A splat is a view with all strides 0."""
+
+    data: Array
+    name: str = ""
+
+    @property
+    def is_splat(self) -> bool:
+        return all(n == 1 or s == 0 for n, s in zip(self.shape, self.data.strides, strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Empty(Tensor):
+    """A shape without contents. It reads as zeros."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Tensor):
+    """A result of an op. Take it from `op.results`."""
+
+    op: StructuredOp
+    number: int
+
+
+@dataclass(frozen=True)
+class Loop:
+    """One loop of an op. The name is an ASCII identifier, unique within the op."""
+
+    name: str
+    extent: int
+    is_reduction: bool = False
+
+    @property
+    def index(self) -> Index:
+        return variable(self.name, self.extent)
+
+
+@dataclass(frozen=True)
+class Access:
+    """The element of a tensor that a point of the loops touches.
+
+    An input may be accessed out of range. That reads an arbitrary value, which the body must
+    discard with a `select` on `within`: padding, concatenation and the like are written so.
+    """
+
+    tensor: Tensor
+    indices: tuple[Index, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StructuredOp:
+    """Loops, an access per operand and a scalar body, with the meaning of `linalg.generic`.
+
+    The results start as the tensors of `outputs`. At each point of the loops, `body[k]` replaces
+    the element that `outputs[k]` accesses; `arg(i)` is the element of `operands[i]`.
+    """
+
+    name: str  # The op in the source's words, such as "linalg.matmul" or "tensor.pad".
+    loops: tuple[Loop, ...]
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    body: tuple[Expr, ...]
+    tables: tuple[Tensor, ...] = ()  # What `extract` reads.
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # Never part of the meaning.
+    label: str = ""  # The user's name for the layer: any text.
+    location: str = ""  # For messages, such as "layer.mlir:3:8".
+
+    @property
+    def operands(self) -> tuple[Access, ...]:
+        return self.inputs + self.outputs
+
+    @cached_property
+    def results(self) -> tuple[Result, ...]:
+        starts = [access.tensor for access in self.outputs]
+        return tuple(Result(t.shape, t.dtype, self, k) for k, t in enumerate(starts))
+
+    @property
+    def result(self) -> Result:
+        (only,) = self.results
+        return only
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Every tensor that the op mentions."""
+        return (*(access.tensor for access in self.operands), *self.tables)
+
+    @cached_property
+    def used_arguments(self) -> frozenset[int]:
+        """The numbers of the operands whose elements the body uses."""
+        return frozenset(e.attr for e in walk(self.body) if e.op == "arg")
+
+    def with_tensors(self, new: Mapping[Tensor, Tensor]) -> StructuredOp:
+        """The same op on other tensors of the same types."""
+        if not any(tensor in new for tensor in self.tensors):
+            return self
+        inputs, outputs = (
+            tuple(Access(new.get(a.tensor, a.tensor), a.indices) for a in accesses)
+            for accesses in (self.inputs, self.outputs)
+        )
+        tables = tuple(new.get(table, table) for table in self.tables)
+        return replace(self, inputs=inputs, outputs=outputs, tables=tables)
+
+    def __repr__(self) -> str:
+        """The op as messages name it."""
+        label = f" {self.label!r}" if self.label else ""
+        return f"{self.name}{label}" + (f" at {self.location}" if self.location else "")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An argument or a result as the caller sees it."""
+
+    name: str
+    tensor: Tensor
+    unsigned: bool = False  # Whether NumPy holds its integers unsigned.
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function with static shapes. Each input's tensor is an `Input`."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    results: tuple[Port, ...]
+
+    @cached_property
+    def ops(self) -> tuple[StructuredOp, ...]:
+        """The ops that the results need, each after its producers."""
+        return producers([port.tensor for port in self.results])
+
+    def rewrite(self, rule: Callable[[StructuredOp], Sequence[Tensor] | None]) -> Graph:
+        """Offer each op, already on rewritten operands, to `rule`; None keeps the op."""
+        new: dict[Tensor, Tensor] = {}
+        for old in self.ops:
+            op = old.with_tensors(new)
+            results = rule(op) or op.results
+            new.update((a, b) for a, b in zip(old.results, results, strict=True) if a is not b)
+        ports = [replace(port, tensor=new.get(port.tensor, port.tensor)) for port in self.results]
+        return replace(self, results=tuple(ports)) if new else self
+
+    def __str__(self) -> str:
+        names = {port.tensor: f"%in{k}" for k, port in enumerate(self.inputs)}
+        lines = [f"graph {self.name!r}({', '.join(f'{n}: {t}' for t, n in names.items())})"]
+
+        def name(tensor: Tensor) -> str:
+            return names.get(tensor) or f"{type(tensor).__name__.lower()} {tensor}"
+
+        for number, op in enumerate(self.ops):
+            names.update((r, f"%t{number}" + f".{r.number}" * bool(r.number)) for r in op.results)
+            loops = [f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in op.loops]
+            lines.append(f"  %t{number} = {op} over ({', '.join(loops)})")
+            for k, access in enumerate(op.operands):
+                lines.append(f"    arg{k} = {name(access.tensor)}{list(access.indices)}")
+            lines += [f"    table {k} = {name(table)}" for k, table in enumerate(op.tables)]
+            lines += [f"    {line}" for line in describe(op.body)]
+        return "\n".join([*lines, "  return " + ", ".join(name(p.tensor) for p in self.results)])
+
+
+def producers(tensors: Sequence[Tensor]) -> tuple[StructuredOp, ...]:
+    """The ops that these tensors depend on, each after its own producers."""
+    order: list[StructuredOp] = []
+    seen: set[StructuredOp] = set()
+    stack = [(t.op, False) for t in reversed(tensors) if isinstance(t, Result)]
+    while stack:
+        op, expanded = stack.pop()
+        if expanded:
+            order.append(op)
+        elif op not in seen:
+            seen.add(op)
+            stack.append((op, True))
+            stack += [(t.op, False) for t in reversed(op.tensors) if isinstance(t, Result)]
+    return tuple(order)

@@ -1,0 +1,39 @@
+"""What a front end makes of a source: a function whose shapes may still be open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.ir.graph import Graph
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument as the source declares it; None is a dimension that the call decides."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+    unsigned: bool = False
+    decides_shapes: bool = False  # Its contents, not only its shape, are needed to compile.
+
+
+@dataclass(frozen=True)
+class Model:
+    """A function that yields a graph once its arguments' shapes are known.
+
+    `specialize` takes a shape per parameter, and the contents, by position, of the parameters
+    that decide shapes. The graph has an input for every parameter, in order.
+    """
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    specialize: Callable[[Sequence[Shape], Mapping[int, Array]], Graph]
+
+    @property
+    def is_static(self) -> bool:
+        return not any(p.decides_shapes or None in p.shape for p in self.parameters)

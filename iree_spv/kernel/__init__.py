@@ -1,0 +1,1 @@
+"""The kernel IR, and what inspects it: a printer, an interpreter and statistics."""

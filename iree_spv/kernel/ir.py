@@ -1,0 +1,218 @@
+"""The kernel IR: what one invocation does, as six kinds of statement over interned expressions.
+
+Expressions have no effects. Each is evaluated once, before the first statement that needs it, and
+as far outside the loops as its operands allow; a `Let` fixes an order. The exception is a read of
+shared memory, which is evaluated where it is first needed and never moved.
+
+Offsets count elements. Every access that is evaluated must be in range: the lowering clamps what
+it cannot prove. The index variables are those of enclosing loops and the built-ins below.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from iree_spv.dtypes import DType
+from iree_spv.index import Index, Variable
+from iree_spv.ir.expr import TRUE, Expr, node
+
+WORKGROUP_IDS = ("workgroup.x", "workgroup.y", "workgroup.z")
+INVOCATION_ID = "invocation.id"  # Within the workgroup.
+SUBGROUP_ID = "subgroup.id"  # Only in kernels with a `subgroup_size`, like the next.
+LANE_ID = "lane.id"
+
+
+class Space(enum.Enum):
+    INPUT = "input"  # A storage buffer that is only read.
+    OUTPUT = "output"  # A storage buffer that is only written.
+    SHARED = "shared"
+
+
+class MatrixUse(enum.IntEnum):
+    """The part that a cooperative matrix plays, numbered as in SPIR-V."""
+
+    A = 0
+    B = 1
+    ACCUMULATOR = 2
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A flat array. A storage buffer's binding is padded to a multiple of 16 bytes."""
+
+    name: str  # An ASCII identifier, unique within the kernel.
+    dtype: DType
+    size: int
+    space: Space
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Let:
+    """Evaluate the expression now, unless that has happened."""
+
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write a scalar, or a vector at a multiple of its length, where `guard` holds.
+
+    The value is evaluated by every invocation; only the write is conditional.
+    """
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    guard: Expr = TRUE
+
+
+@dataclass(frozen=True)
+class MatrixStore:
+    """The subgroup writes a matrix to shared memory, row by row, `stride` elements apart."""
+
+    buffer: Buffer
+    offset: Expr
+    value: Expr
+    stride: int
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A `variable` that starts as `initial` and becomes `update` after each trip, all at once.
+
+    After the loop it holds its last value.
+    """
+
+    variable: Expr
+    initial: Expr
+    update: Expr
+
+
+@dataclass(frozen=True)
+class For:
+    """`for counter in range(start, counter.extent, step)`, the same for the whole workgroup."""
+
+    counter: Variable
+    start: Index
+    step: int
+    body: tuple[Statement, ...]
+    carried: tuple[Carried, ...] = ()
+
+
+@dataclass(frozen=True)
+class If:
+    """A choice that is the same for the whole workgroup. No value leaves it."""
+
+    condition: Expr
+    then: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Wait for the workgroup, and see its writes to shared memory."""
+
+
+Statement: TypeAlias = Let | Store | MatrixStore | For | If | Barrier
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A compute shader. Binding `k` of descriptor set 0 is `buffers[k]`."""
+
+    name: str  # An ASCII identifier.
+    comment: tuple[str, ...]  # Lines for the header: any text.
+    buffers: tuple[Buffer, ...]
+    shared: tuple[Buffer, ...]
+    workgroup_size: int
+    workgroup_count: tuple[int, int, int]
+    subgroup_size: int | None  # Set if the kernel needs full subgroups of just this size.
+    body: tuple[Statement, ...]
+
+
+def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones included."""
+    for statement in body:
+        yield statement
+        match statement:
+            case For():
+                yield from statements(statement.body)
+            case If():
+                yield from statements(statement.then + statement.otherwise)
+
+
+def variable(name: str, dtype: DType, shape: tuple[int, ...] = ()) -> Expr:
+    """A value that a loop carries; the name is an identifier, and one loop alone carries it."""
+    return node("variable", dtype, (), name, shape)
+
+
+def load(buffer: Buffer, offset: Expr, width: int = 1, version: int = 0) -> Expr:
+    """Read a scalar, or a vector of 2 or 4 at a multiple of its length.
+
+    Reads of shared memory on two sides of a barrier differ in `version`, so they never merge.
+    """
+    return node("load", buffer.dtype, (offset,), (buffer, version), (width,) if width > 1 else ())
+
+
+def vector(elements: Sequence[Expr]) -> Expr:
+    """A vector of 2 or 4 scalars of any type.
+
+    Only f32 and i32 vectors are carried by loops or computed with, and only by `addf`, `mulf`,
+    `addi`, `muli` and `multiply_add`.
+    """
+    return node("vector", elements[0].dtype, tuple(elements), None, (len(elements),))
+
+
+def element(source: Expr, number: int) -> Expr:
+    if source.op == "vector":
+        return source.args[number]
+    return node("element", source.dtype, (source,), number)
+
+
+def multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
+    """`left * right + addend` in f32, fused or not, whichever is faster."""
+    return node("multiply_add", addend.dtype, (left, right, addend), None, addend.shape)
+
+
+def packed_dot(left: Expr, right: Expr) -> Expr:
+    """The i32 dot product of two vectors of four signed i8."""
+    return node("packed_dot", DType.i32, (left, right))
+
+
+def subgroup_broadcast(value: Expr, lane: int) -> Expr:
+    """The scalar that one lane of the subgroup has."""
+    return node("subgroup_broadcast", value.dtype, (value,), lane)
+
+
+def subgroup_shuffle_xor(value: Expr, mask: int) -> Expr:
+    """The scalar of the lane whose number is this lane's, exclusive-or `mask`."""
+    return node("subgroup_shuffle_xor", value.dtype, (value,), mask)
+
+
+def matrix_splat(value: Expr, shape: tuple[int, int, MatrixUse]) -> Expr:
+    """A cooperative matrix of (rows, columns, use), full of one `const`."""
+    return node("matrix_splat", value.dtype, (value,), None, shape)
+
+
+def matrix_load(
+    buffer: Buffer,
+    offset: Expr,
+    shape: tuple[int, int, MatrixUse],
+    stride: int,
+    column_major: bool,
+    version: int,
+) -> Expr:
+    """The subgroup reads a matrix from shared memory; rows, or columns, lie `stride` apart."""
+    attr = (buffer, version, stride, column_major)
+    return node("matrix_load", buffer.dtype, (offset,), attr, shape)
+
+
+def matrix_multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
+    """`left @ right + addend`, in the addend's type; integers are signed."""
+    return node("matrix_multiply_add", addend.dtype, (left, right, addend), None, addend.shape)
