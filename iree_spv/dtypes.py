@@ -44,12 +44,14 @@ class DType(enum.Enum):
             import ml_dtypes  # Slow to import, and seldom needed.
 
             return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(f"{'f' if self.is_float else 'i'}{self.itemsize}")
+        dtype: np.dtype[Any] = np.dtype(f"{'f' if self.is_float else 'i'}{self.itemsize}")
+        return dtype
 
     @property
     def unsigned_numpy(self) -> np.dtype[Any]:
         """The unsigned NumPy type of the same size, to look at the bits."""
-        return np.dtype(f"u{self.itemsize}")
+        dtype: np.dtype[Any] = np.dtype(f"u{self.itemsize}")
+        return dtype
 
     @staticmethod
     def of(dtype: np.dtype[Any]) -> DType | None:
