@@ -1,0 +1,68 @@
+"""Devices as fixtures, the programs that tests find on PATH, and the `exhaustive` marker."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support import needs
+from tools import drivers
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the long sweeps")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "exhaustive: a long sweep, run only with --exhaustive")
+    # conda-forge's spirv-tools come first: Debian's do not know cooperative matrices.
+    folders = [Path(sys.executable).parent, drivers.MESA / "bin", os.environ["PATH"]]
+    os.environ["PATH"] = os.pathsep.join(map(str, folders))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        config.hook.pytest_deselected(items=[t for t in items if "exhaustive" in t.keywords])
+        items[:] = [test for test in items if "exhaustive" not in test.keywords]
+
+
+@pytest.fixture(scope="session")
+def open_driver():
+    """A function from a driver's name to its device, which the whole run shares."""
+
+    @functools.cache
+    def open_once(name):
+        from iree_spv.runtime import open_device
+
+        return open_device(needs.driver(name))
+
+    return open_once
+
+
+@pytest.fixture(scope="session", params=drivers.NAMES)
+def driver(request):
+    """The name of each driver in turn."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def device(open_driver, driver):
+    """Each driver's device in turn."""
+    return open_driver(driver)
+
+
+@pytest.fixture(scope="session")
+def swiftshader(open_driver):
+    return open_driver("swiftshader")
+
+
+@pytest.fixture(scope="session")
+def lavapipe(open_driver):
+    """conda-forge's lavapipe: the driver with cooperative matrices."""
+    return open_driver("lavapipe")

@@ -1,0 +1,24 @@
+"""The software Vulkan drivers of this machine: the system's, and those that set-up put in .deps."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+DEBIAN = ROOT / ".deps" / "debian"  # Debian packages, unpacked where there is no root.
+MESA = ROOT / ".deps" / "mesa"  # conda-forge's lavapipe, spirv-tools and validation layer.
+
+_LAVAPIPE = "share/vulkan/icd.d/lvp_icd*.json"
+_SWIFTSHADER = "lib/chromium/vk_swiftshader_icd.json"
+_PLACES = {
+    "swiftshader": ((Path("/usr"), DEBIAN / "usr"), _SWIFTSHADER),
+    "lavapipe-system": ((Path("/usr"), DEBIAN / "usr"), _LAVAPIPE),
+    "lavapipe": ((MESA,), _LAVAPIPE),
+}
+NAMES = tuple(_PLACES)
+
+
+def find(name: str) -> Path | None:
+    """The ICD file of a driver in `NAMES`, if it is installed."""
+    prefixes, pattern = _PLACES[name]
+    return next((path for prefix in prefixes for path in sorted(prefix.glob(pattern))), None)
