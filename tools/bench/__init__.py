@@ -1,0 +1,1 @@
+"""What tools/benchmark, tools/gpu-check and tools/demo share."""
