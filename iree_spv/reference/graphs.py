@@ -1,0 +1,54 @@
+"""Evaluate a whole graph, holding each tensor only until its last use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
+from iree_spv.ir.graph import Graph, Port, Tensor
+from iree_spv.reference.domain import contents, held_as
+from iree_spv.reference.ops import evaluate_op
+
+
+def evaluate(graph: Graph, arrays: Sequence[Array], *, precise: bool = False) -> list[Array]:
+    """The graph's results, as new arrays. With `precise`, f32 is float64 throughout."""
+    wanted = {port.tensor for port in graph.results}
+    values = {t: a for t, a in evaluate_all(graph, arrays, precise=precise) if t in wanted}
+    results = []
+    for port in graph.results:
+        dtype = port.tensor.dtype
+        array = np.array(contents(port.tensor, values), held_as(dtype, precise).numpy, order="C")
+        is_unsigned = port.unsigned and array.dtype.kind == "i"
+        results.append(array.view(dtype.unsigned_numpy) if is_unsigned else array)
+    return results
+
+
+def evaluate_all(
+    graph: Graph, arrays: Sequence[Array], *, precise: bool = False
+) -> Iterator[tuple[Tensor, Array]]:
+    """Each input, then each result of each op. Integers are signed; arrays may be shared views."""
+    if len(arrays) != len(graph.inputs):
+        raise InputError(f"{graph.name!r} takes {len(graph.inputs)} inputs, not {len(arrays)}")
+    values = {p.tensor: _accept(p, a) for p, a in zip(graph.inputs, arrays, strict=True)}
+    yield from values.items()
+    last_user = {tensor: op for op in graph.ops for tensor in op.tensors}
+    for op in graph.ops:
+        made = dict(zip(op.results, evaluate_op(op, values, precise=precise), strict=True))
+        yield from made.items()
+        values.update(made.items())
+        for tensor in (*op.tensors, *op.results):
+            if last_user.get(tensor, op) is op:
+                values.pop(tensor, None)
+
+
+def _accept(port: Port, given: Array) -> Array:
+    array, dtype = np.asarray(given), port.tensor.dtype
+    held = DType.of(array.dtype)
+    if array.shape != port.tensor.shape or held is None or held.numpy != dtype.numpy:
+        raise InputError(
+            f"input {port.name!r} must be {port.tensor}, not {array.dtype} of shape {array.shape}"
+        )
+    return array.astype(array.dtype.newbyteorder("="), copy=False).view(dtype.numpy)

@@ -1,0 +1,166 @@
+"""Small graphs, seeded random ops and a point-by-point interpreter, for tests of graph passes."""
+
+import itertools
+
+import numpy as np
+
+from iree_spv import reference
+from iree_spv.dtypes import DType
+from iree_spv.index import as_index
+from iree_spv.ir import build, expr
+from iree_spv.ir.graph import Access, Empty, Graph, Input, Loop, Port, StructuredOp, producers
+
+f32, i32 = DType.f32, DType.i32
+
+
+def graph_of(*results):
+    """The graph of these tensors; its inputs are all those that they depend on."""
+    tensors = [t for op in producers(results) for t in op.tensors] + list(results)
+    inputs = dict.fromkeys(t for t in tensors if isinstance(t, Input))
+    return Graph(
+        "main",
+        tuple(Port(f"in{k}", t) for k, t in enumerate(inputs)),
+        tuple(Port(f"out{k}", t) for k, t in enumerate(results)),
+    )
+
+
+def small_integers(rng, tensor):
+    return rng.integers(-4, 5, tensor.shape).astype(tensor.dtype.numpy)
+
+
+def arguments(graph, seed=0):
+    rng = np.random.default_rng(seed)
+    return [small_integers(rng, port.tensor) for port in graph.inputs]
+
+
+def names(graph):
+    return [op.name for op in graph.ops]
+
+
+def assert_same_values(before, after, tolerance=0.0):
+    assert after.inputs == before.inputs
+    arrays = arguments(before)
+    pairs = zip(reference.evaluate(after, arrays), reference.evaluate(before, arrays), strict=True)
+    for actual, expected in pairs:
+        assert reference.compare(actual, expected, tolerance) is None
+
+
+def convolution(image, weights, start=None, layout="nhwc", stride=1, dilation=1, **fields):
+    """A generic 2-D convolution; the filter is HWCF for NHWC, and FCHW for NCHW."""
+    filter_layout = "hwcf" if layout == "nhwc" else "fchw"
+    size = dict(zip(layout, image.shape, strict=True))
+    taps = dict(zip(filter_layout, weights.shape, strict=True))
+    rows, columns = ((size[x] - (taps[x] - 1) * dilation - 1) // stride + 1 for x in "hw")
+    parallel = [Loop("n", size["n"]), Loop("oh", rows), Loop("ow", columns), Loop("f", taps["f"])]
+    reductions = [Loop(f"k{x}", taps[x], True) for x in "hwc"]
+    n, oh, ow, f, kh, kw, c = (loop.index for loop in parallel + reductions)
+    read = {"n": n, "h": oh * stride + kh * dilation, "w": ow * stride + kw * dilation, "c": c}
+    tap = {"h": kh, "w": kw, "c": c, "f": f}
+    written = tuple({"n": n, "h": oh, "w": ow, "c": f}[x] for x in layout)
+    start = start or Empty(tuple(i.high + 1 for i in written), image.dtype)
+    x, w = (expr.convert(expr.arg(k, t.dtype), start.dtype) for k, t in enumerate((image, weights)))
+    add, multiply = ("addf", "mulf") if start.dtype.is_float else ("addi", "muli")
+    return StructuredOp(
+        "linalg.generic",
+        (*parallel, *reductions),
+        (
+            Access(image, tuple(read[x] for x in layout)),
+            Access(weights, tuple(tap[x] for x in filter_layout)),
+        ),
+        (Access(start, written),),
+        (expr.apply(add, expr.arg(2, start.dtype), expr.apply(multiply, x, w)),),
+        **fields,
+    ).result
+
+
+def zero_pad(source, amounts):
+    return build.pad(source, amounts, amounts, build.splat(expr.const(0, source.dtype)))
+
+
+def random_op(rng):
+    """An op with any maps, in range or not, and a body that may depend on the loops' order."""
+    dtype = rng.choice([f32, i32])
+    add, multiply, larger = (
+        ("addf", "mulf", "maximumf") if dtype is f32 else ("addi", "muli", "maxsi")
+    )
+    extents = rng.choice([0, 1, 2, 3, 4], rng.integers(0, 5), p=[0.03, 0.17, 0.3, 0.3, 0.2])
+    loops = tuple(Loop(f"d{k}", int(n), rng.random() < 0.4) for k, n in enumerate(extents))
+
+    def index(loop):
+        other = loops[rng.integers(len(loops))].index
+        x = loop.index
+        odd = [
+            x * 2 + 1,
+            3 - x,
+            x + other,
+            x * 4 + other,
+            x * 2 + other,
+            x // 2,
+            x % 2,
+            as_index(1),
+        ]
+        return x if rng.random() < 0.65 else odd[rng.integers(len(odd))]
+
+    def access(is_input):
+        indices = [index(loops[k]) for k in rng.permutation(len(loops)) if rng.random() < 0.7]
+        if indices and rng.random() < 0.1:
+            indices.append(indices[0])
+        slack = [0, 0, 0, 0, 0, 1, -1 if is_input else 0]
+        shape = tuple(i.high + 1 + int(rng.choice(slack)) for i in indices)
+        return Access(Input(shape, dtype), tuple(indices))
+
+    inputs, outputs = (access(True), access(True)), [access(False)]
+    if rng.random() < 0.35:
+        twin = Access(Input(outputs[0].tensor.shape, dtype), outputs[0].indices)
+        outputs.append(twin if rng.random() < 0.5 else access(False))
+    x, y, *accumulators = (expr.arg(k, dtype) for k in range(2 + len(outputs)))
+    where = sum((loop.index * (k + 1) for k, loop in enumerate(loops)), as_index(0))
+    place = expr.convert(expr.position(where), dtype)
+    tables = (Input((3,), dtype),)
+    looked_up = expr.extract(0, dtype, [expr.convert(x, i32)])
+    is_greater = expr.compare("ogt" if dtype is f32 else "sgt", x, accumulators[0])
+
+    def update(accumulator):
+        product = expr.apply(add, accumulator, expr.apply(multiply, x, y))
+        choices = [
+            x,
+            product,
+            expr.select(expr.within(where - 1, 4), product, accumulator),
+            expr.select(expr.within(where, 2), accumulator, product),
+            expr.apply(larger, expr.apply(add, looked_up, y), accumulator),
+            expr.apply(add, accumulator, place),
+            expr.apply("subf" if dtype is f32 else "subi", y, accumulator),
+            expr.select(is_greater, place, accumulator),
+        ]
+        return choices[rng.integers(len(choices))]
+
+    body = tuple(map(update, accumulators))
+    return StructuredOp("linalg.generic", loops, inputs, tuple(outputs), body, tables)
+
+
+def interpret(op, values):
+    """Run the op one point at a time, folding its body as constants."""
+    results = [values[access.tensor].copy() for access in op.outputs]
+    arrays = [values[access.tensor] for access in op.inputs] + results
+
+    def read(array, position, dtype):
+        clamped = tuple(min(max(i, 0), n - 1) for i, n in zip(position, array.shape, strict=True))
+        return expr.const(array[clamped] if array.size else 0, dtype)
+
+    def look_up(node):
+        if node.op == "extract":
+            return read(values[op.tables[node.attr]], [a.value for a in node.args], node.dtype)
+        return None
+
+    for point in itertools.product(*(range(loop.extent) for loop in op.loops)):
+        counters = {loop.name: i for loop, i in zip(op.loops, point, strict=True)}
+        positions = [tuple(i.evaluate(counters) for i in a.indices) for a in op.operands]
+        elements = {
+            expr.arg(k, access.tensor.dtype): read(arrays[k], positions[k], access.tensor.dtype)
+            for k, access in enumerate(op.operands)
+        }
+        indices = {name: as_index(i) for name, i in counters.items()}
+        body = expr.transform(expr.substitute(op.body, indices, elements), look_up)
+        for result, position, value in zip(results, positions[len(op.inputs) :], body, strict=True):
+            result[position] = value.value
+    return results
