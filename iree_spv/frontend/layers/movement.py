@@ -1,0 +1,138 @@
+"""Layers that only move elements. All but `gather` are index arithmetic, which fuses for free."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from iree_spv.dtypes import DType
+from iree_spv.frontend.layers.scalar import Scalar
+from iree_spv.frontend.layers.value import Value, broadcast_shapes, check_shape, require, same_type
+from iree_spv.index import Index, maximum, minimum
+from iree_spv.ir import build, expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import Access
+
+
+def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
+    """The value whose element at `build.point(shape)` is `x[indices]`, which is in range."""
+    access = Access(x.tensor, tuple(indices))
+    return x.holding(build.compute("linalg.generic", shape, [access], lambda element: element))
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    """One extent may be -1: it takes what the others leave."""
+    known = math.prod(extent for extent in shape if extent != -1)
+    fits = list(shape).count(-1) <= (known > 0) and min(shape, default=0) >= -1
+    full = [x.tensor.size // max(known, 1) if extent == -1 else extent for extent in shape]
+    require(fits and math.prod(full) == x.tensor.size, f"{x} cannot be reshaped to {list(shape)}")
+    return x.holding(build.reshape(x.tensor, full))
+
+
+def squeeze(x: Value, axes: Sequence[int]) -> Value:
+    """Drop axes of extent 1."""
+    dropped = {x.axis(axis) for axis in axes}
+    require(all(x.shape[k] == 1 for k in dropped), f"axes {list(axes)} of {x} must have extent 1")
+    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
+
+
+def along(x: Value, axis: int, rank: int) -> Value:
+    """A vector shaped to broadcast along one axis of a value of that rank."""
+    return reshape(x, [x.tensor.size, *[1] * (rank - axis - 1)])
+
+
+def transpose(x: Value, permutation: Sequence[int]) -> Value:
+    axes = [x.axis(axis) for axis in permutation]
+    require(sorted(axes) == list(range(x.rank)), f"{list(permutation)} does not permute {x}")
+    return x if axes == sorted(axes) else x.holding(build.transpose(x.tensor, axes))
+
+
+def broadcast(x: Value, shape: Sequence[int]) -> Value:
+    shape = tuple(shape)
+    check_shape(shape)
+    require(broadcast_shapes(x.shape, shape) == shape, f"{x} does not broadcast to {list(shape)}")
+    if x.shape == shape:
+        return x
+    return view(x, shape, build.broadcast_access(x.tensor, shape).indices)
+
+
+def concat(values: Sequence[Value], axis: int) -> Value:
+    require(values, "there is nothing to concatenate")
+    same_type(*values)
+    axis = values[0].axis(axis)
+    others = {(v.rank, *v.shape[:axis], *v.shape[axis + 1 :]) for v in values}
+    require(len(others) == 1, f"{list(values)} may differ only along axis {axis}")
+    parts = [value.tensor for value in values if value.shape[axis]] or [values[0].tensor]
+    return values[0].holding(build.concat(parts, axis) if len(parts) > 1 else parts[0])
+
+
+def take(x: Value, ranges: Mapping[int, range]) -> Value:
+    """Keep these positions of these axes."""
+    whole = [range(extent) for extent in x.shape]
+    kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
+    if kept == whole:
+        return x
+    offsets, steps = [r.start for r in kept], [r.step if len(r) > 1 else 1 for r in kept]
+    return x.holding(build.extract_slice(x.tensor, offsets, [len(r) for r in kept], steps))
+
+
+def gather(x: Value, positions: Value, axis: int) -> Value:
+    """NumPy's `take`. Negative positions count from the end; those out of range are clamped."""
+    axis = x.axis(axis)
+    require(not positions.dtype.is_float, f"positions must be integers, not {positions.type}")
+    shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
+    require(x.shape[axis] or 0 in shape, f"axis {axis} of {x} has no element to take")
+    here, end = build.point(shape), axis + positions.rank
+
+    def body(element: Expr) -> Expr:
+        position = Scalar(element, positions.unsigned).to(DType.i32)
+        indices = [expr.position(index) for index in (*here[:axis], *here[end:])]
+        indices.insert(axis, (position + x.shape[axis]).where(position < 0, position).expr)
+        return expr.extract(0, x.dtype, indices)
+
+    inputs = [Access(positions.tensor, here[axis:end])]
+    return x.holding(build.compute("linalg.generic", shape, inputs, body, [x.tensor]))
+
+
+def pad(x: Value, low: Sequence[int], high: Sequence[int], value: Value) -> Value:
+    """Surround `x` with a value of one element. A negative amount crops."""
+    same_type(x, value)
+    require(value.tensor.size == 1, f"the padding value must be one number, not {value}")
+    if not any((*low, *high)):
+        return x
+    check_shape([a + extent + b for a, extent, b in zip(low, x.shape, high, strict=True)])
+    return x.holding(build.pad(x.tensor, low, high, reshape(value, ()).tensor))
+
+
+def pad_from_inside(x: Value, low: Sequence[int], high: Sequence[int], mode: str) -> Value:
+    """Pad with elements of `x`, in one of NumPy's modes. Negative amounts crop first."""
+    amounts = list(zip(low, x.shape, high, strict=True))
+    x = take(x, {k: range(max(-a, 0), n - max(-b, 0)) for k, (a, n, b) in enumerate(amounts)})
+    shape = [a + extent + b for a, extent, b in amounts]
+    check_shape(shape)
+    indices = []
+    for index, before, extent, padded in zip(build.point(shape), low, x.shape, shape, strict=True):
+        require(extent or not padded, f"an empty axis of {x} cannot be padded in mode {mode}")
+        indices.append(
+            index if padded == extent else _BORDERS[mode](index - max(before, 0), extent)
+        )
+    return view(x, shape, indices)
+
+
+def clamp(index: Index, extent: int) -> Index:
+    return minimum(maximum(index, 0), extent - 1)
+
+
+def _reflect(index: Index, extent: int) -> Index:
+    period = max(2 * (extent - 1), 1)
+    is_one_fold = -extent < index.low and index.high < period
+    distance = maximum(index, -index) if is_one_fold else index % period
+    # The clamp changes no value: it shows the bounds, which the algebra cannot derive.
+    return clamp(minimum(distance, period - distance), extent)
+
+
+_BORDERS: dict[str, Callable[[Index, int], Index]] = {
+    "edge": clamp,
+    "reflect": _reflect,
+    "wrap": lambda index, extent: index % extent,
+}

@@ -1,0 +1,126 @@
+"""A tensor with the sign of its integers, and elementwise work on such values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
+from iree_spv.frontend.layers.scalar import Scalar, computing_type, numpy_type, type_name
+from iree_spv.ir import build, expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import MAX_ELEMENTS, MAX_RANK, Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor within the limits on rank and size. MLIR's integers have no sign; a user's do."""
+
+    tensor: Tensor
+    unsigned: bool = False
+
+    def __post_init__(self) -> None:
+        check_shape(self.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return numpy_type(self.dtype, self.unsigned)
+
+    @property
+    def type(self) -> str:
+        return type_name(self.dtype, self.unsigned)
+
+    def holding(self, tensor: Tensor) -> Value:
+        """Another tensor with this value's sign."""
+        return Value(tensor, self.unsigned)
+
+    def filled(self, number: float, shape: Sequence[int] = ()) -> Value:
+        """A constant of this value's type."""
+        check_shape(shape)
+        return self.holding(build.splat(expr.const(number, self.dtype), shape))
+
+    def axis(self, axis: int) -> int:
+        """The axis counted from the front; a negative one counts from the back."""
+        require(-self.rank <= axis < self.rank, f"{self} has no axis {axis}")
+        return axis % self.rank
+
+    def __repr__(self) -> str:
+        return "x".join(map(str, (*self.shape, self.type)))
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    require(len(shape) <= MAX_RANK, f"rank {len(shape)} exceeds the limit of {MAX_RANK}")
+    size = 1
+    for extent in shape:
+        require(extent >= 0, f"the shape {list(shape)} has a negative extent")
+        size *= max(extent, 1)
+    require(size <= MAX_ELEMENTS, f"the shape {list(shape)} exceeds {MAX_ELEMENTS} elements")
+
+
+def same_type(*values: Value | None) -> None:
+    types = dict.fromkeys(value.type for value in values if value)
+    require(len(types) <= 1, f"operands must have one type, not {' and '.join(types)}")
+
+
+def constant(data: Array, name: str = "") -> Value:
+    require(DType.of(data.dtype), f"arrays of {data.dtype} are not supported")
+    return Value(build.constant(data, name), data.dtype.kind == "u")
+
+
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise InputError(f"the shapes {listed} do not broadcast together") from None
+
+
+def apply(formula: Callable[..., Scalar], *values: Value, dtype: DType | None = None) -> Value:
+    """One op that applies a formula to each element, broadcasting as NumPy does.
+
+    The formula sees f16 and bf16 as f32. A float result is rounded to `dtype`, which by default is
+    the type of the first float operand.
+    """
+    broadcast_shapes(*[value.shape for value in values])
+    pairs = enumerate(values)
+    result = formula(*[Scalar(expr.arg(k, v.dtype), v.unsigned).widened() for k, v in pairs])
+    if result.dtype.is_float:
+        floats = [value.dtype for value in values if value.dtype.is_float]
+        result = result.to(dtype or next(iter(floats), result.dtype))
+
+    def body(*_: Expr) -> Expr:
+        return result.expr
+
+    return Value(build.elementwise(body, *[value.tensor for value in values]), result.unsigned)
+
+
+def cast(x: Value, dtype: DType, unsigned: bool = False) -> Value:
+    if x.dtype is dtype:
+        return Value(x.tensor, unsigned)
+    return apply(lambda element: element.to(dtype, unsigned), x, dtype=dtype)
+
+
+def widened(x: Value) -> Value:
+    """The value in the type that sums of it are kept in."""
+    return cast(x, computing_type(x.dtype), x.unsigned)
