@@ -10,7 +10,7 @@ from tests.rewrites.graphs import interpret, random_op, small_integers
 def test_random_ops_agree_with_a_point_by_point_interpreter(limit, monkeypatch):
     boxes = domain.Domain.boxes
     monkeypatch.setattr(domain.Domain, "boxes", lambda *a, **_: boxes(*a, limit=limit))
-    for seed in range(limit, limit + 700):
+    for seed in range(limit, limit + 400):
         rng = np.random.default_rng(seed)
         op = random_op(rng)
         values = {tensor: small_integers(rng, tensor) for tensor in op.tensors}

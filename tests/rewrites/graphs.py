@@ -7,7 +7,7 @@ import numpy as np
 from iree_spv import reference
 from iree_spv.dtypes import DType
 from iree_spv.index import as_index
-from iree_spv.ir import build, expr
+from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Access, Empty, Graph, Input, Loop, Port, StructuredOp, producers
 
 f32, i32 = DType.f32, DType.i32
@@ -164,3 +164,21 @@ def interpret(op, values):
         for result, position, value in zip(results, positions[len(op.inputs) :], body, strict=True):
             result[position] = value.value
     return results
+
+
+WINDOWED = sorted(name for name, row in named.ROWS.items() if row.spatial)
+
+
+def named_op(name, units="", **attributes):
+    """A named op with unequal extents, strides and dilations; `units` are axes of extent 1."""
+    row = named.ROWS[name]
+    extents = {loop: 2 + k % 3 for k, loop in enumerate(row.loops)}
+    count = len(row.spatial)
+    strides, dilations = ((2, 3, 1), (3, 1, 2)) if row.takes_strides else ((1, 1, 1), (1, 1, 1))
+    for axis, stride, dilation in zip(row.spatial, strides, dilations, strict=False):
+        if axis in units:
+            extents[f"o{axis}"] = extents[f"k{axis}"] = 1
+        extents[axis] = extents[f"o{axis}"] * stride + (extents[f"k{axis}"] - 1) * dilation
+    dtype = i32 if name.endswith(("_q", "_unsigned")) else f32
+    *inputs, output = (Input(tuple(extents[x] for x in axes), dtype) for axes in row.operands)
+    return row.build(inputs, output, strides[:count], dilations[:count], attributes)

@@ -1,0 +1,32 @@
+"""Pure passes from graph to graph. Each keeps the signature, and the values up to rounding.
+
+A function named `*_op` rewrites one op: it returns the tensors that replace the op's results, or
+the reason why it does not apply.
+"""
+
+from iree_spv.rewrites.constants import fold_constants
+from iree_spv.rewrites.decomposition import decompose, decompose_op
+from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
+from iree_spv.rewrites.normal_form import normalize
+from iree_spv.rewrites.precision import lower_precision
+from iree_spv.rewrites.scales import fold_scales
+from iree_spv.rewrites.winograd import ConvolutionShape, apply_winograd, winograd_op
+from iree_spv.rewrites.winograd_selection import WinogradMode, select_winograd
+
+__all__ = [
+    "ConvolutionShape",
+    "WinogradMode",
+    "apply_winograd",
+    "decompose",
+    "decompose_op",
+    "fold_constants",
+    "fold_scales",
+    "generalize",
+    "generalize_op",
+    "interchange",
+    "interchange_op",
+    "lower_precision",
+    "normalize",
+    "select_winograd",
+    "winograd_op",
+]

@@ -1,0 +1,90 @@
+"""What several rewrites ask of an op, or do to one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from iree_spv.index import Index
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import Access, Graph, Loop, StructuredOp, Tensor
+from iree_spv.ir.reduction import Reduction, match_reduction
+
+Outcome: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why there are none.
+
+
+def rewrite_where_possible(graph: Graph, rule: Callable[[StructuredOp], Outcome]) -> Graph:
+    return graph.rewrite(lambda op: None if isinstance(found := rule(op), str) else found)
+
+
+def arguments(op: StructuredOp) -> tuple[Expr, ...]:
+    return tuple(expr.arg(k, access.tensor.dtype) for k, access in enumerate(op.operands))
+
+
+def accumulators(op: StructuredOp) -> tuple[Expr, ...]:
+    return arguments(op)[len(op.inputs) :]
+
+
+def is_order_free(op: StructuredOp) -> bool:
+    """Whether every result is a reduction that may run in any order."""
+    every = accumulators(op)
+    return all(match_reduction(u, own, every) for u, own in zip(op.body, every, strict=True))
+
+
+def is_permutation(access: Access, loops: Sequence[Loop]) -> bool:
+    """Whether the loops that an access names touch each element of its tensor exactly once."""
+    extents = {loop.name: loop.extent for loop in loops}
+    names = [index.name for index in access.indices if index.name]
+    return len(set(names)) == len(names) and all(
+        extents[index.name] == extent if index.name else index == Index() and extent == 1
+        for index, extent in zip(access.indices, access.tensor.shape, strict=True)
+    )
+
+
+def is_elementwise(op: StructuredOp) -> bool:
+    """Whether each element of each result is written exactly once."""
+    points = [loop.name for loop in op.loops if loop.extent != 1]
+    return all(
+        is_permutation(access, op.loops) and {i.name for i in access.indices}.issuperset(points)
+        for access in op.outputs
+    )
+
+
+def product_factors(op: StructuredOp, *, guarded: bool = False) -> tuple[Expr, ...] | None:
+    """The two factors, if the op's one result is a float sum of products."""
+    if len(op.outputs) != 1 or not op.result.dtype.is_float or is_elementwise(op):
+        return None
+    reduction = match_reduction(op.body[0], accumulators(op)[0], accumulators(op))
+    if reduction is None:
+        return None
+    term = reduction.term
+    while guarded and term.op == "select" and reduction.identity in term.args[1:]:
+        if any(node.op in ("arg", "extract") for node in expr.walk(term.args[:1])):
+            return None  # A guard on data would see what a rewrite does to the operands.
+        term = term.args[2 if term.args[1] is reduction.identity else 1]
+    return Reduction(reduction.combiner, term).factors
+
+
+def substitute_access(access: Access, values: Mapping[str, Index]) -> Access:
+    return Access(access.tensor, tuple(index.substitute(values) for index in access.indices))
+
+
+def with_loops(
+    op: StructuredOp, loops: Sequence[Loop], values: Mapping[str, Index]
+) -> StructuredOp:
+    """The op over other loops; `values` gives the old ones in terms of the new."""
+    return replace(
+        op,
+        loops=tuple(loops),
+        inputs=tuple(substitute_access(access, values) for access in op.inputs),
+        outputs=tuple(substitute_access(access, values) for access in op.outputs),
+        body=expr.substitute(op.body, values),
+    )
+
+
+def without_loops(op: StructuredOp, names: Sequence[str]) -> StructuredOp:
+    """The op less some loops of extent 1."""
+    kept = [loop for loop in op.loops if loop.name not in names]
+    return with_loops(op, kept, dict.fromkeys(names, Index()))

@@ -1,0 +1,119 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from iree_spv.dtypes import DType
+from iree_spv.ir import build, expr, named
+from iree_spv.ir.graph import Constant, Empty, Input
+from iree_spv.rewrites import fold_constants, fold_scales
+from tests.rewrites.graphs import assert_same_values, convolution, f32, graph_of
+
+
+def positive(*shape, seed=0, dtype=np.float32):
+    return build.constant(np.random.default_rng(seed).uniform(0.5, 2, shape).astype(dtype))
+
+
+def binary(op, left, right):
+    return build.elementwise(partial(expr.apply, op), left, right)
+
+
+def relu(x):
+    return expr.apply("maximumf", x, expr.const(0, f32))
+
+
+def normalise(x, mean, variance, gamma, beta):
+    deviation = expr.apply("sqrt", expr.apply("addf", variance, expr.const(1e-5, f32)))
+    unit = expr.apply("divf", expr.apply("subf", x, mean), deviation)
+    return expr.apply("addf", expr.apply("mulf", gamma, unit), beta)
+
+
+def batch_norm(x, *channels, body=normalise):
+    return build.elementwise(body, x, *(positive(*channels, seed=k) for k in range(4)))
+
+
+def layer(weights=None, start=None):
+    return convolution(Input((2, 6, 7, 3), f32), weights or positive(3, 3, 3, 6), start, label="c1")
+
+
+def arithmetic_after_the_sum(graph):
+    after = fold_constants(fold_scales(graph))
+    assert_same_values(graph, after, 2e-6)
+    first = next(k for k, op in enumerate(after.ops) if any(x.is_reduction for x in op.loops))
+    return [e.op for op in after.ops[first + 1 :] for e in expr.walk(op.body) if e.args]
+
+
+@pytest.mark.parametrize("start", [None, positive(2, 4, 5, 6), Input((2, 4, 5, 6), f32)])
+def test_batch_norm_goes_into_the_weights_and_the_initial_value(start):
+    graph = graph_of(batch_norm(layer(start=start), 6))
+    assert arithmetic_after_the_sum(graph) == []
+    assert fold_scales(graph).results[0].tensor.op.label == "c1"
+
+
+def test_an_activation_in_the_same_body_remains():
+    normalised = batch_norm(layer(), 6, body=lambda *operands: relu(normalise(*operands)))
+    assert arithmetic_after_the_sum(graph_of(normalised)) == ["maximumf"]
+
+
+def test_through_a_reshape_after_a_grouped_convolution():
+    operands = [Input((2, 3, 2, 6, 7), f32), positive(3, 4, 2, 3, 3)]
+    op = named.ROWS["linalg.conv_2d_ngchw_gfchw"].build(operands, Empty((2, 3, 4, 4, 5), f32))
+    graph = graph_of(batch_norm(build.reshape(op.result, (2, 12, 4, 5)), 12, 1, 1))
+    assert arithmetic_after_the_sum(graph) == []
+
+
+def test_through_transposes_of_the_weights_and_the_result():
+    weights = build.transpose(positive(6, 3, 3, 3), [2, 3, 1, 0])
+    graph = graph_of(batch_norm(build.transpose(layer(weights), [0, 3, 1, 2]), 6, 1, 1))
+    assert arithmetic_after_the_sum(graph) == []
+
+
+def test_random_chains_keep_their_values_and_per_channel_ones_vanish():
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        x, others, foldable = layer(), [], True
+        for step in range(rng.integers(1, 5)):
+            op = rng.choice(["addf", "subf", "mulf", "divf"])
+            shape = [(6,), (6,), (6,), (), (5, 1), (2, 4, 5, 6)][rng.integers(6)]
+            factor, swap = positive(*shape, seed=step), op != "divf" and rng.random() < 0.3
+            if rng.random() < 0.1:
+                others.append(x)
+            foldable &= len(shape) < 2 and not others
+            x = binary(op, factor, x) if swap else binary(op, x, factor)
+        assert (arithmetic_after_the_sum(graph_of(x, *others)) == []) == foldable
+
+
+def test_the_folded_initial_value_is_stored_per_channel():
+    graph = fold_constants(fold_scales(graph_of(batch_norm(layer(), 6))))
+    sizes = [t.size for op in graph.ops for t in op.tensors if isinstance(t, Constant)]
+    assert sorted(sizes) == [6, 3 * 3 * 3 * 6]
+
+
+def scaled_by(value):
+    return binary("mulf", layer(), build.constant(np.full(6, value, np.float32)))
+
+
+def halves():
+    weights = positive(3, 3, 3, 6, dtype=np.float16)
+    return convolution(Input((2, 6, 7, 3), DType.f16), weights)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        scaled_by(np.inf),
+        scaled_by(np.nan),
+        scaled_by(3e38),
+        batch_norm(layer(Input((3, 3, 3, 6), f32)), 6),
+        binary("mulf", layer(), Input((6,), f32)),
+        binary("divf", positive(6), layer()),
+        binary("mulf", layer(), positive(3, 1, 1, 1, 6)),
+        binary("mulf", build.extract_slice(layer(), [0] * 4, [2, 4, 5, 3], [1] * 4), positive(3)),
+        binary("mulf", halves(), positive(6, dtype=np.float16)),
+        batch_norm(layer(), 6, body=lambda x, *c: expr.apply("mulf", x, normalise(x, *c))),
+        build.elementwise(lambda x, bias: relu(expr.apply("addf", x, bias)), layer(), positive(6)),
+    ],
+)
+def test_what_cannot_or_need_not_fold_is_left(result):
+    graph = graph_of(result)
+    assert fold_scales(graph) is graph
