@@ -19,6 +19,7 @@ FEATURES = frozenset(
         "int64",
         "float16",
         "float64",
+        "float_controls",  # f32 NaN, infinity and signed zero survive the driver's optimiser
         "subgroup_basic",
         "subgroup_ballot",  # includes broadcast
         "subgroup_shuffle",

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from iree_spv.dtypes import Array, DType
 from iree_spv.target import MatrixShape
 
@@ -36,6 +38,12 @@ class Buffer:
         """The bytes to allocate."""
         return padded_bytes(math.prod(self.shape) * self.dtype.itemsize)
 
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        """The type of the arrays that go in or come out."""
+        signed = self.dtype.numpy
+        return self.dtype.unsigned_numpy if self.unsigned and signed.kind == "i" else signed
+
 
 @dataclass(frozen=True)
 class Binding:
@@ -60,6 +68,7 @@ class Shader:
     loop_trips: int = 0  # The most per invocation, summed over all loops.
     features: frozenset[str] = frozenset()
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    entry_point: str = "main"  # Another only in a module that a user wrote.
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,3 +107,15 @@ class Bundle:
     target: str
     buffers: tuple[Buffer, ...]
     dispatches: tuple[Dispatch, ...]
+
+    @property
+    def shaders(self) -> tuple[Shader, ...]:
+        """Each shader once, in the order of first use."""
+        return tuple(dict.fromkeys(dispatch.shader for dispatch in self.dispatches))
+
+    def allocations(self) -> list[list[int]]:
+        """The indices of the buffers, grouped by the memory that they share."""
+        groups: dict[object, list[int]] = {}
+        for index, buffer in enumerate(self.buffers):
+            groups.setdefault(buffer if buffer.pool is None else buffer.pool, []).append(index)
+        return list(groups.values())

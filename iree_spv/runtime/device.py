@@ -1,0 +1,113 @@
+"""An open device: one queue and one allocator, shared by all the programs on it."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from typing import TYPE_CHECKING, Self
+
+from iree_spv.errors import DeviceError
+from iree_spv.runtime import drivers, vk
+from iree_spv.runtime.memory import CACHED, LOCAL, VISIBLE, Allocator
+from iree_spv.runtime.physical import PhysicalDevice
+
+if TYPE_CHECKING:
+    from iree_spv.runtime.scope import Scope
+
+_lock = threading.Lock()
+_open: dict[tuple[PhysicalDevice, bool | None, bool], Device] = {}
+
+
+class Device:
+    """Made by `open_device`."""
+
+    def __init__(self, physical: PhysicalDevice, staging: bool | None, robust: bool) -> None:
+        self.physical = physical
+        self.info = physical.info
+        self.name = physical.info.name
+        self.target = physical.info.target
+        queue = vk.struct(
+            "VkDeviceQueueCreateInfo",
+            queueFamilyIndex=physical.queue_family,
+            queueCount=1,
+            pQueuePriorities=[1.0],
+        )
+        info = vk.struct(
+            "VkDeviceCreateInfo",
+            pNext=physical.features_to_enable(robust),
+            queueCreateInfoCount=1,
+            pQueueCreateInfos=queue,
+            enabledExtensionCount=len(physical.extensions),
+            ppEnabledExtensionNames=physical.extensions,
+        )
+        self.handle = vk.get("VkDevice", "vkCreateDevice", physical.handle, info, None)
+        self.queue = vk.get("VkQueue", "vkGetDeviceQueue", self.handle, physical.queue_family, 0)
+        self.queue_lock = threading.Lock()
+        self.allocator = Allocator(self.handle, physical.handle, self.target.max_allocation)
+        unified = LOCAL | VISIBLE | CACHED
+        direct = any(flags & unified == unified for flags in self.allocator.flags)
+        self.staging = (self.info.kind == "discrete" or not direct) if staging is None else staging
+        self.scopes: set[Scope] = set()
+        self.abandoned: set[Scope] = set()  # Released while their work was still running.
+        self.unusable: str | None = None  # Why, and what to do.
+        self.process = os.getpid()
+
+    def check_usable(self) -> None:
+        if self.unusable:
+            raise DeviceError(f"{self.name} {self.unusable}")
+        if self.process != os.getpid():
+            raise DeviceError(
+                f"{self.name} was opened before this process forked, which no driver survives: "
+                'start worker processes with the "spawn" method'
+            )
+
+    def close(self) -> None:
+        """Releases the device with every program and array on it, once their work has ended."""
+        with _lock:
+            self.unusable = "is closed: open it and load the program again"
+            if self.handle is None or self.process != os.getpid():
+                return
+            for scope in list(self.scopes):
+                scope.release(wait=True)
+            self.allocator.close()
+            vk.call("vkDestroyDevice", self.handle, None)
+            self.handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name}>"
+
+
+def open_device(
+    selector: Device | int | str | os.PathLike[str] | None = None,
+    *,
+    staging: bool | None = None,
+    robust: bool = False,
+) -> Device:
+    """The best device, or one by index, by part of its name, or by its driver's ICD file.
+
+    Equal requests share one Device. `staging` overrides whether data passes through separate
+    host buffers. `robust` keeps a shader's stray accesses inside its buffers, at some cost in time.
+    """
+    if isinstance(selector, Device):
+        return selector
+    key = (drivers.select(selector), staging, robust)
+    with _lock:
+        if key not in _open or _open[key].unusable:
+            _open[key] = Device(*key)
+        _open[key].check_usable()
+        return _open[key]
+
+
+@atexit.register
+def _close_idle_devices() -> None:
+    """Work that Ctrl-C or a daemon thread left running must not hold up the exit."""
+    for device in list(_open.values()):
+        if device.process == os.getpid() and not any(it.is_busy() for it in list(device.scopes)):
+            device.close()

@@ -1,0 +1,231 @@
+"""A bundle loaded on a device: weights uploaded and commands recorded once, for every call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Literal, Self, overload
+
+import numpy as np
+
+from iree_spv.bundle.model import Buffer, Bundle
+from iree_spv.bundle.requirements import requirements_of, shortfalls
+from iree_spv.dtypes import Array
+from iree_spv.errors import DeviceError, InputError
+from iree_spv.runtime import vk
+from iree_spv.runtime.array import DeviceArray
+from iree_spv.runtime.device import Device
+from iree_spv.runtime.memory import DeviceBuffer, Use
+from iree_spv.runtime.pipelines import prepare_launches
+from iree_spv.runtime.scope import Scope, barrier, copy
+
+Argument = Array | DeviceArray
+
+_POISON = 0x7FF77FF7  # Not a number, in every floating-point type.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Port:
+    """An input or an output: where shaders find it, and where the host does."""
+
+    buffer: Buffer
+    memory: DeviceBuffer
+    host: DeviceBuffer
+
+
+class Executable:
+    """Any thread may call it; the calls take turns."""
+
+    def __init__(
+        self, device: Device, bundle: Bundle, progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        """`progress(done, total)` hears of each shader that the driver has compiled."""
+        _check_device(device, bundle)
+        self.device = device
+        self.bundle = bundle
+        self._scope = Scope(device, self)
+        self._submissions: dict[bool, vk.Handle] = {}  # With and without timestamps.
+        try:
+            with self._scope:
+                self._memory = self._allocate()
+                self._inputs = self._ports("input", "upload")
+                self._outputs = self._ports("output", "download")
+                placed = zip(self._memory, bundle.buffers, strict=True)
+                self._scope.upload([(at, it.data) for at, it in placed if it.data is not None])
+                self._launches = prepare_launches(
+                    self._scope, bundle.dispatches, self._memory, progress
+                )
+        except BaseException:
+            self.close()
+            raise
+
+    @overload
+    def run(self, arrays: Sequence[Argument], on_device: Literal[False] = ...) -> list[Array]: ...
+    @overload
+    def run(self, arrays: Sequence[Argument], on_device: Literal[True]) -> list[DeviceArray]: ...
+    @overload
+    def run(
+        self, arrays: Sequence[Argument], on_device: bool
+    ) -> list[Array] | list[DeviceArray]: ...
+    def run(
+        self, arrays: Sequence[Argument], on_device: bool = False
+    ) -> list[Array] | list[DeviceArray]:
+        """The results, as new arrays that later calls leave alone."""
+        arrays = self._checked(arrays)
+        with self._scope:
+            types = [(port.buffer.shape, port.buffer.numpy_dtype) for port in self._outputs]
+            if on_device:
+                results = [DeviceArray(self.device, shape, dtype) for shape, dtype in types]
+                self._execute(arrays, results, timed=False)
+                return results
+            self._execute(arrays, [], timed=False)
+            return [port.host.read(*it) for port, it in zip(self._outputs, types, strict=True)]
+
+    def profile(self, arrays: Sequence[Argument]) -> list[float]:
+        """Runs the dispatches strictly in turn, and gives the seconds of each by device time."""
+        physical = self.device.physical
+        if not physical.timestamp_bits:
+            raise DeviceError(f"{self.device.name} has no timestamps: time whole calls instead")
+        arrays = self._checked(arrays)
+        count = len(self._launches) + 1
+        ticks = vk.ffi.new("uint64_t[]", count)
+        with self._scope:
+            self._execute(arrays, [], timed=True)
+            flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+            pool = (self.device.handle, self._timestamps)
+            vk.call("vkGetQueryPoolResults", *pool, 0, count, 8 * count, ticks, 8, flags)
+        wrap, seconds = 2**physical.timestamp_bits, physical.limits.timestampPeriod * 1e-9
+        return [(end - start) % wrap * seconds for start, end in itertools.pairwise(ticks)]
+
+    def poison(self) -> None:
+        """Fills outputs and temporaries with NaN, so that the next run shows what it skips."""
+        placed = zip(self._memory, self.bundle.buffers, strict=True)
+        written = {memory for memory, buffer in placed if buffer.kind in ("output", "temporary")}
+        with self._scope:
+            with self._scope.record(self._scope.scratch) as commands:
+                for memory in written - {port.memory for port in self._inputs}:
+                    vk.call("vkCmdFillBuffer", commands, memory.handle, 0, memory.size, _POISON)
+            self._scope.submit(self._scope.submission(commands))
+
+    def close(self) -> None:
+        """Releases the device's memory now, without waiting for the garbage collector."""
+        self._scope.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _allocate(self) -> list[DeviceBuffer]:
+        placed = {}
+        for group in self.bundle.allocations():
+            buffers = [self.bundle.buffers[index] for index in group]
+            is_port = any(buffer.kind in ("input", "output") for buffer in buffers)
+            use: Use = "shared" if is_port and not self.device.staging else "device"
+            memory = self._scope.buffer(max(buffer.size_bytes for buffer in buffers), use)
+            placed.update(dict.fromkeys(group, memory))
+        return [placed[index] for index in range(len(placed))]
+
+    def _ports(self, kind: str, use: Use) -> list[_Port]:
+        staging = self.device.staging
+        return [
+            _Port(buffer, memory, self._scope.buffer(buffer.size_bytes, use) if staging else memory)
+            for buffer, memory in zip(self.bundle.buffers, self._memory, strict=True)
+            if buffer.kind == kind
+        ]
+
+    @functools.cached_property
+    def _timestamps(self) -> vk.Handle:
+        count = len(self._launches) + 1
+        return self._scope.create("QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count)
+
+    def _checked(self, arrays: Sequence[Argument]) -> list[Argument]:
+        function = self.bundle.function
+        if len(arrays) != len(self._inputs):
+            raise InputError(f"{function!r} takes {len(self._inputs)} inputs, not {len(arrays)}")
+        checked: list[Argument] = []
+        for number, (port, given) in enumerate(zip(self._inputs, arrays, strict=True)):
+            here = isinstance(given, DeviceArray) and given.device is self.device
+            array = given if here else np.asarray(given)
+            shape, dtype = port.buffer.shape, port.buffer.numpy_dtype
+            if array.shape != shape or array.dtype.newbyteorder("=") != dtype:
+                raise InputError(
+                    f"input {number} ({port.buffer.name!r}) of {function!r} must be {dtype} of "
+                    f"shape {shape}, not {array.dtype} of shape {array.shape}"
+                )
+            checked.append(array)
+        return checked
+
+    def _execute(self, arrays: Sequence[Argument], results: list[DeviceArray], timed: bool) -> None:
+        """One submission. With no `results` to fill, the outputs are left for the host."""
+        scope, sources, resident = self._scope, [], list(results)
+        for port, array in zip(self._inputs, arrays, strict=True):
+            if isinstance(array, DeviceArray):
+                resident.append(array)
+                sources.append(array.buffer)
+            else:
+                port.host.write(array)
+                sources.append(port.host)
+        sinks = [array.buffer for array in results] or [port.host for port in self._outputs]
+        submission = None if resident else self._submissions.get(timed)
+        if submission is None:
+            with scope.record(scope.scratch if resident else None) as commands:
+                self._record(commands, sources, sinks, timed)
+            submission = scope.submission(commands)
+            if not resident:
+                self._submissions[timed] = submission
+        scope.submit(submission, resident)
+
+    def _record(
+        self,
+        commands: vk.Handle,
+        sources: list[DeviceBuffer],
+        sinks: list[DeviceBuffer],
+        timed: bool,
+    ) -> None:
+        def stamp(number: int) -> None:
+            if timed:
+                stage = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+                vk.call("vkCmdWriteTimestamp", commands, stage, self._timestamps, number)
+
+        for port, source in zip(self._inputs, sources, strict=True):
+            if source is not port.memory:
+                copy(commands, source, port.memory, port.buffer.size_bytes)
+        if timed:
+            vk.call("vkCmdResetQueryPool", commands, self._timestamps, 0, len(self._launches) + 1)
+        barrier(commands, everything=True)
+        stamp(0)
+        for number, launch in enumerate(self._launches):
+            if number and (timed or launch.dispatch.barrier):
+                barrier(commands)
+            launch.record(commands)
+            stamp(number + 1)
+        barrier(commands, everything=True)
+        for port, sink in zip(self._outputs, sinks, strict=True):
+            if sink is not port.memory:
+                copy(commands, port.memory, sink, port.buffer.size_bytes)
+
+
+def _check_device(device: Device, bundle: Bundle) -> None:
+    physical = device.physical
+    needs = requirements_of(bundle)
+    size = needs.subgroup_size if needs.subgroup_size in physical.subgroup_sizes else None
+    target = dataclasses.replace(
+        device.target,
+        subgroup_size=size or device.target.subgroup_size,
+        max_invocations=physical.max_invocations(size),
+    )
+    lacks = shortfalls(needs, target)
+    most = tuple(physical.limits.maxComputeWorkGroupSize)
+    sizes = {shader.workgroup_size for shader in bundle.shaders}
+    lacks += [
+        f"workgroups of {it} (it allows {most})" for it in sizes if any(np.greater(it, most)[1:])
+    ]
+    if lacks:
+        raise DeviceError(
+            f"{bundle.function!r}, compiled for {bundle.target!r}, needs what {device.name} lacks: "
+            f"{'; '.join(lacks)}. Compile it for this device (target {device.target.name!r})"
+        )

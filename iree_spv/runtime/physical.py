@@ -1,0 +1,265 @@
+"""Asks a physical device what it can do, and states that as a Target."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from iree_spv.dtypes import DType
+from iree_spv.runtime import vk
+from iree_spv.target import MatrixShape, Target, load_target
+
+KINDS = ("discrete", "integrated", "virtual", "software", "other")  # Best first.
+_KIND_OF_TYPE = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
+_NEWEST_VERSION = (1, 3)  # What the instance asks for.
+_NVIDIA = 0x10DE
+_VENDOR_PROFILES = {
+    _NVIDIA: "nvidia-ampere",
+    0x1002: "amd-rdna3",
+    0x8086: "intel-arc",
+    0x13B5: "arm-valhall",
+    0x5143: "qualcomm-adreno",
+    0x106B: "apple-m",
+}
+_COMPONENT_TYPES = {0: DType.f16, 1: DType.f32, 3: DType.i8, 5: DType.i32}
+
+# Each extension that is enabled where present, and the version that took it into the core.
+_EXTENSIONS = {
+    "VK_KHR_16bit_storage": (1, 1),
+    "VK_KHR_8bit_storage": (1, 2),
+    "VK_KHR_driver_properties": (1, 2),
+    "VK_KHR_shader_float16_int8": (1, 2),
+    "VK_KHR_shader_float_controls": (1, 2),
+    "VK_KHR_shader_subgroup_extended_types": (1, 2),
+    "VK_KHR_vulkan_memory_model": (1, 2),
+    "VK_EXT_subgroup_size_control": (1, 3),
+    "VK_KHR_maintenance4": (1, 3),
+    "VK_KHR_shader_integer_dot_product": (1, 3),
+    "VK_KHR_cooperative_matrix": None,
+    "VK_KHR_portability_subset": None,  # A device that has it demands that it be enabled.
+}
+_FEATURE_STRUCTS = {
+    "16BitStorageFeatures": "VK_KHR_16bit_storage",
+    "8BitStorageFeatures": "VK_KHR_8bit_storage",
+    "ShaderFloat16Int8Features": "VK_KHR_shader_float16_int8",
+    "ShaderSubgroupExtendedTypesFeatures": "VK_KHR_shader_subgroup_extended_types",
+    "VulkanMemoryModelFeatures": "VK_KHR_vulkan_memory_model",
+    "SubgroupSizeControlFeatures": "VK_EXT_subgroup_size_control",
+    "ShaderIntegerDotProductFeatures": "VK_KHR_shader_integer_dot_product",
+    "CooperativeMatrixFeaturesKHR": "VK_KHR_cooperative_matrix",
+}
+_PROPERTY_STRUCTS = {
+    "SubgroupProperties": None,
+    "Maintenance3Properties": None,
+    "DriverProperties": "VK_KHR_driver_properties",
+    "FloatControlsProperties": "VK_KHR_shader_float_controls",
+    "SubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
+    "Maintenance4Properties": "VK_KHR_maintenance4",
+    "CooperativeMatrixPropertiesKHR": "VK_KHR_cooperative_matrix",
+    "ShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
+    "ShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
+    "ShaderCoreBuiltinsPropertiesARM": "VK_ARM_shader_core_builtins",
+}
+# The fields that must all be set for each feature of a Target.
+_FEATURE_FIELDS = {
+    "storage8": ("storageBuffer8BitAccess",),
+    "storage16": ("storageBuffer16BitAccess",),
+    "int8": ("shaderInt8",),
+    "int16": ("shaderInt16",),
+    "int64": ("shaderInt64",),
+    "float16": ("shaderFloat16",),
+    "float64": ("shaderFloat64",),
+    "float_controls": ("shaderSignedZeroInfNanPreserveFloat32",),
+    "integer_dot_product": ("shaderIntegerDotProduct",),
+    "cooperative_matrix": (
+        "cooperativeMatrix",
+        "vulkanMemoryModel",
+        "vulkanMemoryModelDeviceScope",
+    ),
+}
+_SUBGROUP_BITS = {
+    "subgroup_basic": 0x1,
+    "subgroup_arithmetic": 0x4,
+    "subgroup_ballot": 0x8,
+    "subgroup_shuffle": 0x10,
+}
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that can be opened."""
+
+    name: str
+    kind: str  # One of KINDS.
+    driver: str
+    api_version: str
+    target: Target
+
+
+class PhysicalDevice:
+    """A device of Vulkan 1.1 or later that can compute."""
+
+    def __init__(self, instance: vk.Handle, handle: vk.Handle) -> None:
+        self.handle = handle
+        self._properties = vk.get(
+            "VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", handle
+        )
+        self.limits = self._properties.limits
+        self.version = _version(self._properties.apiVersion)
+        listed = vk.get_all(
+            "VkExtensionProperties", "vkEnumerateDeviceExtensionProperties", handle, None
+        )
+        names = {vk.text(extension.extensionName) for extension in listed}
+        usable = min(self.version[:2], _NEWEST_VERSION)
+        core = {name for name, since in _EXTENSIONS.items() if since and since <= usable}
+        self.extensions = sorted((names & _EXTENSIONS.keys()) - core)
+        self._features = self._query("Features2", _FEATURE_STRUCTS, names | core)
+        self._structs = [
+            self._features[0].features,
+            *self._features[1:],
+            *self._query("Properties2", _PROPERTY_STRUCTS, names | core),
+        ]
+        self.queue_family, self.timestamp_bits = _queue_family(handle)
+        self.subgroup_sizes = self._subgroup_sizes()
+        name = vk.text(self._properties.deviceName)
+        kind = _KIND_OF_TYPE.get(self._properties.deviceType, "other")
+        labels = [self.field("driverName"), self.field("driverInfo")]
+        driver = " ".join(vk.text(label) for label in labels if label).strip()
+        profile = load_target(nearest_profile(self._properties.vendorID, name, driver))
+        target = self._target(instance, profile, kind)
+        self.info = DeviceInfo(name, kind, driver, ".".join(map(str, self.version)), target)
+
+    @staticmethod
+    def is_usable(handle: vk.Handle) -> bool:
+        properties = vk.get("VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", handle)
+        return _version(properties.apiVersion) >= (1, 1) and _queue_family(handle)[0] >= 0
+
+    def field(self, name: str) -> Any:
+        """A feature or property by its name in the specification; 0 if the device has none."""
+        return next((getattr(found, name) for found in self._structs if hasattr(found, name)), 0)
+
+    def features_to_enable(self, robust: bool) -> vk.Handle:
+        """All that a shader may use. Bounds checks cost time, so they come only on request."""
+        names = ("shaderInt16", "shaderInt64", "shaderFloat64")
+        wanted = {name: self.field(name) for name in names}
+        core = vk.struct("VkPhysicalDeviceFeatures", robustBufferAccess=robust, **wanted)
+        return vk.struct("VkPhysicalDeviceFeatures2", pNext=self._features[1], features=core)
+
+    def _query(self, root: str, table: dict[str, Any], present: set[str]) -> list[vk.Handle]:
+        chain: list[vk.Handle] = []
+        for name in [*(name for name, needs in table.items() if needs in {None, *present}), root]:
+            chain.insert(0, vk.struct(f"VkPhysicalDevice{name}", pNext=chain[0] if chain else None))
+        vk.call(f"vkGetPhysicalDevice{root}", self.handle, chain[0])
+        return chain
+
+    def _subgroup_sizes(self) -> tuple[int, ...]:
+        """The sizes at which a pipeline is sure to get full subgroups."""
+        compute = vk.SHADER_STAGE_COMPUTE_BIT
+        if not self.field("computeFullSubgroups"):
+            # Some drivers run narrower subgroups than they state, with the other lanes inactive.
+            fixed = self._properties.vendorID == _NVIDIA or self._properties.deviceType == 4
+            return (self.field("subgroupSize"),) if fixed else ()
+        least, most = self.field("minSubgroupSize"), self.field("maxSubgroupSize")
+        if least == most:
+            return (least,)
+        if self.field("subgroupSizeControl") and self.field("requiredSubgroupSizeStages") & compute:
+            return tuple(2**power for power in range(8) if least <= 2**power <= most)
+        return (self.field("subgroupSize"),)
+
+    def max_invocations(self, subgroup_size: int | None) -> int:
+        """Along x. Asking for one of several subgroup sizes lowers the limit."""
+        bounds = [
+            self.limits.maxComputeWorkGroupInvocations,
+            self.limits.maxComputeWorkGroupSize[0],
+        ]
+        if subgroup_size and len(self.subgroup_sizes) > 1:
+            bounds.append(subgroup_size * self.field("maxComputeWorkgroupSubgroups"))
+        return int(min(bounds))
+
+    def _target(self, instance: vk.Handle, profile: Target, kind: str) -> Target:
+        limits, compute = self.limits, vk.SHADER_STAGE_COMPUTE_BIT
+        features = {name for name, needs in _FEATURE_FIELDS.items() if all(map(self.field, needs))}
+        if self.field("supportedStages") & compute:
+            operations = self.field("supportedOperations")
+            features |= {name for name, bit in _SUBGROUP_BITS.items() if operations & bit}
+        liked = (profile.subgroup_size, self.field("subgroupSize"), *self.subgroup_sizes)
+        subgroup_size = next((size for size in liked if size in self.subgroup_sizes), None)
+        if not (subgroup_size and self.field("cooperativeMatrixSupportedStages") & compute):
+            features.discard("cooperative_matrix")
+        counts = ("shaderSMCount", "activeComputeUnitCount", "shaderCoreCount")
+        cores = _processors() if kind == "software" else max(map(self.field, counts))
+        allocation = self.field("maxMemoryAllocationSize")
+        allocation = min(allocation, self.field("maxBufferSize") or allocation)
+        return dataclasses.replace(
+            profile,
+            cores=cores or profile.cores,
+            subgroup_size=subgroup_size,
+            max_invocations=self.max_invocations(subgroup_size),
+            max_workgroup_count=tuple(limits.maxComputeWorkGroupCount),
+            max_shared_bytes=limits.maxComputeSharedMemorySize,
+            max_bindings=min(
+                limits.maxPerStageDescriptorStorageBuffers,
+                limits.maxDescriptorSetStorageBuffers,
+                limits.maxPerStageResources,
+            ),
+            max_buffer_range=min(limits.maxStorageBufferRange, allocation),
+            max_allocation=allocation,
+            features=frozenset(features),
+            matrix_shapes=self._matrices(instance) if "cooperative_matrix" in features else (),
+        )
+
+    def _matrices(self, instance: vk.Handle) -> tuple[MatrixShape, ...]:
+        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        query, count = vk.extension_function(instance, name), vk.ffi.new("uint32_t *")
+        vk.check(query(self.handle, count, vk.ffi.NULL), name)
+        blank = vk.struct("VkCooperativeMatrixPropertiesKHR")
+        offers = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank[0]] * count[0])
+        vk.check(query(self.handle, count, offers), name)
+        shapes = (
+            MatrixShape(
+                offer.MSize,
+                offer.NSize,
+                offer.KSize,
+                _COMPONENT_TYPES[offer.AType],
+                _COMPONENT_TYPES[offer.CType],
+            )
+            for offer in offers
+            if offer.AType == offer.BType in _COMPONENT_TYPES
+            and offer.CType == offer.ResultType in _COMPONENT_TYPES
+            and offer.scope == vk.SCOPE_SUBGROUP_KHR
+            and not offer.saturatingAccumulation
+        )
+        return tuple(dict.fromkeys(shapes))
+
+
+def nearest_profile(vendor: int, name: str, driver: str) -> str:
+    if "swiftshader" in name.lower():
+        return "swiftshader"
+    if "llvmpipe" in name.lower():
+        release = re.search(r"Mesa (\d+)", driver)
+        return "lavapipe-26" if release and int(release[1]) >= 26 else "lavapipe"
+    return _VENDOR_PROFILES.get(vendor, "vulkan-baseline")
+
+
+def _version(packed: int) -> tuple[int, int, int]:
+    return packed >> 22 & 0x7F, packed >> 12 & 0x3FF, packed & 0xFFF
+
+
+def _processors() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _queue_family(handle: vk.Handle) -> tuple[int, int]:
+    """The first family that computes, with timestamps if possible, and its timestamps' bits."""
+    families = vk.get_all(
+        "VkQueueFamilyProperties", "vkGetPhysicalDeviceQueueFamilyProperties", handle
+    )
+    computing = [
+        (index, family.timestampValidBits)
+        for index, family in enumerate(families)
+        if family.queueFlags & vk.QUEUE_COMPUTE_BIT
+    ]
+    return min(computing, key=lambda family: not family[1], default=(-1, 0))

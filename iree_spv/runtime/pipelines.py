@@ -1,0 +1,143 @@
+"""Has the driver compile a bundle's shaders, and binds each dispatch to its buffers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from iree_spv.bundle.model import Dispatch, Shader
+from iree_spv.runtime import vk
+from iree_spv.runtime.memory import DeviceBuffer
+from iree_spv.runtime.scope import Scope
+
+_COMPILE_THREADS = 4  # A driver's compiler can take hundreds of megabytes for one shader.
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A dispatch that is ready to be recorded."""
+
+    dispatch: Dispatch
+    pipeline: vk.Handle
+    layout: vk.Handle
+    descriptors: vk.Handle
+
+    def record(self, commands: vk.Handle) -> None:
+        point, sets = vk.PIPELINE_BIND_POINT_COMPUTE, [self.descriptors]
+        vk.call("vkCmdBindPipeline", commands, point, self.pipeline)
+        vk.call("vkCmdBindDescriptorSets", commands, point, self.layout, 0, 1, sets, 0, None)
+        vk.call("vkCmdDispatch", commands, *self.dispatch.workgroup_count)
+
+
+def prepare_launches(
+    scope: Scope,
+    dispatches: Sequence[Dispatch],
+    buffers: Sequence[DeviceBuffer],
+    progress: Callable[[int, int], None] | None,
+) -> list[Launch]:
+    if not dispatches:
+        return []
+    counts = {dispatch.shader: len(dispatch.bindings) for dispatch in dispatches}
+    set_layouts = {count: _set_layout(scope, count) for count in set(counts.values())}
+    layouts = {
+        count: scope.create("PipelineLayout", setLayoutCount=1, pSetLayouts=[set_layout])
+        for count, set_layout in set_layouts.items()
+    }
+    pipelines = {}
+    threads = ThreadPoolExecutor(min(_COMPILE_THREADS, os.cpu_count() or 1))
+    try:
+        # The largest go first, so that no thread is left alone with one at the end.
+        shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
+        made = threads.map(lambda it: _pipeline(scope, it, layouts[counts[it]]), shaders)
+        for shader, pipeline in zip(shaders, made, strict=True):
+            pipelines[shader] = pipeline
+            if progress:
+                progress(len(pipelines), len(shaders))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    size = vk.struct(
+        "VkDescriptorPoolSize",
+        type=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
+        descriptorCount=max(sum(len(dispatch.bindings) for dispatch in dispatches), 1),
+    )
+    pool = scope.create("DescriptorPool", maxSets=len(dispatches), poolSizeCount=1, pPoolSizes=size)
+    launches = []
+    for dispatch in dispatches:
+        count = len(dispatch.bindings)
+        descriptors = _descriptors(scope, pool, set_layouts[count], dispatch, buffers)
+        launches.append(Launch(dispatch, pipelines[dispatch.shader], layouts[count], descriptors))
+    return launches
+
+
+def _set_layout(scope: Scope, count: int) -> vk.Handle:
+    bindings = [
+        vk.struct(
+            "VkDescriptorSetLayoutBinding",
+            binding=number,
+            descriptorType=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
+            descriptorCount=1,
+            stageFlags=vk.SHADER_STAGE_COMPUTE_BIT,
+        )
+        for number in range(count)
+    ]
+    return scope.create("DescriptorSetLayout", bindingCount=count, pBindings=bindings)
+
+
+def _pipeline(scope: Scope, shader: Shader, layout: vk.Handle) -> vk.Handle:
+    physical = scope.device.physical
+    words = vk.ffi.from_buffer("uint32_t[]", np.frombuffer(shader.spirv, "<u4").astype(np.uint32))
+    module = scope.create("ShaderModule", codeSize=len(shader.spirv), pCode=words)
+    flags, required_size = 0, None
+    if shader.subgroup_size and physical.field("computeFullSubgroups"):
+        flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+    if shader.subgroup_size and len(physical.subgroup_sizes) > 1:
+        required_size = vk.struct(
+            "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
+            requiredSubgroupSize=shader.subgroup_size,
+        )
+    stage = vk.struct(
+        "VkPipelineShaderStageCreateInfo",
+        pNext=required_size,
+        flags=flags,
+        stage=vk.SHADER_STAGE_COMPUTE_BIT,
+        module=module,
+        pName=shader.entry_point,
+    )
+    info = vk.struct("VkComputePipelineCreateInfo", stage=stage, layout=layout)
+    arguments = (scope.device.handle, None, 1, info, None)
+    return scope.own("Pipeline", vk.get("VkPipeline", "vkCreateComputePipelines", *arguments))
+
+
+def _descriptors(
+    scope: Scope,
+    pool: vk.Handle,
+    layout: vk.Handle,
+    dispatch: Dispatch,
+    buffers: Sequence[DeviceBuffer],
+) -> vk.Handle:
+    device = scope.device.handle
+    info = vk.struct(
+        "VkDescriptorSetAllocateInfo",
+        descriptorPool=pool,
+        descriptorSetCount=1,
+        pSetLayouts=[layout],
+    )
+    descriptors = vk.get("VkDescriptorSet", "vkAllocateDescriptorSets", device, info)
+    for number, binding in enumerate(dispatch.bindings):
+        place = {"offset": binding.offset, "range": binding.size}
+        write = vk.struct(
+            "VkWriteDescriptorSet",
+            dstSet=descriptors,
+            dstBinding=number,
+            descriptorCount=1,
+            descriptorType=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
+            pBufferInfo=vk.struct(
+                "VkDescriptorBufferInfo", buffer=buffers[binding.buffer].handle, **place
+            ),
+        )
+        vk.call("vkUpdateDescriptorSets", device, 1, write, 0, None)
+    return descriptors

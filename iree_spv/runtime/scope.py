@@ -1,0 +1,224 @@
+"""The Vulkan objects of one program or array: made together, submitted, released together."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from iree_spv.dtypes import Array
+from iree_spv.errors import DeviceError
+from iree_spv.runtime import vk
+from iree_spv.runtime.device import Device
+from iree_spv.runtime.memory import DeviceBuffer, Use
+
+_WAIT_SLICE = 50_000_000  # Nanoseconds. Python sees Ctrl-C only between waits.
+_STAGING_BYTES = 2**24
+
+
+class Scope:
+    """Nothing in it is destroyed or reused while the device may still work on it.
+
+    Its methods are called inside `with scope:`, which admits one thread at a time.
+    """
+
+    def __init__(self, device: Device, owner: object) -> None:
+        device.check_usable()
+        for abandoned in list(device.abandoned):
+            abandoned.release()
+        self.device = device
+        self._lock = threading.RLock()
+        self._releases: list[Callable[[], object]] = []
+        self._released = False
+        self._in_flight: object = None  # While work may be running: all that it must outlive.
+        device.scopes.add(self)
+        self._finalizer = weakref.finalize(owner, self.release)
+        self._finalizer.atexit = False  # type: ignore[misc, unused-ignore]
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        try:
+            self.device.check_usable()
+            if self._released:
+                raise DeviceError("the program is closed: compile or load it again")
+            self._wait()  # Ctrl-C may have left the last call's work running.
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def is_busy(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
+            return not self._has_finished(0)
+        except DeviceError:
+            return False
+        finally:
+            self._lock.release()
+
+    def release(self, wait: bool = False) -> None:
+        """Destroys everything; if work is running and `wait` is false, at a later time."""
+        if self.device.process != os.getpid():
+            return
+        with self._lock:
+            self._released = True
+            self._finalizer.detach()
+            if wait:
+                with contextlib.suppress(DeviceError):
+                    self._wait()
+            if self.is_busy():
+                self.device.abandoned.add(self)
+                return
+            while self._releases:
+                self._releases.pop()()
+            self.device.abandoned.discard(self)
+            self.device.scopes.discard(self)
+
+    def own(self, kind: str, handle: vk.Handle) -> vk.Handle:
+        destroy = functools.partial(vk.call, f"vkDestroy{kind}", self.device.handle, handle, None)
+        self._releases.append(destroy)
+        return handle
+
+    def create(self, kind: str, **fields: Any) -> vk.Handle:
+        """A new `Vk{kind}` from the fields of its create info."""
+        info = vk.struct(f"Vk{kind}CreateInfo", **fields)
+        handle = vk.get(f"Vk{kind}", f"vkCreate{kind}", self.device.handle, info, None)
+        return self.own(kind, handle)
+
+    def buffer(self, size: int, use: Use) -> DeviceBuffer:
+        buffer = self.device.allocator.allocate(size, use)
+        self._releases.append(functools.partial(self.device.allocator.free, buffer))
+        return buffer
+
+    @functools.cached_property
+    def _fence(self) -> vk.Handle:
+        return self.create("Fence")
+
+    @functools.cached_property
+    def _command_pool(self) -> vk.Handle:
+        return self.create(
+            "CommandPool",
+            flags=vk.COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT,
+            queueFamilyIndex=self.device.physical.queue_family,
+        )
+
+    @functools.cached_property
+    def scratch(self) -> vk.Handle:
+        """A command buffer to record anew for each use."""
+        return self._new_commands()
+
+    def _new_commands(self) -> vk.Handle:
+        info = vk.struct(
+            "VkCommandBufferAllocateInfo", commandPool=self._command_pool, commandBufferCount=1
+        )
+        return vk.get("VkCommandBuffer", "vkAllocateCommandBuffers", self.device.handle, info)
+
+    @contextlib.contextmanager
+    def record(self, commands: vk.Handle = None) -> Iterator[vk.Handle]:
+        """Records commands whose writes all later commands and the host will see."""
+        commands = commands or self._new_commands()
+        vk.call("vkBeginCommandBuffer", commands, vk.struct("VkCommandBufferBeginInfo"))
+        try:
+            yield commands
+            barrier(commands, everything=True)
+        finally:
+            vk.call("vkEndCommandBuffer", commands)
+
+    def submission(self, commands: vk.Handle) -> vk.Handle:
+        return vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=[commands])
+
+    def submit(self, submission: vk.Handle, uses: Sequence[object] = ()) -> None:
+        """Runs the commands to their end. `uses` own other memory that the commands touch."""
+        device, fence = self.device, self._fence
+        vk.call("vkResetFences", device.handle, 1, [fence])
+        with device.queue_lock:
+            try:
+                # Set first: Ctrl-C is most likely to arrive just as the call returns.
+                self._in_flight = uses
+                vk.call("vkQueueSubmit", device.queue, 1, submission, fence)
+            except vk.VulkanError as error:
+                self._fail(error)
+                raise
+        self._wait()
+
+    def _wait(self) -> None:
+        while not self._has_finished(_WAIT_SLICE):
+            pass
+
+    def _has_finished(self, timeout: int) -> bool:
+        if self._in_flight is not None:
+            try:
+                if vk.call("vkWaitForFences", self.device.handle, 1, [self._fence], 1, timeout):
+                    return False
+            except vk.VulkanError as error:
+                self._fail(error)
+                raise
+            self._in_flight = None
+        return True
+
+    def _fail(self, error: vk.VulkanError) -> None:
+        self._in_flight = None
+        if error.result == vk.ERROR_DEVICE_LOST:
+            self.device.unusable = "was lost: open it and load the program again"
+
+    def upload(self, contents: Sequence[tuple[DeviceBuffer, Array]]) -> None:
+        """Fills buffers, through one staging buffer of bounded size where that is needed."""
+        staged = []
+        for buffer, array in contents:
+            if buffer.contents is None or self.device.staging:
+                staged.append((buffer, array))
+            else:
+                buffer.write(array)
+        if not staged:
+            return
+        size = min(max(buffer.size for buffer, _ in staged), _STAGING_BYTES)
+        with self.temporary() as scope:
+            stage = scope.buffer(size, "upload")
+            for buffer, array in staged:
+                native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+                data = native.reshape(-1).view(np.uint8)
+                for start in range(0, buffer.size, size):
+                    count = min(size, buffer.size - start)
+                    stage.write(data[start : start + count])
+                    with scope.record(scope.scratch) as commands:
+                        copy(commands, stage, buffer, count, start)
+                    scope.submit(scope.submission(commands), [self])
+
+    @contextlib.contextmanager
+    def temporary(self) -> Iterator[Scope]:
+        scope = Scope(self.device, self)
+        try:
+            with scope:
+                yield scope
+        finally:
+            scope.release()
+
+
+def barrier(commands: vk.Handle, everything: bool = False) -> None:
+    """Orders dispatches, or with `everything` also copies and the host's reads."""
+    before = after = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
+    writes = vk.ACCESS_SHADER_WRITE_BIT
+    reads = vk.ACCESS_SHADER_READ_BIT
+    if everything:
+        before |= vk.PIPELINE_STAGE_TRANSFER_BIT
+        after = before | vk.PIPELINE_STAGE_HOST_BIT
+        writes |= vk.ACCESS_TRANSFER_WRITE_BIT
+        reads |= vk.ACCESS_TRANSFER_READ_BIT | vk.ACCESS_HOST_READ_BIT
+    memory = vk.struct("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=reads | writes)
+    vk.call("vkCmdPipelineBarrier", commands, before, after, 0, 1, memory, 0, None, 0, None)
+
+
+def copy(
+    commands: vk.Handle, source: DeviceBuffer, to: DeviceBuffer, size: int, at: int = 0
+) -> None:
+    region = vk.struct("VkBufferCopy", dstOffset=at, size=size)
+    vk.call("vkCmdCopyBuffer", commands, source.handle, to.handle, 1, region)
