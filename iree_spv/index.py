@@ -150,6 +150,11 @@ class Index:
         """The coefficient of a variable's linear term."""
         return sum(c for atom, c in self.terms if isinstance(atom, Variable) and atom.name == name)
 
+    def stride(self, name: str) -> int:
+        """How far the index moves when one variable goes from 0 to 1, the others being 0."""
+        origin = dict.fromkeys(self.variables, 0)
+        return abs(int(self.evaluate(origin | {name: 1}) - self.evaluate(origin)))
+
     def is_within(self, extent: int) -> bool:
         """Whether the bounds prove `0 <= self < extent`."""
         return self.low >= 0 and self.high < extent

@@ -1,0 +1,129 @@
+"""The way through the compiler. The order of the passes stands here, and only here."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+from iree_spv import rewrites, spirv
+from iree_spv.bundle.model import Bundle
+from iree_spv.config.planner import Chooser, Planner, Step
+from iree_spv.config.rules import winograd_tile
+from iree_spv.errors import CompileWarning, InputError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.form import Flow, form_dispatches
+from iree_spv.ir.graph import Graph
+from iree_spv.link import link
+from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.nest import distribute, fold
+from iree_spv.target import Target
+
+PRECISIONS = ("f32", "f16")
+Observer = Callable[[str, str], None]
+
+
+class Strategy(Protocol):
+    """What the compiler asks of a user's strategy."""
+
+    def rewrite(self, graph: Graph) -> Graph: ...
+
+    def schedule(self, dispatch: Dispatch, target: Target) -> Schedule | None: ...
+
+
+@dataclass(frozen=True)
+class Options:
+    configs: Any = None  # Configuration files; False leaves out even the shipped entries.
+    strategy: Strategy | None = None
+    winograd: rewrites.WinogradMode = "annotated"
+    precision: str = "f32"
+    observer: Observer | None = None  # Is given each stage's name and text.
+    progress: Callable[[int, int], None] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything but the shaders."""
+
+    target: Target
+    flow: Flow
+    steps: tuple[Step, ...]
+
+
+def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
+    options = options or Options()
+    done = plan(graph, target, options)
+    ports = done.flow.inputs + done.flow.outputs
+    bundle = link(graph.name, ports, done.steps, done.target, options.progress)
+    if options.observer:
+        for shader in dict.fromkeys(dispatch.shader for dispatch in bundle.dispatches):
+            options.observer(f"emit {shader.name}", shader.assembly)
+    return bundle
+
+
+def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
+    options = options or Options()
+    flow = form_dispatches(rewrite(graph, target, options), target)
+    if options.observer:
+        options.observer("flow", "\n".join(map(str, flow.dispatches)))
+    target = _as_assembled(target, flow)
+    choosers: list[Chooser] = []
+    if options.strategy:
+        choosers.append(("strategy", partial(options.strategy.schedule, target=target)))
+    planner = Planner(target, choosers)
+    steps = tuple(step for dispatch in flow.dispatches for step in planner.steps(dispatch))
+    if options.observer:
+        for step in steps:
+            _show(step, target, options.observer)
+    return Plan(target, flow, steps)
+
+
+def rewrite(graph: Graph, target: Target, options: Options) -> Graph:
+    """The graph passes. Winograd is selected before it is applied, and sees folded weights."""
+    if options.precision not in PRECISIONS:
+        raise InputError(f"precision must be {' or '.join(PRECISIONS)}, not {options.precision!r}")
+    choose_tile = partial(winograd_tile, target=target)
+    passes: list[tuple[str, Callable[[Graph], Graph]]] = [
+        ("read", lambda g: g),
+        ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
+        ("fold-constants", rewrites.fold_constants),
+        ("fold-scales", rewrites.fold_scales),
+        ("winograd", rewrites.apply_winograd),
+    ]
+    if options.strategy:
+        passes.append(("strategy", options.strategy.rewrite))
+    if options.precision == "f16":
+        passes.append(("lower-precision", rewrites.lower_precision))
+    passes += [("normalize", rewrites.normalize), ("fold-constants", rewrites.fold_constants)]
+    for name, run in passes:
+        graph = run(graph)
+        if options.observer:
+            options.observer(name, str(graph))
+    return graph
+
+
+def _as_assembled(target: Target, flow: Flow) -> Target:
+    """The target without matrix units, if they could serve but spirv-tools are too old for them."""
+    types = {shape.operand for shape in target.matrix_shapes}
+    operands = [o.value.dtype for d in flow.dispatches if d.factors for o in d.operands]
+    if types.isdisjoint(operands) or spirv.supports_cooperative_matrix():
+        return target
+    warnings.warn(
+        "the installed spirv-tools are too old for cooperative matrices, so plain kernels are "
+        "used; install spirv-tools 2023.4 or later to use the matrix units",
+        CompileWarning,
+        stacklevel=1,  # One place, so Python shows it once.
+    )
+    return replace(target, matrix_shapes=(), features=target.features - {"cooperative_matrix"})
+
+
+def _show(step: Step, target: Target, observer: Observer) -> None:
+    from iree_spv.kernel.printer import format_kernel
+
+    name, nest = step.dispatch.name, distribute(step.dispatch, step.schedule, target)
+    observer(f"configure {name}", f"{step.source}: {step.schedule}")
+    observer(f"distribute {name}", str(nest))
+    observer(f"fold {name}", str(fold(nest)))
+    observer(f"lower {name}", format_kernel(step.kernel))

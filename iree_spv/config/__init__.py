@@ -1,0 +1,1 @@
+"""Choose a schedule for each dispatch: a tuned entry, else a rule, else the default."""

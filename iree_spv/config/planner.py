@@ -1,0 +1,105 @@
+"""From a dispatch to the launches that run it, each with a schedule that keeps every limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from iree_spv.config.default import default_schedule
+from iree_spv.config.rules import rule_schedules
+from iree_spv.errors import ConfigError, LimitError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.split import fit_buffer_range, halvable_loops, halve, share_reduction
+from iree_spv.kernel.ir import Kernel
+from iree_spv.lower import Lowered, lower
+from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.nest import Nest, distribute, fold
+from iree_spv.schedule.verify import verify
+from iree_spv.target import Target
+
+# A source's name, as bundles record it, and the schedule that it has for a dispatch, if any.
+Chooser = tuple[str, Callable[[Dispatch], Schedule | None]]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One launch. `chosen_for` is the dispatch before its reduction was shared out, if it was."""
+
+    dispatch: Dispatch
+    schedule: Schedule
+    source: str
+    lowered: Lowered
+    chosen_for: Dispatch
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.lowered.kernel
+
+
+@dataclass
+class Planner:
+    """Asks `choosers` in order, then the rules, then takes the default.
+
+    A schedule that a chooser gave is followed or refused; an unfit rule yields to the next.
+    """
+
+    target: Target
+    choosers: Sequence[Chooser] = ()
+    _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
+
+    def steps(self, dispatch: Dispatch) -> Iterator[Step]:
+        for piece in fit_buffer_range(dispatch, self.target):
+            yield from self._choose(piece)
+
+    def apply(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Step]:
+        """The launches for a dispatch under one schedule; a ConfigError if it is illegal."""
+        verify(dispatch, schedule, self.target)
+        parts = max((axis.step for axis in self._nest(dispatch, schedule).reduction), default=1)
+        if parts == 1:
+            return [Step(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
+        partial, final = share_reduction(dispatch, parts)
+        if any(len(list(fit_buffer_range(d, self.target))) > 1 for d in (partial, final)):
+            raise ConfigError(f"the results of {parts} parts exceed the target's buffer range")
+        first = Step(partial, schedule, source, self._lower(partial, schedule), dispatch)
+        return [first, *self.by_rule(final)]
+
+    def by_rule(self, dispatch: Dispatch) -> list[Step]:
+        for schedule in rule_schedules(dispatch, self.target):
+            try:
+                return self.apply(dispatch, schedule, "rule")
+            except ConfigError:
+                continue
+        schedule = default_schedule(dispatch, self.target)
+        nest, cap = self._nest(dispatch, schedule), self.target.max_loop_trips
+        if cap is not None and nest.loop_trips > cap:
+            is_long = dispatch.reduction_size > 1
+            loops = [x for x in halvable_loops(dispatch) if x.is_reduction == is_long]
+            halves = halve(dispatch, max(loops, key=lambda loop: loop.extent))
+            return [step for half in halves for step in self.steps(half)]
+        try:
+            return self.apply(dispatch, schedule, "default")
+        except ConfigError as error:
+            raise LimitError(
+                f"{dispatch.title} does not fit: {error}; make the op smaller"
+            ) from None
+
+    def _choose(self, dispatch: Dispatch) -> list[Step]:
+        for source, choose in self.choosers:
+            if (schedule := choose(dispatch)) is not None:
+                try:
+                    return self.apply(dispatch, schedule, source)
+                except ConfigError as error:
+                    raise ConfigError(
+                        f"{dispatch.title} cannot use the configuration from {source} "
+                        f"({schedule}): {error}"
+                    ) from None
+        return self.by_rule(dispatch)
+
+    def _nest(self, dispatch: Dispatch, schedule: Schedule) -> Nest:
+        return fold(distribute(dispatch, schedule, self.target))
+
+    def _lower(self, dispatch: Dispatch, schedule: Schedule) -> Lowered:
+        key = (dispatch.signature, dispatch.loops, schedule)
+        if key not in self._lowered:
+            self._lowered[key] = lower(dispatch, schedule, self.target)
+        return self._lowered[key]

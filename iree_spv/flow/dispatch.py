@@ -1,0 +1,236 @@
+"""A dispatch: a root op's loops and reductions, with its producers and consumers fused in.
+
+Its expressions reach memory through `read`, by flat offset, and name the running value of a
+reduction with `accumulator`. A read out of range gives an arbitrary value that a guard discards.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.index import Index, variable
+from iree_spv.ir import expr
+from iree_spv.ir.expr import TRUE, Expr
+from iree_spv.ir.graph import Loop, StructuredOp
+from iree_spv.ir.reduction import Reduction, match_reduction
+
+PART = "reduction.part"  # In a partial reduction's writes: which share this workgroup summed.
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    """A tensor that exists in memory, row-major in `shape`."""
+
+    name: str
+    kind: Literal["input", "output", "constant", "temporary"]
+    dtype: DType
+    shape: tuple[int, ...]
+    data: Array | None = None
+    layout: str = "row-major"
+    unsigned: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The elements of a storage that a dispatch binds. Offsets count from `start`."""
+
+    storage: Storage
+    start: int
+    size: int
+
+    @staticmethod
+    def whole(storage: Storage) -> Slot:
+        return Slot(storage, 0, storage.size)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of the root op: `value`, a function of `coordinate`s, taken at `indices`."""
+
+    indices: tuple[Index, ...]
+    value: Expr
+
+    def at(self, indices: Sequence[Index]) -> Expr:
+        places = {coordinate(axis, 1).name or "": index for axis, index in enumerate(indices)}
+        return expr.substitute([self.value], places)[0]
+
+    @cached_property
+    def element(self) -> Expr:
+        """The value as a function of the dispatch's loops."""
+        return self.at(self.indices)
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """A reduction's value before the first step, and after a step; `arg(i)` is operand `i`."""
+
+    initial: Expr
+    update: Expr
+
+
+@dataclass(frozen=True)
+class Write:
+    """What each point of the parallel loops stores once the reductions are done."""
+
+    slot: int
+    offset: Index
+    value: Expr
+    guard: Expr = TRUE
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    """One kernel launch, before any tiling. Without reductions it has only `writes`."""
+
+    name: str  # An ASCII identifier.
+    ops: tuple[StructuredOp, ...]  # What was fused, the root first; none for a plain copy.
+    loops: tuple[Loop, ...]
+    slots: tuple[Slot, ...]
+    operands: tuple[Operand, ...]
+    accumulators: tuple[Accumulator, ...]
+    writes: tuple[Write, ...]
+
+    @property
+    def title(self) -> str:
+        """The dispatch as messages name it."""
+        return str(self.ops[0]) if self.ops else f"the copy to {self.written_storage.name!r}"
+
+    @property
+    def written_storage(self) -> Storage:
+        return self.slots[self.writes[0].slot].storage
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(op.label for op in self.ops if op.label))
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        return {loop.name: loop.extent for loop in self.loops}
+
+    @property
+    def parallel_loops(self) -> tuple[Loop, ...]:
+        return tuple(loop for loop in self.loops if not loop.is_reduction)
+
+    @property
+    def reduction_loops(self) -> tuple[Loop, ...]:
+        return tuple(loop for loop in self.loops if loop.is_reduction)
+
+    @property
+    def parallel_size(self) -> int:
+        return math.prod(loop.extent for loop in self.parallel_loops)
+
+    @property
+    def reduction_size(self) -> int:
+        return math.prod(loop.extent for loop in self.reduction_loops)
+
+    @cached_property
+    def running(self) -> tuple[Expr, ...]:
+        """The `accumulator` expression of each accumulator."""
+        return tuple(accumulator(k, a.initial.dtype) for k, a in enumerate(self.accumulators))
+
+    @cached_property
+    def reductions(self) -> tuple[Reduction, ...] | None:
+        """The accumulators' forms, or None if the order of the steps matters."""
+        pairs = zip(self.accumulators, self.running, strict=True)
+        found = [match_reduction(a.update, own, self.running) for a, own in pairs]
+        return None if None in found else tuple(form for form in found if form)
+
+    @property
+    def factors(self) -> tuple[Expr, ...] | None:
+        """The two factors, if the dispatch is one sum of products."""
+        forms = self.reductions
+        return forms[0].factors if forms and len(forms) == 1 else None
+
+    @property
+    def flops(self) -> int:
+        """Operations of the reduction, or one per element where there is none."""
+        return self.parallel_size * self.reduction_size * (2 if self.factors else 1)
+
+    @property
+    def loop_expressions(self) -> list[Expr]:
+        """Every expression that is a function of the loops, operands included."""
+        found = [operand.element for operand in self.operands]
+        found += [e for a in self.accumulators for e in (a.initial, a.update)]
+        return found + [e for write in self.writes for e in (write.value, write.guard)]
+
+    def map_expressions(self, change: Callable[[Expr], Expr]) -> Dispatch:
+        return replace(
+            self,
+            operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
+            accumulators=tuple(
+                Accumulator(change(a.initial), change(a.update)) for a in self.accumulators
+            ),
+            writes=tuple(
+                replace(w, value=change(w.value), guard=change(w.guard)) for w in self.writes
+            ),
+        )
+
+    def with_loops(self, loops: Sequence[Loop], old: Mapping[str, Index]) -> Dispatch:
+        """The dispatch over other loops; `old` gives each replaced loop in terms of them."""
+        mapped = self.map_expressions(lambda e: expr.substitute([e], old)[0])
+        operands = [
+            replace(o, indices=tuple(index.substitute(old) for index in o.indices))
+            for o in self.operands
+        ]
+        writes = [replace(w, offset=w.offset.substitute(old)) for w in mapped.writes]
+        return replace(mapped, loops=tuple(loops), operands=tuple(operands), writes=tuple(writes))
+
+    @cached_property
+    def signature(self) -> str:
+        """Equal for dispatches that differ only in names and in the data that they bind."""
+        loops = [replace(loop, name=f"d{k:02}") for k, loop in enumerate(self.loops)]
+        names = {old.name: new.index for old, new in zip(self.loops, loops, strict=True)}
+        text = "\n".join(self.with_loops(loops, names)._body_lines())
+        shape = "x".join(str(loop.extent) for loop in self.loops) or "scalar"
+        return f"{shape}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"dispatch {self.name}: {self.title}", *self._body_lines()])
+
+    def _body_lines(self) -> list[str]:
+        loops = [f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in self.loops]
+        lines = [f"loops ({', '.join(loops)})"]
+        for k, slot in enumerate(self.slots):
+            kind = "constant " * (slot.storage.kind == "constant")
+            lines.append(f"slot {k}: {kind}{slot.size}x{slot.storage.dtype}")
+        parts = [(f"arg{k} at {list(o.indices)}", [o.value]) for k, o in enumerate(self.operands)]
+        for k, a in enumerate(self.accumulators):
+            parts.append((f"accumulator{k} (initial, update)", [a.initial, a.update]))
+        for w in self.writes:
+            parts.append((f"write {w.slot}[{w.offset}] (value, guard)", [w.value, w.guard]))
+        for heading, roots in parts:
+            lines += [heading + ":", *(f"  {line}" for line in expr.describe(roots))]
+        return lines
+
+
+def coordinate(axis: int, extent: int) -> Index:
+    """The variable for one axis of an operand's tensor."""
+    return variable(f"axis.{axis}", extent)
+
+
+def accumulator(number: int, dtype: DType) -> Expr:
+    return expr.node("accumulator", dtype, (), number)
+
+
+def read(slot: int, dtype: DType, offset: Expr) -> Expr:
+    return expr.node("read", dtype, (offset,), slot)
+
+
+def reads(roots: Sequence[Expr]) -> list[Expr]:
+    return [e for e in expr.walk(roots) if e.op == "read"]
+
+
+def read_offsets(root: Expr) -> list[Index]:
+    """The offsets of the reads that do not depend on data."""
+    offsets = [expr.index_of(e.args[0]) for e in reads([root])]
+    return [offset for offset in offsets if offset is not None]

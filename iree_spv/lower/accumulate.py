@@ -1,0 +1,146 @@
+"""The accumulators of an invocation's register tile, and one unrolled step of the reduction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Protocol
+
+from iree_spv.dtypes import DType
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel import ir
+from iree_spv.kernel.ir import Let, Statement
+from iree_spv.lower.combine import combine_across_invocations, is_spread
+from iree_spv.lower.memory import gather
+from iree_spv.lower.operands import Supply
+from iree_spv.lower.results import write_results
+from iree_spv.lower.scope import Scope
+from iree_spv.lower.template import Source, points
+from iree_spv.schedule.model import Role
+from iree_spv.schedule.nest import UNROLLED, Digit
+from iree_spv.schedule.verify import widened_operand
+
+
+class Accumulation(Protocol):
+    """The innermost work of a kernel, on a flat list of running values."""
+
+    def start(self) -> list[Expr]: ...
+
+    def step(self, values: list[Expr]) -> tuple[list[Statement], list[Expr]]: ...
+
+    def finish(self, values: list[Expr]) -> list[Statement]: ...
+
+
+class RegisterTile:
+    """One value per accumulator and unrolled point; sums of products hold them as vectors."""
+
+    def __init__(self, scope: Scope, supplies: Sequence[Supply]) -> None:
+        self.scope, self.supplies = scope, supplies
+        dispatch, nest = scope.dispatch, scope.nest
+        self.is_product = bool(dispatch.factors) and dispatch.running[0].dtype in _PRODUCT_TYPES
+        digits = [digit for axis in nest.parallel for digit in axis.with_role(*UNROLLED)]
+        vectors = [digit for digit in digits if digit.role is Role.VECTOR and self.is_product]
+        lanes = list(points(vectors[-1:]))
+        others = [digit for digit in digits if digit not in vectors[-1:]]
+        self.groups = [[point | lane for lane in lanes] for point in points(others)]
+        self.steps = [digit for axis in nest.reduction for digit in axis.with_role(*UNROLLED)]
+        self.operands: dict[Expr, Source] = {
+            expr.arg(k, operand.value.dtype): supply.element
+            for k, (operand, supply) in enumerate(zip(dispatch.operands, supplies, strict=True))
+        }
+
+    def start(self) -> list[Expr]:
+        dispatch = self.scope.dispatch
+        initial = [accumulator.initial for accumulator in dispatch.accumulators]
+        if is_spread(self.scope.nest):  # The initial value must count once: it joins at the end.
+            initial = [form.identity for form in dispatch.reductions or ()]
+        sources = [self.scope.template(self.scope.tiled(value)) for value in initial]
+        return [gather([source(p) for p in group]) for group in self.groups for source in sources]
+
+    def step(self, values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
+        values = list(values)
+        made = self._add_products(values) if self.is_product else self._update(values)
+        return [Let(value) for value in made], values
+
+    def finish(self, values: list[Expr]) -> list[Statement]:
+        scope, count = self.scope, len(self.scope.dispatch.accumulators)
+        places = [point for group in self.groups for point in group]
+        if len(self.groups[0]) > 1:
+            values = [ir.element(value, k) for value in values for k in range(value.shape[0])]
+        totals = [values[k::count] for k in range(count)]
+        statements: list[Statement] = []
+        if is_spread(scope.nest):
+            statements, totals = combine_across_invocations(scope, totals)
+        return statements + write_results(scope, places, totals, is_spread(scope.nest))
+
+    def _update(self, values: list[Expr]) -> list[Expr]:
+        """Any body. In a tile's overhang the accumulators are left alone."""
+        scope, dispatch = self.scope, self.scope.dispatch
+        count, current = len(dispatch.accumulators), list(dispatch.running)
+        sources = self.operands | {
+            own: partial(lambda k, _: current[k], k) for k, own in enumerate(dispatch.running)
+        }
+        inside = expr.all_of(axis.guard for axis in scope.nest.reduction)
+        updates = [
+            scope.template(expr.select(inside, scope.tiled(a.update), own), sources)
+            for a, own in zip(dispatch.accumulators, dispatch.running, strict=True)
+        ]
+        made = []
+        for step in points(self.steps):
+            for number, (point,) in enumerate(self.groups):
+                place = slice(number * count, (number + 1) * count)
+                current[:] = values[place]
+                values[place] = [update(point | step) for update in updates]
+                made += values[place]
+        return made
+
+    def _add_products(self, values: list[Expr]) -> list[Expr]:
+        dotted = self._dotted_digit()
+        factors = self.scope.dispatch.factors or ()
+        left, right = (self._factor(f, narrow=dotted is not None) for f in factors)
+        quad = list(points([dotted] if dotted else []))
+        made = []
+        for step in points([digit for digit in self.steps if digit is not dotted]):
+            for number, group in enumerate(self.groups):
+                places = [point | step for point in group]
+                if dotted:
+                    quads = [
+                        [gather([f(p | q) for q in quad]) for f in (left, right)] for p in places
+                    ]
+                    term = gather([ir.packed_dot(*pair) for pair in quads])
+                    values[number] = expr.apply("addi", values[number], term)
+                else:
+                    a, b = (gather([source(p) for p in places]) for source in (left, right))
+                    values[number] = _multiply_add(a, b, values[number])
+                made.append(values[number])
+        return made
+
+    def _factor(self, factor: Expr, narrow: bool) -> Source:
+        """A factor that is zero in the overhang. Both must be, since 0 * inf is not 0."""
+        operand = widened_operand(factor)
+        zeroed = self.supplies[operand.attr].zeroed if operand else frozenset()
+        inside = expr.all_of(a.guard for a in self.scope.nest.reduction if a.name not in zeroed)
+        value = operand if operand and narrow else self.scope.tiled(factor)
+        if value is operand and inside is expr.TRUE:
+            return self.operands[value]
+        masked = expr.select(inside, value, expr.const(0, value.dtype))
+        return self.scope.template(masked, self.operands)
+
+    def _dotted_digit(self) -> Digit | None:
+        """A vector of four along the reduction, if one packed dot product can take it."""
+        operands = [widened_operand(factor) for factor in self.scope.dispatch.factors or ()]
+        if "integer_dot_product" in self.scope.target.features and all(
+            operand and operand.dtype is DType.i8 for operand in operands
+        ):
+            return next((d for d in self.steps if d.role is Role.VECTOR and d.size == 4), None)
+        return None
+
+
+_PRODUCT_TYPES = (DType.f32, DType.i32)
+
+
+def _multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
+    if addend.dtype.is_float:
+        return ir.multiply_add(left, right, addend)
+    return expr.apply("addi", addend, expr.apply("muli", left, right))

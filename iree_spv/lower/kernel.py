@@ -1,0 +1,134 @@
+"""Assemble a kernel: the parallel loops, around the reduction loops, around the unrolled tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import Index, Variable
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel import ir
+from iree_spv.kernel.ir import Barrier, Carried, For, If, Kernel, Let, Statement
+from iree_spv.lower import staging
+from iree_spv.lower.accumulate import Accumulation, RegisterTile
+from iree_spv.lower.interior import interior
+from iree_spv.lower.matrix import FragmentTile
+from iree_spv.lower.operands import supply
+from iree_spv.lower.packing import Packing
+from iree_spv.lower.scope import Resources, Scope
+from iree_spv.schedule.model import Role, Schedule
+from iree_spv.schedule.nest import TiledAxis, distribute, fold
+from iree_spv.target import Target
+
+Step = Callable[[list[Expr]], tuple[list[Statement], list[Expr]]]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A kernel, and what to bind to each of its buffers: a slot, or a packed copy of one."""
+
+    kernel: Kernel
+    sources: tuple[int | Packing, ...]
+    shared_bytes: int
+    loop_trips: int
+
+
+def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
+    """The kernel for a verified schedule. A ConfigError if it needs more than the target has."""
+    nest = fold(distribute(dispatch, schedule, target))
+    scope = Scope(dispatch, schedule, target, nest, nest.ids, Resources())
+    body = _tile(scope)
+    if schedule.peel and (found := interior(scope)):
+        condition, counters = found
+        inner = _tile(replace(scope, ids=nest.ids | counters))
+        body = [If(condition, tuple(inner), tuple(body))]
+    for loop in reversed(_tile_loops(nest.parallel) + _serial_loops(nest.parallel)):
+        body = [replace(loop, body=tuple(body))]
+
+    bound = sorted(scope.resources.bound.items(), key=lambda item: item[1].space is ir.Space.OUTPUT)
+    shared = tuple(scope.resources.shared.values())
+    shared_bytes = sum(-(-b.size * b.dtype.itemsize // 16) * 16 for b in shared)
+    for what, needed, limit in (
+        ("bytes of shared memory", shared_bytes, target.max_shared_bytes),
+        ("storage buffers", len(bound), target.max_bindings),
+        ("loop trips per invocation", nest.loop_trips, target.max_loop_trips),
+    ):
+        if limit is not None and needed > limit:
+            raise ConfigError(f"it needs {needed:,} {what}, but {target.name} allows {limit:,}")
+    loops = ", ".join(f"{loop.name}={loop.extent}" for loop in dispatch.loops)
+    kernel = Kernel(
+        dispatch.name,
+        (
+            "ops: " + (", ".join(dict.fromkeys(op.name for op in dispatch.ops)) or "copy"),
+            f"loops: {loops or 'none'}",
+            f"configuration: {schedule}",
+            f"target: {target.name}",
+        ),
+        tuple(buffer for _, buffer in bound),
+        shared,
+        nest.workgroup_size,
+        nest.workgroup_count,
+        nest.subgroup_size,
+        tuple(body),
+    )
+    return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, nest.loop_trips)
+
+
+def _tile(scope: Scope) -> list[Statement]:
+    """All the work on one tile of the parallel loops."""
+    nest = scope.nest
+    supplies = [supply(scope, number) for number in range(len(scope.dispatch.operands))]
+    stages = [s.stage for s in supplies if s.stage]
+    kind = FragmentTile if scope.schedule.has(Role.FRAGMENT) else RegisterTile
+    accumulation: Accumulation = kind(scope, supplies)
+    tile_loops = _tile_loops(nest.reduction)
+    compute = _looped(scope, _serial_loops(nest.reduction), accumulation.step)
+
+    def copy(counters: dict[str, Index]) -> list[ir.Store]:
+        return [store for stage in stages for store in staging.copy(scope, stage, counters)]
+
+    def staged(values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
+        work, values = compute(values)
+        return [*copy({}), Barrier(), *work, Barrier()], values
+
+    def prefetched(values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
+        counter, step = tile_loops[0].counter, tile_loops[0].step
+        ahead = copy({counter.name: Index(((counter, 1),), step)})
+        work, values = compute(values)
+        return [*[Let(s.value) for s in ahead], *work, Barrier(), *ahead, Barrier()], values
+
+    first: list[Statement] = []
+    step = staged if stages else compute
+    if scope.schedule.prefetch and tile_loops:
+        if len(tile_loops) > 1:
+            raise ConfigError("prefetch needs one loop over reduction tiles: fuse the reductions")
+        first = [*copy({tile_loops[0].counter.name: tile_loops[0].start}), Barrier()]
+        step = prefetched
+    work, values = _looped(scope, tile_loops, step)(accumulation.start())
+    return first + work + accumulation.finish(values)
+
+
+def _looped(scope: Scope, loops: Sequence[For], step: Step) -> Step:
+    """Repeat a step in nested loops that carry the running values."""
+    if not loops:
+        return step
+
+    def repeated(values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
+        loop = scope.fresh()
+        running = [ir.variable(f"acc{loop}_{k}", v.dtype, v.shape) for k, v in enumerate(values)]
+        body, updates = _looped(scope, loops[1:], step)(running)
+        carried = tuple(map(Carried, running, values, updates))
+        return [replace(loops[0], body=tuple(body), carried=carried)], running
+
+    return repeated
+
+
+def _tile_loops(axes: Sequence[TiledAxis]) -> list[For]:
+    return [For(Variable(a.counter.name, a.tiles), a.first, a.step, ()) for a in axes if a.is_loop]
+
+
+def _serial_loops(axes: Sequence[TiledAxis]) -> list[For]:
+    digits = [digit for axis in axes for digit in axis.with_role(Role.SERIAL)]
+    return [For(Variable(digit.name, digit.size), Index(), 1, ()) for digit in digits]

@@ -1,0 +1,104 @@
+"""Reads and writes: as wide as the index algebra allows, and always at a safe address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+from iree_spv.dtypes import DType
+from iree_spv.index import Index, as_index
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel import ir
+from iree_spv.kernel.ir import Buffer, Store
+from iree_spv.lower.template import Point, Source, Template
+from iree_spv.schedule.nest import Digit
+
+
+def vector_width(offset: Index, digit: Digit) -> int:
+    """How many values of a digit, from an aligned one on, are neighbours at an aligned offset."""
+    rest = offset - digit.index
+    return 1 if digit.name in rest.variables else math.gcd(rest.divisor, rest.constant, digit.size)
+
+
+def reader(
+    value: Expr,
+    digits: Sequence[Digit],
+    vectors: Sequence[Digit],
+    sources: Mapping[Expr, Source] | None = None,
+) -> Template:
+    """A template whose `fetch`es become loads, a vector at a time along one of `vectors`."""
+
+    def widen(e: Expr) -> Expr | None:
+        offset = expr.index_of(e.args[0]) if e.op == "fetch" else None
+        if offset is None:
+            return None
+        for digit in vectors:
+            if (width := vector_width(offset, digit)) > 1:
+                start = expr.position(offset - digit.index + digit.index // width * width)
+                whole = expr.node("fetch", e.dtype, (start,), e.attr, (width,))
+                return expr.node("pick", e.dtype, (whole, expr.position(digit.index % width)))
+        return None
+
+    return Template(expr.transform([value], widen)[0], digits, sources, _finish)
+
+
+def fetch(buffer: Buffer, offset: Expr, version: int = 0) -> Expr:
+    """A read that may be out of range, and whose width is still open."""
+    return expr.node("fetch", buffer.dtype, (offset,), (buffer, version))
+
+
+def stores(
+    buffer: Buffer,
+    offset: Index,
+    value: Source,
+    guard: Source,
+    points: Sequence[Point],
+    vectors: Sequence[Digit],
+) -> Iterator[Store]:
+    """Write `value` at each point, neighbours along one of `vectors` together."""
+    widths = [(vector_width(offset, digit), digit.name) for digit in vectors]
+    width, name = max(widths, default=(1, ""))
+    for point in points:
+        lanes = [point]
+        if width > 1:
+            start = as_index(point[name]).constant
+            if start % width:
+                continue
+            lanes = [{**point, name: start + lane} for lane in range(width)]
+        guards = [guard(lane) for lane in lanes]
+        first = offset.substitute({key: as_index(number) for key, number in point.items()})
+        if width > 1 and len(set(guards)) == 1 and guards[0] is not expr.FALSE:
+            whole = ir.vector([value(lane) for lane in lanes])
+            yield Store(buffer, expr.position(first), whole, guards[0])
+            continue
+        for k, (lane, condition) in enumerate(zip(lanes, guards, strict=True)):
+            if condition is not expr.FALSE:
+                yield Store(buffer, expr.position(first + k), value(lane), condition)
+
+
+def gather(elements: Sequence[Expr]) -> Expr:
+    """A vector of these scalars: the one that they came from, if they are all of it, in order."""
+    first = elements[0]
+    if len(elements) == 1:
+        return first
+    if first.op == "element" and first.args[0].shape == (len(elements),):
+        source = first.args[0]
+        if all(e is ir.element(source, k) for k, e in enumerate(elements)):
+            return source
+    return ir.vector(elements)
+
+
+def _finish(e: Expr) -> Expr:
+    if e.op == "pick":
+        return ir.element(e.args[0], e.args[1].attr)
+    if e.op != "fetch":
+        return e
+    (buffer, version), offset = e.attr, e.args[0]
+    width = e.shape[0] if e.shape else 1
+    known = expr.index_of(offset)
+    if known is None or not known.is_within(buffer.size):
+        # A negative offset is a huge unsigned one, so one `min` keeps both ends.
+        last = expr.const((buffer.size - 1) // width * width, DType.i32)
+        offset = expr.apply("minui", offset, last)
+    return ir.load(buffer, offset, width, version)

@@ -1,0 +1,167 @@
+"""How an invocation gets each operand's element: by its own load, from a lane, or from a tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import read_offsets, reads
+from iree_spv.index import Index, Variable, as_index, pick
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel import ir
+from iree_spv.lower import staging
+from iree_spv.lower.memory import fetch
+from iree_spv.lower.packing import Packing
+from iree_spv.lower.scope import Scope
+from iree_spv.lower.staging import Stage
+from iree_spv.lower.template import Point, Source, points
+from iree_spv.schedule.model import Role
+from iree_spv.schedule.nest import UNROLLED, Digit, TiledAxis, count
+
+
+@dataclass(frozen=True)
+class Supply:
+    """An operand's element at each unrolled point."""
+
+    element: Source
+    zeroed: frozenset[str] = frozenset()  # The reduction axes in whose overhang it is zero.
+    stage: Stage | None = None
+
+
+def supply(scope: Scope, number: int) -> Supply:
+    schedule, operand = scope.schedule, scope.dispatch.operands[number]
+    used = expr.index_variables([operand.element])
+    axes = [axis for axis in scope.nest.axes if any(loop.name in used for loop in axis.loops)]
+    overhanging = [axis for axis in axes if axis.is_reduction and axis.guard is not expr.TRUE]
+    value = scope.tiled(operand.element)
+    is_packed = number in schedule.pack
+    is_zero = is_packed and operand.element.op == "read"
+    zeroed = frozenset(axis.name for axis in overhanging)
+    if number in schedule.halo:
+        stage = staging.box(scope, number)
+        return Supply(stage.element, stage=stage)
+    if number in schedule.stage:
+        order = staging.tile_order(scope, value, axes, is_packed)
+        if is_packed:
+            outer = _outer_digits(axes)
+            value = _pack(scope, value, outer + [axis.local for axis in order], overhanging, False)
+        if not is_zero:
+            inside = expr.all_of(axis.guard for axis in overhanging)
+            value = expr.select(inside, value, expr.const(0, value.dtype))
+        stage = staging.gathered(scope, number, value, order)
+        return Supply(stage.element, zeroed, stage)
+    if is_packed:
+        value = _pack(scope, value, _order_of_use(axes), overhanging, True)
+    zeroed = zeroed if is_zero else frozenset()
+    indices = [scope.place(index.substitute(scope.nest.point)) for index in operand.indices]
+    digits = scope.nest.with_role(*UNROLLED)
+    if number in schedule.broadcast:
+        template = scope.template(value, vectors=())
+        key = _element_key(indices, digits, template.digits, is_packed)
+        return Supply(_share_among_lanes(scope, template, template.digits, key), zeroed)
+    template = scope.template(value)
+    return Supply(
+        _once(template, _element_key(indices, digits, template.digits, is_packed)), zeroed
+    )
+
+
+Key = Callable[[Point], tuple[int | Index, ...]]
+
+
+def _element_key(
+    indices: Sequence[Index], digits: Sequence[Digit], used: Sequence[str], is_packed: bool
+) -> Key:
+    """A function of a point that is equal for points that read the same element of an operand.
+
+    Neighbouring outputs share most of their window, so there are far fewer keys than points.
+    """
+    divided = {
+        name
+        for i in indices
+        for a, _ in i.terms
+        if not isinstance(a, Variable)
+        for name in a.variables
+    }
+    whole = [name for name in used if is_packed or name in divided]
+    sums = [[(n, c) for n in used if n not in whole and (c := i.coefficient(n))] for i in indices]
+    sums = [terms for terms in sums if terms]
+    return lambda point: (
+        *[point[name] for name in whole],
+        *[sum([point[name] * c for name, c in terms]) for terms in sums],
+    )
+
+
+def _once(source: Source, key: Key) -> Source:
+    found: dict[object, Expr] = {}
+
+    def element(point: Point) -> Expr:
+        own = key(point)
+        if own not in found:
+            found[own] = source(point)
+        return found[own]
+
+    return element
+
+
+def _share_among_lanes(scope: Scope, source: Source, used: Sequence[str], key: Key) -> Source:
+    """Each lane loads a different one of the elements that all lanes need, then broadcasts it."""
+    nest = scope.nest
+    lanes = nest.subgroup_size or 1
+    digits = [d for axis in nest.parallel + nest.reduction for d in axis.digits if d.name in used]
+    distinct: dict[object, dict[str, int]] = {}
+    for point in points(digits):
+        distinct.setdefault(key(point), point)
+    keys = list(distinct)
+    found: dict[object, Expr] = {}
+    for start in range(0, len(keys), lanes):
+        group = [distinct[own] for own in keys[start : start + lanes]]
+        group += group[-1:] * (lanes - len(group))
+        loaded = source({name: pick(nest.lane, [point[name] for point in group]) for name in used})
+        for lane, own in enumerate(keys[start : start + lanes]):
+            is_uniform = loaded.op == "const" or len(keys) - start == 1
+            found[own] = loaded if is_uniform else ir.subgroup_broadcast(loaded, lane)
+    return lambda point: found[key(point)]
+
+
+def _outer_digits(axes: Sequence[TiledAxis]) -> list[Digit]:
+    ordered = sorted(axes, key=lambda axis: axis.is_reduction)
+    return [digit for axis in ordered for digit in (axis.counter, *axis.outer_digits)]
+
+
+def _order_of_use(axes: Sequence[TiledAxis]) -> list[Digit]:
+    """Digits such that a workgroup reads from front to back, and its lanes side by side."""
+    ordered = sorted(axes, key=lambda axis: not axis.is_reduction)
+    roles = (Role.SERIAL, Role.SUBGROUP, Role.REGISTER, Role.INVOCATION, Role.VECTOR)
+    inner = [d for role in roles for axis in ordered for d in axis.inner_digits if d.role is role]
+    return _outer_digits(axes) + inner
+
+
+def _pack(
+    scope: Scope,
+    value: Expr,
+    digits: Sequence[Digit],
+    overhanging: Sequence[TiledAxis],
+    by_digit: bool,
+) -> Expr:
+    """The value with its one read redirected to a copy that is row-major in `digits`."""
+    found = reads([value])
+    if not found:  # The guards have shown that the constant is never read.
+        return value
+    places = scope.nest.locals if by_digit else {}
+    packing = Packing(
+        found[0].attr,
+        tuple(digit for digit in digits if digit.size > 1),
+        as_index(read_offsets(found[0])[0]).substitute(places),
+        tuple((axis.coordinate.substitute(places), axis.extent) for axis in overhanging),
+    )
+    original = scope.dispatch.slots[packing.slot].size
+    limit = min(8 * original + 2**16, scope.target.max_buffer_range // value.dtype.itemsize - 16)
+    if packing.size > limit:
+        raise ConfigError(
+            f"pack: these tiles would turn {original:,} elements into {packing.size:,}; "
+            f"the limit is {limit:,}"
+        )
+    packed = fetch(scope.buffer(packing), expr.position(count(packing.digits)))
+    return expr.substitute([value], values={found[0]: packed})[0]

@@ -1,0 +1,44 @@
+"""Lay a constant out at compile time in the order in which a kernel reads it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from iree_spv.dtypes import Array
+from iree_spv.index import Index
+from iree_spv.schedule.nest import Digit
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A new constant with an axis per digit: the element of a slot at `offset`, or zero."""
+
+    slot: int
+    digits: tuple[Digit, ...]
+    offset: Index
+    bounds: tuple[tuple[Index, int], ...]  # Zero unless each index is below its extent.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(digit.size for digit in self.digits)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def layout(self) -> str:
+        return f"packed by {', '.join(digit.name for digit in self.digits) or 'nothing'}"
+
+    def apply(self, flat: Array) -> Array:
+        """The packed constant, given the slot's elements."""
+        names = [digit.name for digit in self.digits]
+        grid = dict(zip(names, np.indices(self.shape, np.int64, sparse=True), strict=True))
+        offsets = np.broadcast_to(self.offset.evaluate(grid), self.shape)
+        packed = np.asarray(flat.take(offsets, mode="clip"))
+        for index, extent in self.bounds:
+            np.copyto(packed, np.zeros((), flat.dtype), where=index.evaluate(grid) >= extent)
+        return packed

@@ -1,0 +1,87 @@
+"""What the parts of the lowering share while they build one kernel."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from iree_spv.dtypes import DType
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import Index
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel.ir import Buffer, Space
+from iree_spv.lower.memory import fetch, reader
+from iree_spv.lower.packing import Packing
+from iree_spv.lower.template import Source, Template
+from iree_spv.schedule.model import Role, Schedule
+from iree_spv.schedule.nest import UNROLLED, Digit, Nest
+from iree_spv.target import Target
+
+
+@dataclass
+class Resources:
+    """The buffers that the kernel has asked for so far, and a supply of fresh numbers."""
+
+    bound: dict[int | Packing, Buffer] = field(default_factory=dict)
+    shared: dict[str, Buffer] = field(default_factory=dict)
+    numbers: itertools.count[int] = field(default_factory=itertools.count)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One copy of the kernel's body. `ids` gives the variables that no loop counts."""
+
+    dispatch: Dispatch
+    schedule: Schedule
+    target: Target
+    nest: Nest
+    ids: Mapping[str, Index]
+    resources: Resources
+
+    def fresh(self) -> int:
+        return next(self.resources.numbers)
+
+    def buffer(self, source: int | Packing) -> Buffer:
+        """The storage buffer for a slot of the dispatch, or for a packed copy of one."""
+        number = source if isinstance(source, int) else source.slot
+        slot = self.dispatch.slots[number]
+        is_written = any(write.slot == number for write in self.dispatch.writes)
+        kind = "out" if is_written else "weights" if slot.storage.kind == "constant" else "in"
+        size = slot.size if isinstance(source, int) else source.size
+        name = f"{kind if isinstance(source, int) else 'packed'}{len(self.resources.bound)}"
+        new = Buffer(name, slot.storage.dtype, size, Space.OUTPUT if is_written else Space.INPUT)
+        return self.resources.bound.setdefault(source, new)
+
+    def shared(self, name: str, dtype: DType, size: int) -> Buffer:
+        new = Buffer(name, dtype, -(-size // 4) * 4, Space.SHARED)
+        return self.resources.shared.setdefault(name, new)
+
+    def tiled(self, value: Expr) -> Expr:
+        """An expression of the dispatch's loops, in terms of the nest's variables."""
+        return expr.substitute([value], self.nest.point)[0]
+
+    def place(self, index: Index) -> Index:
+        """An index of the nest's variables, with only loop counters, ids and digits left."""
+        return index.substitute(self.nest.locals).substitute(self.ids)
+
+    def template(
+        self,
+        value: Expr,
+        sources: Mapping[Expr, Source] | None = None,
+        digits: Sequence[Digit] | None = None,
+        vectors: Sequence[Digit] | None = None,
+    ) -> Template:
+        """An expression of the nest's variables, ready to be taken at each unrolled point."""
+
+        def bind(e: Expr) -> Expr | None:
+            return fetch(self.buffer(e.attr), e.args[0]) if e.op == "read" else None
+
+        placed = expr.substitute(expr.substitute([value], self.nest.locals), self.ids)
+        return reader(
+            expr.transform(placed, bind)[0],
+            self.nest.with_role(*UNROLLED) if digits is None else digits,
+            self.nest.with_role(Role.VECTOR) if vectors is None else vectors,
+            sources,
+        )

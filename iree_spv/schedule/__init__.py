@@ -1,0 +1,1 @@
+"""A launch configuration as plain data, the loop nest that it stands for, and its verifier."""

@@ -1,0 +1,265 @@
+"""The loop nest that a schedule stands for.
+
+`distribute` gives every axis the general cyclic loop, which is right for any extent, tile and
+workgroup count. `fold` then removes what the bounds show to be idle: a loop that runs once, and
+the `min` on a tile's size. There is no other path for tiles that divide.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import Index, Minimum, as_index, delinearize, linearize, minimum, variable
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import Loop
+from iree_spv.kernel.ir import INVOCATION_ID, LANE_ID, SUBGROUP_ID, WORKGROUP_IDS
+from iree_spv.schedule.model import Axis, Role, Schedule
+from iree_spv.target import Target
+
+UNROLLED = (Role.REGISTER, Role.VECTOR)
+
+
+@dataclass(frozen=True)
+class Digit:
+    """The variable that counts through one factor."""
+
+    name: str
+    role: Role
+    size: int
+
+    @property
+    def index(self) -> Index:
+        return variable(self.name, self.size)
+
+
+@dataclass(frozen=True)
+class TiledAxis:
+    """`for counter in range(first, tiles, step)`, each tile being counted through by `digits`."""
+
+    name: str
+    loops: tuple[Loop, ...]
+    digits: tuple[Digit, ...]
+    first: Index  # The workgroup's number along this axis.
+    step: int  # How many workgroups share the axis.
+    size: Index  # Of the current tile: `min(tile, extent - start)`.
+    is_loop: bool = True
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.loops[0].is_reduction
+
+    @cached_property
+    def extent(self) -> int:
+        return math.prod(loop.extent for loop in self.loops)
+
+    @cached_property
+    def tile(self) -> int:
+        return math.prod(digit.size for digit in self.digits)
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.extent // self.tile)
+
+    @property
+    def trips(self) -> int:
+        return -(-self.tiles // self.step)
+
+    @property
+    def counter(self) -> Digit:
+        return Digit(f"{self.name}.tile", Role.WORKGROUP, self.tiles)
+
+    @cached_property
+    def outer_digits(self) -> tuple[Digit, ...]:
+        """Those that count parallel loops around the whole reduction; they come first."""
+        return tuple(d for d in self.digits if d.role is Role.SERIAL and not self.is_reduction)
+
+    @property
+    def inner_digits(self) -> tuple[Digit, ...]:
+        return self.digits[len(self.outer_digits) :]
+
+    @cached_property
+    def local(self) -> Digit:
+        """Stands for all of `inner_digits`: a place in the tile that the workgroup works on now."""
+        size = math.prod(digit.size for digit in self.inner_digits)
+        return Digit(f"{self.name}.local", Role.REGISTER, size)
+
+    @cached_property
+    def coordinate(self) -> Index:
+        """The place on the whole axis; in the last tile it may overhang the extent."""
+        return count((self.counter, *self.outer_digits, self.local))
+
+    @property
+    def guard(self) -> Expr:
+        """Whether the place in the tile is below the tile's size."""
+        is_full = self.size == as_index(self.tile)
+        return expr.TRUE if is_full else expr.within(self.coordinate, self.extent)
+
+    def with_role(self, *roles: Role) -> list[Digit]:
+        return [digit for digit in self.digits if digit.role in roles]
+
+
+@dataclass(frozen=True)
+class Nest:
+    axes: tuple[TiledAxis, ...]
+    workgroup_count: tuple[int, int, int]
+    workgroup_size: int
+    subgroup_size: int | None  # Set if the schedule uses subgroups.
+
+    @property
+    def parallel(self) -> list[TiledAxis]:
+        return [axis for axis in self.axes if not axis.is_reduction]
+
+    @property
+    def reduction(self) -> list[TiledAxis]:
+        return [axis for axis in self.axes if axis.is_reduction]
+
+    @cached_property
+    def point(self) -> dict[str, Index]:
+        """Each of the dispatch's loops, in terms of counters, outer digits and locals."""
+        point: dict[str, Index] = {}
+        for axis in self.axes:
+            indices = delinearize(axis.coordinate, [loop.extent for loop in axis.loops])
+            point |= {x.name: index for x, index in zip(axis.loops, indices, strict=True)}
+        return point
+
+    @cached_property
+    def locals(self) -> dict[str, Index]:
+        """Each axis's local, in terms of its digits."""
+        return {axis.local.name: count(axis.inner_digits) for axis in self.axes}
+
+    @cached_property
+    def lane(self) -> Index:
+        """The invocation's number among those that `invocation` factors count."""
+        if self.subgroup_size:
+            return variable(LANE_ID, self.subgroup_size)
+        return variable(INVOCATION_ID, self.workgroup_size)
+
+    @cached_property
+    def subgroup(self) -> Index:
+        subgroups = self.workgroup_size // (self.subgroup_size or self.workgroup_size)
+        return variable(SUBGROUP_ID, subgroups) if subgroups > 1 else Index()
+
+    @property
+    def invocation(self) -> Index:
+        """The invocation's number in its workgroup."""
+        return self.subgroup * (self.subgroup_size or 0) + self.lane
+
+    @cached_property
+    def ids(self) -> dict[str, Index]:
+        """The variables that no loop counts, in terms of the built-in ids."""
+        ids = {axis.counter.name: axis.first for axis in self.axes if not axis.is_loop}
+        for role, number in ((Role.SUBGROUP, self.subgroup), (Role.INVOCATION, self.lane)):
+            ids |= split(number, self.with_role(role))
+        return ids
+
+    def with_role(self, *roles: Role) -> list[Digit]:
+        return [digit for axis in self.axes for digit in axis.with_role(*roles)]
+
+    @property
+    def loop_trips(self) -> int:
+        """The most trips that an invocation makes, over all loops; leaving a loop counts as one."""
+        total, entries = 0, 1
+        for axes in (self.parallel, self.reduction):
+            trips = [axis.trips for axis in axes if axis.is_loop]
+            for number in trips + [d.size for axis in axes for d in axis.with_role(Role.SERIAL)]:
+                total += entries * (number + 1)
+                entries *= number
+        return total
+
+    def __str__(self) -> str:
+        lines = [f"workgroups {list(self.workgroup_count)} of {self.workgroup_size} invocations"]
+        depth = 1
+        for axis in self.parallel + self.reduction:
+            counter, start = axis.counter.name, axis.counter.index * axis.tile
+            if axis.is_loop:
+                head = f"for {counter} = {axis.first} to {axis.tiles} step {axis.step}:"
+                lines.append("  " * depth + head)
+                depth += 1
+            else:
+                start = start.substitute({counter: axis.first})
+            loops = "*".join(loop.name for loop in axis.loops)
+            digits = ", ".join(f"{digit.size} {digit.role.value}" for digit in axis.digits)
+            tile = f"{loops} from {start}, size {axis.size}"
+            lines.append("  " * depth + tile + (f": {digits}" if digits else ""))
+        return "\n".join(lines)
+
+
+def count(digits: tuple[Digit, ...] | list[Digit]) -> Index:
+    """The number that digits spell, the first being the most significant."""
+    digits = [digit for digit in digits if digit.size > 1]
+    return linearize([digit.index for digit in digits], [digit.size for digit in digits])
+
+
+def split(number: Index, digits: tuple[Digit, ...] | list[Digit]) -> dict[str, Index]:
+    """Undo `count`."""
+    values = delinearize(number, [digit.size for digit in digits])
+    return {digit.name: value for digit, value in zip(digits, values, strict=True)}
+
+
+def distribute(dispatch: Dispatch, schedule: Schedule, target: Target) -> Nest:
+    """Deal each axis's tiles out to workgroups in turn, within the target's grid."""
+    named = {name for axis in schedule.axes for name in axis.loops}
+    others = [Axis((loop.name,)) for loop in dispatch.loops if loop.name not in named]
+    axes = [_tile(axis, dispatch) for axis in (*others, *schedule.axes)]
+    # A reduction goes first: its count is not free to shrink, since it is the number of parts.
+    spread = [k for k in reversed(range(len(axes))) if axes[k].step > 1]
+    spread.sort(key=lambda k: not axes[k].is_reduction)
+    grid = [1, 1, 1]
+    places: dict[int, tuple[int, int]] = {}
+    limits, dimension = target.max_workgroup_count, 0
+    for done, k in enumerate(spread):
+        is_full = grid[dimension] * axes[k].step > limits[dimension]
+        if (
+            grid[dimension] > 1
+            and dimension < 2
+            and (is_full or len(spread) - done <= 2 - dimension)
+        ):
+            dimension += 1
+        trips = -(-axes[k].step // (limits[dimension] // grid[dimension]))
+        axes[k] = replace(axes[k], step=-(-axes[k].step // trips))
+        places[k] = (dimension, grid[dimension])
+        grid[dimension] *= axes[k].step
+    for k, (dimension, stride) in places.items():
+        workgroup = variable(WORKGROUP_IDS[dimension], grid[dimension])
+        first = workgroup // stride % axes[k].step if axes[k].step > 1 else Index()
+        axes[k] = replace(axes[k], first=first)
+    lanes = target.subgroup_size if schedule.uses_subgroups else None
+    size = schedule.size(Role.SUBGROUP) * (lanes or schedule.size(Role.INVOCATION))
+    return Nest(tuple(axes), (grid[0], grid[1], grid[2]), size, lanes)
+
+
+def fold(nest: Nest) -> Nest:
+    """Drop each loop that runs once and each `min` that always picks the same side."""
+    axes = []
+    for axis in nest.axes:
+        is_loop = axis.first.low + axis.step < axis.tiles
+        counter = axis.counter.index if is_loop else axis.first
+        axes.append(
+            replace(
+                axis, is_loop=is_loop, size=minimum(axis.tile, axis.extent - counter * axis.tile)
+            )
+        )
+    return replace(nest, axes=tuple(axes))
+
+
+def _tile(axis: Axis, dispatch: Dispatch) -> TiledAxis:
+    by_name = {loop.name: loop for loop in dispatch.loops}
+    loops = tuple(by_name[name] for name in axis.loops)
+    name = ".".join(axis.loops)
+    factors = [f for f in axis.factors if f.role is not Role.WORKGROUP]
+    digits = tuple(
+        Digit(f"{name}.{factor.role.value}{k}", factor.role, factor.size)
+        for k, factor in enumerate(factors)
+        if factor.size > 1
+    )
+    tiled = TiledAxis(name, loops, digits, Index(), 1, Index())
+    if axis.has(Role.WORKGROUP) or tiled.is_reduction:
+        step = min(axis.size(Role.WORKGROUP), tiled.tiles)
+    else:
+        step = tiled.tiles
+    left = tiled.extent - tiled.counter.index * tiled.tile
+    return replace(tiled, step=step, size=Index(((Minimum(as_index(tiled.tile), left), 1),)))
