@@ -190,10 +190,13 @@ class Index:
         if factored := rest._factor(divisor):
             factor, coarse, _ = factored
             return whole + coarse // (divisor // factor)
-        match rest.terms:
-            case ((Quotient() as inner, 1),):
-                shifted = inner.operand + rest.constant * inner.divisor
+        for inner, c in rest.terms:
+            # One division for two, so that `x // a // b` and `x // (a * b)` are the same atom.
+            if isinstance(inner, Quotient) and c == 1 and rest.high * inner.divisor < 2**30:
+                others = Index(tuple(t for t in rest.terms if t[0] != inner), rest.constant)
+                shifted = inner.operand + others * inner.divisor
                 return whole + shifted // (inner.divisor * divisor)
+        match rest.terms:
             case ((Remainder() as inner, 1),) if not rest.constant and inner.divisor % divisor == 0:
                 return whole + inner.operand // divisor % (inner.divisor // divisor)
         return whole + _single(Quotient(rest, divisor))

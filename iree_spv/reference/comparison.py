@@ -29,9 +29,11 @@ def compare(actual: Array, expected: Array, tolerance: float | None = None) -> s
     if dtype.is_float:
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
         relative = TOLERANCES[dtype] if tolerance is None else tolerance
-        allowed = relative * np.abs(wanted) + relative * max(1.0, _rms(wanted[np.isfinite(wanted)]))
+        finite = np.isfinite(wanted)
+        floor = relative * max(1.0, _rms(wanted[finite]))
+        allowed = relative * np.abs(np.where(finite, wanted, 0)) + floor
         distance = _distance(got, wanted)
-        wrong = (distance > allowed) | np.isinf(distance)
+        wrong = distance > allowed
     else:
         distance = wrong = actual.astype(expected.dtype) != expected
     if not wrong.any():

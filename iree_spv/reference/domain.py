@@ -40,6 +40,11 @@ def part(array: Array, box: Box) -> Array:
     return array[tuple(ranges)] if ranges else array
 
 
+def compact(array: Array) -> Array:
+    """A view in which the axes that only repeat an element have length 1."""
+    return part(array, tuple(slice(None if step else 1) for step in array.strides))
+
+
 class Domain:
     """The loops of one op, with the arrays of its operands."""
 

@@ -17,21 +17,24 @@ from iree_spv.index import Index
 from iree_spv.ir import expr, semantics
 from iree_spv.ir.graph import Access, StructuredOp, Tensor
 from iree_spv.ir.reduction import Reduction, match_reduction
-from iree_spv.reference.domain import Axes, Box, Domain, contents, held_as, part
+from iree_spv.reference.domain import Axes, Box, Domain, compact, contents, held_as, part
 from iree_spv.reference.reductions import reduce_terms, wide
 
 
 def evaluate_op(
     op: StructuredOp, values: Mapping[Tensor, Array], *, precise: bool = False
 ) -> tuple[Array, ...]:
-    """The op's results. `values` need not hold constants; a result may be a view of an operand."""
+    """The op's results, as read-only views. `values` need not hold constants."""
     if any(loop.extent == 0 for loop in op.loops):
         arrays = [contents(access.tensor, values) for access in op.outputs]
     else:
         with np.errstate(all="ignore"):
             arrays = _evaluate(_Outputs(op, values, precise))
     types = [held_as(result.dtype, precise).numpy for result in op.results]
-    return tuple(a.astype(dtype, copy=False) for a, dtype in zip(arrays, types, strict=True))
+    return tuple(
+        np.broadcast_to(compact(array).astype(dtype, copy=False), array.shape)
+        for array, dtype in zip(arrays, types, strict=True)
+    )
 
 
 class _Outputs(Domain):

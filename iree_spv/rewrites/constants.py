@@ -12,7 +12,7 @@ from iree_spv.dtypes import Array
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Empty, Graph, Input, Result, StructuredOp, Tensor, producers
 from iree_spv.reference import evaluate_op
-from iree_spv.reference.domain import contents
+from iree_spv.reference.domain import compact, contents
 from iree_spv.rewrites.common import Outcome, is_elementwise, rewrite_where_possible
 
 _MAX_GROWTH = 4  # Elements of a result per element read.
@@ -54,13 +54,6 @@ def known_value(tensor: Tensor) -> Array | None:
     for op in producers([tensor]):
         values.update(zip(op.results, _evaluate(op, values), strict=True))
     return contents(tensor, values)
-
-
-def compact(array: Array) -> Array:
-    """A view in which the axes that only repeat an element have length 1."""
-    return (
-        array[tuple(slice(None if step else 1) for step in array.strides)] if array.ndim else array
-    )
 
 
 def _tensors_read(op: StructuredOp) -> list[Tensor]:

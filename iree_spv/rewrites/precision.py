@@ -16,8 +16,9 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import CompileWarning
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Empty, Graph, Result, StructuredOp, Tensor
+from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import arguments, is_elementwise, product_factors
-from iree_spv.rewrites.constants import compact, known_value
+from iree_spv.rewrites.constants import known_value
 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between a pad and the sum.
 

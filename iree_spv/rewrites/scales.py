@@ -18,6 +18,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Graph, Result, StructuredOp, Tensor
 from iree_spv.reference import evaluate_op
+from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import (
     Outcome,
     arguments,
@@ -26,7 +27,7 @@ from iree_spv.rewrites.common import (
     product_factors,
     with_loops,
 )
-from iree_spv.rewrites.constants import compact, known_value
+from iree_spv.rewrites.constants import known_value
 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between the sum and the scale.
 
