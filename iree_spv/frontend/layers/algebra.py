@@ -78,9 +78,7 @@ def identity(x: Value, op: str) -> Expr:
 
 def reduce(x: Value, axes: Sequence[int], op: str) -> Value:
     """Fold axes by "add", "mul", "max" or "min". They stay, with extent 1; f16 becomes f32."""
-    axes = [x.axis(axis) for axis in axes]
-    require(len(set(axes)) == len(axes), f"the axes {axes} name one axis twice")
-    x = widened(x)
+    axes, x = x.axes(axes), widened(x)
     start = build.splat(identity(x, op), [n for k, n in enumerate(x.shape) if k not in axes])
     total = build.reduce(x.tensor, axes, start, spell(op, x.dtype, x.unsigned))
     return x.holding(build.reshape(total, [1 if k in axes else n for k, n in enumerate(x.shape)]))

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, broadcast_shapes, check_shape, require, same_type
-from iree_spv.index import Index, maximum, minimum
+from iree_spv.index import Index, as_index, maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access
+from iree_spv.ir.graph import Access, Constant
 
 
 def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
@@ -77,12 +77,19 @@ def take(x: Value, ranges: Mapping[int, range]) -> Value:
 
 
 def gather(x: Value, positions: Value, axis: int) -> Value:
-    """NumPy's `take`. Negative positions count from the end; those out of range are clamped."""
+    """NumPy's `take`. Negative positions count from the end; those out of range are refused
+    if they are constant, and else clamped."""
     axis = x.axis(axis)
     require(not positions.dtype.is_float, f"positions must be integers, not {positions.type}")
     shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
     require(x.shape[axis] or 0 in shape, f"axis {axis} of {x} has no element to take")
     here, end = build.point(shape), axis + positions.rank
+    if isinstance(positions.tensor, Constant) and positions.tensor.size:
+        low, high = int(positions.tensor.data.min()), int(positions.tensor.data.max())
+        fits = -x.shape[axis] <= low and high < x.shape[axis]
+        require(fits, f"positions from {low} to {high} do not fit axis {axis} of {x}")
+        if low == high:
+            return view(x, shape, [*here[:axis], as_index(low % x.shape[axis]), *here[end:]])
 
     def body(element: Expr) -> Expr:
         position = Scalar(element, positions.unsigned).to(DType.i32)

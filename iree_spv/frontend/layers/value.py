@@ -60,6 +60,11 @@ class Value:
         require(-self.rank <= axis < self.rank, f"{self} has no axis {axis}")
         return axis % self.rank
 
+    def axes(self, axes: Sequence[int]) -> list[int]:
+        counted = [self.axis(axis) for axis in axes]
+        require(len(set(counted)) == len(counted), f"the axes {list(axes)} name one axis twice")
+        return counted
+
     def __repr__(self) -> str:
         return "x".join(map(str, (*self.shape, self.type)))
 

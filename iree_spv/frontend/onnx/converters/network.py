@@ -1,0 +1,179 @@
+"""Convolutions, pools, matrix products and normalisations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from iree_spv.dtypes import DType
+from iree_spv.frontend.layers import algebra, convolution, movement, pooling
+from iree_spv.frontend.layers.scalar import Scalar
+from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
+from iree_spv.frontend.layers.window import Window, check_image
+from iree_spv.frontend.onnx import protos
+from iree_spv.frontend.onnx.node import Call, converts
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def _stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
+    """The windows, with the padding that `pads` states."""
+    rank = x.rank - 2
+    check_image(x, rank)
+    sizes = call.integers("kernel_shape", sizes, rank)
+    strides, dilations = (call.integers(x, [1] * rank, rank) for x in ("strides", "dilations"))
+    pads = call.integers("pads", [0] * 2 * rank, 2 * rank)
+    is_automatic = call.choice("auto_pad", _AUTO_PADS) != "NOTSET"
+    require(not (is_automatic and any(pads)), "pads and auto_pad cannot both be given")
+    require(min(pads) >= 0, f"pads must not be negative: {pads}")
+    return list(map(Window, sizes, strides, dilations, pads[:rank], pads[rank:]))
+
+
+def _windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
+    windows, mode = _stated_windows(call, x, sizes), call.get("auto_pad")
+    if not mode.startswith("SAME"):
+        return windows
+    return [w.same(n, mode == "SAME_UPPER") for w, n in zip(windows, x.shape[2:], strict=True)]
+
+
+@converts("Conv")
+def conv(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    windows = _windows(call, x, weight.shape[2:])
+    return convolution.convolution(x, weight, bias, windows, call.get("group"))
+
+
+@converts("ConvTranspose")
+def conv_transpose(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Value:
+    stated, mode = _stated_windows(call, x, weight.shape[2:]), call.get("auto_pad")
+    rank, windows = len(stated), []
+    extras = call.integers("output_padding", [0] * rank, rank)
+    wanted = call.integers("output_shape")
+    require(len(wanted) in (0, rank, x.rank), f"output_shape must hold {rank} numbers")
+    for axis, (window, extra) in enumerate(zip(stated, extras, strict=True), -rank):
+        full = (x.shape[axis] - 1) * window.stride + window.span + extra
+        if wanted or mode.startswith("SAME"):
+            excess = full - (wanted[axis] if wanted else x.shape[axis] * window.stride)
+            window = window.padded_by(max(excess, 0), mode == "SAME_UPPER")
+            extra -= min(excess, 0)
+        windows.append(replace(window, high=window.high - extra))
+    return convolution.transposed_convolution(x, weight, bias, windows, call.get("group"))
+
+
+@converts("MaxPool")
+def max_pool(call: Call, x: Value) -> list[Value]:
+    windows, column_major = _windows(call, x), call.choice("storage_order", (0, 1), 0)
+    maxima = pooling.pool(x, windows, "max", bool(call.get("ceil_mode")))
+    if not call.wants(1):
+        return [maxima]
+    return [maxima, cast(pooling.positions_of_maxima(x, maxima, windows, column_major), DType.i64)]
+
+
+@converts("AveragePool")
+def average_pool(call: Call, x: Value) -> Value:
+    ceil_mode, counts_padding = bool(call.get("ceil_mode")), bool(call.get("count_include_pad"))
+    return pooling.average_pool(x, _windows(call, x), ceil_mode, counts_padding)
+
+
+@converts("GlobalAveragePool")
+def global_average_pool(call: Call, x: Value) -> Value:
+    return cast(algebra.mean(x, range(2, x.rank)), x.dtype)
+
+
+@converts("GlobalMaxPool")
+def global_max_pool(call: Call, x: Value) -> Value:
+    return cast(algebra.reduce(x, range(2, x.rank), "max"), x.dtype)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(call: Call, x: Value) -> Value:
+    power = call.get("p")
+    require(power > 0, f"p must be positive, not {power}")
+    terms = apply(lambda element: abs(element).call("pow", power), widened(x))
+    total = algebra.reduce(terms, range(2, x.rank), "add")
+    return apply(lambda element: element.call("pow", 1 / power), total, dtype=x.dtype)
+
+
+@converts("MatMul")
+def matmul(call: Call, a: Value, b: Value) -> Value:
+    return algebra.matmul(a, b)
+
+
+@converts("Gemm")
+def gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
+    require(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
+    a = movement.transpose(a, (1, 0)) if call.get("transA") else a
+    b = movement.transpose(b, (1, 0)) if call.get("transB") else b
+    alpha, beta = call.get("alpha"), call.get("beta")
+    c = c if beta else None
+    if alpha == 1 and (beta == 1 or c is None):
+        return algebra.matmul(a, b, c)
+    product = algebra.matmul(widened(a), widened(b))
+    if c is None:
+        return apply(lambda element: element * alpha, product, dtype=a.dtype)
+    c = movement.broadcast(c, product.shape)
+    return apply(lambda p, q: p * alpha + q * beta, product, c, dtype=a.dtype)
+
+
+@converts("BatchNormalization")
+def batch_norm(
+    call: Call, x: Value, scale: Value, bias: Value, mean: Value, variance: Value
+) -> Value:
+    call.skip("momentum")  # It concerns training alone.
+    call.choice("training_mode", [0], 0)
+    call.choice("spatial", [1], 1)
+    return algebra.batch_norm(x, mean, variance, scale, bias, call.get("epsilon"))
+
+
+@converts("InstanceNormalization")
+def instance_norm(call: Call, x: Value, scale: Value, bias: Value) -> Value:
+    standard, _, _ = algebra.standardize(x, range(2, x.rank), call.get("epsilon"))
+    scale, bias = algebra.per_channel(x, scale), algebra.per_channel(x, bias)
+    return algebra.scale_and_shift(standard, scale, bias, x.dtype)
+
+
+@converts("GroupNormalization")
+def group_norm(call: Call, x: Value, scale: Value, bias: Value) -> Value:
+    groups = call.get("num_groups")
+    fits = x.rank > 1 and groups > 0 and x.shape[1] % groups == 0
+    require(fits, f"the channels of {x} cannot be divided into {groups} groups")
+    grouped = movement.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+    axes = range(2, grouped.rank)
+    standard, _, _ = algebra.standardize(_stashed(call, grouped), axes, call.get("epsilon"))
+    if call.version >= 21:  # Before, the scale and the bias were per group.
+        standard = movement.reshape(standard, x.shape)
+    scale, bias = algebra.per_channel(standard, scale), algebra.per_channel(standard, bias)
+    return movement.reshape(algebra.scale_and_shift(standard, scale, bias, x.dtype), x.shape)
+
+
+@converts("LayerNormalization")
+def layer_norm(call: Call, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+    axes, stashed = range(x.axis(call.get("axis")), x.rank), _stashed(call, x)
+    standard, *statistics = algebra.standardize(stashed, axes, call.get("epsilon"))
+    result = algebra.scale_and_shift(standard, scale, bias or x.filled(-0.0), x.dtype)
+    require(result.shape == x.shape, f"the scale and the bias must broadcast to {x}")
+    dtype, _ = protos.element_type(call.get("stash_type"))
+    return [result, *[cast(statistic, dtype) for statistic in statistics]]
+
+
+@converts("LRN")
+def local_response_norm(call: Call, x: Value) -> Value:
+    size, alpha, beta, bias = map(call.get, ("size", "alpha", "beta", "bias"))
+    require(x.rank > 1, f"{x} has no channels")
+    squares = apply(lambda element: element * element, widened(x))
+    # The channels take the place of an image's rows, so that a pool sums their neighbours.
+    rows = movement.reshape(squares, [x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])])
+    total = pooling.pool(rows, [Window(size).padded_by(size - 1), Window(1)], "add")
+
+    def normalized(element: Scalar, energy: Scalar) -> Scalar:
+        base: Scalar = energy * (alpha / size) + bias
+        return element / base.call("pow", beta)
+
+    return apply(normalized, x, movement.reshape(total, x.shape))
+
+
+def _stashed(call: Call, x: Value) -> Value:
+    """`x` in a type at least as wide as the one that the node keeps its statistics in."""
+    dtype, _ = protos.element_type(call.get("stash_type", 1))
+    require(dtype.is_float, f"stash_type must be a float type, not {dtype}")
+    return cast(x, dtype) if dtype.bits > x.dtype.bits else x

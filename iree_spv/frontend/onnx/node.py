@@ -1,0 +1,203 @@
+"""A node checked against its op's schema, and the table of the functions that convert nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+from onnx.defs import OpSchema
+
+from iree_spv.dtypes import Array
+from iree_spv.errors import SourceError
+from iree_spv.frontend.layers.value import Value
+from iree_spv.frontend.onnx import protos
+from iree_spv.ir.graph import Constant
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused.
+
+Convert: TypeAlias = Callable[..., Value | Sequence[Value]]
+Function = TypeVar("Function", bound=Convert)
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`convert(call, *inputs)` gives a node's results. An input that is left out is None."""
+
+    convert: Convert
+    static: tuple[str, ...]  # The inputs, by the schema's names, whose contents it needs.
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*ops: str, static: Sequence[str] = ()) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        CONVERTERS.update(dict.fromkeys(ops, Converter(function, tuple(static))))
+        return function
+
+    return register
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node of a supported op, with the inputs and attributes that its schema allows."""
+
+    label: str
+    schema: OpSchema
+    inputs: tuple[str, ...]  # An empty name stands for one that is left out.
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+    @property
+    def converter(self) -> Converter:
+        return CONVERTERS[self.schema.name]
+
+    @property
+    def formals(self) -> list[OpSchema.FormalParameter]:
+        """The schema's entry for each input; its last one may stand for many."""
+        declared = list(self.schema.inputs)
+        return (declared + declared[-1:] * len(self.inputs))[: len(self.inputs)]
+
+    @property
+    def static_inputs(self) -> dict[str, str]:
+        """The tensors whose contents the converter needs, by the schema's names for them."""
+        pairs = zip(self.formals, self.inputs, strict=True)
+        return {at.name: name for at, name in pairs if name and at.name in self.converter.static}
+
+
+def label(proto: onnx.NodeProto) -> str:
+    return protos.text(proto.name or next(filter(None, proto.output), proto.op_type))
+
+
+def find_schema(proto: onnx.NodeProto, opset: int) -> OpSchema | str:
+    """The schema of a supported op, else the name under which to refuse it."""
+    op, domain = protos.text(proto.op_type), protos.text(proto.domain)
+    if domain not in ("", "ai.onnx"):
+        return f"{domain}.{op}"
+    if op not in CONVERTERS:
+        return op
+    if onnx.defs.has(op, opset):
+        schema = onnx.defs.get_schema(op, opset)
+        is_superseded = (
+            onnx.defs.get_schema(op, max(opset, OLDEST_OPSET)).since_version > schema.since_version
+        )
+        if not is_superseded and schema.since_version <= NEWEST_OPSET:
+            return schema
+    return f"{op} of opset {opset}"
+
+
+def read_node(proto: onnx.NodeProto, schema: OpSchema, folder: Path | None) -> Node:
+    attributes = {}
+    for given in proto.attribute:
+        declared = schema.attributes.get(given.name)
+        if declared is None:
+            version = schema.since_version
+            raise SourceError(f"version {version} of the op has no attribute {given.name!r}")
+        kind: Any = declared.type
+        if int(kind) != given.type:
+            raise SourceError(f"the attribute {given.name!r} must be of type {kind.name.lower()}")
+        attributes[given.name] = protos.attribute(given, folder)
+    for name, declared in schema.attributes.items():
+        if declared.required and name not in attributes:
+            raise SourceError(f"the attribute {name!r} is missing")
+    inputs, outputs = tuple(map(protos.text, proto.input)), tuple(map(protos.text, proto.output))
+    for what, count, least, most in (
+        ("inputs", len(inputs), schema.min_input, schema.max_input),
+        ("outputs", len(outputs), schema.min_output, schema.max_output),
+    ):
+        if not least <= count <= most:
+            bound = f"at least {least}" if count < least else f"at most {most}"
+            raise SourceError(f"it has {count} {what}, but the op has {bound}")
+    node = Node(label(proto), schema, inputs, outputs, attributes)
+    for formal, name in zip(node.formals, inputs, strict=True):
+        if not name and formal.option != OpSchema.FormalParameterOption.Optional:
+            raise SourceError(f"the input {formal.name!r} is missing")
+    return node
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node while it is converted.
+
+    Many settings were attributes in early opsets and are inputs in later ones, under the same
+    name: `get` finds either. An attribute that the converter never asks for is refused.
+    """
+
+    node: Node
+    values: Mapping[str, Value]
+    asked: set[str] = field(default_factory=set)
+
+    @property
+    def op(self) -> str:
+        return self.node.schema.name
+
+    @property
+    def version(self) -> int:
+        return self.node.schema.since_version
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute or a static input; else the schema's default; else `default`."""
+        self.asked.add(name)
+        if name in self.node.attributes:
+            return self.node.attributes[name]
+        if name in self.node.static_inputs:
+            value = self.values[self.node.static_inputs[name]]
+            assert isinstance(value.tensor, Constant)
+            return value.tensor.data.view(value.numpy)
+        declared = self.node.schema.attributes.get(name)
+        if declared is not None and declared.default_value.type:
+            return protos.attribute(declared.default_value, None)
+        return default
+
+    def array(self, name: str, default: Any = ()) -> Array:
+        return np.asarray(self.get(name, default)).ravel()
+
+    def integers(self, name: str, default: Any = (), count: int | None = None) -> list[int]:
+        numbers = [int(number) for number in self.array(name, default)]
+        if count not in (None, len(numbers)):
+            raise SourceError(f"{name} must hold {count} numbers, not {numbers}")
+        return numbers
+
+    def choice(self, name: str, supported: Collection[Any], default: Any = None) -> Any:
+        chosen = self.get(name, default)
+        if chosen not in supported:
+            raise SourceError(f"{name}={chosen!r} is not supported, only {list(supported)}")
+        return chosen
+
+    def skip(self, *names: str) -> None:
+        """Accept attributes that cannot change the result."""
+        self.asked.update(names)
+
+    def wants(self, output: int) -> bool:
+        return any(self.node.outputs[output:])
+
+    def convert(self) -> dict[str, Value]:
+        """The node's results by name."""
+        inputs = [self.values[name] if name else None for name in self.node.inputs]
+        self._check_types(inputs)
+        made = self.node.converter.convert(self, *inputs)
+        results = [made] if isinstance(made, Value) else made
+        if unread := sorted(self.node.attributes.keys() - self.asked):
+            raise SourceError(f"the attribute {unread[0]!r} is not supported")
+        if extra := [name for name in self.node.outputs[len(results) :] if name]:
+            raise SourceError(f"the output {extra[0]!r} is not supported")
+        pairs = zip(self.node.outputs, results, strict=False)
+        return {name: value for name, value in pairs if name}
+
+    def _check_types(self, inputs: Sequence[Value | None]) -> None:
+        bound: dict[str, str] = {}
+        for formal, value in zip(self.node.formals, inputs, strict=True):
+            if value is None:
+                continue
+            given = protos.schema_type(value.dtype, value.unsigned)
+            if given not in formal.types:
+                allowed = ", ".join(sorted(formal.types))
+                raise SourceError(f"the input {formal.name!r} is a {given}, not one of {allowed}")
+            if bound.setdefault(formal.type_str, given) != given:
+                first = bound[formal.type_str]
+                raise SourceError(f"the input {formal.name!r} is a {given}, but others are {first}")
