@@ -1,0 +1,55 @@
+"""Compiles convolution layers and CNNs to SPIR-V and runs them on Vulkan.
+
+`__all__` is the public interface. Its names are imported on first use, so that each command pays
+only for the parts that it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from iree_spv.errors import CompileWarning, Error
+
+if TYPE_CHECKING:
+    from iree_spv import ops
+    from iree_spv.api import Program, compile, load
+    from iree_spv.ir.classify import classify_loops
+    from iree_spv.runtime import Device, DeviceArray, list_devices, open_device
+
+__all__ = [
+    "CompileWarning",
+    "Device",
+    "DeviceArray",
+    "Error",
+    "Program",
+    "classify_loops",
+    "compile",
+    "list_devices",
+    "load",
+    "open_device",
+    "ops",
+]
+
+_HOMES = {
+    "Device": "runtime",
+    "DeviceArray": "runtime",
+    "Program": "api",
+    "classify_loops": "ir.classify",
+    "compile": "api",
+    "list_devices": "runtime",
+    "load": "api",
+    "open_device": "runtime",
+}
+_MODULES = ("onnx_backend", "ops")
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name):
+        if name in _MODULES:
+            return import_module(f"{__name__}.{name}")
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

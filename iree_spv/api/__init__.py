@@ -1,0 +1,133 @@
+"""`compile` and `load`. The compiler is imported by the first alone, and Vulkan by neither."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from iree_spv import frontend, runtime
+from iree_spv.api import arguments
+from iree_spv.api.program import DeviceChoice, Program
+from iree_spv.bundle import storage
+from iree_spv.bundle.model import Bundle
+from iree_spv.dtypes import Array
+from iree_spv.errors import ConfigError
+from iree_spv.ir.model import Model, Parameter, Shape
+from iree_spv.target import Target, load_target
+
+if TYPE_CHECKING:
+    from iree_spv.compiler import Options
+
+__all__ = ["Program", "compile", "load"]
+
+TargetChoice: TypeAlias = Target | str | os.PathLike[str] | None
+
+_COMPILER = threading.RLock()  # Expressions are interned in tables that all threads share.
+
+
+def compile(
+    source: frontend.Source,
+    function: str | None = None,
+    device: DeviceChoice = None,
+    target: TargetChoice = None,
+    configs: Any = None,
+    strategy: Any = None,
+    winograd: str | Callable[[Any], Any] = "annotated",
+    *,
+    precision: str = "f32",
+    shapes: arguments.Shapes | None = None,
+    first: str | Sequence[str] = (),
+    last: str | Sequence[str] = (),
+    tuned: bool = True,
+) -> Program:
+    """Compile a path (.mlir, .onnx), MLIR text, an `onnx.ModelProto` or a graph from `ops`.
+
+    function: which one, if there are several and none is `main`.
+    device: a `Device`, or what `open_device` takes; by default the best one visible.
+    target: a profile's name or file. With it, no device is needed until the program is called.
+    configs: files of tuned launch configurations.
+    strategy: steps that decide how ops are compiled, ahead of every configuration.
+    winograd: "annotated", "off", "all", "auto", or a predicate on a convolution's shape.
+    precision: "f16" lets an f32 program multiply in f16.
+    shapes: the shapes of dynamic inputs, as a list or by name; else each call decides.
+    first, last: the ONNX tensors at which to begin and end.
+    tuned: False ignores the shipped configurations, so that the rules alone decide.
+    """
+    options = make_options(
+        configs, tuned, strategy=strategy, winograd=winograd, precision=precision
+    )
+    model = read(source, function, shapes, first, last)
+    return compile_model(model, device, target, options, frontend.is_mlir(source))
+
+
+def load(directory: str | os.PathLike[str], device: DeviceChoice = None) -> Program:
+    """The program that `Program.save` or `spv-compile` wrote. Nothing is compiled."""
+    return from_bundle(storage.load(directory), device)
+
+
+def read(
+    source: frontend.Source,
+    function: str | None = None,
+    shapes: arguments.Shapes | None = None,
+    first: str | Sequence[str] = (),
+    last: str | Sequence[str] = (),
+) -> Model:
+    """The source's function, with the dimensions that `shapes` gives no longer open."""
+    with _COMPILER:
+        model = frontend.read(source, function, first, last)
+    if shapes is None:
+        return model
+    return replace(model, parameters=arguments.with_shapes(model.parameters, shapes))
+
+
+def compile_model(
+    model: Model,
+    device: DeviceChoice,
+    target: TargetChoice,
+    options: Options,
+    signless: bool = True,
+) -> Program:
+    from iree_spv.compiler import compile_graph
+
+    if target is None:
+        device = runtime.open_device(device)
+    chosen = choose_target(target, device)
+
+    def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
+        with _COMPILER:
+            return compile_graph(model.specialize(shapes, contents), chosen, options)
+
+    return Program(model.name, model.parameters, build, device, signless, options.progress)
+
+
+def from_bundle(
+    bundle: Bundle, device: DeviceChoice, progress: Callable[[int, int], None] | None = None
+) -> Program:
+    return Program(
+        bundle.function, parameters_of(bundle), lambda *_: bundle, device, True, progress
+    )
+
+
+def parameters_of(bundle: Bundle) -> list[Parameter]:
+    return [
+        Parameter(b.name, b.dtype, b.shape, b.unsigned) for b in bundle.buffers if b.kind == "input"
+    ]
+
+
+def make_options(configs: Any, tuned: bool, **others: Any) -> Options:
+    from iree_spv.compiler import Options
+
+    if configs and not tuned:
+        raise ConfigError("configurations are given, yet tuned ones are turned off: drop one")
+    return Options(configs=(configs or None) if tuned else False, **others)
+
+
+def choose_target(target: TargetChoice, device: DeviceChoice) -> Target:
+    if target is None:
+        return runtime.open_device(device).target
+    if not isinstance(target, Target | str | os.PathLike):
+        raise ConfigError(f"target is {target!r}, but a profile's name or file was expected")
+    return target if isinstance(target, Target) else load_target(target)

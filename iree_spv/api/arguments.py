@@ -1,0 +1,148 @@
+"""Checks what a caller passes against a function's parameters. No value changes unannounced."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
+from iree_spv.ir.model import Parameter, Shape
+
+Shapes: TypeAlias = Sequence[Sequence[int] | None] | Mapping[str | int, Sequence[int]]
+
+
+def type_name(shape: Sequence[int | None], dtype: object) -> str:
+    """A tensor's type as the command line spells it, such as `?x3xf32`."""
+    return "".join(f"{'?' if n is None else n}x" for n in shape) + str(dtype)
+
+
+def declared_type(parameter: Parameter) -> str:
+    return type_name(parameter.shape, f"{'u' * parameter.unsigned}{parameter.dtype}")
+
+
+def numpy_type(parameter: Parameter) -> np.dtype[Any]:
+    return parameter.dtype.unsigned_numpy if parameter.unsigned else parameter.dtype.numpy
+
+
+def describe(position: int, parameter: Parameter) -> str:
+    return f"input {position}" + (f" ({parameter.name!r})" if parameter.name else "")
+
+
+def check_count(function: str, parameters: Sequence[Parameter], count: int) -> None:
+    if count != len(parameters):
+        listed = ", ".join(f"{p.name!r}: {declared_type(p)}" for p in parameters)
+        wanted = f"{len(parameters)} input{'s' * (len(parameters) != 1)}"
+        raise InputError(f"{function!r} takes {wanted} ({listed}), but got {count}")
+
+
+def check_shape(position: int, parameter: Parameter, shape: Shape) -> None:
+    declared = parameter.shape
+    if len(shape) != len(declared) or any(
+        wanted not in (None, extent) for wanted, extent in zip(declared, shape, strict=True)
+    ):
+        raise InputError(
+            f"{describe(position, parameter)} has shape {'x'.join(map(str, shape)) or '()'}, "
+            f"but {declared_type(parameter)} was expected"
+        )
+
+
+def check_type(position: int, parameter: Parameter, dtype: np.dtype[Any], signless: bool) -> None:
+    """`signless` lets an unsigned array stand for MLIR's integers, which have no sign."""
+    wanted = numpy_type(parameter)
+    if dtype.newbyteorder("=") == wanted:
+        return
+    if signless and (dtype.kind, wanted.kind) == ("u", "i") and dtype.itemsize == wanted.itemsize:
+        return
+    raise InputError(
+        f"{describe(position, parameter)} holds {dtype.name}, but {declared_type(parameter)} was "
+        f"expected: convert it to {wanted.name} first"
+    )
+
+
+def to_array(position: int, parameter: Parameter, value: object, signless: bool) -> Array:
+    """The value as an array of the parameter's own NumPy type."""
+    if isinstance(value, int | float) and not isinstance(value, np.generic):
+        array = _from_scalar(position, parameter, value, signless)
+    else:
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{describe(position, parameter)} is no array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise InputError(
+            f"{describe(position, parameter)} is a {type(value).__name__}, "
+            f"but an array of {declared_type(parameter)} was expected"
+        )
+    check_shape(position, parameter, array.shape)
+    check_type(position, parameter, array.dtype, signless)
+    return array.astype(numpy_type(parameter), copy=False)
+
+
+def _from_scalar(position: int, parameter: Parameter, value: float, signless: bool) -> Array:
+    array = exactly([value], parameter.dtype, parameter.unsigned, signless)
+    if array is None:
+        wanted = declared_type(parameter)
+        raise InputError(f"{describe(position, parameter)} is a number that {wanted} cannot hold")
+    return array.reshape(())
+
+
+def exactly(values: Sequence[float], dtype: DType, unsigned: bool, signless: bool) -> Array | None:
+    """Python numbers as an array, or None if one does not fit. Floats round as literals do."""
+    if dtype.is_float:
+        try:
+            wide = np.array(values, np.float64)
+        except OverflowError:
+            return None
+        with np.errstate(over="ignore"):
+            narrow = wide.astype(dtype.numpy)
+        return None if (np.isinf(narrow) != np.isinf(wide)).any() else narrow
+    low = 0 if unsigned or dtype is DType.i1 else -(2 ** (dtype.bits - 1))
+    high = 2**dtype.bits + (0 if signless else low)
+    if not all(isinstance(value, int) and low <= value < high for value in values):
+        return None
+    bits = np.array([value % 2**dtype.bits for value in values], dtype.unsigned_numpy)
+    return bits if unsigned else bits.view(dtype.numpy)
+
+
+def with_shapes(parameters: Sequence[Parameter], shapes: Shapes) -> tuple[Parameter, ...]:
+    """The parameters with their open dimensions set, by name or by position."""
+    if not isinstance(shapes, Mapping | Sequence):
+        raise InputError("shapes must be a list with a shape per input, or a dict by name")
+    names = [parameter.name for parameter in parameters]
+    result = list(parameters)
+    for key, shape in shapes.items() if isinstance(shapes, Mapping) else enumerate(shapes):
+        position = names.index(key) if key in names else key
+        if not isinstance(position, int) or not 0 <= position < len(names):
+            raise InputError(f"a shape is given for input {key!r}, but the inputs are {names}")
+        if shape is None:
+            continue
+        parameter = parameters[position]
+        if not isinstance(shape, Sequence) or not all(
+            isinstance(extent, numbers.Integral) and extent >= 0 for extent in shape
+        ):
+            wrong = f"the shape of {describe(position, parameter)} is {shape!r}"
+            raise InputError(f"{wrong}, but a tuple of extents was expected")
+        check_shape(position, parameter, tuple(shape))
+        result[position] = replace(parameter, shape=tuple(map(int, shape)))
+    return tuple(result)
+
+
+def fixed_shapes(parameters: Sequence[Parameter]) -> list[Shape]:
+    """The parameters' shapes, which must leave nothing for a call to decide."""
+    for position, parameter in enumerate(parameters):
+        if parameter.decides_shapes:
+            raise InputError(
+                f"the contents of {describe(position, parameter)} decide shapes, so the program "
+                "is compiled when it is called: pass that input, or make it a constant"
+            )
+        if None in parameter.shape:
+            raise InputError(
+                f"{describe(position, parameter)} is {declared_type(parameter)}: give its shape "
+                "with --shape (shapes= in Python)"
+            )
+    return [tuple(n for n in parameter.shape if n is not None) for parameter in parameters]

@@ -1,0 +1,224 @@
+"""What the commands share: options, how faults end them, progress, and safe writing of files.
+
+Exit status: 0 fine, 1 mismatch or refusal, 2 usage, 130 interrupted.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, TypeAlias
+
+import click
+
+from iree_spv.errors import Error
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+class _Command(click.Command):
+    """Ends every fault with one message on stderr."""
+
+    def invoke(self, ctx: click.Context) -> None:
+        thresholds = gc.get_threshold()
+        gc.set_threshold(100_000)  # The compiler makes many small objects, and few cycles.
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+                super().invoke(ctx)
+                sys.stdout.flush()
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Error as error:
+            _stop(f"error: {error}")
+        except KeyboardInterrupt:
+            _stop("interrupted", 130)
+        except BrokenPipeError:
+            _stop("")
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            _stop(f"error: {place}{error.strerror or error}")
+        except MemoryError:
+            _stop("error: out of host memory: use smaller shapes, or a part of the model")
+        except Exception as error:
+            if sys.flags.dev_mode:
+                raise
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            _stop(
+                f"internal error at {Path(frame.filename).name}:{frame.lineno}: {error!r}\n"
+                "This is a fault in iree_spv; PYTHONDEVMODE=1 shows more."
+            )
+        finally:
+            gc.set_threshold(*thresholds)
+
+
+def _stop(message: str, status: int = 1) -> NoReturn:
+    try:
+        sys.stdout.flush()
+    except OSError:  # Or Python would try again as it ends, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if message:
+        say(message)
+    sys.exit(status)
+
+
+def say(message: str) -> None:
+    """Write to stderr, without the control characters that users' text may bring."""
+    click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\n-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+
+
+def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
+    """Make a function a command whose long flags take `-` and `_` alike."""
+    settings = {
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "token_normalize_func": lambda token: token.replace("_", "-"),
+    }
+    version = click.version_option(package_name="iree_spv", prog_name=name)
+    return lambda function: click.command(name, _Command, context_settings=settings)(
+        version(function)
+    )
+
+
+def _parse_shapes(
+    context: click.Context, option: click.Parameter, texts: Sequence[str]
+) -> dict[str | int, tuple[int, ...]] | None:
+    shapes: dict[str | int, tuple[int, ...]] = {}
+    for position, text in enumerate(texts):
+        name, _, shape = text.rpartition("=")
+        found = re.fullmatch(r"((?:[0-9]{1,18}(?:[x,]|$))*)(?:[a-z]{1,2}[0-9]+|index)?", shape)
+        if not found:
+            raise click.BadParameter(f"{text!r} is not like 1x3x224x224 or NAME=1x3x224x224")
+        shapes[name or position] = tuple(map(int, re.findall("[0-9]+", found[1])))
+    return shapes or None
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+# The parameters `function`, `shapes`, `first` and `last` of `api.read`.
+source_options = _together(
+    click.option("--function", metavar="NAME", help="The function, if there are several."),
+    click.option(
+        "--shape",
+        "--shapes",
+        "shapes",
+        multiple=True,
+        callback=_parse_shapes,
+        metavar="[NAME=]1x3x8x8",
+        help="The shape of a dynamic input; once per input in order, or by name.",
+    ),
+    click.option("--first", multiple=True, metavar="TENSOR", help="Begin an ONNX model here."),
+    click.option("--last", multiple=True, metavar="TENSOR", help="End an ONNX model here."),
+)
+device_option = click.option(
+    "--device", metavar="DEVICE", help="A device's number, a part of its name, or an ICD file."
+)
+target_option = click.option(
+    "--target", metavar="NAME", help="A target profile or its file, instead of the device's own."
+)
+winograd_option = click.option(
+    "--winograd",
+    default="annotated",
+    metavar="MODE",
+    help="annotated (the default), off, all, auto, or a filter on the convolution's shape.",
+)
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["f32", "f16"]),
+    default="f32",
+    help="f16 lets an f32 program multiply in f16.",
+)
+# The parameters `configs`, `tuned`, `winograd` and `precision` of `api.make_options`.
+compiler_options = _together(
+    click.option("--configs", multiple=True, metavar="FILE", help="Tuned launch configurations."),
+    click.option("--no-tuned", "tuned", flag_value=False, default=True, help="Use rules alone."),
+    winograd_option,
+    precision_option,
+)
+
+
+@contextlib.contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int], None] | None]:
+    """A function of (done, total) that draws a bar if stderr is a terminal and the work is long."""
+    with contextlib.ExitStack() as stack:
+        bars: list[Any] = []
+
+        def update(done: int, total: int) -> None:
+            if not bars and done < total > 2:
+                from rich.console import Console
+                from rich.progress import Progress
+
+                bar = Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+                bars.append(stack.enter_context(bar))
+                bar.add_task(description)
+            for bar in bars:
+                bar.update(bar.task_ids[0], completed=done, total=total)
+            if done >= total:
+                bars.clear()
+                stack.close()
+
+        yield update if sys.stderr.isatty() else None
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Columns whose heading starts with `>` align right. No cell is read as markup."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False)
+    for heading in header:
+        numeric = heading.startswith(">")
+        table.add_column(
+            Text(heading.lstrip(">")),
+            justify="right" if numeric else "left",
+            no_wrap=numeric,
+            overflow="fold",
+        )
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Write every file beside its place, then move all in: a fault leaves the old ones whole."""
+    moves: dict[Path, Path] = {}
+    try:
+        for path, data in contents.items():
+            try:
+                if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
+                    path.write_bytes(data)
+                    continue
+                place = Path(os.path.realpath(path))
+                draft = place.with_name(f".draft-{os.urandom(8).hex()}")
+                moves[draft] = place
+                draft.write_bytes(data)
+            except OSError as error:
+                raise Error(f"cannot write {path}: {error.strerror}") from None
+        for draft, place in moves.items():
+            draft.replace(place)
+    finally:
+        for draft in moves:
+            with contextlib.suppress(OSError):
+                draft.unlink()

@@ -1,0 +1,216 @@
+"""spv-run: run a source file, a bundle or a lone shader, then show, check or time it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from iree_spv import api, frontend
+from iree_spv.api import arguments
+from iree_spv.bundle import storage
+from iree_spv.cli import common, timing, values
+from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
+from iree_spv.ir.model import Model, Parameter
+
+_NEED_A_SOURCE = ("shapes", "first", "last", "configs", "tuned", "winograd", "precision", "target")
+
+
+@dataclass(frozen=True)
+class _Job:
+    program: api.Program
+    arrays: list[Array]
+    model: Model | None = None
+
+
+def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"[1-9][0-9]{0,9}([x, ]+[1-9][0-9]{0,9}){0,2}", text):
+        raise click.BadParameter(f"{text!r} is not one to three positive numbers, like 4,2,1")
+    return (*map(int, re.findall("[0-9]+", text)), 1, 1)[:3]
+
+
+@common.command("spv-run")
+@click.argument("path", metavar="FILE_OR_DIR", required=False, type=click.Path(path_type=Path))
+@click.option("--input", "inputs", multiple=True, metavar="VALUE", help="One per argument.")
+@click.option(
+    "--output", "outputs", multiple=True, metavar="PLACE", help="@y.npy, @y.bin or -, per result."
+)
+@click.option(
+    "--expected_output",
+    "expected",
+    multiple=True,
+    metavar="VALUE",
+    help="Or (ignored), per result.",
+)
+@click.option("--check", is_flag=True, help="Compare with the NumPy reference.")
+@click.option(
+    "--tolerance", type=click.FloatRange(0, 1), help="The relative error that comparisons allow."
+)
+@click.option("--benchmark", is_flag=True, help="Time warm calls.")
+@click.option("--profile", is_flag=True, help="Time each layer on the device.")
+@click.option("--trace", metavar="FILE", help="Profile, and write a trace that Perfetto opens.")
+@click.option(
+    "--workgroup_count", callback=_parse_count, metavar="X,Y,Z", help="For a .spv or .spvasm file."
+)
+@click.option("--list_devices", is_flag=True, help="Show the devices and tools, and stop.")
+@common.device_option
+@common.target_option
+@common.source_options
+@common.compiler_options
+def main(
+    path: Path | None,
+    outputs: tuple[str, ...],
+    expected: tuple[str, ...],
+    check: bool,
+    tolerance: float | None,
+    benchmark: bool,
+    profile: bool,
+    trace: str | None,
+    list_devices: bool,
+    **flags: Any,
+) -> None:
+    """Run a source (.mlir, .onnx), a bundle's directory, or a shader (.spv, .spvasm).
+
+    A VALUE is "2x2xf32=1 2 3 4", 2x2xf32=1 (all ones), 2x2xf32 (zeros), @x.npy or 2x2xf32=@x.bin.
+    Without inputs, --check, --benchmark and --profile make seeded random ones.
+    """
+    if list_devices:
+        from iree_spv.cli.devices import print_devices
+
+        raise click.exceptions.Exit(0 if print_devices() else 1)
+    if path is None:
+        raise click.UsageError("give a file or a bundle's directory")
+    if wrong := [place for place in outputs if not re.fullmatch("-?|@.+", place)]:
+        raise click.UsageError(f"--output is @y.npy, @y.bin, - or empty, not {wrong[0]!r}")
+    examined = bool(check or benchmark or profile or trace)
+    with common.progress("compiling") as progress:
+        job = _prepare(path, check, examined, progress, **flags)
+        results = _call(job.program, job.arrays)
+    for flag, given in (("--output", outputs), ("--expected_output", expected)):
+        if given and len(given) != len(results):
+            raise InputError(f"{flag} is given {len(given)} times, for {len(results)} results")
+    faults = _compare(results, expected, tolerance) if expected else []
+    _write(results, outputs or ["" if examined or expected else "-"] * len(results))
+    if check and job.model:
+        from iree_spv.cli.check import check_results
+
+        def compile_part(part: Model) -> api.Program:
+            return _compile(part, None, **flags)
+
+        tolerance = 1e-2 if tolerance is None and flags["precision"] == "f16" else tolerance
+        faults += check_results(job.model, job.arrays, results, tolerance, compile_part)
+    if profile or trace:
+        timing.profile(job.program, job.arrays, trace)
+    if benchmark:
+        timing.benchmark(job.program, job.arrays)
+    for fault in faults:
+        common.say(f"[FAILED] {fault}")
+    raise click.exceptions.Exit(1 if faults else 0)
+
+
+def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: Any) -> _Job:
+    is_shader = path.suffix in (".spv", ".spvasm") and not path.is_dir()
+    if is_shader != bool(flags["workgroup_count"]):
+        raise click.UsageError("a .spv or .spvasm file, and nothing else, needs --workgroup_count")
+    if not (is_shader or path.is_dir()):
+        model = api.read(path, *(flags[key] for key in ("function", "shapes", "first", "last")))
+        signless = frontend.is_mlir(path)
+        arrays = _read_inputs(model.name, model.parameters, flags["inputs"], may_invent, signless)
+        return _Job(_compile(model, progress, **flags), arrays, model)
+    context = click.get_current_context()
+    for option in context.command.params:
+        given = context.get_parameter_source(str(option.name)) != click.core.ParameterSource.DEFAULT
+        if option.name in _NEED_A_SOURCE and given:
+            raise click.UsageError(f"{option.opts[0]} needs a source: {path} is compiled already")
+    if check:
+        raise InputError(
+            f"{path} has no source to check against: run --check on the .mlir or .onnx file, "
+            "or give the right results with --expected_output"
+        )
+    if is_shader:
+        return _shader_job(path, flags["inputs"], flags["workgroup_count"], flags["device"])
+    bundle = storage.load(path)
+    if flags["function"] not in (None, bundle.function):
+        raise InputError(f"{path} holds {bundle.function!r} alone, not {flags['function']!r}")
+    arrays = _read_inputs(bundle.function, api.parameters_of(bundle), flags["inputs"], may_invent)
+    return _Job(api.from_bundle(bundle, flags["device"], progress), arrays)
+
+
+def _compile(model: Model, progress: Any, **flags: Any) -> api.Program:
+    choices = {key: flags[key] for key in ("configs", "tuned", "winograd", "precision")}
+    options = api.make_options(**choices, progress=progress)
+    return api.compile_model(model, flags["device"], flags["target"], options)
+
+
+def _shader_job(path: Path, texts: Sequence[str], count: Any, device: str | None) -> _Job:
+    from iree_spv import runtime, spirv
+    from iree_spv.bundle.wrap import wrap_module
+
+    module = path.read_bytes()
+    if path.suffix == ".spvasm":
+        module = spirv.assemble(module.decode("utf-8-sig", errors="replace"))
+    else:
+        spirv.validate(module)
+    arrays = [values.parse(text) for text in texts]
+    bundle = wrap_module(module, arrays, count, name=path.stem)
+    return _Job(api.from_bundle(bundle, runtime.open_device(device, robust=True)), arrays)
+
+
+def _read_inputs(
+    function: str,
+    parameters: Sequence[Parameter],
+    texts: Sequence[str],
+    may_invent: bool,
+    signless: bool = True,
+) -> list[Array]:
+    """All checked, so that a wrong one does not wait for the compiler."""
+    if may_invent and not texts:
+        pairs = zip(parameters, arguments.fixed_shapes(parameters), strict=True)
+        return [values.seeded(parameter, shape, k) for k, (parameter, shape) in enumerate(pairs)]
+    arguments.check_count(function, parameters, len(texts))
+    return [
+        arguments.to_array(position, parameter, values.parse(text, parameter), signless)
+        for position, (parameter, text) in enumerate(zip(parameters, texts, strict=True))
+    ]
+
+
+def _call(program: api.Program, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    results = program(*arrays)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _compare(results: Sequence[Array], texts: Sequence[str], tolerance: float | None) -> list[str]:
+    from iree_spv.reference import compare
+
+    faults = []
+    for number, (result, text) in enumerate(zip(results, texts, strict=True)):
+        if text != "(ignored)":
+            declared = Parameter("", DType.of(result.dtype) or DType.f32, result.shape)
+            if fault := compare(result, values.parse(text, declared), tolerance):
+                faults.append(f"result[{number}]: {fault}")
+    if not faults:
+        click.echo("[SUCCESS] all results match their expected values")
+    return faults
+
+
+def _write(results: Sequence[Array], places: Sequence[str]) -> None:
+    pairs = list(zip(results, places, strict=True))
+    files = [(Path(place[1:]), result) for result, place in pairs if place.startswith("@")]
+    regular = [path.resolve() for path, _ in files if path.is_file() or not path.exists()]
+    if len(set(regular)) < len(regular):
+        raise click.UsageError("two results cannot go to one file")
+    common.write_files({path: values.to_bytes(result, path) for path, result in files})
+    for result, place in pairs:
+        if place == "-":
+            click.echo(values.to_text(result))
+
+
+if __name__ == "__main__":
+    main()

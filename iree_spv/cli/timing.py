@@ -1,0 +1,101 @@
+"""`spv-run --benchmark`, `--profile` and `--trace`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from iree_spv.api import Program
+from iree_spv.bundle.model import Dispatch
+from iree_spv.cli import common
+from iree_spv.dtypes import Array
+
+Sample = TypeVar("Sample")
+
+SECONDS = 1.0
+
+
+def _sample(measure: Callable[[], Sample]) -> list[Sample]:
+    """Measure for about a second, but from 3 to 1,000 times."""
+    end, samples = time.perf_counter() + SECONDS, [measure() for _ in range(3)]
+    while time.perf_counter() < end and len(samples) < 1000:
+        samples.append(measure())
+    return samples
+
+
+def _rate(flops: int, seconds: float) -> str:
+    return f"{flops / seconds / 1e9:.1f}" if flops and seconds else "-"
+
+
+def benchmark(program: Program, arrays: Sequence[Array]) -> None:
+    def call() -> float:
+        start = time.perf_counter()
+        program(*arrays)
+        return time.perf_counter() - start
+
+    times = _sample(call)
+    median, flops = statistics.median(times), sum(it.flops for it in program.dispatches)
+    click.echo(
+        f"{median * 1e3:.3f} ms per call, NumPy in to NumPy out (median of {len(times)}, fastest "
+        f"{min(times) * 1e3:.3f} ms), {_rate(flops, median)} GFLOP/s on {program.device.name}"
+    )
+
+
+def profile(program: Program, arrays: Sequence[Array], trace: str | None) -> None:
+    runs = _sample(lambda: program.profile(*arrays))
+    times = [statistics.median(column) for column in zip(*runs, strict=True)]
+    timed, total = list(zip(program.dispatches, times, strict=True)), sum(times)
+
+    def figures(flops: int, seconds: float) -> list[str]:
+        return [f"{seconds * 1e3:.3f}", _rate(flops, seconds), f"{seconds / (total or 1):.0%}"]
+
+    rows = [
+        [_layers(it), *figures(it.flops, seconds), it.config_source, _brief(it.config)]
+        for it, seconds in timed
+    ]
+    rows.append(["total", *figures(sum(it.flops for it, _ in timed), total), "", ""])
+    click.echo(f"Device time on {program.device.name}, median of {len(runs)} runs:")
+    common.print_table(["layer", ">ms", ">GFLOP/s", ">share", "source", "configuration"], rows)
+    if trace:
+        common.write_files({Path(trace): _trace(timed).encode()})
+
+
+def _layers(dispatch: Dispatch) -> str:
+    return " + ".join(dict.fromkeys(dispatch.layers)) or dispatch.name
+
+
+def _brief(value: object) -> str:
+    """JSON without its quotes and its empty fields."""
+    if isinstance(value, Mapping):
+        return " ".join(
+            f"{key}({_brief(x)})" if isinstance(x, Mapping) else f"{key}={_brief(x)}"
+            for key, x in value.items()
+            if x
+        )
+    return f"[{','.join(map(_brief, value))}]" if isinstance(value, list | tuple) else str(value)
+
+
+def _trace(timed: Sequence[tuple[Dispatch, float]]) -> str:
+    """The dispatches end to end, as Chrome's trace events, which count microseconds."""
+    lengths = [max(round(seconds * 1e6), 1) for _, seconds in timed]
+    events = [
+        {
+            **{"name": _layers(dispatch), "ph": "X", "pid": 1, "tid": 1, "ts": end - n, "dur": n},
+            "args": {
+                "shader": dispatch.shader.name,
+                "flops": dispatch.flops,
+                "workgroup_count": dispatch.workgroup_count,
+                "source": dispatch.config_source,
+                "configuration": dict(dispatch.config),
+            },
+        }
+        for (dispatch, _), n, end in zip(timed, lengths, itertools.accumulate(lengths), strict=True)
+    ]
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, indent=1)
