@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -206,3 +207,7 @@ def relative_error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape or not np.isfinite(actual).all():
         return math.inf
     return float(np.abs(actual.astype(float) - expected).max() / np.abs(expected).max())
+
+
+if __name__ == "__main__":  # Print the MLIR of the layer named.
+    print({layer.name: layer for layer in load() + load(OTHER_FORMS)}[sys.argv[1]].mlir(), end="")

@@ -1,0 +1,156 @@
+"""tools/benchmark: this project beside ncnn and IREE, on one driver."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from iree_spv.cli import common
+from tools.bench import contenders, layers, race, report
+from tools.bench.contenders import OURS, Settings, Workload
+from tools.bench.model import Model
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@common.command("tools/benchmark")
+@report.driver_option
+@click.option("--layers", "files", type=FILE, multiple=True, help="Like tools/layers.json.")
+@click.option("--only", multiple=True, metavar="NAME", help="Layers by name; * and commas work.")
+@click.option("--model", type=FILE, help="An ONNX residual network, instead of layers.")
+@common.winograd_option
+@click.option("--no-tuned", is_flag=True, help="Use the rules alone.")
+@click.option("--no-peers", is_flag=True, help="Time this project alone.")
+@click.option("--compile-times", is_flag=True, help="Time the compilers instead of the calls.")
+@click.option("--seconds", default=1.0, help="About how long each contender is timed on a layer.")
+@click.option("--json", "json_path", metavar="FILE", help="Write every figure here.")
+def main(
+    driver: str | None,
+    files: Sequence[Path],
+    only: Sequence[str],
+    model: Path | None,
+    winograd: str,
+    no_tuned: bool,
+    no_peers: bool,
+    compile_times: bool,
+    seconds: float,
+    json_path: str | None,
+) -> None:
+    """Time warm f32 calls, NumPy in to NumPy out, in turns, and check every answer.
+
+    `ratio` is the faster peer's median time over this project's. `error` is the largest error
+    over the largest value of a float64 answer, or of onnxruntime's for a model.
+    """
+    groups = {"model": [Model(model)]} if model else _groups(files, only)
+    device = report.choose_device(driver)
+    settings = Settings(device.name, winograd, not no_tuned)
+    names = [OURS] if no_peers else [OURS, "ncnn"] if model else [OURS, "ncnn", "IREE"]
+    result = {**report.describe_machine(device), "settings": settings, "groups": {}}
+    for title, workloads in groups.items():
+        group = result["groups"][title] = {}
+        if not compile_times:
+            group.update(_time_calls(title, workloads, names, settings, seconds))
+        if compile_times or model:
+            click.echo()
+            report.print_line("seconds", ["spv-compile", "IREE", "1st result"])
+            group["compile_seconds"] = {
+                it.name: _time_compilers(it, settings, device.target.name, "IREE" in names)
+                for it in workloads
+            }
+    report.write_json(result, json_path)
+    raced = [row for group in result["groups"].values() for row in group.get("rows", ())]
+    raise click.exceptions.Exit(any(row["entries"][OURS].seconds is None for row in raced))
+
+
+def _groups(files: Sequence[Path], only: Sequence[str]) -> dict[str, Sequence[Workload]]:
+    patterns = ",".join(only or ["*"]).split(",")
+    try:
+        groups = {it.stem: layers.load(it) for it in files or (layers.MAIN, layers.OTHER_FORMS)}
+    except (ValueError, TypeError, KeyError) as error:
+        raise click.UsageError(f"--layers takes a file like tools/layers.json: {error!r}") from None
+    names = [layer.name for group in groups.values() for layer in group]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise click.UsageError(f"no layer is like {pattern!r}: choose from {', '.join(names)}")
+    wanted = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+    groups = {title: [it for it in group if it.name in wanted] for title, group in groups.items()}
+    return {title: group for title, group in groups.items() if group}
+
+
+def _time_calls(
+    title: str, workloads: Sequence[Workload], names: list[str], settings: Settings, seconds: float
+) -> dict[str, Any]:
+    rows: list[dict[str, Any]] = []
+    report.print_header(title, names)
+    with race.lineup(names) as field:
+        for workload in workloads:
+            entries = race.race(field, workload, settings, seconds, rounds=15)
+            flops = workload.flops if isinstance(workload, layers.Layer) else entries[OURS].flops
+            report.print_race(workload.name, entries, flops)
+            ratio = race.ratio(entries)
+            rows.append({"name": workload.name, "flops": flops, "ratio": ratio, "entries": entries})
+            for name, entry in entries.items() if isinstance(workload, Model) else ():
+                first = report.figure(entry.prepare_seconds, ".1f")
+                peak = report.figure(entry.peak_bytes, ".0f", 1e-6)
+                click.echo(f"  {name}: {first} s from the file to a result, {peak} MB at most")
+    ratios = [row["ratio"] for row in rows if row["ratio"]]
+    mean = race.geometric_mean(ratios)
+    if len(ratios) > 1:
+        click.echo(f"geometric mean of {len(ratios)} ratios: {mean:.2f}; lowest: {min(ratios):.2f}")
+    return {"rows": rows, "geometric_mean": mean}
+
+
+def _time_compilers(
+    workload: Workload, settings: Settings, target: str, with_iree: bool
+) -> dict[str, float | None]:
+    """Whole commands in fresh processes, the best of three in turns, with driver caches off."""
+    os.environ.update(MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
+    with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(workload, Model):
+            source, image = str(workload.path), workload.image
+        else:
+            source, image = f"{scratch}/layer.mlir", workload.in_layout(workload.image)
+            Path(source).write_text(workload.mlir())
+        np.save(f"{scratch}/x.npy", image)
+        flags = [source, f"--winograd={settings.winograd}", *["--no-tuned"] * (not settings.tuned)]
+        flags.append(f"--shape={'x'.join(map(str, image.shape))}")
+        ours, iree = [sys.executable, "-m"], contenders.program_path("iree-compile")
+        files = [f"--input=@{scratch}/x.npy", f"--output=@{scratch}/y.npy"]
+        commands = {
+            "spv-compile": [
+                *ours,
+                "iree_spv.cli.compile",
+                *flags,
+                "--target",
+                target,
+                "-o",
+                f"{scratch}/out",
+            ],
+            "iree-compile": [iree, source, *contenders.IREE_FLAGS, "-o", f"{scratch}/x.vmfb"],
+            "first result": [*ours, "iree_spv.cli.run", *flags, *files],
+        }
+        times: dict[str, list[float]] = {name: [] for name in commands}
+        for name in [*commands] * (1 if isinstance(workload, Model) else 3):
+            is_peer = name == "iree-compile"
+            with contextlib.suppress(*[RuntimeError, OSError] * is_peer):
+                if with_iree or not is_peer:
+                    start = time.perf_counter()
+                    contenders.run(commands[name])
+                    times[name].append(time.perf_counter() - start)
+    best = {name: min(samples, default=None) for name, samples in times.items()}
+    report.print_line(workload.name, [report.figure(seconds, ".2f") for seconds in best.values()])
+    return best
+
+
+if __name__ == "__main__":
+    main()

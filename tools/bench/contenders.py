@@ -1,0 +1,160 @@
+"""How each contender is made ready to run a workload, in its own best layout."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tools.bench import ncnn_net
+from tools.bench.layers import Array, Layer
+from tools.bench.model import Model
+
+Workload: TypeAlias = Layer | Model
+
+OURS = "iree_spv"
+IREE_FLAGS = ("--iree-hal-target-device=vulkan",)
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str  # Its whole name, by which each contender finds it.
+    winograd: str = "annotated"
+    tuned: bool = True
+
+
+@dataclass(frozen=True)
+class Ready:
+    call: Callable[[], Any]  # NumPy in to NumPy out.
+    answer: Callable[[Any], Array]  # From what `call` returned, to channels-first.
+    device_seconds: Callable[[], float] | None = None  # One run by the device's own clock.
+    flops: int = 0
+    note: str = ""
+
+
+def program_path(name: str) -> str:
+    """A program of this Python's environment, which need not be activated."""
+    beside = Path(sys.executable).with_name(name)
+    return str(beside) if beside.exists() else name
+
+
+def _channels_first(workload: Workload, array: Array) -> Array:
+    last = isinstance(workload, Layer) and workload.channels_last
+    return np.moveaxis(array, -1, 1) if last else array
+
+
+def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready:
+    import iree_spv
+
+    is_layer = isinstance(workload, Layer)
+    image = workload.in_layout(workload.image) if isinstance(workload, Layer) else workload.image
+    program = iree_spv.compile(
+        workload.mlir() if isinstance(workload, Layer) else workload.path,
+        device=settings.device,
+        winograd=settings.winograd,
+        tuned=settings.tuned,
+        shapes=[image.shape],
+    )
+    return Ready(
+        lambda: program(image),
+        lambda result: _channels_first(workload, result),
+        lambda: sum(program.profile(image)),
+        sum(dispatch.flops for dispatch in program.dispatches),
+        "" if is_layer else f"{len(program.dispatches)} dispatches",
+    )
+
+
+def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready:
+    import ncnn
+
+    names = [ncnn.get_gpu_info(k).device_name() for k in range(ncnn.get_gpu_count())]
+    if settings.device not in names:
+        raise LookupError(f"it sees {names}, and not {settings.device}")
+    if isinstance(workload, Layer):
+        ncnn_net.write_layer(workload, scratch / "net")
+    else:
+        ncnn_net.write_model(workload.path, scratch / "net")
+    net = ncnn.Net()
+    net.opt.use_vulkan_compute = True
+    half = workload.dtype == "f16"
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = half
+    net.set_vulkan_device(names.index(settings.device))
+    if net.load_param(str(scratch / "net.param")) or net.load_model(str(scratch / "net.bin")):
+        raise RuntimeError("it did not load the model")
+    if lacking := [it.type for it in net.layers() if not it.support_vulkan]:
+        raise NotImplementedError(f"it has no Vulkan kernel for {lacking[0]}")
+    images = workload.image.astype(np.float32)
+    (first,), (last,) = net.input_names(), net.output_names()
+
+    def call() -> Array:
+        with net.create_extractor() as extractor:
+            extractor.input(first, ncnn.Mat(images, 0) if len(images) > 1 else ncnn.Mat(images[0]))
+            status, result = extractor.extract(last)
+            if status:
+                raise RuntimeError(f"it ended with status {status}")
+            return np.array(result.numpy(0)) if len(images) > 1 else np.array(result)[None]
+
+    return Ready(call, lambda result: result)
+
+
+def prepare_iree(workload: Workload, settings: Settings, scratch: Path) -> Ready:
+    import iree.runtime
+
+    assert isinstance(workload, Layer)
+    module, image = scratch / "layer.vmfb", workload.in_layout(workload.image)
+    run([program_path("iree-compile"), "-", *IREE_FLAGS, "-o", str(module)], workload.mlir())
+    function = iree.runtime.load_vm_flatbuffer(module.read_bytes(), driver="vulkan").main
+
+    def answer(_: object) -> Array:
+        # Its Python binding cannot read a result back on these drivers, so its calls are timed
+        # without that copy, to its advantage, and its command gives the answer.
+        np.save(scratch / "x.npy", image)
+        files = [f"--module={module}", f"--input=@{scratch}/x.npy", f"--output=@{scratch}/y.npy"]
+        run([program_path("iree-run-module"), "--device=vulkan", *files])
+        return _channels_first(workload, np.load(scratch / "y.npy"))
+
+    return Ready(lambda: function(image), answer)
+
+
+def prepare_cudnn(workload: Workload, settings: Settings, scratch: Path) -> Ready:
+    import torch
+
+    assert isinstance(workload, Layer)
+    layer, half = workload, workload.dtype == "f16"
+    if not torch.cuda.is_available() or torch.cuda.get_device_name() != settings.device:
+        raise LookupError(f"PyTorch does not see {settings.device} through CUDA")
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    layout = torch.channels_last if half else torch.contiguous_format  # Its faster one for each.
+    host = torch.from_numpy(layer.image).contiguous(memory_format=layout)
+    image, bias = host.cuda(), torch.from_numpy(layer.bias).cuda()
+    weights = torch.from_numpy(layer.weights).contiguous(memory_format=layout).cuda()
+
+    def convolve(x: Any) -> Any:
+        steps = (layer.stride, layer.pad, layer.dilation, layer.groups)
+        return torch.nn.functional.conv2d(x, weights, bias, *steps).relu_()
+
+    def device_seconds() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(10):  # So that the device is not left waiting for Python.
+            convolve(image)
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / 10
+
+    return Ready(lambda: convolve(host.cuda()).cpu().numpy(), lambda result: result, device_seconds)
+
+
+def run(command: list[str], text: str = "") -> None:
+    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    if done.returncode:
+        reason = done.stderr.strip().partition("\n")[0] or f"status {done.returncode}"
+        raise RuntimeError(f"{Path(command[0]).name}: {reason}")
+
+
+PREPARE = {OURS: prepare_ours, "ncnn": prepare_ncnn, "IREE": prepare_iree, "cuDNN": prepare_cudnn}

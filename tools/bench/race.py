@@ -1,0 +1,180 @@
+"""Times contenders in turns, each in its own process, so a crash or a hang costs one entry."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import os
+import re
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tools.bench import contenders, layers
+from tools.bench.contenders import Settings, Workload
+
+TOLERANCES = {"f32": 1e-3, "f16": 3e-2}  # To tell wrong from inexact; the error itself is reported.
+SLOW_SECONDS = 3.0  # A call this long is not repeated: warming up is lost in it.
+
+
+@dataclass
+class Entry:
+    """One contender on one workload. Times are medians in seconds; after a fault they are None."""
+
+    seconds: float | None = None
+    device_seconds: float | None = None
+    calls: int = 0
+    error: float | None = None
+    prepare_seconds: float | None = None  # Compiling or loading, and the first call.
+    peak_bytes: int | None = None  # Of its process, so far.
+    flops: int = 0
+    note: str = ""
+
+
+def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = function()
+    return time.perf_counter() - start, result
+
+
+def _peak_bytes() -> int | None:
+    """Not from getrusage, whose figure a child inherits."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
+    return None
+
+
+def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: Path) -> None:
+    """Answer requests: a workload to make ready, or which of its times to measure."""
+    for descriptor in (1, 2):  # The peers print much about the device.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    while True:
+        request = pipe.recv()
+        try:
+            if isinstance(request, tuple):
+                start = time.perf_counter()
+                ready = prepare(*request, scratch)
+                first, result = _timed(ready.call)
+                entry = Entry(first, prepare_seconds=time.perf_counter() - start)
+                entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
+                pipe.send((entry, ready.answer(result)))
+            elif request == "call":
+                pipe.send(_timed(ready.call)[0])
+            else:
+                pipe.send(ready.device_seconds and ready.device_seconds())
+        except Exception as error:
+            pipe.send(_Fault(str(error).partition("\n")[0] or repr(error)))
+
+
+class _Fault(Exception):
+    """Why a contender has no time."""
+
+
+class Contender:
+    def __init__(self, name: str, scratch: Path, patience: float) -> None:
+        self.name, self.scratch, self.patience = name, scratch, patience
+        self.process: Any = None
+
+    def ask(self, request: object) -> Any:
+        if self.process is None:
+            context = multiprocessing.get_context("spawn")
+            self.pipe, far_end = context.Pipe()
+            arguments = (contenders.PREPARE[self.name], far_end, self.scratch)
+            self.process = context.Process(target=_serve, args=arguments, daemon=True)
+            self.process.start()
+            far_end.close()
+        try:
+            self.pipe.send(request)
+            if not self.pipe.poll(self.patience):
+                self.stop()
+                raise _Fault(f"no answer in {self.patience:.0f} s")
+            reply = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join(1)
+            status = self.process.exitcode or 0
+            self.stop()
+            raise _Fault(
+                f"crashed ({signal.strsignal(-status) if status < 0 else status})"
+            ) from None
+        if isinstance(reply, _Fault):
+            raise reply
+        return reply
+
+    def stop(self) -> None:
+        if self.process is not None:
+            self.process.kill()
+            self.process.join()
+            self.process = None
+
+
+@contextlib.contextmanager
+def lineup(names: Sequence[str], patience: float = 120) -> Iterator[list[Contender]]:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or idle threads spin in another's turn.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        field = [Contender(name, Path(scratch), patience) for name in names]
+        for contender in field:
+            stack.callback(contender.stop)
+        yield field
+
+
+def race(
+    field: Sequence[Contender], workload: Workload, settings: Settings, seconds: float, rounds: int
+) -> dict[str, Entry]:
+    """Check each answer, then call in turns, each contender for about `seconds` in all."""
+    expected = workload.answer()
+    entries: dict[str, Entry] = {}
+    turns: dict[Contender, int] = {}
+    for contender in field:
+        try:
+            entry, answer = contender.ask((workload, settings))
+        except _Fault as fault:
+            entries[contender.name] = Entry(note=str(fault))
+            continue
+        error = layers.relative_error(answer, expected)
+        entry.error, entry.calls = (error if math.isfinite(error) else None), 1
+        entries[contender.name] = entry
+        if error > TOLERANCES[workload.dtype]:
+            entry.seconds, entry.note = None, f"wrong answer (relative error {error:.1e})"
+        else:
+            turns[contender] = rounds
+    # Warm calls decide how many turns each gets: a first call may include the driver's compiler.
+    samples: dict[Contender, list[tuple[float, float | None]]] = {it: [] for it in turns}
+    for number in range(rounds):
+        for contender, taken in samples.items():
+            if (number + 1) * turns[contender] // rounds == number * turns[contender] // rounds:
+                continue  # Fewer turns are spread out, as the machine's speed drifts.
+            try:
+                taken.append((contender.ask("call"), contender.ask("device")))
+            except _Fault as fault:
+                entries[contender.name], turns[contender] = Entry(note=str(fault)), 0
+                taken.clear()
+                continue
+            if len(taken) == 1:
+                cost = taken[0][0]
+                turns[contender] = 0 if cost > SLOW_SECONDS else max(3, int(seconds / cost))
+    for contender, taken in samples.items():
+        if taken:
+            entry, (calls, clocked) = entries[contender.name], zip(*taken, strict=True)
+            entry.seconds, entry.calls = statistics.median(calls), len(calls)
+            entry.device_seconds = None if None in clocked else statistics.median(clocked)
+    return entries
+
+
+def ratio(entries: dict[str, Entry], clock: str = "seconds") -> float | None:
+    """How many times faster this project is than the fastest peer that was right."""
+    times = {name: getattr(entry, clock) for name, entry in entries.items()}
+    ours, peers = times.pop(contenders.OURS), [time for time in times.values() if time]
+    return min(peers) / ours if ours and peers else None
+
+
+def geometric_mean(ratios: Sequence[float | None]) -> float | None:
+    known = [ratio for ratio in ratios if ratio]
+    return statistics.geometric_mean(known) if known else None
