@@ -1,0 +1,73 @@
+"""Constants, calls, assertions, branches, and the ops that only hand a value on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from iree_spv.dtypes import DType
+from iree_spv.errors import SourceError
+from iree_spv.frontend.mlir.ops.scalar import elementwise
+from iree_spv.frontend.mlir.site import Datum, Site, Table, known, require
+from iree_spv.ir import expr
+
+OPS = Table()
+CALLS = ("func.call", "util.call")
+
+
+@OPS.reads("arith.constant util.unfoldable_constant flow.tensor.constant", "{} CONSTANT {}")
+@OPS.reads("flow.tensor.dynamic_constant", "{} CONSTANT {} -> RETYPE")
+def _constant(site: Site) -> Datum:
+    return site.frame.constant(site.attribute("value"))
+
+
+@OPS.reads("util.global.load", "?( immutable )? @global {} : R")
+@OPS.reads("ml_program.global_load_const", "@global : R {}")
+def _load(site: Site) -> Datum:
+    return site.frame.global_value(site.word("global"))
+
+
+@OPS.reads(" ".join(CALLS), "@callee ( %* ) {} : F")
+def _call(site: Site) -> Sequence[Datum]:
+    return site.frame.call(site.word("callee"), site.take_all(), site.body)
+
+
+@OPS.reads("cf.assert", "% , @msg {}")
+def _assert(site: Site) -> Sequence[Datum]:
+    condition, message = known(site.scalar(DType.i1)), site.word("msg")[:200]
+    if condition is None:
+        raise SourceError(
+            f"the assertion {message!r} depends on the data, and a shader cannot stop on it; "
+            "check the inputs beforehand and remove it"
+        )
+    require(condition.value, f"the assertion {message!r} fails")
+    return ()
+
+
+@OPS.reads("scf.if", "% ?( -> R* )? REGION ?( else REGION )? {}")
+def _if(site: Site) -> Sequence[Datum]:
+    """Only the branch that is taken, where that is known; otherwise both, and a select."""
+    condition, types = site.scalar(DType.i1), [result.type for result in site.op.results]
+    regions = site.op.regions
+    require(len(regions) in ((2,) if types else (1, 2)), "expected a then and an else region")
+    for region in regions:
+        fits = not region.arguments and [value.type for value in region.yielded] == types
+        require(fits, "expected each region to yield the types of the results")
+    if taken := known(condition):
+        chosen = regions[not taken.value :][:1]
+        return site.frame.run(chosen[0], (), site.body) if chosen else ()
+    branches = [site.frame.run(region, (), site.body) for region in regions]
+    return [
+        elementwise(site, [condition, *pair], [declared], expr.select)[0]
+        for declared, *pair in zip(types, *branches, strict=True)
+    ]
+
+
+@OPS.reads("util.optimization_barrier", "{} %* : T* LIKE", folds=True)
+@OPS.reads("util.assume.int", "ASSUMED : T* LIKE {}", folds=True)
+@OPS.reads("hal.tensor.barrier", "join ( %* : T* ) LIKE => % : TYPE {}")
+@OPS.reads("flow.tensor.tie_shape", "%* : T* LIKE ?( { %* } )? {}")
+@OPS.reads("hal.tensor.export", '% ?( " )? : T0 ?( { %* } )? -> R {}')
+@OPS.reads("hal.tensor.import", '?( wait SKIP => )? % ?( " )? : T0 -> R ?( { %* } )? {}')
+def _same(site: Site) -> Sequence[Datum]:
+    """IREE's entry points take and give buffer views, which here are tensors all along."""
+    return site.take_all()[: len(site.op.results)]

@@ -1,0 +1,128 @@
+"""Chooses the entry point and parses what it calls. Inlining all of that is then within limits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from iree_spv.errors import SourceError
+from iree_spv.frontend.mlir.attributes import AttributeParser
+from iree_spv.frontend.mlir.cursor import MAX_NESTING, Place
+from iree_spv.frontend.mlir.module import Function, Module, parse_module
+from iree_spv.frontend.mlir.ops import OPS, SPELLINGS
+from iree_spv.frontend.mlir.ops.control import CALLS
+from iree_spv.frontend.mlir.parser import BodyParser
+from iree_spv.frontend.mlir.syntax import FunctionType, Operation, Region, Value
+
+MAX_OPERATIONS = 200_000  # After inlining.
+_FORMATS = {name: definition.form for name, definition in OPS.items()}
+
+
+@dataclass(frozen=True)
+class Program:
+    """An entry point, and the bodies of the functions that it reaches."""
+
+    module: Module
+    entry: Function
+    bodies: dict[Function, Region] = field(default_factory=dict)
+
+    def callee(self, call: Operation, caller: Function) -> Function:
+        name = call.attributes.get("callee")
+        found = self.module.functions.find(name, caller.scope) if isinstance(name, str) else None
+        if found is None:
+            raise call.place.error("expected a call of a function that the file defines")
+        return found
+
+    def deciding(self, function: Function, results: Collection[int] = ()) -> set[int]:
+        """The arguments whose contents decide a shape, or decide one of these results."""
+        body = self.bodies[function]
+        needed: set[Value] = {body.yielded[number] for number in results}
+        for op in reversed(list(body.walk())):
+            wanted = [number for number, result in enumerate(op.results) if result in needed]
+            if op.name in CALLS:
+                needed.update(
+                    op.operands[k] for k in self.deciding(self.callee(op, function), wanted)
+                )
+            elif wanted and (OPS[op.name].folds or op.name == "scf.if"):
+                needed.update(op.operands, *[region.yielded for region in op.regions])
+            elif op.name == "tensor.reshape":
+                needed.update(op.operands[1:])
+            elif OPS[op.name].sized:
+                needed.update(value for value in op.operands if str(value.type) == "index")
+        return {number for number, value in enumerate(body.arguments) if value in needed}
+
+
+def parse_program(data: bytes, name: str, function: str | None) -> Program:
+    cursor = AttributeParser(data, name)
+    module = parse_module(cursor)
+    program = Program(module, _choose(module, name, function))
+    sizes: dict[Function, int] = {}
+
+    def load(current: Function, callers: tuple[Function, ...], place: Place) -> int:
+        """Parse a function and those it calls, and count its operations after inlining."""
+        if current in callers:
+            raise place.error(f"{current.name!r} calls itself; recursion is not supported")
+        if len(callers) >= MAX_NESTING:
+            raise place.error(f"calls nest deeper than the limit of {MAX_NESTING}")
+        if current not in sizes:
+            body = program.bodies[current] = _parse_body(cursor, current, place)
+            size = 0
+            for op in list(body.walk()):
+                size += 1
+                if op.name in CALLS:
+                    callee = program.callee(op, current)
+                    if _types(op.operands, op.results) != callee.signature:
+                        raise op.place.error(f"expected the types that {callee.name!r} declares")
+                    size += load(callee, (*callers, current), op.place)
+                if size > MAX_OPERATIONS:
+                    limit = f"the limit of {MAX_OPERATIONS} operations"
+                    raise op.place.error(f"with its calls inlined, the program exceeds {limit}")
+            sizes[current] = size
+        return sizes[current]
+
+    load(program.entry, (), program.entry.place)
+    return program
+
+
+def _choose(module: Module, file: str, wanted: str | None) -> Function:
+    every = [f for scopes in module.functions.by_name.values() for f in scopes.values()]
+    if not every:
+        raise SourceError(f"{file}:1:1: expected a function, found none")
+    # IREE wraps `f$async` in an `f` that only waits for it.
+    names = {function.name.removesuffix("$async") for function in every if function.is_public}
+    if wanted is not None:
+        name = wanted if wanted in module.functions.by_name else wanted.removeprefix("@")
+    elif len(names or every) == 1:
+        name = names.pop() if names else every[0].name
+    else:
+        name = "main"
+    found = module.functions.by_name.get(f"{name}$async") or module.functions.by_name.get(name)
+    if not found:
+        choices = ", ".join(repr(function.name[:80]) for function in every[:20])
+        problem = "has several functions" if wanted is None else f"has no function {wanted!r}"
+        raise SourceError(f"{file} {problem}; choose one of {choices} with --function or function=")
+    first, *others = found.values()
+    if others:
+        raise others[0].place.error(
+            f"{name!r} is also defined at {first.place.location}; rename the one to compile"
+        )
+    return first
+
+
+def _parse_body(cursor: AttributeParser, function: Function, place: Place) -> Region:
+    if function.body is None:
+        raise place.error(f"{function.name!r} is only declared; expected it to have a body")
+    cursor.chunk = function.scope[0]
+    cursor.seek(function.body)
+    body = BodyParser(cursor, _FORMATS, SPELLINGS).region(function.arguments)
+    found, declared = _types(body.arguments, body.yielded), function.signature
+    if found.inputs != declared.inputs:
+        raise function.place.error("expected a named argument for each type of the signature")
+    if found.results != declared.results:
+        lists = [", ".join(map(str, signature.results)) for signature in (declared, found)]
+        raise body.end.error(f"expected a return of ({lists[0]}), found ({lists[1]})")
+    return body
+
+
+def _types(inputs: tuple[Value, ...], results: tuple[Value, ...]) -> FunctionType:
+    return FunctionType(tuple(v.type for v in inputs), tuple(v.type for v in results))
