@@ -40,7 +40,8 @@ class RegisterTile:
         dispatch, nest = scope.dispatch, scope.nest
         self.is_product = bool(dispatch.factors) and dispatch.running[0].dtype in _PRODUCT_TYPES
         digits = [digit for axis in nest.parallel for digit in axis.with_role(*UNROLLED)]
-        vectors = [digit for digit in digits if digit.role is Role.VECTOR and self.is_product]
+        in_vectors = self.is_product and not scope.schedule.chain
+        vectors = [digit for digit in digits if digit.role is Role.VECTOR and in_vectors]
         lanes = list(points(vectors[-1:]))
         others = [digit for digit in digits if digit not in vectors[-1:]]
         self.groups = [[point | lane for lane in lanes] for point in points(others)]
@@ -87,12 +88,11 @@ class RegisterTile:
             for a, own in zip(dispatch.accumulators, dispatch.running, strict=True)
         ]
         made = []
-        for step in points(self.steps):
-            for number, (point,) in enumerate(self.groups):
-                place = slice(number * count, (number + 1) * count)
-                current[:] = values[place]
-                values[place] = [update(point | step) for update in updates]
-                made += values[place]
+        for number, step in self._order(self.steps):
+            place = slice(number * count, (number + 1) * count)
+            current[:] = values[place]
+            values[place] = [update(self.groups[number][0] | step) for update in updates]
+            made += values[place]
         return made
 
     def _add_products(self, values: list[Expr]) -> list[Expr]:
@@ -101,20 +101,24 @@ class RegisterTile:
         left, right = (self._factor(f, narrow=dotted is not None) for f in factors)
         quad = list(points([dotted] if dotted else []))
         made = []
-        for step in points([digit for digit in self.steps if digit is not dotted]):
-            for number, group in enumerate(self.groups):
-                places = [point | step for point in group]
-                if dotted:
-                    quads = [
-                        [gather([f(p | q) for q in quad]) for f in (left, right)] for p in places
-                    ]
-                    term = gather([ir.packed_dot(*pair) for pair in quads])
-                    values[number] = expr.apply("addi", values[number], term)
-                else:
-                    a, b = (gather([source(p) for p in places]) for source in (left, right))
-                    values[number] = _multiply_add(a, b, values[number])
-                made.append(values[number])
+        for number, step in self._order([digit for digit in self.steps if digit is not dotted]):
+            places = [point | step for point in self.groups[number]]
+            if dotted:
+                quads = [[gather([f(p | q) for q in quad]) for f in (left, right)] for p in places]
+                term = gather([ir.packed_dot(*pair) for pair in quads])
+                values[number] = expr.apply("addi", values[number], term)
+            else:
+                a, b = (gather([source(p) for p in places]) for source in (left, right))
+                values[number] = _multiply_add(a, b, values[number])
+            made.append(values[number])
         return made
+
+    def _order(self, digits: Sequence[Digit]) -> list[tuple[int, dict[str, int]]]:
+        """Each group's number with each unrolled step of the reduction, in the order of the code."""
+        numbers, steps = range(len(self.groups)), list(points(digits))
+        if self.scope.schedule.chain:
+            return [(number, step) for number in numbers for step in steps]
+        return [(number, step) for step in steps for number in numbers]
 
     def _factor(self, factor: Expr, narrow: bool) -> Source:
         """A factor that is zero in the overhang. Both must be, since 0 * inf is not 0."""

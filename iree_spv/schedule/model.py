@@ -75,6 +75,7 @@ class Schedule:
     halo: tuple[int, ...] = ()  # Copied to shared memory as the box that the tile touches.
     prefetch: bool = False  # Load the next staged tile while this one is used.
     peel: bool = False  # Give interior tiles a copy of the code that has no guards.
+    chain: bool = False  # Take one scalar accumulator through all unrolled steps, then the next.
 
     def size(self, *roles: Role) -> int:
         return math.prod(axis.size(*roles) for axis in self.axes)
@@ -127,7 +128,7 @@ def axis(loops: str | tuple[str, ...], **sizes: int) -> Axis:
 
 
 _OPERAND_LISTS = ("pack", "broadcast", "stage", "halo")
-_SWITCHES = ("prefetch", "peel")
+_SWITCHES = ("prefetch", "peel", "chain")
 
 
 def _axis(data: dict[str, Any], field: str) -> Axis:

@@ -1,0 +1,142 @@
+"""Random legal schedules, drawn to reach every mechanism of the lowering."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from random import Random
+
+from iree_spv.config.planner import Planner
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.ir.expr import index_variables
+from iree_spv.ir.graph import Graph, Loop
+from iree_spv.schedule.model import Axis, Factor, Role, Schedule
+from iree_spv.schedule.verify import can_pack
+from iree_spv.target import Target
+
+_ATTEMPTS = 30
+_MAX_UNROLLED = 96  # Keeps each driver's compile short.
+
+
+@dataclass(frozen=True)
+class RandomSchedules:
+    """A strategy that gives each dispatch a random legal schedule, the same for the same seed."""
+
+    seed: int
+
+    def rewrite(self, graph: Graph) -> Graph:
+        return graph
+
+    def schedule(self, dispatch: Dispatch, target: Target) -> Schedule | None:
+        random = Random(f"{self.seed} {dispatch.signature}")
+        for _ in range(_ATTEMPTS):
+            schedule = draw(random, dispatch, target)
+            try:
+                Planner(target).apply(dispatch, schedule, "strategy")
+            except ConfigError:
+                continue
+            return schedule
+        return None
+
+
+def draw(random: Random, dispatch: Dispatch, target: Target) -> Schedule:
+    """A schedule that is likely, not sure, to be legal."""
+    parallel = _fuse(random, list(dispatch.parallel_loops), shuffle=True)
+    free = dispatch.reductions is not None
+    reductions = _fuse(random, list(dispatch.reduction_loops), shuffle=free)
+    groups = parallel + reductions
+    sizes: list[dict[Role, int]] = [{} for _ in groups]
+    spreadable = list(range(len(groups) if free and random.random() < 0.4 else len(parallel)))
+
+    def deal(role: Role, size: int, among: list[int]) -> None:
+        if among:
+            own = sizes[random.choice(among)]
+            own[role] = own.get(role, 1) * size
+
+    if target.subgroup_size and spreadable and random.random() < 0.5:
+        lanes = [random.choice(spreadable)] if random.random() < 0.6 else spreadable
+        for _ in range(int(math.log2(target.subgroup_size))):
+            deal(Role.INVOCATION, 2, lanes)
+        deal(Role.SUBGROUP, random.choice((1, 2, 3)), spreadable)
+    else:
+        for _ in range(random.randint(0, 3)):
+            deal(Role.INVOCATION, random.choice((2, 3, 4, 5)), spreadable)
+    tileable = list(range(len(groups))) if free else [*range(len(parallel)), len(groups) - 1]
+    unrolled = 1
+    for _ in range(random.randint(0, 6)):
+        role = random.choice((Role.REGISTER, Role.REGISTER, Role.VECTOR, Role.SERIAL))
+        size = random.choice((2, 4, 4) if role is Role.VECTOR else (2, 3, 4, 5))
+        if unrolled * size <= _MAX_UNROLLED:
+            unrolled *= size
+            deal(role, size, [k for k in tileable if role not in sizes[k]])
+    if random.random() < 0.5:
+        deal(Role.WORKGROUP, random.randint(1, 3), list(range(len(parallel))))
+    if free and random.random() < 0.2:
+        deal(Role.WORKGROUP, random.randint(2, 3), list(range(len(parallel), len(groups))))
+    axes = [_axis(random, *pair) for pair in zip(groups, sizes, strict=True)]
+    schedule = Schedule(tuple(axes), peel=random.random() < 0.2, chain=random.random() < 0.3)
+    if target.matrix_shapes and dispatch.factors and random.random() < 0.7:
+        schedule = _with_fragments(random, dispatch, target) or schedule
+    return _with_operand_choices(random, dispatch, schedule)
+
+
+def _fuse(random: Random, loops: list[Loop], shuffle: bool) -> list[tuple[str, ...]]:
+    if shuffle and random.random() < 0.3:
+        random.shuffle(loops)
+    groups: list[tuple[str, ...]] = []
+    chance = random.choice((0.0, 0.4, 1.0))
+    for loop in loops:
+        if groups and random.random() < chance:
+            groups[-1] += (loop.name,)
+        else:
+            groups.append((loop.name,))
+    return groups
+
+
+def _axis(random: Random, loops: tuple[str, ...], sizes: dict[Role, int]) -> Axis:
+    middle = [Role.SUBGROUP, Role.INVOCATION, Role.REGISTER]
+    random.shuffle(middle)
+    order = (Role.WORKGROUP, Role.SERIAL, *middle, Role.VECTOR, Role.FRAGMENT)
+    return Axis(loops, tuple(Factor(role, sizes[role]) for role in order if role in sizes))
+
+
+def _with_fragments(random: Random, dispatch: Dispatch, target: Target) -> Schedule | None:
+    left, right = (index_variables([o.element]) for o in (dispatch.operands * 2)[:2])
+    names = [loop.name for loop in dispatch.parallel_loops]
+    rows, columns = (
+        tuple(name for name in names if name in own - other)
+        for own, other in ((left, right), (right, left))
+    )
+    shapes = [s for s in target.matrix_shapes if s.operand is dispatch.operands[0].value.dtype]
+    if not (rows and columns and shapes):
+        return None
+    shape = random.choice(shapes)
+    depth = tuple(loop.name for loop in dispatch.reduction_loops)
+    sides = [(rows, Role.SUBGROUP, shape.m), (columns, Role.SUBGROUP, shape.n)]
+    random.shuffle(sides)
+    axes = [
+        _axis(
+            random,
+            loops,
+            {role: random.randint(1, 2), Role.REGISTER: random.randint(1, 2), Role.FRAGMENT: side},
+        )
+        for loops, role, side in (*sides, (depth, Role.SERIAL, shape.k))
+    ]
+    return Schedule(tuple(axes), stage=(0, 1))
+
+
+def _with_operand_choices(random: Random, dispatch: Dispatch, schedule: Schedule) -> Schedule:
+    spread = {name for a in schedule.axes if a.size(Role.INVOCATION) > 1 for name in a.loops}
+    for number, operand in enumerate(dispatch.operands):
+        ways = ["", "", "stage", "halo"]
+        if schedule.uses_subgroups and spread.isdisjoint(index_variables([operand.element])):
+            ways += ["broadcast"] * 4
+        way = random.choice(ways)
+        if way and number not in schedule.stage:
+            schedule = replace(schedule, **{way: (*getattr(schedule, way), number)})
+        if way != "halo" and can_pack(dispatch, number) and random.random() < 0.6:
+            schedule = replace(schedule, pack=(*schedule.pack, number))
+    return replace(
+        schedule, prefetch=bool(schedule.stage + schedule.halo) and random.random() < 0.5
+    )
