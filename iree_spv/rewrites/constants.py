@@ -13,10 +13,11 @@ from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Empty, Graph, Input, Result, StructuredOp, Tensor, producers
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact, contents
-from iree_spv.rewrites.common import Outcome, is_elementwise, rewrite_where_possible
+from iree_spv.rewrites.common import Outcome, is_elementwise, is_order_free, rewrite_where_possible
 
 _MAX_GROWTH = 4  # Elements of a result per element read.
 _MAX_POINTS = 1 << 24  # Points of an op's loops, beyond one for each element read.
+_MAX_STEPS = 1 << 12  # Points of an op that the reference must take one by one.
 _MAX_SEARCH = 64  # Tensors that `known_value` looks at; a weight is a few ops from its data.
 
 
@@ -33,7 +34,8 @@ def fold_constants_op(op: StructuredOp) -> Outcome:
     if not (is_uniform and is_elementwise(op)):
         if max(result.size for result in op.results) > _MAX_GROWTH * sum(sizes):
             return "its result is much larger than what it reads"
-        if math.prod(loop.extent for loop in op.loops) > _MAX_POINTS + sum(sizes):
+        most = _MAX_POINTS + sum(sizes) if is_elementwise(op) or is_order_free(op) else _MAX_STEPS
+        if math.prod(loop.extent for loop in op.loops) > most:
             return "it is too much work for the compiler"
     name = next((t.name for t in read if isinstance(t, Constant) and t.name), op.label)
     arrays = zip(op.results, _evaluate(op, {}), strict=True)

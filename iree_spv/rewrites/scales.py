@@ -7,7 +7,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +28,9 @@ from iree_spv.rewrites.common import (
     with_loops,
 )
 from iree_spv.rewrites.constants import known_value
+
+# An op and the copies between it and a sum, each with the number of the operand that leads on.
+Chain = list[tuple[StructuredOp, int]]
 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between the sum and the scale.
 
@@ -55,47 +58,53 @@ def fold_scales_op(op: StructuredOp, shared: Container[Tensor]) -> Outcome:
     chains = (_chain_to_sum(op, number, shared) for number in sorted(op.used_arguments))
     if (chain := next(filter(None, chains), None)) is None:
         return "it is not the only user of an f32 or f64 sum of products"
-    (_, number), *views = chain
-    source = chain[-1][0].operands[chain[-1][1]].tensor
-    assert isinstance(source, Result)
+    number, source = chain[0][1], _source(chain)
     known = {k: known_value(op.operands[k].tensor) for k in op.used_arguments - {number}}
     constants = {k: value for k, value in known.items() if value is not None}
     if (form := _affine_part(op, number, constants)) is None:
         return "it does not scale and shift the sum by constants"
     part, scale, shift = form
+    if (coefficients := _over_the_sum(chain, (scale, shift), constants)) is None:
+        return "the sum is not read once for each element"
+    if isinstance(folded := _scale_sum(source.op, *coefficients), str):
+        return folded
+    for view, read in reversed(chain[1:]):
+        folded = view.with_tensors({view.operands[read].tensor: folded}).result
+    access = op.operands[number]
+    is_in_place = access.indices == op.outputs[0].indices and folded.shape == op.result.shape
+    if part is op.body[0] and is_in_place:
+        return [folded]
+    body = expr.substitute(op.body, values={part: arguments(op)[number]})
+    rest = replace(op, name="linalg.generic", body=body)
+    return rest.with_tensors({access.tensor: folded}).results
 
-    # The coefficients, as arrays over the sum's result.
+
+def _source(chain: Chain) -> Result:
+    last, number = chain[-1]
+    source = last.operands[number].tensor
+    assert isinstance(source, Result)
+    return source
+
+
+def _over_the_sum(
+    chain: Chain, roots: tuple[Expr, ...], constants: Mapping[int, Array]
+) -> list[Array] | None:
+    """Expressions of the chain's first op, as float64 arrays that broadcast to the sum."""
+    op, source = chain[0][0], _source(chain)
     here, loops = build.point(source.shape), {}
     for step, read in reversed(chain):
         if (found := _loops_reading(step, step.operands[read], here)) is None:
-            return "the sum is not read once for each element"
+            return None
         here, loops = tuple(index.substitute(found) for index in step.outputs[0].indices), found
-    output = Access(Empty(source.shape, scale.dtype), build.point(source.shape))
-    moved = with_loops(op, build.parallel_loops(source.shape), loops)
-    coefficients = replace(moved, inputs=moved.operands, outputs=(output,) * 2, body=(scale, shift))
+    moved = with_loops(replace(op, body=roots), build.parallel_loops(source.shape), loops)
+    output = Access(Empty(source.shape, source.dtype), build.point(source.shape))
+    moved = replace(moved, inputs=moved.operands, outputs=(output,) * len(roots))
     values = {t: np.broadcast_to(np.zeros((), t.dtype.numpy), t.shape) for t in op.tensors}
     values |= {op.operands[k].tensor: value for k, value in constants.items()}
-    folded = _scale_sum(source.op, *map(compact, evaluate_op(coefficients, values, precise=True)))
-    if isinstance(folded, str):
-        return folded
-    for view, read in reversed(views):
-        folded = view.with_tensors({view.operands[read].tensor: folded}).result
-    access = op.operands[number]
-    if part is op.body[0] and (access.indices, folded.shape) == (
-        op.outputs[0].indices,
-        op.result.shape,
-    ):
-        return [folded]
-    body = expr.substitute(op.body, values={part: arguments(op)[number]})
-    return replace(
-        op.with_tensors({access.tensor: folded}), name="linalg.generic", body=body
-    ).results
+    return [compact(array) for array in evaluate_op(moved, values, precise=True)]
 
 
-def _chain_to_sum(
-    op: StructuredOp, number: int, shared: Container[Tensor]
-) -> list[tuple[StructuredOp, int]] | None:
-    """The op and the copies between it and a sum, each with the operand that leads on."""
+def _chain_to_sum(op: StructuredOp, number: int, shared: Container[Tensor]) -> Chain | None:
     chain = []
     for _ in range(_MAX_VIEWS + 1):
         chain.append((op, number))

@@ -105,11 +105,8 @@ def winograd_op(op: StructuredOp, tile: int | None = None) -> Outcome:
         return f"the tile size {m!r} is none of {list(POINTS)}"
     matrices, make = transforms(m), partial(_sum, op)
     a, b, u, v = Loop("a", m + 2), Loop("b", m + 2), Loop("u", m), Loop("v", m)
-    n, ic, oc = (
-        Loop("n", shape.batch),
-        Loop("ic", shape.input_channels),
-        Loop("oc", shape.output_channels),
-    )
+    n = Loop("n", shape.batch)
+    ic, oc = Loop("ic", shape.input_channels), Loop("oc", shape.output_channels)
     th, tw = Loop("th", -(-shape.height // m)), Loop("tw", -(-shape.width // m))
     tiles = (a, b, n, th, tw)
     if math.prod(x.extent for x in tiles) * max(ic.extent, oc.extent) > MAX_ELEMENTS:
@@ -148,9 +145,8 @@ def _transform_filter(
     values = {**channels, **_unfuse(op, parts.output_channel, oc), **taps}
     access = substitute_access(op.inputs[1 - parts.image_operand], values)
     output = _at(Empty((3, 3, ic.extent, oc.extent), access.tensor.dtype), i, j, ic, oc)
-    copy = StructuredOp(
-        "linalg.generic", (i, j, ic, oc), (access,), (output,), (expr.arg(0, access.tensor.dtype),)
-    )
+    body = (expr.arg(0, access.tensor.dtype),)
+    copy = StructuredOp("linalg.generic", (i, j, ic, oc), (access,), (output,), body)
     if (weights := known_value(copy.result)) is None:
         by = _coefficient(op, matrix, (a, i), (b, j))
         return _sum(op, "winograd.filter", loops, (i, j), [access], by)
@@ -159,9 +155,9 @@ def _transform_filter(
     with np.errstate(all="ignore"):
         for number, row in enumerate(rows):
             data[number] = np.tensordot(rows, np.tensordot(row, exact, 1), 1)
-    return (
-        build.constant(data) if np.isfinite(data).all() else "its transformed filter is not finite"
-    )
+    if not np.isfinite(data).all():
+        return "its transformed filter is not finite"
+    return build.constant(data)
 
 
 def _whole_tiles(op: StructuredOp, parts: ConvolutionLoops, values: Mapping[str, Index]) -> Access:

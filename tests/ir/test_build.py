@@ -4,7 +4,7 @@ import pytest
 from iree_spv import reference
 from iree_spv.dtypes import DType
 from iree_spv.ir import build, expr
-from tests.rewrites.graphs import graph_of
+from tests.support.graphs import graph_of
 
 
 def check(tensor, expected):

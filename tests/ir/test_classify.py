@@ -8,8 +8,8 @@ from iree_spv.ir import named
 from iree_spv.ir.classify import ConvolutionLoops, classify_indices, classify_loops
 from iree_spv.ir.graph import Access, Empty, Loop
 from iree_spv.rewrites import generalize_op, interchange_op
-from tests.rewrites.graphs import WINDOWED, f32, named_op
 from tests.support import needs
+from tests.support.graphs import WINDOWED, f32, named_op
 
 PARTS = ("batch", "output_image", "output_channel", "filter", "input_channel", "depth")
 

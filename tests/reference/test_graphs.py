@@ -8,7 +8,7 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import InputError
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Empty, Graph, Input, Port
-from tests.rewrites.graphs import convolution, f32, graph_of, zero_pad
+from tests.support.graphs import convolution, f32, graph_of, zero_pad
 
 
 def test_a_padded_strided_convolution_matches_numpy():

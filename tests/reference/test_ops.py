@@ -5,7 +5,7 @@ from iree_spv import reference
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Access, Empty, Input, Loop, StructuredOp
 from iree_spv.reference import domain
-from tests.rewrites.graphs import f32, interpret, random_op, small_integers
+from tests.support.graphs import f32, interpret, random_op, small_integers
 
 
 @pytest.mark.parametrize("limit", [3, domain.CHUNK])

@@ -4,7 +4,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Constant, Input
 from iree_spv.rewrites import fold_constants
 from iree_spv.rewrites.constants import known_value
-from tests.rewrites.graphs import (
+from tests.support.graphs import (
     assert_same_values,
     convolution,
     f32,

@@ -6,7 +6,7 @@ from iree_spv.ir import build, named
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Input
 from iree_spv.rewrites import decompose, decompose_op, generalize
-from tests.rewrites.graphs import WINDOWED, assert_same_values, f32, graph_of, named_op
+from tests.support.graphs import WINDOWED, assert_same_values, f32, graph_of, named_op
 
 
 def decomposed(graph):

@@ -4,7 +4,7 @@ import pytest
 from iree_spv.errors import ConfigError
 from iree_spv.ir.graph import Input
 from iree_spv.rewrites import generalize, generalize_op, interchange, interchange_op
-from tests.rewrites.graphs import assert_same_values, f32, graph_of, named_op, random_op, zero_pad
+from tests.support.graphs import assert_same_values, f32, graph_of, named_op, random_op, zero_pad
 
 
 def test_generalizing_drops_the_name_and_keeps_the_meaning_and_the_users_attributes():

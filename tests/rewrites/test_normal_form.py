@@ -6,7 +6,7 @@ from iree_spv.index import as_index
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Empty, Input, Loop, StructuredOp
 from iree_spv.rewrites import normalize
-from tests.rewrites.graphs import assert_same_values, convolution, f32, graph_of, random_op
+from tests.support.graphs import assert_same_values, convolution, f32, graph_of, random_op
 
 X, TOTAL = expr.arg(0, f32), expr.arg(1, f32)
 SUM = expr.apply("addf", TOTAL, X)

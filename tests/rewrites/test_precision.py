@@ -7,7 +7,7 @@ from iree_spv.errors import CompileWarning
 from iree_spv.ir import build
 from iree_spv.ir.graph import Input
 from iree_spv.rewrites import apply_winograd, lower_precision, select_winograd
-from tests.rewrites.graphs import convolution, f32, graph_of, i32, names, zero_pad
+from tests.support.graphs import convolution, f32, graph_of, i32, names, zero_pad
 
 
 @pytest.mark.parametrize("viewed", [False, True])

@@ -7,7 +7,7 @@ from iree_spv.dtypes import DType
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Constant, Empty, Input
 from iree_spv.rewrites import fold_constants, fold_scales
-from tests.rewrites.graphs import assert_same_values, convolution, f32, graph_of
+from tests.support.graphs import assert_same_values, convolution, f32, graph_of
 
 
 def positive(*shape, seed=0, dtype=np.float32):
@@ -81,6 +81,13 @@ def test_random_chains_keep_their_values_and_per_channel_ones_vanish():
             foldable &= len(shape) < 2 and not others
             x = binary(op, factor, x) if swap else binary(op, x, factor)
         assert (arithmetic_after_the_sum(graph_of(x, *others)) == []) == foldable
+
+
+def test_a_scale_that_depends_on_the_position_follows_it_through_a_transpose():
+    turned = build.transpose(layer(), [0, 3, 1, 2])
+    channel = expr.convert(expr.position(build.point(turned.shape)[1] + 1), f32)
+    scaled = build.elementwise(lambda x: expr.apply("mulf", x, channel), turned)
+    assert arithmetic_after_the_sum(graph_of(scaled)) == []
 
 
 def test_the_folded_initial_value_is_stored_per_channel():

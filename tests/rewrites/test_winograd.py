@@ -11,7 +11,7 @@ from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Constant, Empty, Input
 from iree_spv.rewrites import apply_winograd, interchange, select_winograd, winograd_op
 from iree_spv.rewrites.winograd_matrices import transforms
-from tests.rewrites.graphs import (
+from tests.support.graphs import (
     assert_same_values,
     convolution,
     f32,

@@ -4,7 +4,7 @@ import pytest
 from iree_spv.errors import ConfigError
 from iree_spv.ir.graph import Input
 from iree_spv.rewrites import ConvolutionShape, apply_winograd, select_winograd
-from tests.rewrites.graphs import convolution, f32, graph_of, names
+from tests.support.graphs import convolution, f32, graph_of, names
 
 
 def layer(size, channels, taps=3, mark=None):

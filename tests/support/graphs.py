@@ -77,8 +77,11 @@ def zero_pad(source, amounts):
     return build.pad(source, amounts, amounts, build.splat(expr.const(0, source.dtype)))
 
 
-def random_op(rng):
-    """An op with any maps, in range or not, and a body that may depend on the loops' order."""
+def random_op(rng, overrun=True):
+    """An op with any maps, and a body that may depend on the loops' order.
+
+    With `overrun` it may read out of range, which only the reference gives a meaning to.
+    """
     dtype = rng.choice([f32, i32])
     add, multiply, larger = (
         ("addf", "mulf", "maximumf") if dtype is f32 else ("addi", "muli", "maxsi")
@@ -105,7 +108,7 @@ def random_op(rng):
         indices = [index(loops[k]) for k in rng.permutation(len(loops)) if rng.random() < 0.7]
         if indices and rng.random() < 0.1:
             indices.append(indices[0])
-        slack = [0, 0, 0, 0, 0, 1, -1 if is_input else 0]
+        slack = [0, 0, 0, 0, 0, 1, -1 if is_input and overrun else 0]
         shape = tuple(i.high + 1 + int(rng.choice(slack)) for i in indices)
         return Access(Input(shape, dtype), tuple(indices))
 
