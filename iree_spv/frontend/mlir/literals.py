@@ -39,7 +39,7 @@ def scalar(text: str, dtype: DType) -> Expr:
 def unhex(text: memoryview) -> memoryview:
     """The bytes of a string such as 0x00FF."""
     try:
-        if text[:2] == b"0x":
+        if bytes(text[:2]) == b"0x":
             return memoryview(binascii.a2b_hex(text[2:]))
     except binascii.Error:
         pass

@@ -24,15 +24,15 @@ _FUNCTIONS: dict[str, tuple[int, Callable[[Site, DType], Function]]] = {}
 
 _SAME = "%* {} : SAME"
 _CAST = "% {} : T0 to R"
-_IN_ARITH = ("addf", "subf", "mulf", "divf", "remf", "negf")
-_IN_ARITH += ("maximumf", "minimumf", "maxnumf", "minnumf")
+_FLOAT_ARITH = "addf subf mulf divf remf negf maximumf minimumf maxnumf minnumf"
 _FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true"
 _SMALLEST_NORMAL = {DType.f16: 2.0**-14, DType.f64: 2.0**-1022}
 
 
 def dialect_name(op: str) -> str:
     """The full name of an operation of `semantics.ARITHMETIC`."""
-    in_math = op not in _IN_ARITH if op in semantics.FLOAT_OPS else op in ("absi", "ipowi", "ctpop")
+    in_math = op in semantics.FLOAT_OPS and op not in _FLOAT_ARITH.split()
+    in_math |= op in ("absi", "ipowi", "ctpop")
     return f"{'math' if in_math else 'arith'}.{op}"
 
 
