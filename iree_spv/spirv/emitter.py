@@ -1,0 +1,291 @@
+"""Writes a kernel as SPIR-V assembly for Vulkan 1.1. The same kernel always gives the same text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from iree_spv.dtypes import DType
+from iree_spv.errors import LimitError
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel import ir
+from iree_spv.kernel.ir import Barrier, For, If, Kernel, Let, MatrixStore, Space, Statement, Store
+from iree_spv.kernel.placement import place
+from iree_spv.spirv.declarations import DEVICE, QUEUE_FAMILY, SUBGROUP, WORKGROUP, Declarations
+from iree_spv.spirv.instructions import opcode
+from iree_spv.spirv.legalise import legalise
+from iree_spv.spirv.machine import View
+from iree_spv.target import MatrixShape, Target
+
+_ACQUIRE_RELEASE_SHARED = 0x108  # Memory semantics: AcquireRelease | WorkgroupMemory.
+_ALL_SIGNED = "|".join(f"Matrix{part}SignedComponentsKHR" for part in ("A", "B", "C", "Result"))
+
+
+@dataclass(frozen=True)
+class Module:
+    """Assembly, and just the features and matrix shapes that it uses."""
+
+    assembly: str
+    features: frozenset[str]
+    matrix_shapes: tuple[MatrixShape, ...]
+
+
+def emit(kernel: Kernel, target: Target) -> Module:
+    emitter = _Emitter(place(legalise(kernel, target)), target)
+    assembly = emitter.module()
+    features, shapes = frozenset(emitter.declare.features), tuple(emitter.matrix_shapes)
+    missing = [*sorted(features - target.features)]
+    missing += [str(shape) for shape in shapes if shape not in target.matrix_shapes]
+    if missing:
+        raise LimitError(
+            f"kernel {kernel.name} needs {', '.join(missing)}, which target {target.name} lacks: "
+            "choose another launch configuration or another device"
+        )
+    return Module(assembly, features, shapes)
+
+
+class _Emitter:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel = kernel
+        self.declare = Declarations(kernel)
+        self.fuses = target.rules != "swiftshader"
+        self.ids: dict[Expr, str] = {}
+        self.types: dict[tuple[DType, tuple[int, ...]], str] = {}
+        self.lines: list[str] = []
+        self.exact: list[str] = []
+        self.matrix_shapes: dict[MatrixShape, None] = {}
+        self.count = 0
+        self.indent = "  "
+        self.label = "%entry"
+        # Matrices bring the Vulkan memory model, in which each shared access says who may see it.
+        self.memory_model = bool(kernel.shared) and any(
+            isinstance(statement, Let) and len(statement.value.shape) == 3
+            for statement in ir.statements(kernel.body)
+        )
+
+    def module(self) -> str:
+        void = self.declare.define("%void", "OpTypeVoid")
+        signature = self.declare.define("%signature", f"OpTypeFunction {void}")
+        self.block(self.kernel.body)
+        start = [f"%main = OpFunction {void} None {signature}", "%entry = OpLabel"]
+        sections = self.declare.sections()
+        sections["Arithmetic that the driver must not rearrange"] = [
+            f"OpDecorate {name} NoContraction" for name in self.exact
+        ]
+        sections |= self.declare.globals()
+        sections["The kernel"] = [*start, *self.lines, "  OpReturn", "OpFunctionEnd"]
+        text = [_comment(line) for line in self.kernel.comment or (self.kernel.name,)]
+        for title, lines in sections.items():
+            text += ["", f"; {title}", *lines] if lines else []
+        return "\n".join(text) + "\n"
+
+    def fresh(self, stem: str) -> str:
+        """A new id. No declared name starts with a digit, so none can clash with it."""
+        self.count += 1
+        return f"%{self.count}_{stem}"
+
+    def write(self, text: str) -> None:
+        self.lines.append(self.indent + text)
+
+    def result(self, stem: str, text: str) -> str:
+        name = self.fresh(stem)
+        self.lines.append(f"{self.indent}{name} = {text}")
+        return name
+
+    def begin(self, label: str) -> None:
+        self.lines.append(f"{self.indent[2:]}{label} = OpLabel")
+        self.label = label
+
+    def id(self, value: Expr) -> str:
+        found = self.ids.get(value)
+        if found is None:
+            assert value.op == "const", value.op
+            found = self.ids[value] = self.declare.constant(value)
+        return found
+
+    def type(self, value: Expr) -> str:
+        key = (value.dtype, value.shape)
+        return self.types.get(key) or self.types.setdefault(key, self.declare.type(*key))
+
+    def block(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Let():
+                    if statement.value.op not in ("component", "bit_field"):
+                        self.ids[statement.value] = self.evaluate(statement.value)
+                case Store(View() as view, offset, value):
+                    self.store(view, offset, value)
+                case MatrixStore(View() as view, offset, value, stride):
+                    layout = f"{self.declare.integer(0)} {self.declare.integer(stride)}"
+                    operands = f"{self.address(view, offset)} {self.id(value)} {layout}"
+                    access = self.access(view, "Available")
+                    self.write(f"OpCooperativeMatrixStoreKHR {operands}{access}")
+                case For():
+                    self.loop(statement)
+                case If():
+                    self.branch(statement)
+                case Barrier():
+                    numbers = (WORKGROUP, WORKGROUP, _ACQUIRE_RELEASE_SHARED)
+                    self.write(f"OpControlBarrier {' '.join(map(self.declare.integer, numbers))}")
+                case _:
+                    raise AssertionError(statement)
+
+    def arm(self, label: str, body: Sequence[Statement], successor: str) -> None:
+        self.indent += "  "
+        self.begin(label)
+        self.block(body)
+        self.write(f"OpBranch {successor}")
+        self.indent = self.indent[2:]
+
+    def branch(self, choice: If) -> None:
+        stem = self.fresh("if")
+        then, end = f"{stem}_then", f"{stem}_end"
+        otherwise = f"{stem}_else" if choice.otherwise else end
+        # An arm may compute again what was hoisted for a later statement; that id must survive.
+        computed = [each.value for each in choice.then + choice.otherwise if isinstance(each, Let)]
+        outer = {value: self.ids[value] for value in computed if value in self.ids}
+        self.write(f"OpSelectionMerge {end} None")
+        self.write(f"OpBranchConditional {self.id(choice.condition)} {then} {otherwise}")
+        self.arm(then, choice.then, end)
+        self.ids |= outer
+        if choice.otherwise:
+            self.arm(otherwise, choice.otherwise, end)
+            self.ids |= outer
+        self.begin(end)
+
+    def loop(self, loop: For) -> None:
+        head = self.fresh(f"for_{_identifier(loop.counter.name)}")
+        body, latch, end = f"{head}_body", f"{head}_next", f"{head}_end"
+        entry, initials = self.label, [self.id(value.initial) for value in loop.carried]
+        self.write(f"OpBranch {head}")
+        self.write(
+            f"; for {loop.counter} in range({loop.start}, {loop.counter.extent}, {loop.step})"
+        )
+        self.begin(head)
+        phis_at = len(self.lines)
+        for value in loop.carried:
+            self.ids[value.variable] = self.fresh(_identifier(value.variable.attr))
+        bounds = f"{self.id(loop.carried[0].variable)} {self.declare.integer(loop.counter.extent)}"
+        more = self.result("more", f"OpSLessThan {self.declare.type(DType.i1)} {bounds}")
+        self.write(f"OpLoopMerge {end} {latch} None")
+        self.write(f"OpBranchConditional {more} {body} {end}")
+        self.arm(body, loop.body, latch)
+        self.lines[phis_at:phis_at] = [
+            f"{self.indent}{self.id(value.variable)} = OpPhi {self.type(value.variable)} "
+            f"{initial} {entry} {self.id(value.update)} {latch}"
+            for value, initial in zip(loop.carried, initials, strict=True)
+        ]
+        self.arm(latch, (), head)
+        self.begin(end)
+
+    def address(self, view: View, offset: Expr) -> str:
+        if offset.op == "component":
+            pointee, path = self.declare.type(view.dtype), " ".join(map(self.id, offset.args))
+        else:
+            pointee, path = self.declare.cell(view), self.id(offset)
+        if view.space is Space.SHARED:
+            pointer = self.declare.pointer("Workgroup", pointee)
+        else:
+            pointer = self.declare.pointer("StorageBuffer", pointee)
+            path = f"{self.declare.integer(0)} {path}"
+        return self.result("at", f"OpAccessChain {pointer} {self.declare.buffer(view)} {path}")
+
+    def access(self, view: View, effect: str) -> str:
+        if self.memory_model and view.space is Space.SHARED:
+            return f" MakePointer{effect}|NonPrivatePointer {self.declare.integer(WORKGROUP)}"
+        return ""
+
+    def store(self, view: View, offset: Expr, value: Expr) -> None:
+        address = self.address(view, offset)
+        if value.op != "bit_field":
+            return self.write(f"OpStore {address} {self.id(value)}{self.access(view, 'Available')}")
+        self.declare.atomic.add(view.name)
+        everyone = QUEUE_FAMILY if self.memory_model else DEVICE
+        scope = self.declare.integer(WORKGROUP if view.space is Space.SHARED else everyone)
+        operands = f"{self.type(value)} {address} {scope} {self.declare.integer(0)}"
+        self.result("clear", f"OpAtomicAnd {operands} {self.id(value.args[0])}")
+        self.result("set", f"OpAtomicOr {operands} {self.id(value.args[1])}")
+
+    def evaluate(self, value: Expr) -> str:
+        """Write the instructions of one operation, and give the id of its result."""
+        op, attr, kind = value.op, value.attr, self.type(value)
+        if op in ("load", "matrix_load"):
+            return self.load(value)
+        if op == "matrix_splat":
+            element = value.args[0]
+            signed = None if element.dtype.is_float else self.declare.matrix_element(element.dtype)
+            name = self.declare.constant(element, signed)
+            return self.declare.define(
+                f"{kind}_of_{name[1:]}", f"OpConstantComposite {kind} {name}"
+            )
+        ids = [self.id(operand) for operand in value.args]
+        operands = " ".join(ids)
+        match op:
+            case "multiply_add" if self.fuses:
+                return self.result("fma", f"OpExtInst {kind} %glsl Fma {operands}")
+            case "multiply_add":
+                product = self.result("product", f"OpFMul {kind} {ids[0]} {ids[1]}")
+                return self.result("sum", f"OpFAdd {kind} {product} {ids[2]}")
+            case "element":
+                return self.result(op, f"OpCompositeExtract {kind} {operands} {attr}")
+            case "glsl":
+                return self.result(attr.lower(), f"OpExtInst {kind} %glsl {attr} {operands}")
+            case "builtin":
+                return self.builtin(attr)
+            case "subgroup_broadcast" | "subgroup_shuffle_xor":
+                return self.subgroup(value)
+            case "high_product":
+                pair = self.declare.define("%halves", f"OpTypeStruct {kind} {kind}")
+                product = self.result("product", f"OpUMulExtended {pair} {operands}")
+                return self.result("high", f"OpCompositeExtract {kind} {product} 1")
+            case "packed_dot":
+                self.declare.features.add("integer_dot_product")
+                return self.result(
+                    "dot", f"OpSDotKHR {kind} {operands} PackedVectorFormat4x8BitKHR"
+                )
+            case "matrix_multiply_add":
+                left = value.args[0]
+                shape = MatrixShape(*value.shape[:2], left.shape[1], left.dtype, value.dtype)
+                self.matrix_shapes[shape] = None
+                signs = "" if value.dtype.is_float else f" {_ALL_SIGNED}"
+                return self.result("mma", f"OpCooperativeMatrixMulAddKHR {kind} {operands}{signs}")
+        name = self.result(op, f"{opcode(value)} {kind} {operands}")
+        if op in ("addf", "subf", "mulf", "divf"):
+            self.exact.append(name)
+        return name
+
+    def load(self, value: Expr) -> str:
+        view = value.attr[0]
+        operands = f"{self.type(value)} {self.address(view, value.args[0])}"
+        if value.op == "load":
+            return self.result(view.name, f"OpLoad {operands}{self.access(view, 'Visible')}")
+        _, _, stride, column_major = value.attr
+        operands += f" {self.declare.integer(int(column_major))} {self.declare.integer(stride)}"
+        access = self.access(view, "Visible")
+        return self.result(view.name, f"OpCooperativeMatrixLoadKHR {operands}{access}")
+
+    def builtin(self, name: str) -> str:
+        variable, scalar = self.declare.builtin(name), self.declare.type(DType.i32)
+        if name in ir.WORKGROUP_IDS:
+            axis = self.declare.integer(ir.WORKGROUP_IDS.index(name))
+            pointer = self.declare.pointer("Input", scalar)
+            variable = self.result("at", f"OpAccessChain {pointer} {variable} {axis}")
+        return self.result(_identifier(name), f"OpLoad {scalar} {variable}")
+
+    def subgroup(self, value: Expr) -> str:
+        broadcast = value.op == "subgroup_broadcast"
+        name, feature = ("Broadcast", "ballot") if broadcast else ("ShuffleXor", "shuffle")
+        self.declare.features |= {"subgroup_basic", f"subgroup_{feature}"}
+        scope, lanes = self.declare.integer(SUBGROUP), self.declare.integer(value.attr)
+        operands = f"{self.type(value)} {scope} {self.id(value.args[0])} {lanes}"
+        return self.result(name.lower(), f"OpGroupNonUniform{name} {operands}")
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def _comment(text: str) -> str:
+    """One line, whatever the text holds: line ends and other unprintables are escaped."""
+    return ("; " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)).rstrip()

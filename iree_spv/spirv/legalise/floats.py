@@ -1,0 +1,107 @@
+"""The exact operations on floats, with MLIR's treatment of NaN and of the sign of zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from iree_spv.dtypes import DType
+from iree_spv.errors import LimitError
+from iree_spv.ir.expr import Expr, apply, cast, compare, node
+from iree_spv.kernel import ir
+from iree_spv.spirv.legalise.notation import Term
+from iree_spv.spirv.legalise.registers import held, split, words
+
+_NATIVE = ("addf", "subf", "mulf", "divf", "cmpf")
+_GLSL = {"absf": "FAbs", "ceil": "Ceil", "floor": "Floor", "trunc": "Trunc", "sqrt": "Sqrt"}
+_GLSL |= {"roundeven": "RoundEven", "fma": "Fma"}
+
+
+def rule(value: Expr) -> Expr | None:
+    op, dtype = value.op, value.args[0].dtype
+    if dtype.bits == 16:
+        return _narrow(value)
+    terms = [Term(operand) for operand in value.args]
+    if op == "cmpf" and value.attr in ("ord", "uno"):
+        unordered = is_nan(terms[0]) | is_nan(terms[1])
+        return (unordered if value.attr == "uno" else ~unordered).expr
+    if op in _NATIVE:
+        return None
+    if op in _GLSL:
+        return terms[0].glsl(_GLSL[op], *terms[1:]).expr
+    if op in _EXACT:
+        return _EXACT[op](*terms).expr
+    raise LimitError(f"{op} of {dtype}")
+
+
+def _narrow(value: Expr) -> Expr:
+    """f32 has more than twice the digits, so rounding its sum or product again changes nothing."""
+    op, dtype = value.op, value.args[0].dtype
+    if op in ("negf", "absf", "copysign"):
+        first, last = words(value.args[0])[0], words(value.args[-1])[0]
+        signs = {"negf": ~first, "absf": first & 0, "copysign": last}
+        return held(dtype, (first & 0x7FFF) | (signs[op] & 0x8000))
+    args = [cast("extf", operand, DType.f32) for operand in value.args]
+    if op == "cmpf":
+        return compare(value.attr, *args)
+    return cast("truncf", apply(op, *args), dtype)
+
+
+def is_nan(x: Term) -> Term:
+    return x.compare("une", x)
+
+
+def sign_word(x: Term) -> Term:
+    """The 32 bits that hold the sign."""
+    return x.cast("bitcast", DType.i32) if x.dtype is DType.f32 else split(x.expr)[1]
+
+
+def is_negative(x: Term) -> Term:
+    """Whether the sign bit is set, as it is for -0.0."""
+    return sign_word(x).compare("slt", 0)
+
+
+def _with_sign_word(x: Term, word: Term) -> Term:
+    if x.dtype is DType.f32:
+        return word.cast("bitcast", DType.f32)
+    return Term(node("reinterpret", x.dtype, (ir.vector([split(x.expr)[0].expr, word.expr]),)))
+
+
+def _negate(x: Term) -> Term:
+    """On the bits: a driver may negate by subtracting from zero, which loses -0.0."""
+    return _with_sign_word(x, sign_word(x) ^ 0x80000000)
+
+
+def _copysign(x: Term, sign: Term) -> Term:
+    return _with_sign_word(x, (sign_word(x) & 0x7FFFFFFF) | (sign_word(sign) & 0x80000000))
+
+
+def _extreme(a: Term, b: Term, greatest: bool, keeps_nan: bool) -> Term:
+    """The greater or lesser. Against most constants that is one comparison and a select."""
+    if a.expr.op == "const":
+        a, b = b, a
+    beyond, order = "gt" if greatest else "lt", "u" if keeps_nan else "o"
+    if b.expr.op == "const" and not math.isnan(b.expr.value):
+        loses_ties = b.expr.value == 0 and (math.copysign(1, b.expr.value) < 0) == greatest
+        return a.compare(order + (beyond[0] + "e" if loses_ties else beyond), b).pick(a, b)
+    wins = a.compare("o" + beyond, b) | is_nan(a if keeps_nan else b)
+    if keeps_nan:
+        wins |= a.equals(b) & is_negative(b if greatest else a)
+    return wins.pick(a, b)
+
+
+def _round_away(x: Term) -> Term:
+    whole = abs(x).apply("trunc")
+    return (abs(x) - whole >= 0.5).pick(whole + 1, whole).apply("copysign", x)
+
+
+_EXACT: dict[str, Callable[..., Term]] = {
+    "negf": _negate,
+    "copysign": _copysign,
+    "maximumf": lambda a, b: _extreme(a, b, greatest=True, keeps_nan=True),
+    "minimumf": lambda a, b: _extreme(a, b, greatest=False, keeps_nan=True),
+    "maxnumf": lambda a, b: _extreme(a, b, greatest=True, keeps_nan=False),
+    "minnumf": lambda a, b: _extreme(a, b, greatest=False, keeps_nan=False),
+    "round": _round_away,
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+}

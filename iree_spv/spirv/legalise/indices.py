@@ -1,0 +1,111 @@
+"""Turns `position` and `within` into 32-bit arithmetic.
+
+A sum is built from the outermost loop inwards, with its constant last. So placement can hoist the
+invariant part, and accesses that differ by a constant share a base and cost one addition each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from iree_spv.dtypes import DType
+from iree_spv.errors import LimitError
+from iree_spv.index import Atom, Index, Minimum, Pick, Quotient, Remainder, Variable
+from iree_spv.ir.expr import Expr, apply, compare, const, select
+from iree_spv.kernel import ir
+from iree_spv.kernel.ir import For, If, Kernel, Statement
+from iree_spv.spirv.machine import builtin
+
+
+def counter_variable(counter: Variable, step: int = 0) -> Expr:
+    """The carried value that counts a loop; the dot keeps it apart from the kernel's own."""
+    _require(Index(((counter, 1),), step), 0, 2**31)
+    return ir.variable(f"{counter.name}.", DType.i32)
+
+
+class Indices:
+    def __init__(self, kernel: Kernel) -> None:
+        self.depths: dict[str, int] = {}
+        self.sums: dict[tuple[tuple[Atom, int], ...], Expr] = {}
+        self._measure(kernel.body, 1)
+
+    def _measure(self, body: Sequence[Statement], depth: int) -> None:
+        for statement in body:
+            match statement:
+                case For():
+                    self.depths[statement.counter.name] = depth
+                    self._measure(statement.body, depth + 1)
+                case If():
+                    self._measure(statement.then + statement.otherwise, depth)
+
+    def rule(self, value: Expr) -> Expr:
+        if value.op == "position":
+            return self.sum(_require(value.attr, -(2**31), 2**31))
+        index, extent = value.attr
+        # A negative index wraps to more than the extent, so one comparison checks both ends.
+        _require(index, extent - 2**32, 2**32)
+        return compare("ult", self.sum(index), _integer(min(extent, index.high + 1)))
+
+    def sum(self, index: Index) -> Expr:
+        """The index modulo 2**32, whatever its parts overflow."""
+        if index.terms not in self.sums:
+            groups: dict[int, Expr] = {}
+            for atom, coefficient in index.terms:
+                depth = max((self.depths.get(name, 0) for name in atom.variables), default=0)
+                term = apply("muli", self.atom(atom), _integer(coefficient))
+                groups[depth] = _add(groups.get(depth, _integer(0)), term)
+            self.sums[index.terms] = reduce(
+                _add, map(groups.__getitem__, sorted(groups)), _integer(0)
+            )
+        return _add(self.sums[index.terms], _integer(index.constant))
+
+    def atom(self, atom: Atom) -> Expr:
+        match atom:
+            case Variable():
+                return counter_variable(atom) if atom.name in self.depths else builtin(atom.name)
+            case Quotient() | Remainder():
+                operand, divisor = self.sum(_require(atom.operand, 0, 2**32)), atom.divisor
+                if isinstance(atom, Quotient):
+                    return divide_unsigned(operand, divisor)
+                return remainder_unsigned(operand, divisor)
+            case Minimum():
+                sides = [_require(side, -(2**31), 2**31) for side in (atom.left, atom.right)]
+                return apply("minsi", *map(self.sum, sides))
+            case Pick():
+                selector, result = self.sum(atom.selector), _integer(atom.values[0])
+                for number, value in enumerate(atom.values[1:], 1):
+                    result = select(
+                        compare("eq", selector, _integer(number)), _integer(value), result
+                    )
+                return result
+        raise AssertionError(atom)
+
+
+def divide_unsigned(value: Expr, divisor: int) -> Expr:
+    if divisor.bit_count() == 1:
+        return apply("shrui", value, _integer(divisor.bit_length() - 1))
+    return apply("divui", value, _integer(divisor))
+
+
+def remainder_unsigned(value: Expr, divisor: int) -> Expr:
+    if divisor.bit_count() == 1:
+        return apply("andi", value, _integer(divisor - 1))
+    return apply("remui", value, _integer(divisor))
+
+
+def _require(index: Index, low: int, end: int) -> Index:
+    if index.low < low or index.high >= end:
+        raise LimitError(
+            f"the index {index} runs from {index.low} to {index.high}, beyond 32 bits: "
+            "split the tensor, for example along its batch"
+        )
+    return index
+
+
+def _integer(value: int) -> Expr:
+    return const(value, DType.i32)
+
+
+def _add(left: Expr, right: Expr) -> Expr:
+    return apply("addi", left, right)

@@ -1,0 +1,100 @@
+"""Runs the programs of spirv-tools. They talk through pipes, so any thread may call at any time."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from iree_spv.errors import ToolError
+
+_ENVIRONMENT = ("--target-env", "vulkan1.1")
+_INSTALL = (
+    "install spirv-tools: `sudo apt-get install spirv-tools`, `brew install spirv-tools` "
+    "or `conda install -c conda-forge spirv-tools`"
+)
+_MATRIX_PROBE = """
+OpCapability Shader
+OpCapability VulkanMemoryModel
+OpCapability CooperativeMatrixKHR
+OpExtension "SPV_KHR_vulkan_memory_model"
+OpExtension "SPV_KHR_cooperative_matrix"
+OpMemoryModel Logical Vulkan
+OpEntryPoint GLCompute %main "main"
+OpExecutionMode %main LocalSize 32 1 1
+%void = OpTypeVoid
+%signature = OpTypeFunction %void
+%main = OpFunction %void None %signature
+%entry = OpLabel
+OpReturn
+OpFunctionEnd
+"""
+
+
+def assemble(text: str) -> bytes:
+    """The binary module for this assembly, validated for Vulkan 1.1."""
+    binary = _run("spirv-as", *_ENVIRONMENT, "-o", "-", "-", data=text.encode(errors="replace"))
+    validate(binary)
+    return binary
+
+
+def validate(binary: bytes) -> None:
+    """Raise a ToolError unless the module is valid for Vulkan 1.1."""
+    _run("spirv-val", *_ENVIRONMENT, "-", data=binary)
+
+
+def disassemble(binary: bytes) -> str:
+    return _run("spirv-dis", "--no-color", "-", data=binary).decode(errors="replace")
+
+
+def tool_versions() -> dict[str, str | None]:
+    """The version of each program that compiling needs; None for one that does not run."""
+    return {name: _version(name) for name in ("spirv-as", "spirv-val")}
+
+
+def supports_cooperative_matrix() -> bool:
+    """Whether the installed tools know SPV_KHR_cooperative_matrix."""
+    return _accepts_matrices(_find("spirv-as"), _find("spirv-val"))
+
+
+@cache
+def _accepts_matrices(*paths: str | None) -> bool:
+    """The paths only key the cache: another PATH may hold other versions."""
+    try:
+        assemble(_MATRIX_PROBE)
+    except ToolError:
+        return False
+    return True
+
+
+def _version(name: str) -> str | None:
+    try:
+        banner = _run(name, "--version").decode(errors="replace")
+    except ToolError:
+        return None
+    found = re.search(r"v(\d[\w.-]*)", banner)
+    return found[1] if found else "unknown"
+
+
+def _find(name: str) -> str | None:
+    """On PATH, or in this Python's environment, which need not be activated."""
+    beside = os.pathsep.join((str(Path(sys.executable).parent), str(Path(sys.prefix, "bin"))))
+    return shutil.which(name) or shutil.which(name, path=beside)
+
+
+def _run(name: str, *arguments: str, data: bytes = b"") -> bytes:
+    path = _find(name)
+    if path is None:
+        raise ToolError(f"{name} was not found; {_INSTALL}")
+    try:
+        done = subprocess.run([path, *arguments], input=data, capture_output=True, check=False)
+    except OSError as error:
+        raise ToolError(f"{path} does not start ({error.strerror}); {_INSTALL}") from error
+    if done.returncode:
+        reason = (done.stderr or done.stdout).decode(errors="replace").strip()[:2000]
+        raise ToolError(f"{name} rejected the shader: {reason or f'status {done.returncode}'}")
+    return done.stdout
