@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from iree_spv import rewrites, spirv
 from iree_spv.bundle.model import Bundle
-from iree_spv.config.planner import Chooser, Planner, Step
-from iree_spv.config.rules import winograd_tile
+from iree_spv.config.planner import Chooser, Step
+from iree_spv.config.tuned import Tuned
 from iree_spv.errors import CompileWarning, InputError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
@@ -65,26 +65,28 @@ def compile_graph(graph: Graph, target: Target, options: Options | None = None) 
 
 def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
     options = options or Options()
-    flow = form_dispatches(rewrite(graph, target, options), target)
+    tuned = Tuned(options.configs, target)
+    flow = form_dispatches(rewrite(graph, target, options, tuned), target)
     if options.observer:
         options.observer("flow", "\n".join(map(str, flow.dispatches)))
     target = _as_assembled(target, flow)
     choosers: list[Chooser] = []
     if options.strategy:
         choosers.append(("strategy", partial(options.strategy.schedule, target=target)))
-    planner = Planner(target, choosers)
+    planner = tuned.planner(target, choosers)
     steps = tuple(step for dispatch in flow.dispatches for step in planner.steps(dispatch))
+    tuned.warn_of_idle_files(step.chosen_for for step in steps)
     if options.observer:
         for step in steps:
             _show(step, target, options.observer)
     return Plan(target, flow, steps)
 
 
-def rewrite(graph: Graph, target: Target, options: Options) -> Graph:
+def rewrite(graph: Graph, target: Target, options: Options, tuned: Tuned | None = None) -> Graph:
     """The graph passes. Winograd is selected before it is applied, and sees folded weights."""
     if options.precision not in PRECISIONS:
         raise InputError(f"precision must be {' or '.join(PRECISIONS)}, not {options.precision!r}")
-    choose_tile = partial(winograd_tile, target=target)
+    choose_tile = (tuned or Tuned(options.configs, target)).winograd_tile
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),
         ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
