@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from iree_spv import ops
     from iree_spv.api import Program, compile, load
     from iree_spv.ir.classify import classify_loops
+    from iree_spv.rewrites import ConvolutionShape
     from iree_spv.runtime import Device, DeviceArray, list_devices, open_device
 
 __all__ = [
     "CompileWarning",
+    "ConvolutionShape",
     "Device",
     "DeviceArray",
     "Error",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ConvolutionShape": "rewrites",
     "Device": "runtime",
     "DeviceArray": "runtime",
     "Program": "api",

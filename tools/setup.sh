@@ -28,7 +28,7 @@ has() {
     python3) find_python >/dev/null ;;
     python3-pip-whl)
       [[ -x $VENV/bin/pip ]] || exists 'usr/share/python-wheels/pip-*.whl' ||
-        "$(find_python)" -c 'import ensurepip' 2>/dev/null ;;
+        "$(find_python)" -m ensurepip --version &>/dev/null ;;
     libvulkan1) exists "usr/lib/$TRIPLE/libvulkan.so.1" || exists 'usr/lib*/libvulkan.so.1' ;;
     spirv-tools) hash spirv-as spirv-val 2>/dev/null ;;
     chromium-common) exists "$SWIFTSHADER" || [[ -e $ROOT/.deps/no-chromium-common ]] ;;

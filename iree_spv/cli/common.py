@@ -138,7 +138,7 @@ winograd_option = click.option(
     "--winograd",
     default="annotated",
     metavar="MODE",
-    help="annotated (the default), off, all, auto, or a filter on the convolution's shape.",
+    help="annotated (the default), off, all, auto, f2, f4, f6, or a filter like 'f4,height>=14'.",
 )
 precision_option = click.option(
     "--precision",

@@ -1,0 +1,177 @@
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+
+import iree_spv
+from iree_spv import compiler, ops, runtime
+from iree_spv.api import program as program_module
+from iree_spv.errors import ConfigError, InputError, SourceError
+from tests.support.onnx_models import model, node
+from tests.support.programs import SWAP, elementwise
+
+X = np.arange(4, dtype=np.float32).reshape(2, 2)
+
+
+@pytest.fixture(scope="module")
+def add(swiftshader):
+    return iree_spv.compile(elementwise(), device=swiftshader)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """The graphs that reach the compiler."""
+    graphs, compile_graph = [], compiler.compile_graph
+    monkeypatch.setattr(
+        compiler, "compile_graph", lambda *given: graphs.append(given[0]) or compile_graph(*given)
+    )
+    return graphs
+
+
+def test_every_kind_of_source(swiftshader, tmp_path):
+    proto = model([node("Add", "a,b")], {"a": X, "b": X})
+    onnx.save(proto, tmp_path / "m.onnx")
+    text, path = elementwise(name="any_name"), tmp_path / "{odd} name.mlir"
+    path.write_text(text)
+    built = ops.input((2, 2)) + ops.input((2, 2))
+    one_line = text.replace("\n", " ")
+    for source in (text, one_line, path, str(path), proto, tmp_path / "m.onnx", built):
+        assert iree_spv.compile(source, device=swiftshader)(X, X.T).tolist() == [[0, 3], [3, 6]]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "kind", "words"),
+    [
+        ("missing.mlir", {}, SourceError, "missing.mlir: no such file"),
+        ("x" * 5000, {}, SourceError, "no such file"),
+        (".", {}, SourceError, "is a directory"),
+        (b"func.func", {}, SourceError, "cannot compile a bytes"),
+        (ops.input(2), {"function": "f"}, SourceError, "no function 'f'"),
+        (elementwise(), {"last": "c"}, InputError, "ONNX"),
+        (elementwise(), {"target": 3}, ConfigError, "target is 3"),
+        (elementwise(), {"configs": "a.json", "tuned": False}, ConfigError, "drop one"),
+        (elementwise("?"), {"shapes": {"z": (1,)}}, InputError, "input 'z'"),
+        (elementwise("?"), {"shapes": (1, 2)}, InputError, "tuple of extents"),
+        (elementwise("?"), {"shapes": [(-1,)]}, InputError, "tuple of extents"),
+        (elementwise("?x2"), {"shapes": [(1, 3)]}, InputError, r"1x3, but \?x2xf32"),
+    ],
+    ids=itertools.count(),
+)
+def test_bad_requests_are_refused(source, options, kind, words):
+    with pytest.raises(kind, match=words):
+        iree_spv.compile(source, **{"target": "swiftshader", **options})
+
+
+def test_a_target_needs_no_device_until_the_call(monkeypatch, tmp_path, swiftshader):
+    opened = []
+    monkeypatch.setattr(runtime, "open_device", lambda it: opened.append(it) or swiftshader)
+    program = iree_spv.compile(elementwise(), target="vulkan-baseline")
+    program.save(tmp_path / "out")
+    loaded = iree_spv.load(tmp_path / "out")
+    (dispatch,) = loaded.dispatches
+    assert dispatch.spirv == program.dispatches[0].spirv
+    assert "OpEntryPoint" in dispatch.assembly
+    assert opened == []
+    assert (loaded(X, X) == 2 * X).all()
+    assert opened == [None]
+
+
+def test_several_results_come_as_a_tuple(swiftshader):
+    results = iree_spv.compile(SWAP, device=swiftshader)(np.float32([1, 2, 3]), np.int32([4, 5]))
+    assert isinstance(results, tuple)
+    assert [result.tolist() for result in results] == [[4, 5], [1, 2, 3]]
+
+
+def test_memory_and_byte_order_do_not_matter(add):
+    strided = np.repeat(X, 2, axis=1)[:, ::2]
+    for given in (np.asfortranarray(X), X.astype(">f4"), strided):
+        assert add(given, X).tolist() == [[0, 2], [4, 6]]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ((X,), "takes 2 inputs .*2x2xf32.* but got 1"),
+        ((X, X.ravel()), "input 1 .* has shape 4, but 2x2xf32"),
+        ((X.astype(float), X), "input 0 .* holds float64, but 2x2xf32"),
+        ((X, X.astype(np.int32)), "input 1 .* holds int32"),
+        ((X, None), "input 1 .* is a NoneType"),
+        ((X, [[1], [2, 3]]), "input 1 .* is no array"),
+        ((X, 1.0), r"input 1 .* has shape \(\)"),
+    ],
+)
+def test_wrong_inputs_are_refused(add, inputs, words):
+    with pytest.raises(InputError, match=words):
+        add(*inputs)
+
+
+def test_python_numbers_serve_for_rank_zero(swiftshader):
+    floats = iree_spv.compile(elementwise(""), device=swiftshader)
+    integers = iree_spv.compile(elementwise("", "i8", "arith.addi"), device=swiftshader)
+    assert (floats(1, 0.5), integers(-3, 100), integers(np.uint8(255), 3)) == (1.5, 97, 2)
+    for program, wrong in ((floats, 1e60), (floats, 10**400), (integers, 256), (integers, 1.5)):
+        with pytest.raises(InputError, match="cannot hold"):
+            program(wrong, 0)
+
+
+def test_signed_integers_of_onnx_refuse_unsigned_arrays(swiftshader):
+    proto = model([node("Cast", "x", to=onnx.TensorProto.FLOAT)], {"x": np.int8([0])})
+    with pytest.raises(InputError, match="holds uint8"):
+        iree_spv.compile(proto, device=swiftshader)(np.uint8([200]))
+
+
+def test_each_shape_is_compiled_once_and_the_oldest_goes(swiftshader, compiled, monkeypatch):
+    monkeypatch.setattr(program_module, "MAX_SPECIALIZATIONS", 2)
+    program = iree_spv.compile(elementwise("?"), device=swiftshader)
+    with pytest.raises(InputError, match="shapes="):
+        _ = program.dispatches
+    for size in (1, 2, 1, 3, 1, 2):
+        x = np.arange(size, dtype=np.float32)
+        assert (program(x, x) == 2 * x).all()
+    assert [graph.inputs[0].tensor.size for graph in compiled] == [1, 2, 3, 2]
+
+
+def test_shapes_fix_dynamic_dimensions(swiftshader):
+    program = iree_spv.compile(elementwise("?x2"), device=swiftshader, shapes=[(2, 2), (2, 2)])
+    assert len(program.dispatches) == 1
+    with pytest.raises(InputError, match="1x2, but 2x2xf32"):
+        program(X[:1], X[:1])
+
+
+def test_contents_that_decide_shapes_are_part_of_the_key(swiftshader, compiled, tmp_path):
+    proto = model([node("Reshape", "x,to")], {"x": X, "to": np.int64([0, 0])})
+    program = iree_spv.compile(proto, device=swiftshader)
+    for shape in ((1, 4), (4, 1), (1, 4)):
+        assert program(X, np.int64(shape)).shape == shape
+    assert len(compiled) == 2
+    with pytest.raises(InputError, match="decide shapes"):
+        program.save(tmp_path / "out")
+
+
+def test_threads_share_a_program_while_shapes_are_evicted(swiftshader, monkeypatch):
+    monkeypatch.setattr(program_module, "MAX_SPECIALIZATIONS", 2)
+    program = iree_spv.compile(elementwise("?"), device=swiftshader)
+    inputs = [np.full(1 + number // 8 % 3, number, np.float32) for number in range(48)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(program, inputs, inputs))
+    assert [y.tolist() for y in results] == [(2 * x).tolist() for x in inputs]
+
+
+def test_results_may_stay_on_the_device(add):
+    twice = add(X, X, on_device=True)
+    assert isinstance(twice, iree_spv.DeviceArray)
+    assert (add(twice, add(twice, X, on_device=True)) == 5 * X).all()
+    with pytest.raises(InputError, match="has shape 4"):
+        add(X, iree_spv.DeviceArray.from_numpy(add.device, X.ravel()))
+
+
+def test_closing_releases_the_device_state(swiftshader):
+    with iree_spv.compile(elementwise(), device=swiftshader) as program:
+        before = set(swiftshader.scopes)
+        program(X, X)
+        assert swiftshader.scopes - before
+    assert not swiftshader.scopes - before
+    with pytest.raises(InputError, match="closed"):
+        program(X, X)
