@@ -6,6 +6,7 @@ An op's name only says what to try: a rewrite may have changed the op and left t
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,16 +14,14 @@ from iree_spv.dtypes import DType
 from iree_spv.ir import build, named
 from iree_spv.ir.graph import Access, Empty, Result, StructuredOp, Tensor
 
-_MATMUL_SUFFIXES = ("_transpose_a", "_transpose_b", "_unsigned")  # Today these are attributes.
+_RETIRED = re.compile(r"matmul_(transpose_[ab]|unsigned)$")  # Today these are attributes.
 
 
 def named_form(op: StructuredOp) -> named.NamedOp | None:
     """The op's row under the name that MLIR has for it today, if its verifier takes the op."""
-    row = named.match(op)
+    row = named.match(replace(op, name=_RETIRED.sub("matmul", op.name)))
     if row is None:
         return None
-    if "matmul" in row.name and row.name.endswith(_MATMUL_SUFFIXES):
-        row = replace(row, name=row.name[: row.name.index("matmul") + len("matmul")])
     dtypes = {tensor.dtype for tensor in op.tensors}
     if dtypes & {DType.i1, DType.index} or dtypes >= {DType.f16, DType.bf16}:
         return None

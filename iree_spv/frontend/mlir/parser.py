@@ -210,8 +210,7 @@ class _OperationParser:
             case "RETYPE":  # A result's type that replaces the one known so far.
                 self.results = [cursor.type()]
             case "SAME":
-                self.results = [cursor.type()]
-                self._check(self.operands, lambda: self.results * len(self.operands))
+                self._check(self.operands, self._one_type)
             case "LIKE":
                 self.results = [value.type for value in self.listed]
             case "BOOL":
@@ -280,6 +279,10 @@ class _OperationParser:
         value = self.body.use()
         self.directive("SKIP")
         return value
+
+    def _one_type(self) -> Sequence[Type]:
+        self.results = [self.cursor.type()]
+        return self.results * len(self.operands)
 
     def _function_type(self) -> Sequence[Type]:
         signature = self.cursor.function_type()

@@ -23,6 +23,8 @@ _LONGEST_LIST = 100  # Larger constants are written in hex.
 
 def print_graph(graph: Graph) -> str:
     def printable(op: StructuredOp) -> Sequence[Tensor] | None:
+        if any(loop.extent == 0 for loop in op.loops):  # MLIR would check its maps at index -1.
+            return [access.tensor for access in op.outputs]
         has_form = forms.named_form(op) or forms.is_movement(op)
         return None if has_form else plain.to_generic(op).results
 
