@@ -114,7 +114,7 @@ class RegisterTile:
         return made
 
     def _order(self, digits: Sequence[Digit]) -> list[tuple[int, dict[str, int]]]:
-        """Each group's number with each unrolled step of the reduction, in the order of the code."""
+        """Each group with each unrolled step of the reduction, in the order of the code."""
         numbers, steps = range(len(self.groups)), list(points(digits))
         if self.scope.schedule.chain:
             return [(number, step) for number in numbers for step in steps]

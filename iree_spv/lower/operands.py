@@ -16,9 +16,9 @@ from iree_spv.lower.memory import fetch
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.staging import Stage
-from iree_spv.lower.template import Point, Source, points
+from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import UNROLLED, Digit, TiledAxis, count
+from iree_spv.schedule.nest import Digit, TiledAxis, count
 
 
 @dataclass(frozen=True)
@@ -56,22 +56,18 @@ def supply(scope: Scope, number: int) -> Supply:
         value = _pack(scope, value, _order_of_use(axes), overhanging, True)
     zeroed = zeroed if is_zero else frozenset()
     indices = [scope.place(index.substitute(scope.nest.point)) for index in operand.indices]
-    digits = scope.nest.with_role(*UNROLLED)
-    if number in schedule.broadcast:
-        template = scope.template(value, vectors=())
-        key = _element_key(indices, digits, template.digits, is_packed)
-        return Supply(_share_among_lanes(scope, template, template.digits, key), zeroed)
     template = scope.template(value)
-    return Supply(
-        _once(template, _element_key(indices, digits, template.digits, is_packed)), zeroed
-    )
+    key = _element_key(indices, template.digits, is_packed)
+    if number in schedule.broadcast:
+        return Supply(_share_among_lanes(scope, template, key), zeroed)
+    return Supply(_once(template, key), zeroed)
 
 
 Key = Callable[[Point], tuple[int | Index, ...]]
 
 
 def _element_key(
-    indices: Sequence[Index], digits: Sequence[Digit], used: Sequence[str], is_packed: bool
+    indices: Sequence[Index], used: Sequence[str], is_packed: bool
 ) -> Key:
     """A function of a point that is equal for points that read the same element of an operand.
 
@@ -105,23 +101,30 @@ def _once(source: Source, key: Key) -> Source:
     return element
 
 
-def _share_among_lanes(scope: Scope, source: Source, used: Sequence[str], key: Key) -> Source:
-    """Each lane loads a different one of the elements that all lanes need, then broadcasts it."""
+def _share_among_lanes(scope: Scope, template: Template, key: Key) -> Source:
+    """Each lane loads a different one of the vectors that all lanes need, then broadcasts it."""
     nest = scope.nest
     lanes = nest.subgroup_size or 1
-    digits = [d for axis in nest.parallel + nest.reduction for d in axis.digits if d.name in used]
+    axes = nest.parallel + nest.reduction
+    used = [digit for axis in axes for digit in axis.digits if digit.name in template.digits]
+    within = [d for axis in nest.reduction for d in axis.with_role(Role.VECTOR) if d in used]
+    across = [digit for digit in used if digit not in within]
+    elements = list(points(within))
     distinct: dict[object, dict[str, int]] = {}
-    for point in points(digits):
-        distinct.setdefault(key(point), point)
-    keys = list(distinct)
+    for point in points(across):
+        distinct.setdefault(key(point | elements[0]), point)
+    starts = list(distinct.values())
     found: dict[object, Expr] = {}
-    for start in range(0, len(keys), lanes):
-        group = [distinct[own] for own in keys[start : start + lanes]]
-        group += group[-1:] * (lanes - len(group))
-        loaded = source({name: pick(nest.lane, [point[name] for point in group]) for name in used})
-        for lane, own in enumerate(keys[start : start + lanes]):
-            is_uniform = loaded.op == "const" or len(keys) - start == 1
-            found[own] = loaded if is_uniform else ir.subgroup_broadcast(loaded, lane)
+    for first in range(0, len(starts), lanes):
+        group = starts[first : first + lanes]
+        filled = group + group[-1:] * (lanes - len(group))
+        own = {d.name: pick(nest.lane, [point[d.name] for point in filled]) for d in across}
+        for element in elements:
+            loaded = template(own | element)
+            is_uniform = loaded.op == "const" or len(group) == 1
+            for lane, point in enumerate(group):
+                shared = loaded if is_uniform else ir.subgroup_broadcast(loaded, lane)
+                found.setdefault(key(point | element), shared)
     return lambda point: found[key(point)]
 
 

@@ -1,0 +1,226 @@
+"""The cost model: count what a schedule makes a subgroup do, and price the counts per device.
+
+It ranks schedules; it does not predict times. Counts may be NumPy arrays, so that a rule prices a
+whole grid of register tiles at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from iree_spv.config.footprint import Footprint, Reach, footprint
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.schedule.model import Role, Schedule
+from iree_spv.schedule.verify import verify
+from iree_spv.target import Target
+
+Number: TypeAlias = Any  # A number, or an array of them.
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis of a schedule, as the product of its factors of each role."""
+
+    loops: tuple[str, ...]
+    unrolled: Number = 1
+    vector: Number = 1  # The part of `unrolled` that is a vector.
+    serial: int = 1
+    lanes: int = 1
+    subgroups: int = 1
+    fragment: int = 1
+    parts: int = 1
+
+    @property
+    def width(self) -> Number:
+        """The elements that a workgroup works on at one time."""
+        return self.unrolled * self.lanes * self.subgroups * self.fragment
+
+
+@dataclass
+class Work:
+    """Counts of instructions, each for a whole subgroup; or the price of each, in nanoseconds."""
+
+    arithmetic: Number = 0
+    carried: Number = 0  # Accumulators handed from one trip to the next.
+    loaded: Number = 0  # Elements that differ between lanes.
+    uniform: Number = 0  # Elements that all lanes load alike.
+    addresses: Number = 0
+    guards: Number = 0
+    broadcasts: Number = 0
+    shared: Number = 0  # Elements read from or written to shared memory.
+    barriers: Number = 0
+    stored: Number = 0
+    launches: Number = 0
+
+    def priced(self, prices: Work) -> Number:
+        return sum(getattr(self, f.name) * getattr(prices, f.name) for f in fields(self))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    work: Work
+    workgroups: Number
+    subgroups: int  # Per workgroup.
+    accumulators: Number  # Per invocation, like the rest.
+    accesses: Number  # Loads and stores in the code.
+    instructions: Number  # Arithmetic in the code.
+
+
+# Those of the software drivers are a least-squares fit to timed kernels: see docs/performance.md.
+# Those of GPUs are issue cycles of one multiprocessor, from vendors' documents and not measured.
+PRICES = {
+    "swiftshader": Work(0.6, 1.5, 8, 8, 4, 3, 2.5, 10, 200, 12, 300),
+    "lavapipe": Work(0.3, 0.3, 8, 2, 1, 1, 0.6, 8, 200, 12, 300),
+    "gpu": Work(0.25, 0, 2, 0.5, 0.25, 0.25, 1, 0.4, 4, 4, 20),
+}
+_MATRIX_SPEEDUP = 4
+_WARPS_TO_FILL_A_CORE = 12
+_MAX_REGISTERS = 128
+
+
+def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
+    """A time in arbitrary units, to compare a dispatch's schedules; infinite if illegal."""
+    try:
+        verify(dispatch, schedule, target)
+    except ConfigError:
+        return math.inf
+    return float(run_time(count(footprint(dispatch), cuts(schedule), schedule, target), target))
+
+
+def cuts(schedule: Schedule) -> list[Cut]:
+    roles = (
+        Role.VECTOR,
+        Role.SERIAL,
+        Role.INVOCATION,
+        Role.SUBGROUP,
+        Role.FRAGMENT,
+        Role.WORKGROUP,
+    )
+    return [
+        Cut(axis.loops, axis.size(Role.REGISTER, Role.VECTOR), *map(axis.size, roles))
+        for axis in schedule.axes
+    ]
+
+
+def run_time(found: Estimate, target: Target) -> Number:
+    total = found.work.priced(PRICES[target.rules])
+    rounds = np.ceil(found.workgroups / target.cores)
+    time = total / found.workgroups * rounds
+    if target.rules != "gpu":
+        return time
+    starved = np.maximum(_WARPS_TO_FILL_A_CORE / (rounds * found.subgroups), 1) ** 0.5
+    return time * starved * np.maximum(found.accumulators / _MAX_REGISTERS, 1) ** 2
+
+
+def compile_time(found: Estimate) -> Number:
+    """About how many nanoseconds a software driver takes: each access ends a basic block there,
+    and the work on live values is done per block."""
+    return 1.5e5 * found.instructions + 6e3 * found.accesses * (found.accesses + found.accumulators)
+
+
+def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:
+    """What the dispatch does when cut so; of `options`, the axes are not looked at."""
+    named = {name for cut in axes for name in cut.loops}
+    axes = [
+        *axes,
+        *(Cut((name,)) for name in shape.parallel + shape.reductions if name not in named),
+    ]
+    reduction = [cut for cut in axes if not set(cut.loops).isdisjoint(shape.reductions)]
+    parallel = [cut for cut in axes if not set(cut.loops).isdisjoint(shape.parallel)]
+    size = target.subgroup_size or 32
+
+    def tiles(cut: Cut) -> Number:
+        return np.ceil(shape.extent(cut.loops) / cut.width / cut.serial)
+
+    lanes = math.prod(cut.lanes for cut in axes)
+    subgroups = math.prod(cut.subgroups for cut in axes) * -(-lanes // size)
+    parts = math.prod(cut.parts for cut in reduction)
+    workgroups = math.prod(tiles(cut) for cut in parallel) * parts
+    visits = workgroups * subgroups * math.prod(cut.serial for cut in parallel)
+    stages = visits * np.ceil(math.prod(tiles(cut) for cut in reduction) / parts)
+    trips = stages * math.prod(cut.serial for cut in reduction)
+    outputs = math.prod(cut.unrolled for cut in parallel)
+    steps = outputs * math.prod(cut.unrolled for cut in reduction) * shape.step_work
+    volume = math.prod(cut.fragment for cut in axes)
+    results = outputs * max(math.prod(cut.fragment for cut in parallel) // size, 1)
+
+    work = Work(launches=visits)
+    work.arithmetic = trips * steps * max(volume / size / _MATRIX_SPEEDUP, 1)
+    work.arithmetic = work.arithmetic + visits * results * shape.result_work
+    work.carried = (trips - visits) * outputs * shape.accumulators
+    work.stored = visits * results * len(shape.writes) * (2 if parts > 1 else 1)
+    accesses = results * len(shape.writes)
+    for number, operand in enumerate(shape.operands):
+        own = [cut for cut in axes if not operand.loops.isdisjoint(cut.loops)]
+        needed = _distinct(operand, own, lambda cut: cut.unrolled * cut.fragment)
+        is_uniform = all(cut.lanes == 1 for cut in own)
+        if number in options.stage + options.halo:
+            held = _distinct(operand, own, _staged_width, number in options.halo)
+            copied = np.ceil(held / size / subgroups)
+            work.shared = (
+                work.shared + stages * copied + trips * needed / (size if volume > 1 else 1)
+            )
+            work.barriers = 2 * stages
+            times, loads, is_uniform, accesses = stages, copied, False, accesses + needed
+        elif number in options.broadcast:
+            work.broadcasts = work.broadcasts + trips * needed
+            times, loads, is_uniform = trips, np.ceil(needed / size), False
+        else:
+            times, loads = trips, needed
+        is_packed = number in options.pack
+        _add_loads(work, operand, times * loads, _vector(operand, own, is_packed), is_uniform)
+        accesses = accesses + loads * operand.loads
+    for other in shape.others:
+        own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
+        loads = math.prod(cut.unrolled for cut in own)
+        _add_loads(work, other, visits * loads, _vector(other, own, False), False)
+        accesses = accesses + loads
+    if (spread := math.prod(cut.lanes * cut.subgroups for cut in reduction)) > 1:
+        work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
+    instructions = steps + results * shape.result_work
+    return Estimate(
+        work, workgroups, subgroups, results * shape.accumulators, accesses, instructions
+    )
+
+
+def _staged_width(cut: Cut) -> Number:
+    return cut.width * cut.serial
+
+
+def _distinct(
+    reach: Reach, axes: Sequence[Cut], size: Callable[[Cut], Number], overlap: bool = True
+) -> Number:
+    """How many elements a tile reads, neighbouring windows sharing theirs."""
+    total = math.prod(size(cut) for cut in axes)
+    alone = {cut.loops[0]: size(cut) for cut in axes if len(cut.loops) == 1}
+    for w in reach.windows if overlap else ():
+        if w.output in alone and w.tap in alone:
+            outputs, taps = alone[w.output], alone[w.tap]
+            span = (outputs - 1) * abs(w.stride) + (taps - 1) * abs(w.dilation)
+            places = span // math.gcd(w.stride, w.dilation) + 1
+            total = total * np.minimum(places / (outputs * taps), 1)
+    return total
+
+
+def _vector(reach: Reach, axes: Sequence[Cut], is_packed: bool) -> Number:
+    width = 1
+    for cut in axes:
+        if is_packed or reach.offset.coefficient(cut.loops[-1]) == 1:
+            width = np.maximum(width, cut.vector)
+    return width
+
+
+def _add_loads(work: Work, reach: Reach, elements: Number, width: Number, is_uniform: bool) -> None:
+    elements = elements * reach.loads
+    if is_uniform:
+        work.uniform = work.uniform + elements
+    else:
+        work.loaded = work.loaded + elements
+    work.addresses = work.addresses + elements / width
+    work.guards = work.guards + (elements if reach.guarded else 0)

@@ -1,0 +1,161 @@
+"""Rules for software drivers, where a load costs as much as dozens of multiply-adds.
+
+A workgroup is little more than one subgroup. Its lanes go along one axis, what they share is
+loaded once and broadcast, and each holds as large a register tile as repays the driver's compile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from iree_spv.config import cost
+from iree_spv.config.cost import Cut
+from iree_spv.config.footprint import Footprint, footprint
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.schedule.model import Axis, Schedule, axis
+from iree_spv.target import Target
+
+_CALLS = 1000  # The driver's compile time is weighed against this many runs.
+_MAX_COMPILE = 1.6e9  # Nanoseconds.
+_MAX_UNROLL = 32
+_TILED_AXES = 3
+_CACHE_LINE = (
+    64  # Elements along the lanes that one workgroup should write, lest cores share lines.
+)
+_LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut into parts.
+
+Loops = tuple[str, ...]
+
+
+def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Schedule]:
+    """The best few register tiles for each choice of the lanes' axis, best first."""
+    shape = footprint(dispatch)
+    parallel = shape.runs(shape.parallel)
+    is_free = dispatch.reductions is not None
+    reductions = shape.runs(shape.reductions) if is_free else [shape.reductions]
+    if is_free and shape.reductions and not shape.pinned:
+        choices = [*parallel, max(reductions, key=lambda run: shape.extent(run))]
+    else:
+        choices = [run for run in parallel if shape.pinned.isdisjoint(run)]
+    # Lanes that lie side by side in the result come first, and so win a tie.
+    choices = sorted(choices, key=lambda run: run[-1] not in shape.parallel[-1:])
+    found = [
+        ranked
+        for lanes in choices
+        for ranked in _tiles(shape, parallel, reductions, lanes, target, is_free, per_layout)
+    ]
+    return [schedule for _, schedule in sorted(found, key=lambda ranked: ranked[0])]
+
+
+def _tiles(
+    shape: Footprint,
+    parallel: list[Loops],
+    reductions: list[Loops],
+    lanes: Loops,
+    target: Target,
+    is_free: bool,
+    most: int,
+) -> Iterator[tuple[float, Schedule]]:
+    size = target.subgroup_size or 1
+    runs = [run for run in parallel if run != lanes] + [lanes] * (lanes in parallel) + reductions
+    tiled = _worth_tiling(shape, parallel, lanes)
+    choices = [
+        _unrolls(shape, run, size if run == lanes else 1, run in tiled or run in reductions)
+        for run in runs
+    ]
+    options = _options(shape, lanes, target)
+    grid = np.meshgrid(*choices, indexing="ij", sparse=True)
+    cuts = [
+        Cut(
+            run,
+            unrolled,
+            np.gcd(unrolled, _widest(shape, run, lanes)),
+            1,
+            size if run == lanes else 1,
+        )
+        for run, unrolled in zip(runs, grid, strict=True)
+    ]
+    if is_free and reductions:
+        longest = max(reductions, key=lambda run: shape.extent(run))
+        parts = -(
+            -shape.extent(shape.reductions) // (_LONG_REDUCTION * cuts[runs.index(longest)].lanes)
+        )
+        cuts[runs.index(longest)] = replace(cuts[runs.index(longest)], parts=min(parts, 4096))
+    found = cost.count(shape, cuts, options, target)
+    compile_time = cost.compile_time(found)
+    over = np.maximum(compile_time / _MAX_COMPILE, 1) ** 2
+    total = (cost.run_time(found, target) + compile_time / _CALLS) * over
+    if lanes[-1] not in shape.parallel[-1:]:
+        total = total * 1.05  # Scattered stores cost more than the model's counts show.
+    total = np.broadcast_to(total, [len(choice) for choice in choices]).ravel()
+    best = np.argsort(total, kind="stable")[:most] if most > 1 else [np.argmin(total)]
+    for flat in best:
+        picks = np.unravel_index(flat, [len(choice) for choice in choices])
+        unrolls = [choice[k] for choice, k in zip(choices, picks, strict=True)]
+        workgroups = math.prod(
+            -(-shape.extent(cut.loops) // (unroll * cut.lanes))
+            for cut, unroll in zip(cuts, unrolls, strict=True)
+            if cut.loops in parallel
+        )
+        axes = [
+            _axis(shape, cut, unroll, lanes, workgroups // (8 * target.cores))
+            for cut, unroll in zip(cuts, unrolls, strict=True)
+        ]
+        yield float(total[flat]), replace(options, axes=tuple(axes))
+
+
+def _options(shape: Footprint, lanes: Loops, target: Target) -> Schedule:
+    numbered = list(enumerate(shape.operands))
+    shared = [k for k, o in numbered if o.loads and o.loops and o.loops.isdisjoint(lanes)]
+    return Schedule(
+        pack=tuple(k for k, operand in numbered if operand.can_pack and not operand.windows),
+        broadcast=tuple(shared) if "subgroup_ballot" in target.features else (),
+        chain=bool(shape.reductions),
+    )
+
+
+def _axis(shape: Footprint, cut: Cut, unroll: int, lanes: Loops, spare: int) -> Axis:
+    """`spare` is how many workgroups may merge into one before the cores run short of them."""
+    vector = math.gcd(unroll, _widest(shape, cut.loops, lanes))
+    sizes = {"register": unroll // vector, "vector": vector}
+    if cut.loops != lanes:
+        return axis(cut.loops, workgroup=cut.parts, **sizes)
+    tiles = -(-shape.extent(lanes) // (unroll * cut.lanes))
+    most = 1 if lanes[0] in shape.reductions else min(_CACHE_LINE // (unroll * cut.lanes), spare)
+    subgroups = max((n for n in range(1, most + 1) if tiles % n == 0), default=1)
+    return axis(cut.loops, workgroup=cut.parts, subgroup=subgroups, invocation=cut.lanes, **sizes)
+
+
+def _worth_tiling(shape: Footprint, parallel: list[Loops], lanes: Loops) -> list[Loops]:
+    """The lanes' axis, the innermost axis of each operand's own, then others from the inside."""
+    order = [lanes] * (lanes in parallel) + parallel[::-1]
+    kinds = {tuple(run[0] in o.loops for o in shape.operands): run for run in order[::-1]}
+    order.sort(key=lambda run: (run != lanes, run not in kinds.values()))
+    return [run for run in dict.fromkeys(order) if shape.pinned.isdisjoint(run)][:_TILED_AXES]
+
+
+def _unrolls(shape: Footprint, run: Loops, lanes: int, is_tiled: bool) -> list[int]:
+    """The unroll factors worth trying: for each number of tiles, the one that wastes least."""
+    extent = -(-shape.extent(run) // lanes)
+    if not shape.pinned.isdisjoint(run):
+        return [extent]
+    sizes = range(1, min(extent, _MAX_UNROLL if is_tiled else 1) + 1)
+    if not run or run[0] in shape.reductions:  # An overhang would put a guard on every operand.
+        return [n for n in sizes if extent % n == 0 or (n in (4, 8) and extent > 16 * n)]
+    even = [n for n in sizes if n == -(-extent // -(-extent // n))]
+    return [n for n in even if n <= 8 or n % 4 == 0 or extent % n == 0 or len(even) <= 12]
+
+
+def _widest(shape: Footprint, run: Loops, lanes: Loops) -> int:
+    """The widest vector that helps along an axis: some access must have its elements adjacent."""
+    accesses = shape.operands + shape.others + shape.writes
+    if run == lanes and any(a.can_pack and run[-1] in a.loops for a in accesses):
+        return 4
+    is_adjacent = bool(run) and any(
+        a.offset.coefficient(run[-1]) == 1 for a in accesses if not a.can_pack
+    )
+    return math.gcd(shape.extent(run), 4) if is_adjacent else 1

@@ -1,0 +1,165 @@
+"""What rules and the cost model know of a dispatch: which loops move each access, and how far."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from iree_spv.config.default import in_storage_order
+from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
+from iree_spv.index import Index
+from iree_spv.ir import expr
+from iree_spv.ir.classify import classify_indices
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.semantics import CASTS
+from iree_spv.schedule.verify import can_pack
+
+_MAX_PINNED_EXTENT = 8
+_MAX_PINNED_POINTS = 4096
+_SIMPLE_OPS = {
+    *("addf", "subf", "mulf", "divf", "negf", "absf", "addi", "subi", "muli", "cmpf", "cmpi"),
+    *("maximumf", "minimumf", "maxsi", "minsi", "maxui", "minui", "andi", "ori", "xori", "select"),
+    *CASTS,
+}
+_OTHER_OP = 20  # About how many simple instructions a math function becomes.
+
+
+@dataclass(frozen=True)
+class Window:
+    """An axis that is read at `output * stride + tap * dilation`."""
+
+    output: str
+    tap: str
+    stride: int
+    dilation: int
+
+
+@dataclass(frozen=True)
+class Reach:
+    """One operand, or one read or write outside the reduction."""
+
+    loops: frozenset[str]
+    loads: int
+    offset: Index
+    guarded: frozenset[str] = frozenset()  # The loops that its guards depend on.
+    windows: tuple[Window, ...] = ()
+    can_pack: bool = False
+
+
+@dataclass(frozen=True)
+class Footprint:
+    extents: dict[str, int]
+    parallel: tuple[str, ...]  # The loops that iterate, in the result's storage order.
+    reductions: tuple[str, ...]  # Likewise, in the order of the first operand's storage.
+    operands: tuple[Reach, ...]
+    others: tuple[Reach, ...]  # Reads outside the reduction.
+    writes: tuple[Reach, ...]
+    pinned: frozenset[str]  # Short loops that select coefficients, which fold once unrolled.
+    accumulators: int
+    step_work: int  # Instructions per point of the reduction.
+    result_work: int  # Instructions per point of the parallel loops.
+
+    @property
+    def windows(self) -> list[Window]:
+        return [window for operand in self.operands for window in operand.windows]
+
+    def extent(self, loops: Iterable[str]) -> int:
+        return math.prod(self.extents[name] for name in loops)
+
+    def runs(self, loops: Sequence[str]) -> list[tuple[str, ...]]:
+        """The loops, with neighbours fused where that costs no division and loses no reuse."""
+        accesses = [a for a in self.operands + self.others + self.writes if not a.can_pack]
+        apart = self.pinned.union(
+            *(access.guarded for access in accesses),
+            *({window.output, window.tap} for window in self.windows),
+        )
+        runs: list[tuple[str, ...]] = []
+        for inner in loops:
+            outer = runs[-1][-1] if runs else ""
+            if (
+                runs
+                and apart.isdisjoint((outer, inner))
+                and all((outer in o.loops) == (inner in o.loops) for o in self.operands)
+                and all(
+                    (outer in a.loops) == (inner in a.loops) == bool(a.offset.coefficient(inner))
+                    and a.offset.coefficient(outer)
+                    == a.offset.coefficient(inner) * self.extents[inner]
+                    for a in accesses
+                )
+            ):
+                runs[-1] += (inner,)
+            else:
+                runs.append((inner,))
+        return runs
+
+
+_known: WeakKeyDictionary[Dispatch, Footprint] = WeakKeyDictionary()
+
+
+def footprint(dispatch: Dispatch) -> Footprint:
+    if dispatch not in _known:
+        _known[dispatch] = _measure(dispatch)
+    return _known[dispatch]
+
+
+def _measure(dispatch: Dispatch) -> Footprint:
+    wide = frozenset(loop.name for loop in dispatch.loops if loop.extent > 1)
+    operands = [
+        _reach(operand.element, wide, _windows(dispatch, operand.indices), can_pack(dispatch, k))
+        for k, operand in enumerate(dispatch.operands)
+    ]
+    updates = [accumulator.update for accumulator in dispatch.accumulators]
+    results = [a.initial for a in dispatch.accumulators] + [w.value for w in dispatch.writes]
+    reductions = [loop.name for loop in dispatch.reduction_loops if loop.name in wide]
+    if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
+        reductions.sort(key=lambda name: -free[0].offset.stride(name))
+    pinned = _pinned(dispatch, expr.index_variables(updates) & wide)
+    return Footprint(
+        dispatch.extents,
+        in_storage_order(dispatch),
+        tuple(reductions),
+        tuple(operands),
+        tuple(_reach(e, wide) for e in reads(results)),
+        tuple(Reach(w.offset.variables & wide, 1, w.offset) for w in dispatch.writes),
+        pinned,
+        len(dispatch.accumulators),
+        1 if dispatch.factors or pinned else _work(updates),
+        _work(results),
+    )
+
+
+def _reach(
+    value: Expr, wide: frozenset[str], windows: tuple[Window, ...] = (), can_pack: bool = False
+) -> Reach:
+    guarded = expr.index_variables([e for e in expr.walk([value]) if e.op == "within"])
+    offset = next(iter(read_offsets(value)), Index())
+    loops = expr.index_variables([value]) & wide
+    return Reach(loops, len(reads([value])), offset, guarded, windows, can_pack)
+
+
+def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[Window, ...]:
+    """Where an operand is the image of a convolution, whatever op it came from."""
+    taps = [loop.index for loop in dispatch.reduction_loops]
+    used = frozenset().union(*(index.variables for index in indices))
+    loops = [loop for loop in dispatch.loops if loop.name in used]
+    parts = classify_indices(loops, indices, taps, [x.index for x in dispatch.parallel_loops])
+    if isinstance(parts, str):
+        return ()
+    found = map(Window, parts.output_image, parts.filter, parts.strides, parts.dilations)
+    return tuple(w for w in found if min(dispatch.extents[w.output], dispatch.extents[w.tap]) > 1)
+
+
+def _pinned(dispatch: Dispatch, named: frozenset[str]) -> frozenset[str]:
+    points = 1
+    for name in named:
+        points *= dispatch.extents[name]
+        if dispatch.extents[name] > _MAX_PINNED_EXTENT or points > _MAX_PINNED_POINTS:
+            return frozenset()
+    return named if dispatch.reductions else frozenset()
+
+
+def _work(roots: Sequence[Expr]) -> int:
+    operations = [e for e in expr.walk(roots) if e.args and e.op != "read"]
+    return sum(1 if e.op in _SIMPLE_OPS and e.dtype.bits <= 32 else _OTHER_OP for e in operations)
