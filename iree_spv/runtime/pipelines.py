@@ -93,7 +93,7 @@ def _pipeline(scope: Scope, shader: Shader, layout: vk.Handle) -> vk.Handle:
     module = scope.create("ShaderModule", codeSize=len(shader.spirv), pCode=words)
     flags, required_size = 0, None
     if shader.subgroup_size and physical.field("computeFullSubgroups"):
-        flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+        flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT
     if shader.subgroup_size and len(physical.subgroup_sizes) > 1:
         required_size = vk.struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
