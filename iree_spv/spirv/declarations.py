@@ -21,6 +21,7 @@ _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "int64": (("Int64",), ()),
     "float16": (("Float16",), ()),
     "float64": (("Float64",), ()),
+    "float_controls": (("SignedZeroInfNanPreserve",), ("SPV_KHR_float_controls",)),
     "subgroup_basic": (("GroupNonUniform",), ()),
     "subgroup_ballot": (("GroupNonUniformBallot",), ()),
     "subgroup_shuffle": (("GroupNonUniformShuffle",), ()),
@@ -177,6 +178,8 @@ class Declarations:
             "Entry point": [
                 " ".join(['OpEntryPoint GLCompute %main "main"', *self.inputs]),
                 f"OpExecutionMode %main LocalSize {self.kernel.workgroup_size} 1 1",
+                *["OpExecutionMode %main SignedZeroInfNanPreserve 32"]
+                * ("float_controls" in self.features),
             ],
             "Bindings": self._bindings(),
             "Built-ins and memory layout": self.decorations,

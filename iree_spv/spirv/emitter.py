@@ -50,6 +50,7 @@ class _Emitter:
         self.kernel = kernel
         self.declare = Declarations(kernel)
         self.fuses = target.rules != "swiftshader"
+        self.float_controls = target.features & {"float_controls"}
         self.ids: dict[Expr, str] = {}
         self.types: dict[tuple[DType, tuple[int, ...]], str] = {}
         self.lines: list[str] = []
@@ -69,6 +70,8 @@ class _Emitter:
         signature = self.declare.define("%signature", f"OpTypeFunction {void}")
         self.block(self.kernel.body)
         start = [f"%main = OpFunction {void} None {signature}", "%entry = OpLabel"]
+        if "%f32" in self.declare.definitions:
+            self.declare.features |= self.float_controls
         sections = self.declare.sections()
         sections["Arithmetic that the driver must not rearrange"] = [
             f"OpDecorate {name} NoContraction" for name in self.exact

@@ -11,8 +11,8 @@ from iree_spv.dtypes import DType
 from iree_spv.ir.expr import Expr, node
 from iree_spv.kernel import ir
 from iree_spv.spirv.legalise import pairs
-from iree_spv.spirv.legalise.notation import Term, integer
-from iree_spv.spirv.legalise.registers import held, is_held, shifted_source, split, words
+from iree_spv.spirv.legalise.notation import Term, integer, split
+from iree_spv.spirv.legalise.registers import held, is_held, shifted_source, words
 
 I32, F32 = DType.i32, DType.f32
 
@@ -28,7 +28,9 @@ def rule(value: Expr, native64: bool) -> Expr | None:
         wide = _widen(operand, signed=op in ("extsi", "sitofp"))
         if dtype is wide.dtype:
             return wide.expr
-        step = "trunci" if dtype.bits < 32 and not (source.is_float or dtype.is_float) else op
+        step = "sitofp" if op == "uitofp" else op  # The word is below 2**16.
+        if dtype.bits < 32 and not (source.is_float or dtype.is_float):
+            step = "trunci"
         return _unfolded(step, wide, dtype).expr
     x = Term(operand)
     if dtype.bits < 32:
@@ -36,6 +38,9 @@ def rule(value: Expr, native64: bool) -> Expr | None:
             return held(dtype, _round(_to_odd_f32(op, x, native64), dtype))
         word = x if source is I32 else _unfolded(op, x, I32)
         return (word & 1).equals(1).expr if dtype is DType.i1 else held(dtype, word)
+    if op == "uitofp" and source is I32 and dtype is F32:  # SwiftShader's own rounds twice.
+        upper, lower = (_unfolded("sitofp", half, F32) for half in (x >> 16, x & 0xFFFF))
+        return (upper * 2.0**16 + lower).expr
     if source is DType.i64 and dtype is F32:
         return _long_to_f32(x, op == "sitofp", native64, odd=False).expr
     if native64 or DType.i64 not in (source, dtype):

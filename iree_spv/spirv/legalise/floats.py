@@ -9,8 +9,9 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.ir.expr import Expr, apply, cast, compare, node
 from iree_spv.kernel import ir
-from iree_spv.spirv.legalise.notation import Term
-from iree_spv.spirv.legalise.registers import held, split, words
+from iree_spv.spirv.legalise import exponentials, periodic
+from iree_spv.spirv.legalise.notation import Term, is_nan, is_negative, sign_word, split
+from iree_spv.spirv.legalise.registers import held, words
 
 _NATIVE = ("addf", "subf", "mulf", "divf", "cmpf")
 _GLSL = {"absf": "FAbs", "ceil": "Ceil", "floor": "Floor", "trunc": "Trunc", "sqrt": "Sqrt"}
@@ -27,11 +28,15 @@ def rule(value: Expr) -> Expr | None:
         return (unordered if value.attr == "uno" else ~unordered).expr
     if op in _NATIVE:
         return None
+    if op in ("roundeven", "trunc", "floor", "ceil") and dtype is DType.f64:
+        return _whole_f64(op, terms[0]).expr
     if op in _GLSL:
         return terms[0].glsl(_GLSL[op], *terms[1:]).expr
     if op in _EXACT:
         return _EXACT[op](*terms).expr
-    raise LimitError(f"{op} of {dtype}")
+    if dtype is DType.f64:
+        raise LimitError(f"{op} is computed to the precision of f32 only: give it f32, not f64")
+    return (exponentials.FUNCTIONS | periodic.FUNCTIONS)[op](*terms).expr
 
 
 def _narrow(value: Expr) -> Expr:
@@ -45,20 +50,6 @@ def _narrow(value: Expr) -> Expr:
     if op == "cmpf":
         return compare(value.attr, *args)
     return cast("truncf", apply(op, *args), dtype)
-
-
-def is_nan(x: Term) -> Term:
-    return x.compare("une", x)
-
-
-def sign_word(x: Term) -> Term:
-    """The 32 bits that hold the sign."""
-    return x.cast("bitcast", DType.i32) if x.dtype is DType.f32 else split(x.expr)[1]
-
-
-def is_negative(x: Term) -> Term:
-    """Whether the sign bit is set, as it is for -0.0."""
-    return sign_word(x).compare("slt", 0)
 
 
 def _with_sign_word(x: Term, word: Term) -> Term:
@@ -88,6 +79,16 @@ def _extreme(a: Term, b: Term, greatest: bool, keeps_nan: bool) -> Term:
     if keeps_nan:
         wins |= a.equals(b) & is_negative(b if greatest else a)
     return wins.pick(a, b)
+
+
+def _whole_f64(op: str, x: Term) -> Term:
+    """Adding 2**52 leaves no room for a fraction. lavapipe 22 gets these built-ins wrong in f64."""
+    if op == "trunc":
+        return _whole_f64("floor", abs(x)).apply("copysign", x)
+    whole = (abs(x) < 2.0**52).pick(abs(x) + 2.0**52 - 2.0**52, abs(x)).apply("copysign", x)
+    if op == "floor":
+        return (whole > x).pick(whole - 1, whole)
+    return (whole < x).pick(whole + 1, whole).apply("copysign", x) if op == "ceil" else whole
 
 
 def _round_away(x: Term) -> Term:

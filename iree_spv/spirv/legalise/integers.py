@@ -8,8 +8,8 @@ from iree_spv.dtypes import DType
 from iree_spv.ir import semantics
 from iree_spv.ir.expr import Expr, apply, cast, compare
 from iree_spv.spirv.legalise import pairs
-from iree_spv.spirv.legalise.notation import Term
-from iree_spv.spirv.legalise.registers import held, split, words
+from iree_spv.spirv.legalise.notation import Term, split
+from iree_spv.spirv.legalise.registers import held, words
 
 _GLSL = {"maxsi": "SMax", "minsi": "SMin", "maxui": "UMax", "minui": "UMin", "absi": "SAbs"}
 _LOW_BITS_SUFFICE = ("addi", "subi", "muli", "andi", "ori", "xori")

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from iree_spv.dtypes import DType
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
+from iree_spv.kernel.ir import element
 from iree_spv.spirv import machine
 
 Operand: TypeAlias = "Term | float"
@@ -126,3 +127,25 @@ def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
     return result
+
+
+def split(value: Expr) -> list[Term]:
+    """The low and high words of a native i64 or f64."""
+    if value.op == "const":
+        return [integer(value.attr), integer(value.attr >> 32)]
+    both = expr.node("reinterpret", DType.i32, (value,), None, (2,))
+    return [Term(element(both, 0)), Term(element(both, 1))]
+
+
+def is_nan(x: Term) -> Term:
+    return x.compare("une", x)
+
+
+def sign_word(x: Term) -> Term:
+    """The 32 bits that hold the sign."""
+    return x.cast("bitcast", DType.i32) if x.dtype is DType.f32 else split(x.expr)[1]
+
+
+def is_negative(x: Term) -> Term:
+    """Whether the sign bit is set, as it is for -0.0."""
+    return sign_word(x).compare("slt", 0)

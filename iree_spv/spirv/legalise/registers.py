@@ -13,7 +13,7 @@ from functools import reduce
 from iree_spv.dtypes import DType
 from iree_spv.ir.expr import Expr, cast, from_bits, node, select
 from iree_spv.kernel import ir
-from iree_spv.spirv.legalise.notation import Term, integer
+from iree_spv.spirv.legalise.notation import Term, integer, split
 
 
 def is_held(dtype: DType, native64: bool) -> bool:
@@ -92,13 +92,6 @@ def move(value: Expr, native64: bool) -> Expr | None:
         return held(dtype, *[Term(value.args[0]).pick(*pair) for pair in pairs])
     moves = [node(value.op, DType.i32, (word.expr,), value.attr) for word in words(value.args[0])]
     return held(dtype, *map(Term, moves))
-
-
-def split(value: Expr) -> list[Term]:
-    """The low and high words of a native i64 or f64."""
-    if value.op == "const":
-        return [integer(value.attr), integer(value.attr >> 32)]
-    return [Term(word) for word in lanes(node("reinterpret", DType.i32, (value,), None, (2,)))]
 
 
 def shifted_source(word: Term) -> tuple[Term, int]:

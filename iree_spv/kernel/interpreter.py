@@ -1,0 +1,187 @@
+"""Runs a kernel without a device, and traps what a driver might forgive.
+
+It works at any subgroup size, and is as strict as Vulkan: only a barrier orders one invocation's
+use of shared memory after another's, even within a subgroup.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from iree_spv.dtypes import Array
+from iree_spv.ir.expr import Expr
+from iree_spv.kernel import ir, lockstep
+from iree_spv.kernel.ir import Barrier, Buffer, For, If, Kernel, Let, MatrixStore, Space, Store
+from iree_spv.kernel.placement import place
+
+_NOBODY, _SEVERAL = -1, -2
+
+
+class Trap(AssertionError):
+    """A kernel broke a rule of the kernel IR: a fault of the compiler, not of its user."""
+
+
+def interpret(kernel: Kernel, arrays: Sequence[Array], *, complete: bool = True) -> list[Array]:
+    """The flat outputs, given the inputs; each in the order of their bindings.
+
+    If `complete`, an output element that is never written traps too; otherwise it is zero.
+    """
+    storage = {buffer: _Memory(buffer) for buffer in kernel.buffers}
+    inputs = [memory for buffer, memory in storage.items() if buffer.space is Space.INPUT]
+    outputs = [memory for buffer, memory in storage.items() if buffer.space is Space.OUTPUT]
+    for memory, array in zip(inputs, arrays, strict=True):
+        memory.data[: array.size] = array.ravel().view(memory.data.dtype)
+        memory.written[: array.size] = True
+    body = place(kernel).body
+    with np.errstate(all="ignore"):
+        for number, workgroup in enumerate(itertools.product(*map(range, kernel.workgroup_count))):
+            _Workgroup(kernel, storage, workgroup, number).run(body)
+    for memory in outputs if complete else ():
+        memory.check(~memory.written, np.arange(memory.buffer.size), "is never written")
+    return [memory.data for memory in outputs]
+
+
+class _Memory:
+    """A buffer, and for each element who has used it since the last barrier."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self.buffer = buffer
+        self.data = np.zeros(buffer.size, buffer.dtype.numpy)
+        self.written = np.zeros(buffer.size, np.bool_)
+        self.writer = np.full(0 if buffer.space is Space.INPUT else buffer.size, _NOBODY)
+        self.reader = self.writer.copy()
+
+    def check(self, wrong: Array, places: Array, fault: str) -> None:
+        if wrong.any():
+            raise Trap(f"{self.buffer}[{places[wrong][0]}] {fault}")
+
+    def locate(
+        self, offset: Array, pattern: Array, alignment: int, who: Array
+    ) -> tuple[Array, Array]:
+        """The elements of an access, and the invocation that touches each."""
+        self.check(offset % alignment != 0, offset, f"is misaligned for {alignment} elements")
+        places = np.add.outer(offset, pattern)
+        self.check((places < 0) | (places >= self.buffer.size), places, "is out of range")
+        return places, np.broadcast_to(who.reshape(-1, *[1] * pattern.ndim), places.shape)
+
+    def exclude(self, users: Array, places: Array, who: Array, race: str) -> None:
+        self.check(
+            (users[places] != _NOBODY) & (users[places] != who), places, f"has a race: {race}"
+        )
+
+    def read(self, places: Array, who: Array) -> Array:
+        self.check(~self.written[places], places, "is read uninitialised")
+        if self.buffer.space is not Space.INPUT:
+            self.exclude(self.writer, places, who, "read after another's write")
+            before = self.reader[places]
+            self.reader[places] = who
+            crowded = (self.reader[places] != who) | ((before != _NOBODY) & (before != who))
+            self.reader[places[crowded]] = _SEVERAL
+        return np.asarray(self.data[places])
+
+    def write(self, places: Array, who: Array, values: Array) -> None:
+        self.exclude(self.reader, places, who, "written after another's read")
+        self.exclude(self.writer, places, who, "written after another's write")
+        self.writer[places] = who
+        self.exclude(self.writer, places, who, "written by two at once")
+        self.data[places] = values
+        self.written[places] = True
+
+
+class _Workgroup:
+    def __init__(
+        self, kernel: Kernel, storage: dict[Buffer, _Memory], ids: tuple[int, ...], number: int
+    ) -> None:
+        self.kernel = kernel
+        self.memory = storage | {buffer: _Memory(buffer) for buffer in kernel.shared}
+        self.indices: dict[str, Any] = lockstep.ids(kernel, ids)
+        self.who = np.arange(kernel.workgroup_size) + number * kernel.workgroup_size
+        self.values: dict[Expr, Array] = {}
+
+    def value(self, value: Expr) -> Array:
+        if value not in self.values:
+            self.values[value] = value.array.reshape(1)
+        return self.values[value]
+
+    def each(self, value: Expr) -> Array:
+        """With a row for each invocation."""
+        array = self.value(value)
+        return np.broadcast_to(array, (len(self.who), *array.shape[1:]))
+
+    def run(self, body: Sequence[ir.Statement]) -> None:
+        for statement in body:
+            match statement:
+                case Let(value):
+                    self.values[value] = self.evaluate(value)
+                case Store():
+                    self.store(statement, slice(None))
+                case MatrixStore(buffer, offset, value, stride):
+                    places, who = self.matrix(buffer, offset, value.shape, stride, False)
+                    self.memory[buffer].write(places, who, self.each(value))
+                case Barrier():
+                    for buffer in self.kernel.shared:
+                        self.memory[buffer].reader[:] = self.memory[buffer].writer[:] = _NOBODY
+                case If():
+                    self.branch(statement)
+                case For():
+                    self.loop(statement)
+
+    def branch(self, choice: If) -> None:
+        holds = self.each(choice.condition)
+        if holds.all() or not holds.any():
+            return self.run(choice.then if holds[0] else choice.otherwise)
+        for statement in choice.then + choice.otherwise:
+            if choice.otherwise or not isinstance(statement, Store):
+                raise Trap("the invocations of a workgroup take different arms of an If")
+            self.store(statement, holds)
+
+    def loop(self, loop: For) -> None:
+        starts = np.unique(loop.start.evaluate(self.indices))
+        if len(starts) > 1:
+            raise Trap(f"the invocations of a workgroup start loop {loop.counter} differently")
+        self.values |= {each.variable: self.value(each.initial) for each in loop.carried}
+        for counter in range(starts[0], loop.counter.extent, loop.step):
+            self.indices[loop.counter.name] = counter
+            self.run(loop.body)
+            self.values |= {each.variable: self.value(each.update) for each in loop.carried}
+
+    def evaluate(self, value: Expr) -> Array:
+        if value.op == "load":
+            buffer = value.attr[0]
+            return self.memory[buffer].read(
+                *self.elements(buffer, value.args[0], value, slice(None))
+            )
+        if value.op == "matrix_load":
+            buffer, _, stride, column_major = value.attr
+            access = self.matrix(buffer, value.args[0], value.shape, stride, column_major)
+            return self.memory[buffer].read(*access)
+        return lockstep.compute(value, [self.value(each) for each in value.args], self.indices)
+
+    def store(self, store: Store, active: Array | slice) -> None:
+        places, who = self.elements(store.buffer, store.offset, store.value, active)
+        self.memory[store.buffer].write(places, who, self.each(store.value)[active])
+
+    def elements(
+        self, buffer: Buffer, offset: Expr, value: Expr, active: Array | slice
+    ) -> tuple[Array, Array]:
+        pattern = np.arange(value.shape[0]) if value.shape else np.array(0)
+        offsets = self.each(offset)[active]
+        return self.memory[buffer].locate(offsets, pattern, pattern.size, self.who[active])
+
+    def matrix(
+        self, buffer: Buffer, offset: Expr, shape: tuple[int, ...], stride: int, column_major: bool
+    ) -> tuple[Array, Array]:
+        """A subgroup acts as one, and as none of its lanes: any of them may do the work."""
+        offsets, lane = self.each(offset), self.indices[ir.LANE_ID]
+        memory, leader = self.memory[buffer], self.indices[ir.INVOCATION_ID] - lane
+        memory.check(offsets != offsets[leader], offsets, "is not the offset of the whole subgroup")
+        alignment = min(16 // buffer.dtype.itemsize, shape[0] if column_major else shape[1])
+        if stride % alignment:
+            raise Trap(f"the matrix stride {stride} in {buffer} is misaligned for {alignment}")
+        rows, columns = np.indices(shape[:2])
+        pattern = rows + columns * stride if column_major else rows * stride + columns
+        return memory.locate(offsets, pattern, alignment, _SEVERAL - 1 - leader)
