@@ -245,7 +245,7 @@ def softmax(input: Operand, dim: int) -> Symbol:
 
 
 def log_softmax(input: Operand, dim: int) -> Symbol:
-    return Symbol(algebra.softmax(as_values(input)[0], [_integer("dim", dim)], logarithm=True))
+    return Symbol(algebra.log_softmax(as_values(input)[0], [_integer("dim", dim)]))
 
 
 def relu(input: Operand) -> Symbol:

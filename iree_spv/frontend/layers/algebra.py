@@ -106,13 +106,19 @@ def position_of_extreme(x: Value, axis: int, op: str, last: bool = False) -> Val
     return reduce(apply(candidate, x, reduce(x, [axis], op)), [axis], "max" if last else "min")
 
 
-def softmax(x: Value, axes: Sequence[int], logarithm: bool = False) -> Value:
+def softmax(x: Value, axes: Sequence[int]) -> Value:
+    powers = apply(lambda a, top: (a - top).call("exp"), widened(x), reduce(x, axes, "max"))
+    return apply(Scalar.__truediv__, powers, reduce(powers, axes, "add"), dtype=x.dtype)
+
+
+def log_softmax(x: Value, axes: Sequence[int]) -> Value:
     shifted = apply(Scalar.__sub__, widened(x), reduce(x, axes, "max"))
-    powers = apply(lambda element: element.call("exp"), shifted)
-    total = reduce(powers, axes, "add")
-    if logarithm:
-        return apply(lambda a, b: a - b.call("log"), shifted, total, dtype=x.dtype)
-    return apply(Scalar.__truediv__, powers, total, dtype=x.dtype)
+    # The maxima, each worth 1, are summed apart: beside them the small terms would round away.
+    maxima = apply(lambda a: a.like(1).where(a.compare("eq", 0), 0), shifted)
+    others = apply(lambda a: a.call("exp").where(a.compare("ne", 0), 0), shifted)
+    sums = reduce(maxima, axes, "add"), reduce(others, axes, "add")
+    logarithm = apply(lambda ones, rest: (ones - 1 + rest).call("log1p"), *sums)
+    return apply(Scalar.__sub__, shifted, logarithm, dtype=x.dtype)
 
 
 def standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:

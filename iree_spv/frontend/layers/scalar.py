@@ -59,8 +59,8 @@ class Scalar:
     def like(self, other: Operand) -> Scalar:
         """`other`, which must have this type or be a Python number."""
         if not isinstance(other, Scalar):
-            if not self.dtype.is_float and other % 1:
-                raise InputError(f"the number {other} does not fit {self._type}; use a float type")
+            if not self._holds(other):
+                raise InputError(f"the number {other} does not fit the type {self._type}")
             return Scalar(expr.const(other, self.dtype), self.unsigned)
         if other._type != self._type:
             raise InputError(f"operands must have one type, not {self._type} and {other._type}")
@@ -129,6 +129,14 @@ class Scalar:
 
     def __gt__(self, other: Operand) -> Scalar:
         return self.compare("gt", other)
+
+    def __invert__(self) -> Scalar:
+        return self.call("xori", Scalar(expr.const(-1, self.dtype), self.unsigned))
+
+    def _holds(self, number: float) -> bool:
+        low = 0 if self._has_no_sign else -(1 << self.dtype.bits - 1)
+        is_in_range = low <= number < low + (1 << self.dtype.bits)
+        return self.dtype.is_float or (is_in_range and number % 1 == 0)
 
     @property
     def _has_no_sign(self) -> bool:

@@ -37,6 +37,10 @@ class Window:
         require(count > 0, f"a window that spans {self.span} does not fit an extent of {padded}")
         return count
 
+    def reach(self, extent: int, ceil_mode: bool = False) -> int:
+        """How far beyond the end of the axis its last place reaches."""
+        return (self.count(extent, ceil_mode) - 1) * self.stride + self.span - self.low - extent
+
     def padded_by(self, total: int, more_after: bool = True) -> Window:
         """The window with this much padding, shared between the two ends."""
         low = total // 2 if more_after else total - total // 2
@@ -68,10 +72,8 @@ def cover(
 ) -> tuple[Value, list[int]]:
     """`x` padded with `outside` as far as the windows reach, and how many places they take."""
     check_image(x, len(windows))
-    counts, high = [], []
-    for window, extent in zip(windows, x.shape[2:], strict=True):
-        counts.append(window.count(extent, ceil_mode))
-        reach = (counts[-1] - 1) * window.stride + window.span
-        high.append(max(window.high, reach - window.low - extent))
+    pairs = list(zip(windows, x.shape[2:], strict=True))
+    counts = [window.count(extent, ceil_mode) for window, extent in pairs]
+    high = [max(window.high, window.reach(extent, ceil_mode)) for window, extent in pairs]
     low = [window.low for window in windows]
     return movement.pad(x, [0, 0, *low], [0, 0, *high], outside), counts

@@ -74,12 +74,12 @@ def label(proto: onnx.NodeProto) -> str:
     return protos.text(proto.name or next(filter(None, proto.output), proto.op_type))
 
 
-def find_schema(proto: onnx.NodeProto, opset: int) -> OpSchema | str:
+def find_schema(proto: onnx.NodeProto, opset: int, supported: Collection[str]) -> OpSchema | str:
     """The schema of a supported op, else the name under which to refuse it."""
     op, domain = protos.text(proto.op_type), protos.text(proto.domain)
     if domain not in ("", "ai.onnx"):
         return f"{domain}.{op}"
-    if op not in CONVERTERS:
+    if op not in supported:
         return op
     if onnx.defs.has(op, opset):
         schema = onnx.defs.get_schema(op, opset)

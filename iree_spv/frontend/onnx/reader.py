@@ -18,7 +18,8 @@ from iree_spv import reference
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError, SourceError
 from iree_spv.frontend.layers.value import Value, constant
-from iree_spv.frontend.onnx import converters, protos  # noqa: F401 (fills the table of ops)
+from iree_spv.frontend.onnx import protos
+from iree_spv.frontend.onnx.converters import CONVERTERS
 from iree_spv.frontend.onnx.node import Call, Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import text
 from iree_spv.ir.graph import Constant, Graph, Input, Port, Result, Tensor
@@ -43,6 +44,10 @@ def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[st
         arguments = {text(x.name): x for x in graph.input if text(x.name) not in stored}
         chosen, used = _select(graph, {*stored, *arguments}, first, results)
         nodes = _read_nodes(chosen, _opset(model), folder)
+        # A node may be needed for one output while another is given from outside.
+        nodes = [
+            replace(n, outputs=tuple("" if x in first else x for x in n.outputs)) for n in nodes
+        ]
         if first or last:
             arguments = _describe(model, first) | {n: x for n, x in arguments.items() if n in used}
         static = _static_tensors(nodes)
@@ -155,7 +160,7 @@ def _select(
 
 
 def _read_nodes(chosen: Sequence[onnx.NodeProto], opset: int, folder: Path | None) -> list[Node]:
-    schemas = [find_schema(proto, opset) for proto in chosen]
+    schemas = [find_schema(proto, opset, CONVERTERS) for proto in chosen]
     unsupported: dict[str, list[str]] = {}
     for proto, schema in zip(chosen, schemas, strict=True):
         if isinstance(schema, str):

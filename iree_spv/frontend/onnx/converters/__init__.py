@@ -8,5 +8,6 @@ from iree_spv.frontend.onnx.converters import (
     resize,
     shapes,
 )
+from iree_spv.frontend.onnx.node import CONVERTERS
 
-__all__ = ["elementwise", "network", "quantized", "reductions", "resize", "shapes"]
+__all__ = ["CONVERTERS", "elementwise", "network", "quantized", "reductions", "resize", "shapes"]

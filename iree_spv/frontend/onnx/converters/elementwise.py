@@ -37,7 +37,7 @@ def _is_infinite(x: Scalar, negative: int, positive: int) -> Scalar:
 
 
 def _sign(x: Scalar) -> Scalar:
-    return x.like(1).where(x > 0, x.like(-1).where(x < 0, x))
+    return x.like(1).where(x > 0, (-x.like(1)).where(x < 0, x))
 
 
 def _shrink(x: Scalar, bias: float, limit: float) -> Scalar:
@@ -71,8 +71,8 @@ _FORMULAS: dict[str, tuple[Callable[..., Scalar], *tuple[str, ...]]] = {
     "Pow": (_power,),
     "Mod": (_modulo, "fmod"),
     "Mean": (lambda *xs: reduce(operator.add, xs) / len(xs),),
-    "Not": (lambda x: x.call("xori", -1),),
-    "BitwiseNot": (lambda x: x.call("xori", -1),),
+    "Not": (operator.invert,),
+    "BitwiseNot": (operator.invert,),
     "IsNaN": (lambda x: x.compare("ne", x),),
     "IsInf": (_is_infinite, "detect_negative", "detect_positive"),
     "Where": (lambda condition, a, b: a.where(condition, b),),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from iree_spv.dtypes import DType
+from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import algebra, convolution, movement, pooling
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
@@ -72,7 +73,15 @@ def max_pool(call: Call, x: Value) -> list[Value]:
 @converts("AveragePool")
 def average_pool(call: Call, x: Value) -> Value:
     ceil_mode, counts_padding = bool(call.get("ceil_mode")), bool(call.get("count_include_pad"))
-    return pooling.average_pool(x, _windows(call, x), ceil_mode, counts_padding)
+    windows = _windows(call, x)
+    overhangs = (w.reach(n, ceil_mode) > w.high for w, n in zip(windows, x.shape[2:], strict=True))
+    if counts_padding and any(w.dilation > 1 for w in windows) and any(overhangs):
+        # Without dilations, models come from frameworks that leave the overhang out. So do we.
+        raise SourceError(
+            "dilations with ceil_mode and count_include_pad are not supported: ONNX's tests count "
+            "the taps beyond the padding and onnxruntime does not; state that padding in pads"
+        )
+    return pooling.average_pool(x, windows, ceil_mode, counts_padding)
 
 
 @converts("GlobalAveragePool")
@@ -101,8 +110,10 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
 
 @converts("Gemm")
 def gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
-    require(a.rank == b.rank == 2, f"{a} and {b} must be matrices")
-    a = movement.transpose(a, (1, 0)) if call.get("transA") else a
+    require(b.rank == 2, f"{b} must be a matrix")
+    require(a.rank == 2 or call.version >= 29, f"before opset 29, {a} must be a matrix")
+    if call.get("transA") and a.rank > 1:
+        a = movement.transpose(a, [*range(a.rank - 2), -1, -2])
     b = movement.transpose(b, (1, 0)) if call.get("transB") else b
     alpha, beta = call.get("alpha"), call.get("beta")
     c = c if beta else None

@@ -43,7 +43,7 @@ def quantize_by_range(call: Call, x: Value) -> list[Value]:
     )
     low = apply(lambda element: element.call("min", 0), low)
     width = apply(lambda a, b: b.call("max", 0) - a, low, high)
-    scale = apply(lambda element: element.where(element > 0, 1) / 255, width)
+    scale = apply(lambda element: (element / 255).where(element > 0, 1), width)
     zero = _rounded(apply(lambda a, b: -a / b, low, scale), constant(np.zeros((), np.uint8)))
     return [_rounded(apply(Scalar.__truediv__, x, scale), zero), scale, zero]
 

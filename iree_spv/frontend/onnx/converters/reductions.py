@@ -69,4 +69,4 @@ def position_of_extreme(call: Call, x: Value) -> Value:
 def softmax(call: Call, x: Value) -> Value:
     axis = x.axis(call.get("axis"))
     axes = [axis] if call.version >= 13 else range(axis, x.rank)
-    return algebra.softmax(x, axes, logarithm=call.op == "LogSoftmax")
+    return algebra.softmax(x, axes) if call.op == "Softmax" else algebra.log_softmax(x, axes)

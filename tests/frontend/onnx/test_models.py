@@ -1,0 +1,78 @@
+"""Whole networks: the onnx package's light models, and ResNet-18."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import iree_spv
+from iree_spv import reference
+from tests.support import needs
+from tests.support.onnx_models import onnx, run_onnxruntime, specialize
+
+LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+NAMES = ["bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet"]
+NAMES += ["squeezenet", "vgg19", "zfnet512"]
+IMAGE = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
+
+
+def mostly_slow(names):
+    slow = pytest.mark.exhaustive
+    return [name if name == "squeezenet" else pytest.param(name, marks=slow) for name in names]
+
+
+def with_random_weights(name):
+    """The model with its constant weights replaced, and with its logits as a further output."""
+    proto, rng = onnx.load(LIGHT / f"light_{name}.onnx"), np.random.default_rng(0)
+    graph = proto.graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    shapes = {n.output[0]: stored[n.input[0]] for n in graph.node if n.op_type == "ConstantOfShape"}
+    for weight, shape in shapes.items():
+        if len(shape) > 1:
+            fan_in = math.prod(shape[1:] if shape[0] > 1 else shape[-1:])
+            data = rng.normal(size=shape) * math.sqrt(2 / fan_in)
+        else:
+            data = rng.uniform(0.25, 1, shape)  # Some of these are variances.
+        graph.initializer.append(onnx.numpy_helper.from_array(data.astype(np.float32), weight))
+    others = [n for n in graph.node if n.op_type != "ConstantOfShape"]
+    del graph.node[:]
+    graph.node.extend(others)
+    graph.output.add(name=others[-1].input[0])
+    proto.ir_version = 7  # Before 4, each initializer had to be an input too.
+    return proto
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_light_models_are_read(name):
+    (result,) = specialize(LIGHT / f"light_{name}.onnx", [IMAGE]).results
+    assert result.tensor.shape == tuple(onnx.load_tensor(LIGHT / f"light_{name}_output_0.pb").dims)
+
+
+@pytest.mark.parametrize("name", mostly_slow(NAMES))
+def test_light_models_compile(name):
+    dispatches = iree_spv.compile(LIGHT / f"light_{name}.onnx", target="swiftshader").dispatches
+    # The compiler has had each module validated.
+    assert {dispatch.spirv[:4] for dispatch in dispatches} == {b"\x03\x02\x23\x07"}
+
+
+@pytest.mark.parametrize("name", mostly_slow(["squeezenet", "shufflenet", "inception_v1"]))
+def test_random_weights_match_onnxruntime(name, swiftshader):
+    proto = with_random_weights(name)
+    probabilities, logits = run_onnxruntime(proto, [IMAGE])
+    assert logits.std() > 0.01 * np.abs(logits).max()
+    with iree_spv.compile(proto, device=swiftshader) as program:
+        actual = program(IMAGE)
+    assert reference.relative_error(actual[1], logits) < 1e-4
+    assert reference.compare(actual[0], probabilities) is None
+
+
+@pytest.mark.exhaustive
+def test_trained_resnet18_matches_onnxruntime(device):
+    needs.module("huggingface_hub")
+    from tools import resnet18
+
+    proto = resnet18.build(needs.module("safetensors.numpy").load_file(resnet18.download_weights()))
+    with iree_spv.compile(proto, device=device) as program:
+        assert reference.relative_error(program(IMAGE), *run_onnxruntime(proto, [IMAGE])) < 1e-4
+        assert len(program.dispatches) <= 25

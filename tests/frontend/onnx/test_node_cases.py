@@ -1,0 +1,113 @@
+"""The onnx package's own node tests, for every op that has a converter.
+
+A case passes, or is refused for a reason listed here. It never gives a wrong value or crashes.
+"""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+
+from tests.support import needs
+
+onnx = needs.module("onnx")
+
+from iree_spv import onnx_backend, reference  # noqa: E402
+from iree_spv.errors import Error  # noqa: E402
+from iree_spv.frontend.onnx.converters import CONVERTERS  # noqa: E402
+from tests.support.onnx_models import run_reference  # noqa: E402
+
+FINE = ("passed", "type", "setting")
+UNSUPPORTED_TYPE = re.compile(r"the type \w+ is not supported|only tensors are supported|f64")
+UNSUPPORTED_SETTING = re.compile("training_mode|dilations with ceil_mode and count_include_pad")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        every = collect_testcases(None)
+    return [c for c in every if all(node.op_type in CONVERTERS for node in c.model.graph.node)]
+
+
+def single_nodes(cases):
+    return [case for case in cases if "expanded" not in case.name]
+
+
+def as_array(value):
+    is_proto = isinstance(value, onnx.TensorProto)
+    return onnx.numpy_helper.to_array(value) if is_proto else value
+
+
+def assert_within_case_tolerance(case, got, wanted):
+    if got.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, wanted)
+    else:
+        # Some cases ask for less than one step of bf16.
+        rtol = max(case.rtol, 2**-7 * (got.dtype.name == "bfloat16"))
+        np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+
+
+def assert_within_type_tolerance(case, got, wanted):
+    """For expansions, whose results were worked out without the roundings between their nodes."""
+    assert reference.compare(got, wanted) is None
+
+
+def outcome(case, run, assert_close):
+    """One of `FINE`, or what went wrong."""
+    ((inputs, expected),) = case.data_sets
+    try:
+        actual = run(case.model, [as_array(value) for value in inputs])
+    except Error as error:
+        if UNSUPPORTED_TYPE.search(str(error)):
+            return "type"
+        is_listed = UNSUPPORTED_SETTING.search(str(error))
+        return "setting" if is_listed else f"{case.name} is refused: {error}"
+    except Exception as error:
+        return f"{case.name} crashes: {error!r}"
+    try:
+        for got, wanted in zip(actual, map(np.asarray, map(as_array, expected)), strict=True):
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+            assert_close(case, got, wanted)
+    except AssertionError as error:
+        return f"{case.name} is wrong: {' '.join(str(error).split())[:400]}"
+    return "passed"
+
+
+def check(cases, run, assert_close=assert_within_case_tolerance):
+    outcomes = [outcome(case, run, assert_close) for case in cases]
+    passed, types, settings = map(outcomes.count, FINE)
+    print(f"{passed} passed; refused: {types} for their types, {settings} for their settings")
+    faults = [text for text in outcomes if text not in FINE]
+    assert not faults, "\n".join(faults)
+    assert passed >= 0.95 * (passed + settings) > 0
+
+
+def on(device):
+    return lambda model, inputs: onnx_backend.run_model(model, inputs, vulkan_device=device)
+
+
+def test_every_op_has_a_case(cases):
+    assert {node.op_type for case in cases for node in case.model.graph.node} == set(CONVERTERS)
+
+
+def test_through_the_reference(cases):
+    check(single_nodes(cases), run_reference)
+
+
+def test_functions_expanded_into_many_nodes_through_the_reference(cases):
+    expanded = [case for case in cases if "expanded" in case.name]
+    check(expanded, run_reference, assert_within_type_tolerance)
+
+
+def test_on_swiftshader(cases, swiftshader):
+    check(single_nodes(cases), on(swiftshader))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["lavapipe-system", "lavapipe"])
+def test_on_lavapipe(cases, open_driver, name):
+    check(single_nodes(cases), on(open_driver(name)))

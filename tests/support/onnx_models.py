@@ -1,0 +1,54 @@
+"""Small ONNX models for tests, and two ways to run one without a device."""
+
+import numpy as np
+
+from iree_spv import reference
+from iree_spv.frontend.onnx import read_onnx
+from tests.support import needs
+
+onnx = needs.module("onnx")
+
+
+def node(op, inputs, outputs="y", **attributes):
+    """Names are separated by commas; an empty one is an input left out."""
+    return onnx.helper.make_node(
+        op, inputs.split(",") if inputs else [], outputs.split(","), **attributes
+    )
+
+
+def model(nodes, inputs, constants=None, outputs="y", opset=21):
+    """`inputs` maps each name to an example array, or to the shape of an f32 tensor."""
+    infos = []
+    for name, given in inputs.items():
+        is_shape = isinstance(given, tuple)
+        code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype("f4") if is_shape else given.dtype)
+        infos.append(
+            onnx.helper.make_tensor_value_info(name, code, given if is_shape else given.shape)
+        )
+    stored = [onnx.numpy_helper.from_array(np.asarray(a), n) for n, a in (constants or {}).items()]
+    results = [onnx.ValueInfoProto(name=name) for name in outputs.split(",")]
+    graph = onnx.helper.make_graph(nodes, "test", infos, results, stored)
+    opsets = [onnx.helper.make_opsetid("", opset)]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10)
+
+
+def specialize(source, arrays, **cut):
+    read = read_onnx(source, **cut)
+    arrays = [np.asarray(array) for array in arrays]
+    contents = {k: arrays[k] for k, given in enumerate(read.parameters) if given.decides_shapes}
+    return read.specialize([array.shape for array in arrays], contents)
+
+
+def run_reference(source, arrays, **cut):
+    return reference.evaluate(specialize(source, arrays, **cut), arrays)
+
+
+def run_onnxruntime(proto, arrays):
+    runtime = needs.module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = runtime.InferenceSession(proto.SerializeToString(), options)
+    names = [given.name for given in session.get_inputs()]
+    return session.run(None, dict(zip(names, arrays, strict=True)))
