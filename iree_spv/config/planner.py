@@ -99,7 +99,7 @@ class Planner:
         return fold(distribute(dispatch, schedule, self.target))
 
     def _lower(self, dispatch: Dispatch, schedule: Schedule) -> Lowered:
-        key = (dispatch.signature, dispatch.loops, schedule)
+        key = (dispatch.code, schedule)
         if key not in self._lowered:
             self._lowered[key] = lower(dispatch, schedule, self.target)
         return self._lowered[key]

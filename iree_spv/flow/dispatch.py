@@ -7,6 +7,7 @@ reduction with `accumulator`. A read out of range gives an arbitrary value that 
 from __future__ import annotations
 
 import hashlib
+import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import Loop, StructuredOp
 from iree_spv.ir.reduction import Reduction, match_reduction
+from iree_spv.ir.semantics import ARITHMETIC
 
 PART = "reduction.part"  # In a partial reduction's writes: which share this workgroup summed.
 
@@ -187,19 +189,44 @@ class Dispatch:
 
     @cached_property
     def signature(self) -> str:
-        """Equal for dispatches that differ only in names and in the data that they bind."""
-        loops = [replace(loop, name=f"d{k:02}") for k, loop in enumerate(self.loops)]
-        names = {old.name: new.index for old, new in zip(self.loops, loops, strict=True)}
-        text = "\n".join(self.with_loops(loops, names)._body_lines())
+        """The key of configuration files: equal for dispatches that one schedule suits.
+
+        Files outlive releases, so this takes only facts of the computation (extents, types,
+        strides, kinds of arithmetic), and nothing of how they are named, printed or simplified.
+        """
+
+        def access(slot: int, offset: Index | None) -> list[object]:
+            storage = self.slots[slot].storage
+            steps = [offset.stride(x.name) if offset and x.extent > 1 else 0 for x in self.loops]
+            return [storage.dtype.value, storage.kind == "constant", steps]
+
+        def accesses(roots: Sequence[Expr]) -> list[str]:
+            return sorted(
+                json.dumps(access(e.attr, expr.index_of(e.args[0]))) for e in reads(roots)
+            )
+
+        body = [e for a in self.accumulators for e in (a.initial, a.update)]
+        body += [write.value for write in self.writes]
+        facts = [
+            [[loop.extent, loop.is_reduction] for loop in self.loops],
+            [accesses([operand.element]) for operand in self.operands],
+            accesses(body),
+            [access(write.slot, write.offset) for write in self.writes],
+            [e.dtype.value for e in self.running],
+            sorted({e.op for e in expr.walk(body) if e.op in ARITHMETIC and e.dtype.bits > 1}),
+        ]
         shape = "x".join(str(loop.extent) for loop in self.loops) or "scalar"
-        return f"{shape}-{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        return f"{shape}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
+
+    @cached_property
+    def code(self) -> tuple[object, ...]:
+        """Equal for dispatches that one kernel computes, on different buffers."""
+        slots = [(s.size, s.storage.dtype, s.storage.kind == "constant") for s in self.slots]
+        return (self.loops, tuple(slots), self.operands, self.accumulators, self.writes)
 
     def __str__(self) -> str:
-        return "\n  ".join([f"dispatch {self.name}: {self.title}", *self._body_lines()])
-
-    def _body_lines(self) -> list[str]:
         loops = [f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in self.loops]
-        lines = [f"loops ({', '.join(loops)})"]
+        lines = [f"dispatch {self.name}: {self.title}", f"loops ({', '.join(loops)})"]
         for k, slot in enumerate(self.slots):
             kind = "constant " * (slot.storage.kind == "constant")
             lines.append(f"slot {k}: {kind}{slot.size}x{slot.storage.dtype}")
@@ -210,7 +237,7 @@ class Dispatch:
             parts.append((f"write {w.slot}[{w.offset}] (value, guard)", [w.value, w.guard]))
         for heading, roots in parts:
             lines += [heading + ":", *(f"  {line}" for line in expr.describe(roots))]
-        return lines
+        return "\n  ".join(lines)
 
 
 def coordinate(axis: int, extent: int) -> Index:
