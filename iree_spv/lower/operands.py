@@ -56,11 +56,13 @@ def supply(scope: Scope, number: int) -> Supply:
         value = _pack(scope, value, _order_of_use(axes), overhanging, True)
     zeroed = zeroed if is_zero else frozenset()
     indices = [scope.place(index.substitute(scope.nest.point)) for index in operand.indices]
-    template = scope.template(value)
+    is_shared = number in schedule.broadcast
+    # Lanes that share an operand stand at different outputs, so only the reduction gives vectors.
+    vectors = [digit for axis in scope.nest.reduction for digit in axis.with_role(Role.VECTOR)]
+    template = scope.template(value, vectors=vectors if is_shared else None)
     key = _element_key(indices, template.digits, is_packed)
-    if number in schedule.broadcast:
-        return Supply(_share_among_lanes(scope, template, key), zeroed)
-    return Supply(_once(template, key), zeroed)
+    element = _share_among_lanes(scope, template, key) if is_shared else _once(template, key)
+    return Supply(element, zeroed)
 
 
 Key = Callable[[Point], tuple[int | Index, ...]]
