@@ -24,6 +24,7 @@ def pytest_configure(config):
     # conda-forge's spirv-tools come first: Debian's do not know cooperative matrices.
     folders = [Path(sys.executable).parent, drivers.MESA / "bin", os.environ["PATH"]]
     os.environ["PATH"] = os.pathsep.join(map(str, folders))
+    drivers.preload()
 
 
 def pytest_collection_modifyitems(config, items):

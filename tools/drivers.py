@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,3 +23,9 @@ def find(name: str) -> Path | None:
     """The ICD file of a driver in `NAMES`, if it is installed."""
     prefixes, pattern = _PLACES[name]
     return next((path for prefix in prefixes for path in sorted(prefix.glob(pattern))), None)
+
+
+def preload() -> None:
+    """Let all drivers share a process: conda-forge's fails once Debian's older libxcb is loaded."""
+    for library in MESA.glob("lib/libvulkan_lvp.so"):
+        ctypes.CDLL(str(library))
