@@ -49,6 +49,7 @@ _FEATURE_STRUCTS = {
     "VulkanMemoryModelFeatures": "VK_KHR_vulkan_memory_model",
     "SubgroupSizeControlFeatures": "VK_EXT_subgroup_size_control",
     "ShaderIntegerDotProductFeatures": "VK_KHR_shader_integer_dot_product",
+    "Maintenance4Features": "VK_KHR_maintenance4",
     "CooperativeMatrixFeaturesKHR": "VK_KHR_cooperative_matrix",
 }
 _PROPERTY_STRUCTS = {
@@ -74,6 +75,7 @@ _FEATURE_FIELDS = {
     "float64": ("shaderFloat64",),
     "float_controls": ("shaderSignedZeroInfNanPreserveFloat32",),
     "integer_dot_product": ("shaderIntegerDotProduct",),
+    "memory_model": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     "cooperative_matrix": (
         "cooperativeMatrix",
         "vulkanMemoryModel",
@@ -82,9 +84,12 @@ _FEATURE_FIELDS = {
 }
 _SUBGROUP_BITS = {
     "subgroup_basic": 0x1,
+    "subgroup_vote": 0x2,
     "subgroup_arithmetic": 0x4,
     "subgroup_ballot": 0x8,
     "subgroup_shuffle": 0x10,
+    "subgroup_shuffle_relative": 0x20,
+    "subgroup_clustered": 0x40,
 }
 
 

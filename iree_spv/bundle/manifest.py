@@ -1,0 +1,243 @@
+"""Converts between a Bundle and its files: manifest.json, the shaders and the weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, Dispatch, Shader
+from iree_spv.bundle.requirements import requirements_of
+from iree_spv.bundle.verify import verify
+from iree_spv.dtypes import DType
+from iree_spv.errors import BundleError
+from iree_spv.target import MatrixShape
+
+FORMAT = "iree_spv bundle"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.bin"
+SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
+
+_MOST_SHADER_BYTES = 2**26
+_LINE = 100
+
+Json = dict[str, Any]
+Chunks = Iterable[bytes | memoryview]
+
+
+def weight_offsets(bundle: Bundle) -> dict[int, int]:
+    """Where each constant, by its buffer's index, starts in the weights file."""
+    offsets, position = {}, 0
+    for index, buffer in enumerate(bundle.buffers):
+        if buffer.kind == "constant":
+            offsets[index] = position
+            position += _slot_bytes(buffer)
+    return offsets
+
+
+def _slot_bytes(buffer: Buffer) -> int:
+    return -(-buffer.size_bytes // OFFSET_ALIGNMENT) * OFFSET_ALIGNMENT
+
+
+def file_contents(bundle: Bundle) -> dict[str, Chunks]:
+    """Every file but the manifest. The weights come a constant at a time."""
+
+    def weights() -> Iterator[bytes | memoryview]:
+        for buffer in bundle.buffers:
+            if (data := buffer.data) is not None:
+                dense = np.ascontiguousarray(data, data.dtype.newbyteorder("="))
+                yield dense.reshape(-1).view(np.uint8).data
+                yield bytes(_slot_bytes(buffer) - data.nbytes)
+
+    files: dict[str, Chunks] = {WEIGHTS: weights()} if weight_offsets(bundle) else {}
+    for shader in bundle.shaders:
+        files[f"{shader.name}.spv"] = [shader.spirv]
+        files[f"{shader.name}.spvasm"] = [shader.assembly.encode(errors="backslashreplace")]
+    return files
+
+
+def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
+    """The manifest, given the size and the checksum of each file."""
+    offsets = weight_offsets(bundle)
+    shaders = {shader: index for index, shader in enumerate(bundle.shaders)}
+    manifest = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "function": bundle.function,
+        "target": bundle.target,
+        "requirements": requirements_of(bundle),
+        "buffers": [
+            _fields(buffer, "data")
+            | {"size_bytes": buffer.size_bytes, "weights_offset": offsets.get(index)}
+            for index, buffer in enumerate(bundle.buffers)
+        ],
+        "shaders": [
+            _fields(shader, "spirv", "assembly")
+            | {"spirv": f"{shader.name}.spv", "assembly": f"{shader.name}.spvasm"}
+            for shader in shaders
+        ],
+        "dispatches": [_fields(it) | {"shader": shaders[it.shader]} for it in bundle.dispatches],
+        "files": files,
+    }
+    return seal(_plain(manifest))
+
+
+def seal(manifest: Json) -> bytes:
+    """The manifest's text, with the checksum of its own contents."""
+    return (_format(manifest | {"checksum": _checksum(manifest)}, "") + "\n").encode()
+
+
+def _checksum(manifest: Json) -> str:
+    rest = {key: value for key, value in manifest.items() if key != "checksum"}
+    text = json.dumps(rest, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _fields(record: Any, *left_out: str) -> Json:
+    names = (field.name for field in dataclasses.fields(record))
+    return {name: getattr(record, name) for name in names if name not in left_out}
+
+
+def _plain(value: Any) -> Any:
+    """`value` as JSON would give it back."""
+    match value:
+        case DType():
+            return value.value
+        case np.generic():
+            return value.item()
+        case frozenset():
+            return sorted(value)
+        case list() | tuple():
+            return [_plain(item) for item in value]
+        case Mapping():
+            return {str(key): _plain(item) for key, item in value.items()}
+    return _plain(_fields(value)) if dataclasses.is_dataclass(value) else value
+
+
+def _format(value: Any, indent: str) -> str:
+    """JSON with whatever is short on one line."""
+    flat, inner = json.dumps(value), indent + "  "
+    if len(inner) + len(flat) <= _LINE or not isinstance(value, dict | list):
+        return flat
+    if isinstance(value, dict):
+        items = [f"{json.dumps(key)}: {_format(item, inner)}" for key, item in value.items()]
+    else:
+        items = [_format(item, inner) for item in value]
+    return f"{flat[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{flat[-1]}"
+
+
+def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
+    """The checked bundle. `read(name, most)` gives a file unless it has over `most` bytes."""
+    manifest = _parse(text)
+
+    def file(name: str, most: int) -> bytes:
+        if name not in manifest["files"]:
+            raise BundleError(f"{MANIFEST} has no checksum for {name!r}")
+        entry = manifest["files"][name]
+        data = read(name, min(entry["size"], most))
+        if len(data) != entry["size"] or hashlib.sha256(data).hexdigest() != entry["sha256"]:
+            raise BundleError(f"{name!r} is cut off or altered")
+        return data
+
+    names = [entry["name"] for entry in manifest["shaders"]]
+    used = dict.fromkeys(entry["shader"] for entry in manifest["dispatches"])
+    if list(used) != list(range(len(set(names)))) or len(used) != len(names):
+        raise BundleError(
+            "the shaders are not those that the dispatches use, in order of first use"
+        )
+    shaders = [_shader(entry, file) for entry in manifest["shaders"]]
+    dispatches = tuple(_dispatch(entry, shaders) for entry in manifest["dispatches"])
+    buffers = [_buffer(entry) for entry in manifest["buffers"]]
+    bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches)
+    if offsets := weight_offsets(bundle):
+        size = sum(_slot_bytes(buffers[index]) for index in offsets)
+        weights = file(WEIGHTS, size)
+        for index, offset in offsets.items():
+            buffer = buffers[index]
+            if len(weights) != size or math.prod(filter(None, buffer.shape)) > 2**48:
+                raise BundleError(f"{WEIGHTS} does not fit the constants")
+            data = np.ndarray(buffer.shape, buffer.dtype.numpy, weights, offset)
+            buffers[index] = dataclasses.replace(buffer, data=data)
+        bundle = dataclasses.replace(bundle, buffers=tuple(buffers))
+    verify(bundle)
+    # Other programs trust what the manifest derives: sizes, offsets, file names, requirements.
+    derived = json.loads(encode(bundle, manifest["files"]))
+    for section in ("requirements", "buffers", "shaders"):
+        if derived[section] != manifest[section]:
+            raise BundleError(f"the {section} in {MANIFEST} contradict the rest of it")
+    return bundle
+
+
+def _parse(text: bytes) -> Json:
+    try:
+        manifest = json.loads(text)
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise BundleError(f"{MANIFEST} is not the manifest of a bundle")
+        version = manifest.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise BundleError(
+                f"it has format version {version}, and this release reads up to {FORMAT_VERSION} "
+                "(a newer iree_spv would read it)"
+            )
+        if manifest.get("checksum") != _checksum(manifest):
+            raise BundleError(f"{MANIFEST} was altered: its checksum is wrong")
+        if _depth(manifest) > 32:
+            raise BundleError(f"{MANIFEST} is nested too deeply")
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{MANIFEST} is cut off or is not JSON ({error})") from None
+    if fault := next(_validator().iter_errors(manifest), None):
+        raise BundleError(f"{MANIFEST} at {fault.json_path[:200]!r}: {fault.message[-200:]}")
+    return manifest
+
+
+def _depth(value: Any) -> int:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(_depth, items), default=0)
+
+
+@functools.cache
+def _validator() -> Any:
+    import jsonschema  # Slow to import, and only loading needs it.
+
+    standard = jsonschema.Draft202012Validator
+    types = standard.TYPE_CHECKER.redefine(
+        "integer", lambda _, value: type(value) is int
+    )  # Not 1.0
+    strict = jsonschema.validators.extend(standard, type_checker=types)
+    return strict(json.loads(SCHEMA_PATH.read_bytes()))
+
+
+def _buffer(entry: Json) -> Buffer:
+    fields = {name: entry[name] for name in ("name", "kind", "unsigned", "layout", "pool")}
+    return Buffer(dtype=DType(entry["dtype"]), shape=tuple(entry["shape"]), **fields)
+
+
+def _shader(entry: Json, file: Callable[[str, int], bytes]) -> Shader:
+    converted = {
+        "spirv": file(f"{entry['name']}.spv", _MOST_SHADER_BYTES),
+        "assembly": file(f"{entry['name']}.spvasm", 4 * _MOST_SHADER_BYTES).decode(
+            errors="replace"
+        ),
+        "workgroup_size": tuple(entry["workgroup_size"]),
+        "features": frozenset(entry["features"]),
+        "matrix_shapes": tuple(MatrixShape.from_json(it) for it in entry["matrix_shapes"]),
+    }
+    return Shader(**entry | converted)
+
+
+def _dispatch(entry: Json, shaders: list[Shader]) -> Dispatch:
+    converted = {
+        "shader": shaders[entry["shader"]],
+        "bindings": tuple(Binding(**binding) for binding in entry["bindings"]),
+        "workgroup_count": tuple(entry["workgroup_count"]),
+        "layers": tuple(entry["layers"]),
+    }
+    return Dispatch(**entry | converted)

@@ -1,0 +1,104 @@
+"""Checks that a bundle's parts agree, so that running it keeps to Vulkan's rules."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from iree_spv.bundle.model import OFFSET_ALIGNMENT, Bundle, Dispatch, Shader
+from iree_spv.bundle.reflect import Interface, reflect
+from iree_spv.errors import BundleError
+from iree_spv.target import FEATURES
+
+_MOST_BYTES = 2**48
+
+
+def verify(bundle: Bundle) -> None:
+    """Raises BundleError for the first fault."""
+    for buffer in bundle.buffers:
+        what = f"buffer {buffer.name!r}"
+        extents = math.prod(max(extent, 1) for extent in buffer.shape)
+        _require(extents * buffer.dtype.itemsize <= _MOST_BYTES, f"{what} is too large")
+        if buffer.kind == "constant" or buffer.data is not None:
+            size = math.prod(buffer.shape) * buffer.dtype.itemsize
+            fits = buffer.data is not None and buffer.data.nbytes == size
+            _require(fits and buffer.kind == "constant", f"{what} has contents that do not fit it")
+    for group in bundle.allocations():
+        kinds = sorted(bundle.buffers[index].kind for index in group)
+        legal = len(kinds) == 1 or set(kinds) == {"temporary"} or kinds == ["input", "output"]
+        _require(legal, f"pool {bundle.buffers[group[0]].pool} mixes buffers that cannot share")
+    names = {shader.name.lower() for shader in bundle.shaders}  # Some file systems ignore case.
+    _require(len(names) == len(bundle.shaders), "two shaders have the same name")
+    interfaces = {shader: _verify_shader(shader) for shader in bundle.shaders}
+    for dispatch in bundle.dispatches:
+        _verify_bindings(bundle, dispatch, interfaces[dispatch.shader])
+    _verify_barriers(bundle)
+
+
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise BundleError(fault)
+
+
+def _verify_shader(shader: Shader) -> Interface:
+    what = f"shader {shader.name!r}"
+    _require(bool(re.fullmatch(r"[A-Za-z_]\w{0,199}", shader.name, re.A)), f"{what} is misnamed")
+    interface = reflect(shader.spirv, shader.name)
+    for field in ("entry_point", "workgroup_size"):
+        stated, actual = getattr(shader, field), getattr(interface, field)
+        _require(stated == actual, f"{what} has the {field} {actual!r}, not {stated!r}")
+    _require(shader.features <= FEATURES, f"{what} lists unknown features")
+    # Every other subgroup feature implies the basic one.
+    implied = {"subgroup_basic" for name in shader.features if name.startswith("subgroup_")}
+    unlisted = sorted(interface.features - shader.features - implied)
+    _require(not unlisted, f"{what} uses features that it does not list: {', '.join(unlisted)}")
+    shared = interface.shared_bytes
+    _require(shared <= shader.shared_bytes, f"{what} uses {shared} shared bytes, more than stated")
+    whole = shader.workgroup_size[0] % (shader.subgroup_size or 1) == 0
+    _require(whole, f"{what} has workgroups that are not whole subgroups")
+    return interface
+
+
+def _verify_bindings(bundle: Bundle, dispatch: Dispatch, interface: Interface) -> None:
+    needed = interface.bindings[-1] + 1 if interface.bindings else 0
+    count = len(dispatch.bindings)
+    _require(count >= needed, f"dispatch {dispatch.name!r} has {count} bindings, not {needed}")
+    for number, binding in enumerate(dispatch.bindings):
+        what = f"binding {number} of dispatch {dispatch.name!r}"
+        _require(0 <= binding.buffer < len(bundle.buffers), f"{what} names no buffer")
+        buffer = bundle.buffers[binding.buffer]
+        inside = 0 <= binding.offset < binding.offset + binding.size <= buffer.size_bytes
+        _require(inside, f"{what} lies outside buffer {buffer.name!r}")
+        aligned = binding.offset % OFFSET_ALIGNMENT == 0
+        _require(aligned, f"{what} does not start at a multiple of {OFFSET_ALIGNMENT} bytes")
+        writes = binding.writes
+        _require(
+            writes or number not in interface.written, f"{what} is written but does not say so"
+        )
+        _require(not writes or buffer.kind != "constant", f"{what} writes a constant")
+
+
+def _verify_barriers(bundle: Bundle) -> None:
+    """No dispatch writes memory that another touches with no barrier between them."""
+    memory = {index: group[0] for group in bundle.allocations() for index in group}
+    accesses: dict[tuple[int, int], list[tuple[int, int, bool, int]]] = {}
+    phase = 0
+    for number, dispatch in enumerate(bundle.dispatches):
+        phase += dispatch.barrier
+        for it in dispatch.bindings:
+            access = (it.offset, it.offset + it.size, it.writes, number)
+            accesses.setdefault((phase, memory[it.buffer]), []).append(access)
+    for concurrent in accesses.values():
+        # In order of offset, only the two dispatches that reach furthest can matter.
+        furthest: dict[bool, dict[int, int]] = {False: {}, True: {}}
+        for start, end, writes, number in sorted(concurrent):
+            for other, reach in [
+                *furthest[True].items(),
+                *(furthest[False].items() if writes else ()),
+            ]:
+                first, second = (bundle.dispatches[it].name for it in sorted((other, number)))
+                fault = f"dispatch {second!r} needs a barrier after {first!r}"
+                _require(other == number or reach <= start, fault)
+            ends = furthest[writes]
+            ends[number] = max(end, ends.get(number, 0))
+            furthest[writes] = dict(sorted(ends.items(), key=lambda item: item[1])[-2:])
