@@ -26,6 +26,8 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def fold_constants_op(op: StructuredOp) -> Outcome:
+    if op.name == "util.optimization_barrier":
+        return "the program asks that it be left alone"
     read = _tensors_read(op)
     if not all(isinstance(tensor, Constant | Empty) for tensor in read):
         return "it reads a tensor that is not constant"

@@ -131,14 +131,18 @@ class Cursor:
     def skip_brackets(self) -> memoryview:
         """Pass over the bracket at the cursor and all up to its partner; return what is between."""
         first, opening, closing = self.start, self.token, _BRACKETS[self.token]
-        marks = re.compile(rf'[\{opening}\{closing}"]|//[^\n\r]*|->|>=|<='.encode())
+        # Matching the stretch before a mark is several times faster than searching for the mark.
+        marks = re.compile(
+            rf'[^\{opening}\{closing}"/]*+(//[^\n\r]*|>=(?=\s*\d)|.)'.encode(), re.DOTALL
+        )
         offset, depth = self.end, 1
         while depth:
-            mark = marks.search(self.data, offset)
+            mark = marks.match(self.data, offset)
             if mark is None:
                 raise self.error(f"expected '{closing}' for this, found the end of the file", first)
-            offset = self._string_end(mark.start()) if mark[0] == b'"' else mark.end()
-            depth += (mark[0] == opening.encode()) - (mark[0] == closing.encode())
+            offset = self._string_end(mark.start(1)) if mark[1] == b'"' else mark.end()
+            if not self.data.startswith((b"->", b"<="), mark.start(1) - (mark[1] == b">")):
+                depth += (mark[1] == opening.encode()) - (mark[1] == closing.encode())
         self.seek(offset)
         return memoryview(self.data)[first + 1 : offset - 1]
 
@@ -173,6 +177,9 @@ class Cursor:
         return self.error(f"expected {what}, found {found}")
 
     def _string_end(self, start: int) -> int:
+        end = self.data.find(b'"', start + 1) + 1
+        if end and all(self.data.find(byte, start, end) < 0 for byte in (b"\\", b"\n")):
+            return end  # The quick way, for megabytes of hex.
         found = _STRING.match(self.data, start)
         if found is None:
             raise self.error("expected this string to end on its line", start)

@@ -6,6 +6,7 @@ import binascii
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,7 +20,7 @@ _DECIMAL = re.compile(r"-?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 _INTEGER = re.compile(r"-?([0-9]{1,40}|0x[0-9A-Fa-f]+)")
 _COMMA = re.compile(rb",")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
-_BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
+_BLANKS = bytes.maketrans(b"[]\t\r\n", b"     ")
 
 
 def scalar(text: str, dtype: DType) -> Expr:
@@ -89,7 +90,7 @@ def from_text(text: memoryview, shape: tuple[int, ...], dtype: DType) -> Array:
     del structure
     flat, filled = np.empty(size, dtype.numpy), 0
     for piece in _pieces(text):
-        numbers = _numbers(piece.translate(_BLANK_BRACKETS), dtype)
+        numbers = _numbers(piece, dtype)
         flat[filled : filled + numbers.size] = numbers
         filled += numbers.size
     return flat.reshape(shape)
@@ -114,19 +115,17 @@ def _structure(shape: tuple[int, ...]) -> bytes:
 
 def _numbers(text: bytes, dtype: DType) -> Array:
     """Literals between commas. Plain decimals go in bulk; the rest, and faults, one by one."""
+    text = text.translate(_BLANKS)
+    if text.strip() and not text.translate(None, b"0123456789-, " + b".eE+" * dtype.is_float):
+        with suppress(ValueError, OverflowError), np.errstate(over="ignore"):
+            if dtype.is_float or dtype.bits < 64:
+                wide = np.float64 if dtype.is_float else np.int64
+                values = np.loadtxt([text.decode()], wide, delimiter=",", ndmin=1)
+            else:  # Older NumPy would read an integer that overflows as a float.
+                values = np.array(list(map(int, text.split(b","))), object)
+            half = 1 << dtype.bits - 1
+            if dtype.is_float or (-half <= values.min() and values.max() < 2 * half):
+                return values.astype(dtype.numpy)
     items = text.split(b",")
-    if not text.translate(None, b"0123456789-, \t\r\n" + b".eE+" * dtype.is_float):
-        try:
-            if dtype.is_float:
-                with np.errstate(over="ignore"):
-                    return np.fromiter(map(float, items), np.float64).astype(dtype.numpy)
-            wide = np.fromiter(map(int, items), np.int64)
-            if -(1 << dtype.bits - 1) <= int(wide.min()) and int(wide.max()) < 1 << dtype.bits:
-                return wide.astype(dtype.numpy)
-        except (ValueError, OverflowError):
-            pass
-    bits = {
-        item: scalar(item.strip().decode(errors="replace"), dtype).attr
-        for item in dict.fromkeys(items)
-    }
+    bits = {x: scalar(x.strip().decode(errors="replace"), dtype).attr for x in dict.fromkeys(items)}
     return np.array([bits[item] for item in items], dtype.unsigned_numpy).view(dtype.numpy)

@@ -23,7 +23,6 @@ The few other capitalised words are in `_OperationParser.directive`.
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -106,6 +105,8 @@ class BodyParser:
         start, written = self.cursor.start, self.cursor.word("an operation")
         name = self.spellings.get(written, written)
         if name not in self.formats:
+            import difflib  # Only a faulty file waits for it.
+
             close = difflib.get_close_matches(written[:80], self.formats, 1, 0.85)
             remedy = f"did you mean {close[0]}?" if close else _remedy(written)
             raise self.cursor.error(f"the op {written[:80]!r} is not supported; {remedy}", start)

@@ -240,7 +240,12 @@ def _maps(op: StructuredOp) -> str:
 
 
 def _marks(op: StructuredOp) -> list[str]:
-    return [_symbol(name) for name in sorted(op.attributes) if op.attributes[name] is True]
+    """The attributes that the reader keeps."""
+    return [
+        _symbol(name) + f" = {str(value).lower()}" * (value is not True)
+        for name, value in sorted(op.attributes.items())
+        if value is True or (name.startswith("__") and isinstance(value, int))
+    ]
 
 
 def _port_type(port: Port) -> str:

@@ -12,7 +12,7 @@ from iree_spv.frontend.mlir.module import Function, Module, parse_module
 from iree_spv.frontend.mlir.ops import OPS, SPELLINGS
 from iree_spv.frontend.mlir.ops.control import CALLS
 from iree_spv.frontend.mlir.parser import BodyParser
-from iree_spv.frontend.mlir.syntax import FunctionType, Operation, Region, Value
+from iree_spv.frontend.mlir.syntax import AffineMap, FunctionType, Operation, Region, Value
 
 MAX_OPERATIONS = 200_000  # After inlining.
 _FORMATS = {name: definition.form for name, definition in OPS.items()}
@@ -56,32 +56,42 @@ def parse_program(data: bytes, name: str, function: str | None) -> Program:
     cursor = AttributeParser(data, name)
     module = parse_module(cursor)
     program = Program(module, _choose(module, name, function))
-    sizes: dict[Function, int] = {}
+    measured: dict[Function, tuple[int, int]] = {}
 
-    def load(current: Function, callers: tuple[Function, ...], place: Place) -> int:
-        """Parse a function and those it calls, and count its operations after inlining."""
+    def load(current: Function, callers: tuple[Function, ...], place: Place) -> tuple[int, int]:
+        """Parse a function and those it calls; return its size and depth after inlining."""
         if current in callers:
             raise place.error(f"{current.name!r} calls itself; recursion is not supported")
-        if len(callers) >= MAX_NESTING:
+        size, depth = measured.get(current, (0, 1))
+        if len(callers) + depth > MAX_NESTING:
             raise place.error(f"calls nest deeper than the limit of {MAX_NESTING}")
-        if current not in sizes:
-            body = program.bodies[current] = _parse_body(cursor, current, place)
-            size = 0
-            for op in list(body.walk()):
-                size += 1
-                if op.name in CALLS:
-                    callee = program.callee(op, current)
-                    if _types(op.operands, op.results) != callee.signature:
-                        raise op.place.error(f"expected the types that {callee.name!r} declares")
-                    size += load(callee, (*callers, current), op.place)
-                if size > MAX_OPERATIONS:
-                    limit = f"the limit of {MAX_OPERATIONS} operations"
-                    raise op.place.error(f"with its calls inlined, the program exceeds {limit}")
-            sizes[current] = size
-        return sizes[current]
+        if current in measured:
+            return size, depth
+        body = program.bodies[current] = _parse_body(cursor, current, place)
+        for op in list(body.walk()):
+            size += _weight(op)
+            if op.name in CALLS:
+                callee = program.callee(op, current)
+                if _types(op.operands, op.results) != callee.signature:
+                    raise op.place.error(f"expected the types that {callee.name!r} declares")
+                inlined, below = load(callee, (*callers, current), op.place)
+                size, depth = size + inlined, max(depth, below + 1)
+            if size > MAX_OPERATIONS:
+                limit = f"the limit of {MAX_OPERATIONS} operations"
+                raise op.place.error(f"with its calls inlined, the program exceeds {limit}")
+        measured[current] = size, depth
+        return size, depth
 
     load(program.entry, (), program.entry.place)
     return program
+
+
+def _weight(op: Operation) -> int:
+    """An op with very many operands, or with long maps, is as much work as many ops."""
+    listed = op.attributes.get("indexing_maps")
+    maps = listed if isinstance(listed, tuple) else (op.attributes.get("map"),)
+    terms = sum(len(result) for m in maps if isinstance(m, AffineMap) for result in m.results)
+    return 1 + (len(op.operands) + terms) // 32
 
 
 def _choose(module: Module, file: str, wanted: str | None) -> Function:

@@ -149,8 +149,13 @@ class Site:
         return [body.scalar(datum) for datum in self.frame.run(region, arguments, body)]
 
     def annotated(self, op: StructuredOp) -> Sequence[Tensor]:
-        """The op's results, once it has the source's unit attributes, such as `__winograd_conv`."""
-        marks = {name: True for name, value in self.op.attributes.items() if value is True}
+        """The op's results, once it has the source's unit attributes and those named `__...`."""
+        marks: dict[str, Any] = {}
+        for name, value in self.op.attributes.items():
+            if name.startswith("__") and isinstance(value, Expr | int | str):
+                marks[name] = value.value if isinstance(value, Expr) else value
+            elif value is True:
+                marks[name] = True
         return replace(op, attributes={**marks, **op.attributes}).results
 
 

@@ -16,8 +16,8 @@ CONVOLUTION = cases.load("conv_stride2_pad_only_after")[0].read_text()
 
 
 def with_line(line):
-    return f"""!t = tensor<4xf32> func.func @f(%x: !t, %n: tensor<index>, %u: tensor<4xui8>) -> !t {{
-      %zero = arith.constant 0 : index
+    return f"""!t = tensor<4xf32> func.func @f(%x: !t, %n: tensor<index>, %u: tensor<4xui8>)
+      -> !t {{ %zero = arith.constant 0 : index
       {line}
       return %x : !t
     }}"""
@@ -67,6 +67,9 @@ def test_a_message_shows_the_line(tmp_path):
         ("%r = arith.constant dense<[[1, 2, 3], [4]]> : tensor<2x2xi8>", "nested to shape"),
         ("%r = arith.constant dense<[1, 256]> : tensor<2xi8>", "fits i8, found '256'"),
         ("%r = arith.constant dense<[1, 2.5]> : tensor<2xi8>", "fits i8, found '2.5'"),
+        ("%r = arith.constant dense<[1, ]> : tensor<2xi8>", "fits i8, found ''"),
+        ("%r = arith.constant dense<[1 2, 3]> : tensor<2xf32>", "fits f32, found '1 2'"),
+        (f"%r = arith.constant dense<[1, {2**64 + 1}]> : tensor<2xi32>", "fits i32"),
         ('%r = arith.constant dense<"0x00"> : !t', "expected 16 bytes"),
         ('%r = arith.constant dense<"0x05"> : tensor<3xi1>', "versions of MLIR differ"),
         ("%r = arith.constant dense_resource<__elided__> : !t", "without eliding"),
@@ -146,6 +149,13 @@ def test_inlining_has_limits(depth, calls, message):
         lines.append(f"func.func @f{k}(%x0: f32) -> f32 {{ {body} return %x{calls} : f32 }}")
     with pytest.raises(SourceError, match=message):
         read_mlir("\n".join(lines), "f0")
+
+
+def test_the_depth_of_calls_counts_functions_that_were_read_before():
+    lines = [f"func.func @f{k + 1}() {{ call @f{k}() : () -> () return }}" for k in range(500)]
+    calls = " ".join(f"call @f{k}() : () -> ()" for k in range(500))
+    with pytest.raises(SourceError, match="limit of 64"):
+        read_mlir(" ".join(["func.func @f0() { return }", *lines, with_line(calls)]), "f")
 
 
 def test_aliases_that_double_are_never_expanded():

@@ -63,7 +63,8 @@ def test_random_ops(seed):
 def test_winograd_gives_irees_values_for_the_convolution():
     path, inputs, results = cases.load("conv3x3_partial_winograd_tiles")
     graph = rewrites.apply_winograd(rewrites.select_winograd(graph_of(path), "all"))
-    assert "linalg.conv_2d" not in (text := round_trip(graph))
+    text = round_trip(graph)
+    assert "linalg.conv_2d" not in text
     cases.assert_close(iree_oracle.compile_for_cpu(text)(graph.name, *inputs)[0], results[0])
 
 

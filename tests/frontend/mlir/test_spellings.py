@@ -5,8 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from iree_spv import rewrites
 from iree_spv.errors import InputError, SourceError
-from iree_spv.frontend.mlir import read_mlir
+from iree_spv.frontend.mlir import print_mlir, read_mlir
 from iree_spv.ir.graph import Constant
 from tests.support import cases, iree_oracle
 from tests.support.mlir import graph_of, run
@@ -67,7 +68,11 @@ def test_older_spellings():
         lambda text: text.replace(b"\n", ' // größe } " 畳み込み\n'.encode()),
         lambda text: text.replace(b"\n", " // größe\n".encode("latin-1")),
         lambda text: text.replace(b"dense<[2, 2]> : tensor", b"dense<2> : vector"),
-        lambda text: b'module @a attributes {a.b = "}", c = [1.5, #x.y<(a) -> b>]} {' + text + b"}",
+        lambda text: (
+            b'module @a attributes {a.b = "}", c = [1.5, #x.y<(a) -> b, c >= 0, d <= 1>]} {'
+            + text
+            + b"}"
+        ),
     ],
 )
 def test_ways_to_write_one_file(change, tmp_path):
@@ -168,14 +173,25 @@ def test_names_signs_labels_and_locations():
     assert places == [("stem/é", "<text>:5:16"), ("%d", "<text>:6:16")]
 
 
-def test_unit_attributes_are_kept():
+@pytest.mark.parametrize(
+    ("written", "value"), [("", True), ("= true", True), ("= false", False), ("= 6 : i32", 6)]
+)
+def test_annotations_are_kept(written, value):
     text = cases.load("conv_stride2_pad_only_after")[0].read_text()
-    convolution = graph_of(text.replace("{strides", "{__winograd_conv, strides")).ops[-1]
-    assert convolution.attributes == {
-        "__winograd_conv": True,
-        "strides": (2, 2),
-        "dilations": (1, 1),
-    }
+    graph = graph_of(text.replace("{strides", f"{{__winograd_conv {written}, strides"))
+    expected = {"__winograd_conv": value, "strides": (2, 2), "dilations": (1, 1)}
+    assert graph.ops[-1].attributes == expected
+    assert graph_of(print_mlir(graph)).ops[-1].attributes == expected
+
+
+def test_constants_behind_a_barrier_are_not_folded():
+    graph = graph_of("""
+    ml_program.global private mutable @seed(dense<0> : tensor<i64>) : tensor<i64>
+    util.func public @f() -> tensor<2xi32> {
+      %a = util.unfoldable_constant dense<[1, 2]> : tensor<2xi32>
+      %b = arith.muli %a, %a : tensor<2xi32>
+      util.return %b : tensor<2xi32> }""")
+    assert len(rewrites.fold_constants(graph).ops) == 2
 
 
 OPEN = """func.func @f(%x: tensor<?xi32>, %unused: index, %extra: i32) -> tensor<?xi32> {
@@ -215,6 +231,7 @@ def test_one_model_serves_many_shapes():
 @pytest.mark.parametrize("generic", [False, True])
 def test_the_entry_points_that_iree_wraps(generic):
     path, inputs, (expected,) = cases.load("exported_cnn_any_batch")
-    text = iree_oracle.transform(path.read_text(), "iree-abi-wrap-entry-points", generic=generic)
+    passes = "iree-import-public,iree-abi-wrap-entry-points"
+    text = iree_oracle.transform(path.read_text(), passes, generic=generic)
     assert "hal.tensor.import" in text
     cases.assert_close(run(text, *inputs)[0], expected)

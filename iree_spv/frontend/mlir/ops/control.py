@@ -8,7 +8,9 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.ops.scalar import elementwise
 from iree_spv.frontend.mlir.site import Datum, Site, Table, known, require
-from iree_spv.ir import expr
+from iree_spv.ir import build, expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import Access, Input
 
 OPS = Table()
 CALLS = ("func.call", "util.call")
@@ -17,7 +19,8 @@ CALLS = ("func.call", "util.call")
 @OPS.reads("arith.constant util.unfoldable_constant flow.tensor.constant", "{} CONSTANT {}")
 @OPS.reads("flow.tensor.dynamic_constant", "{} CONSTANT {} -> RETYPE")
 def _constant(site: Site) -> Datum:
-    return site.frame.constant(site.attribute("value"))
+    value = site.frame.constant(site.attribute("value"))
+    return _hidden(value) if site.op.name == "util.unfoldable_constant" else value
 
 
 @OPS.reads("util.global.load", "?( immutable )? @global {} : R")
@@ -63,6 +66,20 @@ def _if(site: Site) -> Sequence[Datum]:
 
 
 @OPS.reads("util.optimization_barrier", "{} %* : T* LIKE", folds=True)
+def _barrier(site: Site) -> Sequence[Datum]:
+    return [_hidden(datum) for datum in site.take_all()]
+
+
+def _hidden(datum: Datum) -> Datum:
+    """A copy that constant folding leaves alone, so that what follows runs on the device."""
+    if isinstance(datum, Expr | Input) or not datum.shape:
+        return datum
+    source = Access(datum, build.point(datum.shape))
+    return build.compute("util.optimization_barrier", datum.shape, [source], lambda value: value)
+
+
+@OPS.reads("iree_tensor_ext.compute_barrier.start", "% : T0 ?( { %* } )? -> R {}")
+@OPS.reads("iree_tensor_ext.compute_barrier.end", "% : T0 ?( { %* } )? -> R {}")
 @OPS.reads("util.assume.int", "ASSUMED : T* LIKE {}", folds=True)
 @OPS.reads("hal.tensor.barrier", "join ( %* : T* ) LIKE => % : TYPE {}")
 @OPS.reads("flow.tensor.tie_shape", "%* : T* LIKE ?( { %* } )? {}")

@@ -8,12 +8,12 @@ from functools import partial, reduce
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend.mlir.body import Body
+from iree_spv.frontend.mlir.body import Body, element
 from iree_spv.frontend.mlir.site import Datum, Site, Table, known, require
 from iree_spv.frontend.mlir.syntax import AffineMap, Type
 from iree_spv.ir import build, expr, semantics
 from iree_spv.ir.expr import Expr, apply, compare, const, select
-from iree_spv.ir.graph import Access, Tensor
+from iree_spv.ir.graph import Access, Constant, Tensor
 
 Function = Callable[..., Expr | tuple[Expr, ...]]
 
@@ -67,6 +67,7 @@ def elementwise(
     if on_scalars and all(values):
         return _as_tuple(compute(*values))
     shape = shapes.pop() if shapes else ()
+    operands = [_unsplat(operand) for operand in operands]
     whole = [operand for operand in operands if isinstance(operand, Tensor) and operand.shape]
     inputs = [Access(tensor, build.point(shape)) for tensor in whole]
     body = Body.filling(shape, [declared.dtype for declared in types], *inputs)
@@ -77,6 +78,12 @@ def elementwise(
     fits = found == [declared.dtype for declared in types]
     require(fits, f"expected results of type {', '.join(map(str, found))}")
     return body.finish("linalg.generic", results).results
+
+
+def _unsplat(datum: Datum) -> Datum:
+    if isinstance(datum, Constant) and datum.size and datum.is_splat:
+        return element(datum, [0] * len(datum.shape))
+    return datum
 
 
 def _as_tuple(results: Expr | tuple[Expr, ...]) -> tuple[Expr, ...]:
