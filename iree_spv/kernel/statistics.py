@@ -109,7 +109,7 @@ class _Survey:
                     counts.update(self.access(buffer, offset, value, times, guard))
                 case If(condition, then, otherwise):
                     arms = self.block(then, times, condition), self.block(otherwise, times, None)
-                    counts.update(max(arms, key=Counter.total))
+                    counts.update(arms[arms[1].total() > arms[0].total()])
                 case For(counter, start, step, inner):
                     first = self.indices[counter.name] = int(np.min(start.evaluate(self.indices)))
                     trips = times * len(range(first, counter.extent, step))

@@ -249,7 +249,8 @@ class _Emitter:
                 )
             case "matrix_multiply_add":
                 left = value.args[0]
-                shape = MatrixShape(*value.shape[:2], left.shape[1], left.dtype, value.dtype)
+                rows, depth = left.shape[:2]
+                shape = MatrixShape(rows, value.shape[1], depth, left.dtype, value.dtype)
                 self.matrix_shapes[shape] = None
                 signs = "" if value.dtype.is_float else f" {_ALL_SIGNED}"
                 return self.result("mma", f"OpCooperativeMatrixMulAddKHR {kind} {operands}{signs}")

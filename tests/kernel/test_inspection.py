@@ -10,7 +10,7 @@ from iree_spv.kernel.interpreter import Trap, interpret
 from iree_spv.kernel.placement import place
 from iree_spv.kernel.printer import format_kernel
 from iree_spv.kernel.statistics import statistics
-from tests.support import kernels as k
+from tests.kernel import examples as k
 
 A, B = (np.random.default_rng(0).integers(-4, 5, s).astype("f4") for s in ((10, 24), (24, 4)))
 X, Y, TILE, ME = k.source("x", 1024), k.result("y", 32), k.shared("tile", 1024), k.invocation(32)

@@ -13,7 +13,7 @@ from iree_spv.ir.expr import apply, const, from_bits, position
 from iree_spv.kernel import ir
 from iree_spv.spirv import assemble, emit
 from iree_spv.target import load_target
-from tests.support import kernels as k
+from tests.kernel import examples as k
 
 BASELINE = load_target("vulkan-baseline")
 random = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.interpreter import interpret
 from iree_spv.spirv import assemble, disassemble, emit, tool_versions, validate
 from iree_spv.target import load_target
-from tests.support import kernels as k
+from tests.kernel import examples as k
 
 random = np.random.default_rng(0)
 

@@ -13,7 +13,7 @@ from iree_spv.ir.expr import apply, cast, compare, const, position, select
 from iree_spv.kernel import ir
 from iree_spv.spirv import emit
 from iree_spv.target import load_target
-from tests.support import kernels as k
+from tests.kernel import examples as k
 
 COUNT = 4096
 EXACT = {"addf", "subf", "mulf", "remf", "negf", "absf", "copysign", "ceil", "floor", "trunc"}
@@ -163,3 +163,11 @@ def test_relu_is_a_comparison_and_a_select():
 def test_f64_functions_that_would_be_rough_are_refused():
     with pytest.raises(LimitError, match=r"kernel test: exp .* f32"):
         assembly(lambda x: apply("exp", x), DType.f64)
+
+
+@pytest.mark.parametrize("narrow", [DType.f32, DType.f16])
+def test_rounding_survives_being_widened_again(lavapipe, narrow):
+    x, y = k.source("x", 1, DType.f64), k.result("y", 1, DType.f64)
+    value = cast("extf", cast("truncf", ir.load(x, position(0)), narrow), DType.f64)
+    kernel = k.kernel([x, y], [ir.Store(y, position(0), value)])
+    assert k.run(lavapipe, kernel, [np.array([0.1])])[0] == float(narrow.numpy.type(0.1))

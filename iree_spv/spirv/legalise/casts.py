@@ -7,11 +7,13 @@ cannot tell from the exact number.
 
 from __future__ import annotations
 
+import math
+
 from iree_spv.dtypes import DType
 from iree_spv.ir.expr import Expr, node
 from iree_spv.kernel import ir
 from iree_spv.spirv.legalise import pairs
-from iree_spv.spirv.legalise.notation import Term, integer, split
+from iree_spv.spirv.legalise.notation import Term, integer, is_nan, split
 from iree_spv.spirv.legalise.registers import held, is_held, shifted_source, words
 
 I32, F32 = DType.i32, DType.f32
@@ -38,6 +40,8 @@ def rule(value: Expr, native64: bool) -> Expr | None:
             return held(dtype, _round(_to_odd_f32(op, x, native64), dtype))
         word = x if source is I32 else _unfolded(op, x, I32)
         return (word & 1).equals(1).expr if dtype is DType.i1 else held(dtype, word)
+    if op == "extf" and operand.op == "truncf":  # Mesa cancels the pair unless they are kept apart.
+        return _unfolded(op, is_nan(x).pick(math.nan, x), dtype).expr
     if op == "uitofp" and source is I32 and dtype is F32:  # SwiftShader's own rounds twice.
         upper, lower = (_unfolded("sitofp", half, F32) for half in (x >> 16, x & 0xFFFF))
         return (upper * 2.0**16 + lower).expr
@@ -112,10 +116,9 @@ def _to_odd_f32(op: str, x: Term, native64: bool) -> Term:
     if x.dtype is F32:
         return x
     if x.dtype is DType.f64:
-        near = _unfolded("truncf", x, F32)
-        back, bits = _unfolded("extf", near, DType.f64), near.cast("bitcast", I32)
-        cut = (abs(back) > abs(x)).pick(bits - 1, bits)
-        return back.compare("one", x).pick(cut | 1, bits).cast("bitcast", F32)
+        (low, high), spare = split(x.expr), 2**29 - 1
+        odd = ir.vector([(((low & spare) + spare | low) & ~spare).expr, high.expr])
+        return _unfolded("truncf", Term(node("reinterpret", x.dtype, (odd,))), F32)
     signed = op == "sitofp"
     if x.dtype is DType.i64:
         return _long_to_f32(x, signed, native64, odd=True)

@@ -50,7 +50,9 @@ def _narrow(value: Expr) -> Expr | None:
     args = [cast("extui" if unsigned else "extsi", operand, DType.i32) for operand in value.args]
     if op == "cmpi":
         return compare(value.attr, *args)
-    result = _power(*map(Term, args), bits=dtype.bits).expr if op == "ipowi" else apply(op, *args)
+    result = apply(op, *args)
+    if op == "ipowi":
+        result = _power(Term(args[0]), Term(args[1]), dtype.bits).expr
     return cast("trunci", result, dtype)
 
 

@@ -12,7 +12,6 @@ from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import element
 from iree_spv.spirv import machine
 
-Operand: TypeAlias = "Term | float"
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +110,9 @@ class Term:
 
     def __bool__(self) -> bool:
         raise TypeError("a Term has no truth value until the kernel runs")
+
+
+Operand: TypeAlias = Term | float
 
 
 def integer(value: int) -> Term:

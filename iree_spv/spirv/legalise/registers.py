@@ -114,7 +114,7 @@ def pack(fields: Sequence[Term], bits: int) -> Term:
         sides = [pack([Term(c.args[side]) for c in choices], bits).expr for side in (1, 2)]
         return Term(select(choices[0].args[0], *sides))
     placed = [(field & (2**bits - 1)) << (n * bits) for n, field in enumerate(fields)]
-    return reduce(Term.__or__, placed)
+    return reduce(lambda word, field: word | field, placed)
 
 
 def packed_dot(value: Expr, native: bool) -> Expr | None:
