@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from iree_spv.ir.classify import classify_loops
     from iree_spv.rewrites import ConvolutionShape
     from iree_spv.runtime import Device, DeviceArray, list_devices, open_device
+    from iree_spv.strategy import CodegenStrategy
+    from iree_spv.tuning.session import tune
 
 __all__ = [
+    "CodegenStrategy",
     "CompileWarning",
     "ConvolutionShape",
     "Device",
@@ -29,9 +32,11 @@ __all__ = [
     "load",
     "open_device",
     "ops",
+    "tune",
 ]
 
 _HOMES = {
+    "CodegenStrategy": "strategy",
     "ConvolutionShape": "rewrites",
     "Device": "runtime",
     "DeviceArray": "runtime",
@@ -41,6 +46,7 @@ _HOMES = {
     "list_devices": "runtime",
     "load": "api",
     "open_device": "runtime",
+    "tune": "tuning.session",
 }
 _MODULES = ("onnx_backend", "ops")
 

@@ -6,27 +6,30 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from iree_spv import rewrites, spirv
 from iree_spv.bundle.model import Bundle
 from iree_spv.config.planner import Chooser, Step
 from iree_spv.config.tuned import Tuned
-from iree_spv.errors import CompileWarning, InputError
+from iree_spv.errors import CompileWarning, ConfigError, InputError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
 from iree_spv.ir.graph import Graph
 from iree_spv.link import link
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import distribute, fold
+from iree_spv.strategy import CodegenStrategy
+from iree_spv.strategy.run import StrategyRun
 from iree_spv.target import Target
 
 PRECISIONS = ("f32", "f16")
 Observer = Callable[[str, str], None]
 
 
+@runtime_checkable
 class Strategy(Protocol):
-    """What the compiler asks of a user's strategy."""
+    """What the compiler asks of a strategy; a `CodegenStrategy` answers through its run."""
 
     def rewrite(self, graph: Graph) -> Graph: ...
 
@@ -36,7 +39,7 @@ class Strategy(Protocol):
 @dataclass(frozen=True)
 class Options:
     configs: Any = None  # Configuration files; False leaves out even the shipped entries.
-    strategy: Strategy | None = None
+    strategy: CodegenStrategy | Strategy | None = None
     winograd: rewrites.WinogradMode = "annotated"
     precision: str = "f32"
     observer: Observer | None = None  # Is given each stage's name and text.
@@ -65,6 +68,15 @@ def compile_graph(graph: Graph, target: Target, options: Options | None = None) 
 
 def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
     options = options or Options()
+    if isinstance(options.strategy, CodegenStrategy):
+        run = StrategyRun(options.strategy)
+        done = plan(graph, target, replace(options, strategy=run))
+        report = run.finish()
+        if options.observer:
+            options.observer("strategy-report", str(report))
+        return done
+    if options.strategy is not None and not isinstance(options.strategy, Strategy):
+        raise ConfigError(f"strategy is {options.strategy!r}, but a CodegenStrategy was expected")
     tuned = Tuned(options.configs, target)
     flow = form_dispatches(rewrite(graph, target, options, tuned), target)
     if options.observer:
@@ -94,8 +106,10 @@ def rewrite(graph: Graph, target: Target, options: Options, tuned: Tuned | None 
         ("fold-scales", rewrites.fold_scales),
         ("winograd", rewrites.apply_winograd),
     ]
-    if options.strategy:
-        passes.append(("strategy", options.strategy.rewrite))
+    if isinstance(strategy := options.strategy, CodegenStrategy):
+        strategy = StrategyRun(strategy)
+    if strategy:
+        passes.append(("strategy", strategy.rewrite))
     if options.precision == "f16":
         passes.append(("lower-precision", rewrites.lower_precision))
     passes += [("normalize", rewrites.normalize), ("fold-constants", rewrites.fold_constants)]

@@ -19,10 +19,10 @@ TIERS = [
     "frontend rewrites ops",
     "flow kernel",
     "schedule",
-    "config lower spirv",
+    "config lower spirv strategy",
     "bundle link compiler",
     "runtime",
-    "api tune onnx_backend",
+    "api tuning onnx_backend",
     "cli",
 ]
 TIER = {name: number for number, names in enumerate(TIERS) for name in names.split()}

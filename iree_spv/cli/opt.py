@@ -1,0 +1,197 @@
+"""spv-opt: apply strategy steps to a program and print what they made of it."""
+
+from __future__ import annotations
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from iree_spv import api, compiler, rewrites
+from iree_spv.api import arguments
+from iree_spv.cli import common
+from iree_spv.config.rules import winograd_tile
+from iree_spv.frontend.mlir import print_mlir
+from iree_spv.ir.classify import classify_loops
+from iree_spv.ir.graph import Graph
+from iree_spv.schedule.nest import distribute, fold
+from iree_spv.strategy.builder import LEVELS, CodegenStrategy, PerLoop
+from iree_spv.strategy.run import StrategyRun
+from iree_spv.target import Target, load_target
+
+_GRAPH_STEPS = ("decompose", "generalize", "interchange")
+_NAME, _NUMBER = r"[A-Za-z_][A-Za-z0-9_]*", r"[0-9]{1,18}"
+
+
+def _items(text: str, pattern: str) -> list[str]:
+    """The parts of a list with commas, if each fits the pattern."""
+    parts = [part.strip() for part in text.split(",")]
+    return parts if all(re.fullmatch(pattern, part) for part in parts) else []
+
+
+def _pairs(parts: list[str]) -> dict[str, str]:
+    pairs = dict(part.split("=") for part in parts)
+    if len(pairs) < len(parts):
+        raise click.BadParameter("a loop is named twice")
+    return pairs
+
+
+def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> PerLoop:
+    if text is None:
+        return ()
+    if numbers := _items(text, _NUMBER):
+        return [int(number) for number in numbers]
+    if option.metavar == "SIZES" and (parts := _items(text, f"{_NAME}={_NUMBER}")):
+        return {name: int(number) for name, number in _pairs(parts).items()}
+    example = "oh=4,ow=4 or 0,4,4" if option.metavar == "SIZES" else "1,0"
+    raise click.BadParameter(f"{text!r} is not like {example}")
+
+
+def _groups(context: click.Context, option: click.Parameter, text: str | None) -> object:
+    parts = [] if text is None else _items(text, rf"{_NAME}={_NAME}(\*{_NAME})*")
+    if text is not None and (not parts or {"anchor", "filter"} & _pairs(parts).keys()):
+        raise click.BadParameter(f"{text!r} is not like m=n*oh*ow,k=kh*kw*ic")
+    return {name: loops.split("*") for name, loops in _pairs(parts).items()}
+
+
+def _list(*names: str, help: str, metavar: str = "SIZES") -> common.Decorator:
+    return click.option(*names, callback=_numbers, metavar=metavar, help=help)
+
+
+def _flag(*names: str, help: str) -> common.Decorator:
+    return click.option(*names, is_flag=True, help=help)
+
+
+@common.command("spv-opt")
+@click.argument("file", type=click.Path(readable=False, allow_dash=True))
+@click.option("-o", "--output", metavar="FILE", default="-", help="Write here, not to stdout.")
+@common.source_options
+@click.option("--target", default="vulkan-baseline", metavar="NAME", help="A profile or its file.")
+@click.option("--anchor-op", metavar="NAME", help="Apply the steps to these ops alone.")
+@click.option("--winograd", metavar="MODE", help="annotated, off, all, auto, or a shape filter.")
+@click.option("--fuse-loops", callback=_groups, metavar="m=oh*ow", help="See loops as one.")
+@_list("--tile-sizes", "workgroup", help="A workgroup's tile: oh=4,ow=4, or by position 0,4,4.")
+@_list("--workgroup-counts", help="So many workgroups take a loop's tiles in turn.")
+@_list("--reduction-tile-sizes", "reduction", help="One step of the reduction loops.")
+@_list("--subgroup-tile-sizes", "subgroup", help="A subgroup's tile.")
+@_list("--invocation-tile-sizes", "invocation", help="An invocation's tile.")
+@_list("--register-tile-sizes", "register", help="The part that is unrolled.")
+@_list("--fragment-tile-sizes", "fragment", help="The cooperative matrices.")
+@_flag("--fuse", help="Recompute elementwise producers inside the tiles.")
+@_flag("--vectorize", help="Use vectors along the result's innermost loop.")
+@_list("--vector-sizes", help="Use vectors along these loops: oc=4.")
+@_flag("--promote", help="Stage the inputs in shared memory.")
+@_list("--promote-operands", metavar="0,1", help="Stage just these inputs.")
+@_flag("--halo", help="Stage the box that a tile touches.")
+@_flag("--prefetch", help="Stage the next tile while this one is used.")
+@_flag("--broadcast", help="Share loads among the lanes of a subgroup.")
+@_flag("--pad", help="Pad constants to whole tiles and pack them.")
+@_flag("--peel", help="Split interior tiles from those at the border.")
+@_flag("--decompose", help="Drop the unit axes of convolutions and poolings, or of their tiles.")
+@_flag("--generalize", help="Turn named ops into linalg.generic.")
+@_list("--iterator-interchange", metavar="1,0,2", help="Reorder the loops.")
+@_flag("--classify-loops", help="Print the part that each loop plays in a convolution.")
+@click.option(
+    "--print",
+    "form",
+    type=click.Choice(["mlir", "nest", "kernel"]),
+    help="By default MLIR, or the loop nests if a step needs a schedule.",
+)
+@_flag("--explain", help="Tell on stderr what each step did to each op, or why it did nothing.")
+def main(file: str, output: str, form: str | None, **flags: Any) -> None:
+    """Apply strategy steps to FILE (.mlir, .onnx, or - for MLIR on stdin) and print the IR.
+
+    Loops are named and counted as FILE has them. No device is needed.
+    """
+    strategy = _strategy(flags)
+    needs_schedule = any(step.method not in _GRAPH_STEPS for step in strategy.steps)
+    if needs_schedule and (form == "mlir" or flags["classify_loops"]):
+        raise click.UsageError("MLIR and --classify-loops cannot show tiles; use --print=nest")
+    if form and flags["classify_loops"]:
+        raise click.UsageError("give --classify-loops or --print, not both")
+    source = sys.stdin.buffer.read().decode(errors="replace") + "\n" if file == "-" else Path(file)
+    model = api.read(source, *(flags[name] for name in ("function", "shapes", "first", "last")))
+    graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
+    target, mode = load_target(flags["target"]), flags["winograd"]
+    run = StrategyRun(
+        strategy.report_to(lambda r: common.say(str(r))) if flags["explain"] else strategy
+    )
+    if needs_schedule or form in ("nest", "kernel"):
+        options = compiler.Options(strategy=run, winograd="annotated" if mode is None else mode)
+        text = _scheduled(compiler.plan(graph, target, options), run, form == "kernel")
+    else:
+        graph = run.rewrite(graph if mode is None else _winograd(graph, mode, target))
+        text = _classified(graph) if flags["classify_loops"] else print_mlir(graph)
+    run.finish()
+    if output == "-":
+        click.echo(text, nl=False)
+    else:
+        common.write_files({Path(output): text.encode()})
+
+
+def _strategy(flags: dict[str, Any]) -> CodegenStrategy:
+    """Steps that name loops come before those that change them."""
+    anchor, groups, order = flags["anchor_op"], flags["fuse_loops"], flags["iterator_interchange"]
+    strategy = CodegenStrategy().fuse_loops_if(groups, anchor=anchor, **groups)
+    tile = CodegenStrategy.tile_and_fuse if flags["fuse"] else CodegenStrategy.tile
+    for level in LEVELS:
+        counts = flags["workgroup_counts"] if level == "workgroup" else ()
+        if flags[level] or counts:
+            strategy = tile(strategy, level, flags[level], counts=counts, anchor=anchor)
+    if flags["fuse"] and not any(step.method == "tile_and_fuse" for step in strategy.steps):
+        raise click.UsageError("--fuse needs tile sizes")
+    widths, operands = flags["vector_sizes"], flags["promote_operands"] or None
+    staging = {name: flags[name] for name in ("halo", "prefetch")}
+    promotes = flags["promote"] or operands or any(staging.values())
+    strategy = (
+        strategy.vectorize_if(flags["vectorize"] or widths, widths, anchor=anchor)
+        .promote_if(promotes, operands, **staging, anchor=anchor)
+        .broadcast_if(flags["broadcast"], anchor=anchor)
+        .pad_if(flags["pad"], anchor=anchor)
+        .peel_if(flags["peel"], anchor)
+        .decompose_if(flags["decompose"], anchor)
+        .generalize_if(flags["generalize"], anchor)
+        .interchange_if(order, order, anchor)
+    )
+    if anchor is not None and not strategy.steps:
+        raise click.UsageError("--anchor-op needs a step to anchor, such as --generalize")
+    return strategy
+
+
+def _winograd(graph: Graph, mode: str, target: Target) -> Graph:
+    selected = rewrites.select_winograd(graph, mode, lambda op, x: winograd_tile(op, x, target))
+    return rewrites.apply_winograd(selected)
+
+
+def _classified(graph: Graph) -> str:
+    lines = []
+    for op in graph.ops:
+        loops = ", ".join(f"{loop.name}={loop.extent}" for loop in op.loops)
+        parts = classify_loops(op)
+        lines += [f"{op} over ({loops})", f"  {'no convolution: ' * isinstance(parts, str)}{parts}"]
+    return "".join(common.printable(line) + "\n" for line in lines)
+
+
+def _scheduled(plan: compiler.Plan, run: StrategyRun, as_kernels: bool) -> str:
+    from iree_spv.kernel.printer import format_kernel
+
+    blocks = []
+    for step in plan.steps:
+        if as_kernels:
+            blocks.append(format_kernel(step.kernel).rstrip("\n"))
+            continue
+        lines = [
+            common.printable(f"dispatch {step.dispatch.name}: {step.dispatch.title}"),
+            f"schedule ({step.source}): {step.schedule}",
+            *str(fold(distribute(step.dispatch, step.schedule, plan.target))).split("\n"),
+        ]
+        if tile := run.tile_ops.get(step.chosen_for):
+            lines.append(" " * (len(lines[-1]) - len(lines[-1].lstrip())) + tile)
+        blocks.append("\n".join(lines))
+    return "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    main()
