@@ -62,7 +62,12 @@ unpack() {
   for file in "$DEBIAN/usr/lib/$TRIPLE"/lib[cm].so; do
     [[ ! -f $file ]] || sed -i -E "s|/usr/lib/$TRIPLE/([a-z_]+\.a)|\1|" "$file"
   done
-  [[ ! -e $DEBIAN/usr/bin/gcc ]] || ln -sf gcc "$DEBIAN/usr/bin/cc"
+  if [[ -e $DEBIAN/usr/bin/gcc ]]; then
+    ln -sf gcc "$DEBIAN/usr/bin/cc"
+    for file in lib libexec; do # The system may have some parts of gcc, which looks beside itself.
+      [[ ! -d /usr/$file/gcc ]] || cp -rsn "/usr/$file/gcc" "$DEBIAN/usr/$file" 2>/dev/null || true
+    done
+  fi
   file=$DEBIAN/usr/lib/$TRIPLE/libvulkan.so
   [[ ! -L $file || -e $file ]] || ln -sf "/usr/lib/$TRIPLE/libvulkan.so.1" "$file"
   use_unpacked

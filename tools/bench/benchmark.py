@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import os
 import sys
@@ -115,6 +114,7 @@ def _time_compilers(
 ) -> dict[str, float | None]:
     """Whole commands in fresh processes, the best of three in turns, with driver caches off."""
     os.environ.update(MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(workload, Model):
             source, image = str(workload.path), workload.image
@@ -141,12 +141,15 @@ def _time_compilers(
         }
         times: dict[str, list[float]] = {name: [] for name in commands}
         for name in [*commands] * (1 if isinstance(workload, Model) else 3):
-            is_peer = name == "iree-compile"
-            with contextlib.suppress(*[RuntimeError, OSError] * is_peer):
-                if with_iree or not is_peer:
-                    start = time.perf_counter()
-                    contenders.run(commands[name])
-                    times[name].append(time.perf_counter() - start)
+            if name == "iree-compile" and not with_iree:
+                continue
+            start = time.perf_counter()
+            try:
+                contenders.run(commands[name])
+            except contenders.Failure as failure:
+                common.say(f"  {name}: {failure}")
+            else:
+                times[name].append(time.perf_counter() - start)
     best = {name: min(samples, default=None) for name, samples in times.items()}
     report.print_line(workload.name, [report.figure(seconds, ".2f") for seconds in best.values()])
     return best

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+import iree_spv
 from tools.bench import ncnn_net
 from tools.bench.layers import Array, Layer
 from tools.bench.model import Model
@@ -19,6 +20,10 @@ Workload: TypeAlias = Layer | Model
 
 OURS = "iree_spv"
 IREE_FLAGS = ("--iree-hal-target-device=vulkan",)
+
+
+class Failure(iree_spv.Error):
+    """Why a contender has no time."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +54,6 @@ def _channels_first(workload: Workload, array: Array) -> Array:
 
 
 def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready:
-    import iree_spv
-
     is_layer = isinstance(workload, Layer)
     image = workload.in_layout(workload.image) if isinstance(workload, Layer) else workload.image
     program = iree_spv.compile(
@@ -74,7 +77,7 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
 
     names = [ncnn.get_gpu_info(k).device_name() for k in range(ncnn.get_gpu_count())]
     if settings.device not in names:
-        raise LookupError(f"it sees {names}, and not {settings.device}")
+        raise Failure(f"it sees {names}, and not {settings.device}")
     if isinstance(workload, Layer):
         ncnn_net.write_layer(workload, scratch / "net")
     else:
@@ -85,9 +88,9 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = half
     net.set_vulkan_device(names.index(settings.device))
     if net.load_param(str(scratch / "net.param")) or net.load_model(str(scratch / "net.bin")):
-        raise RuntimeError("it did not load the model")
+        raise Failure("it did not load the model")
     if lacking := [it.type for it in net.layers() if not it.support_vulkan]:
-        raise NotImplementedError(f"it has no Vulkan kernel for {lacking[0]}")
+        raise Failure(f"it has no Vulkan kernel for {lacking[0]}")
     images = workload.image.astype(np.float32)
     (first,), (last,) = net.input_names(), net.output_names()
 
@@ -96,8 +99,10 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
             extractor.input(first, ncnn.Mat(images, 0) if len(images) > 1 else ncnn.Mat(images[0]))
             status, result = extractor.extract(last)
             if status:
-                raise RuntimeError(f"it ended with status {status}")
-            return np.array(result.numpy(0)) if len(images) > 1 else np.array(result)[None]
+                raise Failure(f"it ended with status {status}")
+            return (
+                np.array(result.numpy(batch_index=0)) if len(images) > 1 else np.array(result)[None]
+            )
 
     return Ready(call, lambda result: result)
 
@@ -127,7 +132,7 @@ def prepare_cudnn(workload: Workload, settings: Settings, scratch: Path) -> Read
     assert isinstance(workload, Layer)
     layer, half = workload, workload.dtype == "f16"
     if not torch.cuda.is_available() or torch.cuda.get_device_name() != settings.device:
-        raise LookupError(f"PyTorch does not see {settings.device} through CUDA")
+        raise Failure(f"PyTorch does not see {settings.device} through CUDA")
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     layout = torch.channels_last if half else torch.contiguous_format  # Its faster one for each.
     host = torch.from_numpy(layer.image).contiguous(memory_format=layout)
@@ -151,10 +156,13 @@ def prepare_cudnn(workload: Workload, settings: Settings, scratch: Path) -> Read
 
 
 def run(command: list[str], text: str = "") -> None:
-    done = subprocess.run(command, input=text, capture_output=True, text=True, check=False)
+    try:
+        done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Failure(str(error)) from None
     if done.returncode:
-        reason = done.stderr.strip().partition("\n")[0] or f"status {done.returncode}"
-        raise RuntimeError(f"{Path(command[0]).name}: {reason}")
+        lines = [line for line in done.stderr.splitlines() if line and "warning" not in line]
+        raise Failure(lines[0] if lines else f"{command[0]} ended with status {done.returncode}")
 
 
 PREPARE = {OURS: prepare_ours, "ncnn": prepare_ncnn, "IREE": prepare_iree, "cuDNN": prepare_cudnn}

@@ -90,7 +90,7 @@ def _check_case(path: Path, device: str) -> str:
             command.append(f"{flag}=@{scratch}/{key}.npy")
         try:
             contenders.run(command)
-        except RuntimeError as error:
+        except contenders.Failure as error:
             return str(error)
     return "right"
 

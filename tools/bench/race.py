@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tools.bench import contenders, layers
-from tools.bench.contenders import Settings, Workload
+from tools.bench.contenders import Failure, Settings, Workload
 
 TOLERANCES = {"f32": 1e-3, "f16": 3e-2}  # To tell wrong from inexact; the error itself is reported.
 SLOW_SECONDS = 3.0  # A call this long is not repeated: warming up is lost in it.
@@ -71,11 +71,7 @@ def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: 
             else:
                 pipe.send(ready.device_seconds and ready.device_seconds())
         except Exception as error:
-            pipe.send(_Fault(str(error).partition("\n")[0] or repr(error)))
-
-
-class _Fault(Exception):
-    """Why a contender has no time."""
+            pipe.send(Failure(str(error).partition("\n")[0] or repr(error)))
 
 
 class Contender:
@@ -95,16 +91,16 @@ class Contender:
             self.pipe.send(request)
             if not self.pipe.poll(self.patience):
                 self.stop()
-                raise _Fault(f"no answer in {self.patience:.0f} s")
+                raise Failure(f"no answer in {self.patience:.0f} s")
             reply = self.pipe.recv()
         except (EOFError, OSError):
             self.process.join(1)
             status = self.process.exitcode or 0
             self.stop()
-            raise _Fault(
+            raise Failure(
                 f"crashed ({signal.strsignal(-status) if status < 0 else status})"
             ) from None
-        if isinstance(reply, _Fault):
+        if isinstance(reply, Failure):
             raise reply
         return reply
 
@@ -135,7 +131,7 @@ def race(
     for contender in field:
         try:
             entry, answer = contender.ask((workload, settings))
-        except _Fault as fault:
+        except Failure as fault:
             entries[contender.name] = Entry(note=str(fault))
             continue
         error = layers.relative_error(answer, expected)
@@ -153,7 +149,7 @@ def race(
                 continue  # Fewer turns are spread out, as the machine's speed drifts.
             try:
                 taken.append((contender.ask("call"), contender.ask("device")))
-            except _Fault as fault:
+            except Failure as fault:
                 entries[contender.name], turns[contender] = Entry(note=str(fault)), 0
                 taken.clear()
                 continue
