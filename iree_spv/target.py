@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,7 @@ class Target:
     max_loop_trips: int | None = None  # Per invocation, summed over all loops.
     features: frozenset[str] = frozenset()
     matrix_shapes: tuple[MatrixShape, ...] = ()
+    device: str = field(default="", compare=False)  # Its own name; a profile has none.
 
 
 def launch_configs_directory() -> Path:

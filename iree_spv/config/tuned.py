@@ -36,7 +36,7 @@ class Tuned:
     def __post_init__(self) -> None:
         self.files = user_files(self.configs)
         self.shipped = () if self.configs is False else _shipped_files(self.target.name)
-        self.device: str = getattr(self.target, "device", "")
+        self.device = self.target.device
 
     def planner(self, target: Target, first: Sequence[Chooser] = ()) -> Planner:
         """A planner that asks the choosers `first`, and then these entries."""

@@ -43,6 +43,14 @@ def select(selector: int | str | os.PathLike[str] | None) -> PhysicalDevice:
     raise DeviceError(f"no device matches {wanted!r}: give an index or part of a name ({choices})")
 
 
+def origin(device: PhysicalDevice) -> tuple[str, str]:
+    """The driver files (none for the system's) and the selector that find it in another process."""
+    files = next(files for files, devices in _devices.items() if device in devices)
+    if not files and device.info.kind == "software":  # SwiftShader may come before it.
+        return files, device.info.name
+    return files, str(_ranked(_devices[files], "").index(device))
+
+
 def _visible_devices() -> list[PhysicalDevice]:
     for variable in _DRIVER_VARIABLES:
         if files := os.environ.get(variable):

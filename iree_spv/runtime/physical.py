@@ -200,6 +200,7 @@ class PhysicalDevice:
         allocation = min(allocation, self.field("maxBufferSize") or allocation)
         return dataclasses.replace(
             profile,
+            device=vk.text(self._properties.deviceName),
             cores=cores or profile.cores,
             subgroup_size=subgroup_size,
             max_invocations=self.max_invocations(subgroup_size),

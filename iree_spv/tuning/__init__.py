@@ -1,0 +1,1 @@
+"""Search launch configurations on a device, and keep the winners in a configuration file."""
