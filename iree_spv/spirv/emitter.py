@@ -49,7 +49,6 @@ class _Emitter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel = kernel
         self.declare = Declarations(kernel)
-        self.fuses = target.rules != "swiftshader"
         self.float_controls = target.features & {"float_controls"}
         self.ids: dict[Expr, str] = {}
         self.types: dict[tuple[DType, tuple[int, ...]], str] = {}
@@ -222,14 +221,10 @@ class _Emitter:
             return self.declare.define(
                 f"{kind}_of_{name[1:]}", f"OpConstantComposite {kind} {name}"
             )
-        ids = [self.id(operand) for operand in value.args]
-        operands = " ".join(ids)
+        operands = " ".join([self.id(operand) for operand in value.args])
         match op:
-            case "multiply_add" if self.fuses:
+            case "multiply_add":  # Even on software drivers, no slower than two instructions.
                 return self.result("fma", f"OpExtInst {kind} %glsl Fma {operands}")
-            case "multiply_add":
-                product = self.result("product", f"OpFMul {kind} {ids[0]} {ids[1]}")
-                return self.result("sum", f"OpFAdd {kind} {product} {ids[2]}")
             case "element":
                 return self.result(op, f"OpCompositeExtract {kind} {operands} {attr}")
             case "glsl":

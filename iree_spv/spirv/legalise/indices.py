@@ -7,7 +7,7 @@ invariant part, and accesses that differ by a constant share a base and cost one
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
@@ -103,6 +103,7 @@ def _require(index: Index, low: int, end: int) -> Index:
     return index
 
 
+@lru_cache(maxsize=4096)
 def _integer(value: int) -> Expr:
     return const(value, DType.i32)
 

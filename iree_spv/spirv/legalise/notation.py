@@ -13,7 +13,6 @@ from iree_spv.kernel.ir import element
 from iree_spv.spirv import machine
 
 
-
 @dataclass(frozen=True, eq=False)
 class Term:
     """An expression. A number beside it takes its type; integers compare and shift unsigned."""
