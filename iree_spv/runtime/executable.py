@@ -11,6 +11,7 @@ from typing import Literal, Self, overload
 import numpy as np
 
 from iree_spv.bundle.model import Buffer, Bundle
+from iree_spv.bundle.reflect import spirv_version
 from iree_spv.bundle.requirements import requirements_of, shortfalls
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError, InputError
@@ -224,6 +225,10 @@ def _check_device(device: Device, bundle: Bundle) -> None:
     lacks += [
         f"workgroups of {it} (it allows {most})" for it in sizes if any(np.greater(it, most)[1:])
     ]
+    readable = {(1, 1): (1, 3), (1, 2): (1, 5)}.get(physical.version[:2], (1, 6))
+    newest = max((spirv_version(shader.spirv) for shader in bundle.shaders), default=readable)
+    if newest > readable:
+        lacks.append(f"SPIR-V {newest[0]}.{newest[1]}")
     if lacks:
         raise DeviceError(
             f"{bundle.function!r}, compiled for {bundle.target!r}, needs what {device.name} lacks: "

@@ -245,8 +245,10 @@ def nearest_profile(vendor: int, name: str, driver: str) -> str:
     if "swiftshader" in name.lower():
         return "swiftshader"
     if "llvmpipe" in name.lower():
-        release = re.search(r"Mesa (\d+)", driver)
-        return "lavapipe-26" if release and int(release[1]) >= 26 else "lavapipe"
+        release = re.search(r"Mesa (\d+)\.(\d+)", driver)
+        # The first release that was seen to run long loops to their end.
+        uncapped = release and (int(release[1]), int(release[2])) >= (26, 2)
+        return "lavapipe-26" if uncapped else "lavapipe"
     return _VENDOR_PROFILES.get(vendor, "vulkan-baseline")
 
 
