@@ -93,7 +93,7 @@ def _widen(value: Expr, signed: bool) -> Term:
         both = node("glsl", F32, ((source if shift == 16 else word).expr,), "UnpackHalf2x16", (2,))
         return Term(ir.element(both, int(shift == 16)))
     if not signed:
-        return word & (2**dtype.bits - 1)
+        return word & ((1 << dtype.bits) - 1)
     spare = 32 - dtype.bits
     return (source << (spare - shift) if shift <= spare else word << spare).apply("shrsi", spare)
 

@@ -113,8 +113,8 @@ def pack(fields: Sequence[Term], bits: int) -> Term:
     if all(c.op == "select" and c.args[0] is choices[0].args[0] for c in choices):
         sides = [pack([Term(c.args[side]) for c in choices], bits).expr for side in (1, 2)]
         return Term(select(choices[0].args[0], *sides))
-    placed = [(field & (2**bits - 1)) << (n * bits) for n, field in enumerate(fields)]
-    return reduce(lambda word, field: word | field, placed)
+    placed = [(field & ((1 << bits) - 1)) << (n * bits) for n, field in enumerate(fields)]
+    return reduce(Term.__or__, placed)
 
 
 def packed_dot(value: Expr, native: bool) -> Expr | None:
