@@ -221,7 +221,7 @@ def _buffer(entry: Json) -> Buffer:
 
 
 def _shader(entry: Json, file: Callable[[str, int], bytes]) -> Shader:
-    converted = {
+    converted: Json = {
         "spirv": file(f"{entry['name']}.spv", _MOST_SHADER_BYTES),
         "assembly": file(f"{entry['name']}.spvasm", 4 * _MOST_SHADER_BYTES).decode(
             errors="replace"
@@ -234,7 +234,7 @@ def _shader(entry: Json, file: Callable[[str, int], bytes]) -> Shader:
 
 
 def _dispatch(entry: Json, shaders: list[Shader]) -> Dispatch:
-    converted = {
+    converted: Json = {
         "shader": shaders[entry["shader"]],
         "bindings": tuple(Binding(**binding) for binding in entry["bindings"]),
         "workgroup_count": tuple(entry["workgroup_count"]),

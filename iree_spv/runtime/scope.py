@@ -148,6 +148,12 @@ class Scope:
             except vk.VulkanError as error:
                 self._fail(error)
                 raise
+            except BaseException:
+                # The call may not have been made, and then its fence would never signal. A new
+                # fence, submitted with no work, signals when all that is on the queue has ended.
+                self._fence = self.create("Fence")
+                vk.call("vkQueueSubmit", device.queue, 0, None, self._fence)
+                raise
         self._wait()
 
     def _wait(self) -> None:

@@ -1,0 +1,84 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from iree_spv.bundle.requirements import _LIMITS
+from iree_spv.errors import DeviceError
+from iree_spv.runtime import list_devices, open_device, vk
+from iree_spv.target import load_target
+from tests.support import needs
+from tools import drivers
+
+EXERCISE = """
+import numpy as np
+from iree_spv.runtime import DeviceArray, Executable, open_device
+from tests.support.handmade import add_shader, chain, chain_case
+from dataclasses import replace
+inputs, expected = chain_case()
+for staging in (False, True):
+    device = open_device(staging=staging)
+    bundle = chain(shader=add_shader(subgroup_size=device.target.subgroup_size))
+    kept = Executable(device, bundle)
+    for _ in range(2):
+        kept.poison()
+        assert np.array_equal(kept.run(inputs), expected)
+        resident = [DeviceArray.from_numpy(device, array) for array in inputs]
+        assert np.array_equal(kept.run(resident, on_device=True), expected)
+        kept.profile(inputs)
+print("without barriers", flush=True)
+steps = tuple(replace(step, barrier=False) for step in bundle.dispatches)
+try:
+    Executable(device, replace(bundle, dispatches=steps)).run(inputs)
+finally:
+    print("with barriers", flush=True)
+"""
+
+
+def test_the_validation_layer_objects_only_when_barriers_are_removed(driver):
+    settings = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), needs.driver(driver))
+    settings["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
+    if driver == "lavapipe":  # Debian's layer does not know cooperative matrices.
+        settings["VK_LAYER_PATH"] = str(drivers.MESA / "share/vulkan/explicit_layer.d")
+        settings["LD_LIBRARY_PATH"] = str(drivers.MESA / "lib")
+        settings["VK_LAYER_VALIDATE_SYNC"] = "1"
+        settings["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
+    else:
+        settings["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+    command = [sys.executable, "-u", "-c", EXERCISE]
+    done = subprocess.run(
+        command, env=os.environ | settings, cwd=drivers.ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    before, _, after = done.stdout.partition("without barriers")
+    assert "VUID-" not in done.stdout + done.stderr and "SYNC-HAZARD" not in before, done.stdout
+    assert "SYNC-HAZARD" in after
+
+
+def test_a_device_offers_all_that_its_profile_promises(device):
+    live, profile = device.target, load_target(device.target.name)
+    assert profile.features <= live.features and profile.subgroup_size == live.subgroup_size
+    assert set(profile.matrix_shapes) <= set(live.matrix_shapes)
+    for limit in (f"max_{name}" for name in _LIMITS):
+        assert (getattr(profile, limit) or 0) <= (getattr(live, limit) or 0)
+
+
+def test_choice_by_index_and_name(monkeypatch):
+    files = [needs.driver("lavapipe-system"), needs.driver("swiftshader")]
+    monkeypatch.setenv("VK_DRIVER_FILES", os.pathsep.join(files))
+    assert [info.target.rules for info in list_devices()] == ["swiftshader", "lavapipe"]
+    assert open_device() is open_device("SWIFT") is open_device(0)
+    assert open_device("lavapipe") is open_device("1")
+    for selector in (2, -1, "5", "radeon", "none.json"):
+        with pytest.raises(DeviceError):
+            open_device(selector)
+
+
+def test_no_driver_and_no_loader(monkeypatch, tmp_path):
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "none.json"))
+    with pytest.raises(DeviceError, match="VK_DRIVER_FILES"):
+        list_devices()
+    monkeypatch.setattr(vk, "_loader_candidates", lambda: [str(tmp_path / "none.so")])
+    with pytest.raises(DeviceError, match="libvulkan1"):
+        vk.loader_path.__wrapped__()
