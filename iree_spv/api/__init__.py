@@ -20,6 +20,7 @@ from iree_spv.target import Target, load_target
 
 if TYPE_CHECKING:
     from iree_spv.compiler import Options
+    from iree_spv.strategy import CodegenStrategy
 
 __all__ = ["Program", "compile", "load"]
 
@@ -34,7 +35,7 @@ def compile(
     device: DeviceChoice = None,
     target: TargetChoice = None,
     configs: Any = None,
-    strategy: Any = None,
+    strategy: CodegenStrategy | None = None,
     winograd: str | Callable[[Any], Any] = "annotated",
     *,
     precision: str = "f32",

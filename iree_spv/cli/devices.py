@@ -33,6 +33,8 @@ def print_devices() -> bool:
     if all(versions.values()) and not spirv.supports_cooperative_matrix():
         click.echo("  too old for matrix units; conda install -c conda-forge spirv-tools")
     has_onnx = importlib.util.find_spec("onnx")
-    click.echo("onnx: " + ("installed" if has_onnx else "missing; pip install 'iree_spv[onnx]'"))
+    click.echo(
+        "onnx: " + ("installed" if has_onnx else "missing; for .onnx files, pip install onnx")
+    )
     click.echo(f"targets: {', '.join(target_names())}")
     return bool(devices)

@@ -6,7 +6,7 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,6 +16,7 @@ from iree_spv.api import Program
 from iree_spv.bundle.model import Dispatch
 from iree_spv.cli import common
 from iree_spv.dtypes import Array
+from iree_spv.errors import ConfigError
 
 Sample = TypeVar("Sample")
 
@@ -57,7 +58,7 @@ def profile(program: Program, arrays: Sequence[Array], trace: str | None) -> Non
         return [f"{seconds * 1e3:.3f}", _rate(flops, seconds), f"{seconds / (total or 1):.0%}"]
 
     rows = [
-        [_layers(it), *figures(it.flops, seconds), it.config_source, _brief(it.config)]
+        [_layers(it), *figures(it.flops, seconds), it.config_source, _configuration(it)]
         for it, seconds in timed
     ]
     rows.append(["total", *figures(sum(it.flops for it, _ in timed), total), "", ""])
@@ -71,15 +72,13 @@ def _layers(dispatch: Dispatch) -> str:
     return " + ".join(dict.fromkeys(dispatch.layers)) or dispatch.name
 
 
-def _brief(value: object) -> str:
-    """JSON without its quotes and its empty fields."""
-    if isinstance(value, Mapping):
-        return " ".join(
-            f"{key}({_brief(x)})" if isinstance(x, Mapping) else f"{key}={_brief(x)}"
-            for key, x in value.items()
-            if x
-        )
-    return f"[{','.join(map(_brief, value))}]" if isinstance(value, list | tuple) else str(value)
+def _configuration(dispatch: Dispatch) -> str:
+    from iree_spv.schedule.model import Schedule
+
+    try:
+        return str(Schedule.from_json(dict(dispatch.config))) if dispatch.config else ""
+    except ConfigError:  # A bundle may come from a compiler that knows other fields.
+        return json.dumps(dict(dispatch.config))
 
 
 def _trace(timed: Sequence[tuple[Dispatch, float]]) -> str:
