@@ -16,7 +16,8 @@ from tools import drivers
 
 
 def build(folder):
-    needs.require(Path("/usr/include/vulkan/vulkan.h").exists(), "libvulkan-dev")
+    headers = (root / "usr/include/vulkan/vulkan.h" for root in (Path("/"), drivers.DEBIAN))
+    needs.require(any(map(Path.exists, headers)), "libvulkan-dev")
     flags = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I", folder]
     source, program = drivers.ROOT / "tools/run_bundle.c", folder / "run_bundle"
     subprocess.run([needs.program("cc"), *flags, source, "-lvulkan", "-o", program], check=True)
