@@ -88,9 +88,10 @@ def test_benchmark_beside_both_peers(tmp_path):
 
 
 def test_gpu_check_on_a_software_driver(tmp_path):
+    needs.module("ncnn")
     flags = ["--quick", "--driver", needs.driver("swiftshader"), "-o", tmp_path / "report"]
     report = run_tool("gpu_check", *flags)
     assert list(report["cases"].values()) == ["right"] * 2
-    assert [row["entries"]["iree_spv"]["device_seconds"] > 0 for row in report["layers"]] == [
-        True
-    ] * 4
+    (row,) = report["layers"]
+    assert row["entries"]["iree_spv"]["device_seconds"] > 0
+    assert report["means"]["f16, batch 32"]["ncnn"] > 0

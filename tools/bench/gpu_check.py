@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import itertools
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from tools.bench import contenders, layers, race, report
 from tools.bench.contenders import OURS, Settings
 
 CASES = drivers.ROOT / "tests" / "cases"
+VARIANTS = (("f32", 1), ("f32", 32), ("f16", 1), ("f16", 32))
 
 
 @common.command("tools/gpu-check")
@@ -49,7 +49,7 @@ def main(
     small = layers.Layer("small_3x3", (8, 8), 8, 8, (1, 3), (0, 1))
     result["left_out"] = []
     with race.lineup(names, patience=30) as field:
-        for dtype, batch in itertools.product(("f32", "f16"), (1, 32)):
+        for dtype, batch in VARIANTS[-1:] if quick else VARIANTS:
             title, raced = f"{dtype}, batch {batch}", []
             report.print_header(title, names)
             for layer in [small] if quick else layers.load():
