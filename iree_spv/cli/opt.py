@@ -12,7 +12,7 @@ import click
 from iree_spv import api, compiler, rewrites
 from iree_spv.api import arguments
 from iree_spv.cli import common
-from iree_spv.config.rules import winograd_tile
+from iree_spv.config.tuned import Tuned
 from iree_spv.frontend.mlir import print_mlir
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Graph
@@ -161,7 +161,7 @@ def _strategy(flags: dict[str, Any]) -> CodegenStrategy:
 
 
 def _winograd(graph: Graph, mode: str, target: Target) -> Graph:
-    selected = rewrites.select_winograd(graph, mode, lambda op, x: winograd_tile(op, x, target))
+    selected = rewrites.select_winograd(graph, mode, Tuned(None, target).winograd_tile)
     return rewrites.apply_winograd(selected)
 
 

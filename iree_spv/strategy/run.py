@@ -55,9 +55,6 @@ class StrategyRun:
 
     def finish(self) -> Report:
         """Tell the listeners, and warn of each step that applied nowhere."""
-        for step, notes in self._notes.items():
-            if not notes:
-                self._note(step, None, False, "the ops that it selects need no kernel")
         report = Report(tuple(x for notes in self._notes.values() for x in notes.values()))
         for listener in self.strategy.listeners:
             listener(report)
@@ -205,7 +202,8 @@ def _dispatch_loops(op: StructuredOp, dispatch: Dispatch) -> Mapping[str, str] |
     if dispatch.accumulators or dispatch.written_storage.kind != "output":
         return {loop.name: loop.name for loop in op.loops if loop.name in dispatch.extents}
     # An elementwise op that makes a result may run over the result's axes instead of its loops.
-    offset, output = dispatch.writes[0].offset, op.outputs[0]
+    offset, shape = dispatch.writes[0].offset, dispatch.written_storage.shape
+    output = next((x for x in op.outputs if x.tensor.shape == shape), op.outputs[0])
     by_stride = {offset.stride(x.name): x.name for x in dispatch.loops if x.extent > 1}
     axes = zip(output.indices, output.tensor.shape, strides(output.tensor.shape), strict=True)
     return {i.name: by_stride[s] for i, n, s in axes if i.name and n > 1 and s in by_stride}

@@ -69,6 +69,7 @@ def run_step(graph: Graph, step: Step, note: Note) -> Graph:
         if missing := [key for key in step.action.keys if key not in visible]:
             note(step, op, False, f"it has no loop {missing[0]}")
             return None
+        note(step, op, False, "it needs no kernel")  # Stands if no dispatch takes the op.
         loops = {key: visible[key] for key in step.action.keys}
         return _apply(Request(step, op, loops), note)
 
