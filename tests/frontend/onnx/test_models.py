@@ -19,7 +19,7 @@ IMAGE = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32
 
 def mostly_slow(names):
     slow = pytest.mark.exhaustive
-    return [name if name == "squeezenet" else pytest.param(name, marks=slow) for name in names]
+    return [name if name == "shufflenet" else pytest.param(name, marks=slow) for name in names]
 
 
 def with_random_weights(name):
