@@ -73,11 +73,11 @@ class Estimate:
 
 
 # Those of the software drivers are a least-squares fit to timed kernels: see docs/performance.md.
-# Those of GPUs are issue cycles of one multiprocessor, from vendors' documents and not measured.
+# Those of GPUs are rough cycles of one multiprocessor, and are not measured.
 PRICES = {
-    "swiftshader": Work(0.6, 1.5, 8, 8, 4, 3, 2.5, 10, 200, 12, 300),
-    "lavapipe": Work(0.3, 0.3, 8, 2, 1, 1, 0.6, 8, 200, 12, 300),
-    "gpu": Work(0.25, 0, 2, 0.5, 0.25, 0.25, 1, 0.4, 4, 4, 20),
+    "swiftshader": Work(0.5, 1.5, 6.7, 6.7, 2.1, 8.7, 3.3, 10, 200, 12.7, 150),
+    "lavapipe": Work(0.58, 0.5, 5.3, 0.65, 0.5, 1.3, 0.4, 8, 200, 17, 150),
+    "gpu": Work(0.25, 0, 5, 1, 0.25, 0.25, 1, 0.4, 4, 4, 20),
 }
 _MATRIX_SPEEDUP = 4
 _WARPS_TO_FILL_A_CORE = 12
@@ -110,18 +110,19 @@ def cuts(schedule: Schedule) -> list[Cut]:
 
 def run_time(found: Estimate, target: Target) -> Number:
     total = found.work.priced(PRICES[target.rules])
-    rounds = np.ceil(found.workgroups / target.cores)
-    time = total / found.workgroups * rounds
+    each, load = total / found.workgroups, found.workgroups / target.cores
     if target.rules != "gpu":
-        return time
+        return each * np.ceil(load)
+    # A GPU's core overlaps several workgroups, so a ragged last round costs it about half of one.
+    rounds = np.maximum(load + 0.5, 1)
     starved = np.maximum(_WARPS_TO_FILL_A_CORE / (rounds * found.subgroups), 1) ** 0.5
-    return time * starved * np.maximum(found.accumulators / _MAX_REGISTERS, 1) ** 2
+    return each * rounds * starved * np.maximum(found.accumulators / _MAX_REGISTERS, 1) ** 2
 
 
 def compile_time(found: Estimate) -> Number:
     """About how many nanoseconds a software driver takes: each access ends a basic block there,
     and the work on live values is done per block."""
-    return 1.5e5 * found.instructions + 6e3 * found.accesses * (found.accesses + found.accumulators)
+    return 2.2e5 * found.instructions + 3e3 * found.accesses * (found.accesses + found.accumulators)
 
 
 def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:

@@ -20,6 +20,7 @@ Loops = tuple[str, ...]
 _WORKGROUP = 256
 _BLOCKS_PER_CORE = 2
 _MIN_SIDE = 8  # A product with a shorter side has too little reuse to repay staging.
+_MIN_RUN = 16  # Adjacent elements that a subgroup stores at once.
 _MIN_STEPS_PER_PART = 128
 _INVOCATIONS_PER_CORE = 512  # Fewer outputs than this, and reductions are spread as well.
 
@@ -61,20 +62,32 @@ def _staged_products(
     columns: Loops,
     operands: tuple[int, ...],
 ) -> Iterator[Schedule]:
-    """Each invocation holds 4x4 to 8x8 outputs, as vectors a workgroup's width apart."""
+    """Each invocation holds 4x4 to 8x8 outputs, as vectors with its neighbours' in between."""
     has_dot = "integer_dot_product" in target.features and all(
         (o := widened_operand(f)) and o.dtype.itemsize == 1 for f in dispatch.factors or ()
     )
-    sizes = itertools.product((2, 4, 8, 16, 32, 64), repeat=2)
-    for (down, across), tall, wide, depth in itertools.product(sizes, (1, 2), (1, 2), (16, 8)):
-        if down * across not in (64, 128, 256) or down * across > target.max_invocations:
-            continue
-        sides = [
-            axis(rows, register=tall, invocation=down, vector=4),
-            axis(columns, register=wide, invocation=across, vector=4),
-        ]
-        steps = {"register": depth // 2, "vector": 4} if has_dot else {"register": depth}
-        yield from _products(shape, target, sides, steps, operands)
+    for pair in itertools.product(_block_sides(shape, rows), _block_sides(shape, columns)):
+        size = math.prod(side.size(Role.INVOCATION) for side in pair)
+        if size in (64, 128, 192, 256) and size <= target.max_invocations:
+            for depth in (16, 8):
+                steps = {"register": depth // 2, "vector": 4} if has_dot else {"register": depth}
+                yield from _products(shape, target, list(pair), steps, operands)
+
+
+def _block_sides(shape: Footprint, loops: Loops) -> list[Axis]:
+    """Along the result's fastest axis, each store must fill whole sectors: its vectors are
+    aligned, and its lanes make a run of some length."""
+    is_fastest = shape.parallel[-1] in loops
+    offset = shape.writes[0].offset
+    adjacent = [n for k, n in enumerate(loops) if offset.stride(n) == shape.extent(loops[k + 1 :])]
+    width = math.gcd(shape.extent(adjacent), 4) if is_fastest else 4
+    least = min(_MIN_RUN, shape.extent(loops) // 2) if is_fastest else 0
+    return [
+        axis(loops, register=outputs // width, invocation=lanes, vector=width)
+        for lanes in (2, 4, 8, 12, 16, 32, 64)
+        for outputs in (4, 8)
+        if lanes * width >= least
+    ]
 
 
 def _matrix_products(
@@ -89,12 +102,15 @@ def _matrix_products(
     wanted = (dispatch.operands[operands[0]].value.dtype, dispatch.running[0].dtype)
     offered = [m for m in target.matrix_shapes if (m.operand, m.accumulator) == wanted]
     for m in sorted(offered, key=lambda m: -m.m * m.n * m.k)[:1]:
-        for down, across, tall, wide in itertools.product((1, 2, 4), (1, 2), (1, 2, 4), (1, 2)):
+        blocks = itertools.product((1, 2, 4), (1, 2), (1, 2, 4), (1, 2))
+        # A software driver expands each matrix operation in line, and compiles that very slowly.
+        for down, across, tall, wide in blocks if target.rules == "gpu" else [(2, 2, 1, 1)]:
             sides = [
                 axis(rows, subgroup=down, register=tall, fragment=m.m),
                 axis(columns, subgroup=across, register=wide, fragment=m.n),
             ]
-            steps = {"register": max(32 // m.k, 1), "fragment": m.k}
+            role = "register" if target.rules == "gpu" else "serial"
+            steps = {role: max(32 // m.k, 1), "fragment": m.k}
             yield from _products(shape, target, sides, steps, operands)
 
 

@@ -13,6 +13,8 @@ from iree_spv.schedule.model import Role, Schedule
 from iree_spv.target import Target
 
 _TILES_PER_LAYOUT = 40
+# Per transformed element: transforming it, multiplying it, and fetching a weight.
+_WINOGRAD_COSTS = {"swiftshader": (35, 1.8, 8), "lavapipe": (70, 1.6, 20), "gpu": (80, 1.1, 40)}
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
@@ -25,8 +27,21 @@ def candidates(dispatch: Dispatch, target: Target) -> list[Schedule]:
 
 
 def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> int | None:
-    """The Winograd variant that pays for a convolution, if any does."""
-    return None
+    """The Winograd variant that pays for a convolution, if any does.
+
+    Costs are in multiply-adds of the direct kernel. The product's cost more, since no window is
+    shared and, with few tiles, each weight serves few of them. F(6,3) is left to those who ask.
+    """
+    transform, product, weight = _WINOGRAD_COSTS[target.rules]
+    pairs = shape.input_channels * shape.output_channels
+    costs: dict[int | None, float] = {
+        None: 0.9 * shape.batch * shape.height * shape.width * 9 * pairs
+    }
+    for m in (2, 4):
+        tiles = shape.batch * -(-shape.height // m) * -(-shape.width // m)
+        transforms = tiles * transform * (shape.input_channels + shape.output_channels)
+        costs[m] = (m + 2) ** 2 * (pairs * (tiles * product + weight) + transforms)
+    return min(costs, key=costs.__getitem__)
 
 
 def _schedules(dispatch: Dispatch, target: Target, per_layout: int) -> Iterator[Schedule]:

@@ -35,7 +35,6 @@ def interpret(kernel: Kernel, arrays: Sequence[Array], *, complete: bool = True)
     outputs = [memory for buffer, memory in storage.items() if buffer.space is Space.OUTPUT]
     for memory, array in zip(inputs, arrays, strict=True):
         memory.data[: array.size] = array.ravel().view(memory.data.dtype)
-        memory.written[: array.size] = True
     body = place(kernel).body
     with np.errstate(all="ignore"):
         for number, workgroup in enumerate(itertools.product(*map(range, kernel.workgroup_count))):
@@ -51,7 +50,10 @@ class _Memory:
     def __init__(self, buffer: Buffer) -> None:
         self.buffer = buffer
         self.data = np.zeros(buffer.size, buffer.dtype.numpy)
-        self.written = np.zeros(buffer.size, np.bool_)
+        if buffer.space is Space.INPUT:  # A last vector may reach into the binding's padding.
+            padding = np.full(-self.data.nbytes % 16, 0xFF, np.uint8).view(self.data.dtype)
+            self.data = np.concatenate([self.data, padding])
+        self.written = np.full(self.data.size, buffer.space is Space.INPUT)
         self.writer = np.full(0 if buffer.space is Space.INPUT else buffer.size, _NOBODY)
         self.reader = self.writer.copy()
 
@@ -65,7 +67,8 @@ class _Memory:
         """The elements of an access, and the invocation that touches each."""
         self.check(offset % alignment != 0, offset, f"is misaligned for {alignment} elements")
         places = np.add.outer(offset, pattern)
-        self.check((places < 0) | (places >= self.buffer.size), places, "is out of range")
+        self.check((offset < 0) | (offset >= self.buffer.size), offset, "is out of range")
+        self.check(places >= self.data.size, places, "is out of range")
         return places, np.broadcast_to(who.reshape(-1, *[1] * pattern.ndim), places.shape)
 
     def exclude(self, users: Array, places: Array, who: Array, race: str) -> None:

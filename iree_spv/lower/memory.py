@@ -34,7 +34,8 @@ def reader(
         if offset is None:
             return None
         for digit in vectors:
-            if (width := vector_width(offset, digit)) > 1:
+            # The last vector may end in the padding of a binding, which is less than 16 bytes.
+            if (width := min(vector_width(offset, digit), 16 // e.dtype.itemsize)) > 1:
                 start = expr.position(offset - digit.index + digit.index // width * width)
                 whole = expr.node("fetch", e.dtype, (start,), e.attr, (width,))
                 return expr.node("pick", e.dtype, (whole, expr.position(digit.index % width)))

@@ -68,9 +68,7 @@ def supply(scope: Scope, number: int) -> Supply:
 Key = Callable[[Point], tuple[int | Index, ...]]
 
 
-def _element_key(
-    indices: Sequence[Index], used: Sequence[str], is_packed: bool
-) -> Key:
+def _element_key(indices: Sequence[Index], used: Sequence[str], is_packed: bool) -> Key:
     """A function of a point that is equal for points that read the same element of an operand.
 
     Neighbouring outputs share most of their window, so there are far fewer keys than points.
