@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,7 @@ import click
 from iree_spv.cli import common
 from iree_spv.tuning import tables
 from iree_spv.tuning.report import html_report
-from iree_spv.tuning.results import TuningResult
-from iree_spv.tuning.session import MAX_ERROR, Interrupted, tune
+from iree_spv.tuning.results import MAX_ERROR, TuningResult
 
 
 @common.command("spv-tune")
@@ -45,7 +45,7 @@ from iree_spv.tuning.session import MAX_ERROR, Interrupted, tune
     metavar="FILE.html",
     help="Write a page with plots of the search.",
 )
-def main(file: Path, report: Path | None, **choices: Any) -> None:
+def main(file: Path, budget: float, report: Path | None, **choices: Any) -> None:
     """Search for the fastest launch configurations of FILE (.mlir or .onnx) on a device.
 
     Winners are written as they are found. Run it again to go on where it stopped, and give the
@@ -56,9 +56,13 @@ def main(file: Path, report: Path | None, **choices: Any) -> None:
     others = map(os.path.realpath, (file, choices["output"], *choices["configs"]))
     if report and os.path.realpath(report) in others:
         raise click.UsageError("the report needs a file of its own")
+    began = time.monotonic()
+    from iree_spv.tuning.session import Interrupted, tune
+
     try:
-        with _progress(choices["budget"]) as progress:
-            result = tune(file, progress=progress, **choices)
+        with _progress(budget) as progress:
+            left = max(budget - (time.monotonic() - began), budget / 2)  # Importing counts too.
+            result = tune(file, budget=left, progress=progress, **choices)
     except Interrupted as interrupted:
         _conclude(interrupted.result, report)
         raise

@@ -19,7 +19,7 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from iree_spv.bundle.model import Bundle
 from iree_spv.dtypes import Array
@@ -27,6 +27,8 @@ from iree_spv.runtime import Device, drivers
 
 COMMAND = (sys.executable, "-P", "-m", "iree_spv.tuning.worker")
 WORKERS = 2
+# The results of a first run on poisoned outputs, and the seconds until they were there.
+Loaded: TypeAlias = tuple[list[Array], float]
 
 
 class OutOfTime(Exception):
@@ -117,8 +119,7 @@ class Bench:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(WORKERS)
 
-    def load(self, subject: Subject) -> Future[tuple[list[Array], float]]:
-        """The results of a first run on poisoned outputs, and the seconds until then."""
+    def load(self, subject: Subject) -> Future[Loaded]:
         return self._threads.submit(self._load, subject)
 
     def time(self, subject: Subject) -> float:
@@ -148,7 +149,7 @@ class Bench:
     def _holder(self, subject: Subject) -> _Worker | None:
         return next((worker for worker in self._workers if subject.key in worker.held), None)
 
-    def _load(self, subject: Subject) -> tuple[list[Array], float]:
+    def _load(self, subject: Subject) -> Loaded:
         worker = self._idle.get()
         try:
             results, seconds = self._call(worker, subject, "load", subject.bundle, subject.inputs)

@@ -36,6 +36,6 @@ def duel(challenger: Callable[[], float], incumbent: Callable[[], float]) -> Out
         losses = sum(each >= 1 for each in ratios)
         if ratio > 2.5 or (turns >= 3 and ratio > 1.05) or losses > _MOST_LOSSES:
             return Outcome(ratio, statistics.median(times), False)
-        is_rout = turns >= 4 and max(ratios) < 0.6
+        is_rout = turns >= 2 and max(ratios) < (0.6 if turns >= 4 else 0.3)
         if is_rout or (turns >= 7 and not losses) or turns == _MOST_TURNS:
             return Outcome(ratio, statistics.median(times), ratio < MARGIN)

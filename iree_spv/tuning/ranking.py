@@ -70,6 +70,7 @@ def choose(
     efforts = np.array([prospect.effort for prospect in prospects])
 
     known, errors = list(range(len(measured))), list(times - times[best] - estimates[: len(times)])
+    to_beat = 0.0
     while len(known) < min(len(measured) + count, len(prospects)):
         cross = _covariance(points, estimates, known)
         inverse = np.linalg.inv(cross[known] + _NOISE**2 * np.eye(len(known)))
@@ -78,12 +79,13 @@ def choose(
         prior = 1 + _LOCAL**2 + (_SLOPE * estimates) ** 2 + _TREND**2 * (points**2).sum(1)
         spread = np.sqrt(np.maximum(prior - (weights * cross).sum(1), 1e-6))
         # Softplus has the shape of the expected improvement under a normal distribution.
-        gain = spread * np.logaddexp(0, -1.7 * (estimates + error) / spread)
+        gain = spread * np.logaddexp(0, 1.7 * (to_beat - estimates - error) / spread)
         worth = gain / efforts**0.7
         worth[known] = -1
         # Pretend that it ran as predicted, so that the next one is unlike it.
         known.append(int(worth.argmax()))
         errors.append(error[known[-1]])
+        to_beat = min(to_beat, estimates[known[-1]] + errors[-1])
     return [number - len(measured) for number in known[len(measured) :]]
 
 

@@ -82,7 +82,7 @@ def _card(dispatch: DispatchResult, end: float, width: int) -> str:
     return (
         f"<section><h3>{escape(dispatch.name)} <small>{escape(dispatch.op)}</small></h3>"
         f"<p>{milliseconds(before)} → {milliseconds(dispatch.after)} ms, "
-        f"{tables.outcome(dispatch)} <small>{dispatch.signature}</small></p>"
+        f"{tables.outcome(dispatch)}<br><small>{dispatch.signature}</small></p>"
         f"{_plot(sorted(steps), marks[::-1], end, width)}<code>{escape(dispatch.schedule)}</code>"
         f"<details><summary>{len(rows)} candidates</summary>{listed}</details></section>"
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+MAX_ERROR = 2e-5  # By default, of a Winograd variant: within the tolerance of `spv-run --check`.
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -27,6 +29,7 @@ class DispatchResult:
     launches_after: int
     before: float | None  # None if the budget did not reach it.
     after: float | None
+    best: float | None  # Where the search ended; slower than `before` only with `from_default`.
     source: str  # Of the schedule before tuning: "configs", "shipped", "rule" or "default".
     schedule: str  # The one in force now.
     trials: tuple[Trial, ...]

@@ -21,12 +21,11 @@ from iree_spv.flow.split import fit_buffer_range
 from iree_spv.ir.graph import Graph
 from iree_spv.runtime import open_device
 from iree_spv.tuning.bench import Bench, Fault, OutOfTime
-from iree_spv.tuning.results import DispatchResult, TuningResult
+from iree_spv.tuning.results import MAX_ERROR, DispatchResult, TuningResult
 from iree_spv.tuning.search import Context, Search
 from iree_spv.tuning.store import Store
 from iree_spv.tuning.variants import Choice, find_choices
 
-MAX_ERROR = 2e-5  # Keeps a layer within the tolerance of `spv-run --check`.
 _GRACE = 1.08  # Work in hand when the budget ends may finish within this.
 _PREPARATION = 0.35  # The share of the budget after which no more Winograd races are set up.
 
@@ -161,13 +160,18 @@ class _Session:
         seconds = {key: known.get(key, rate * work[key]) for key in work}
         stakes = {key: n * seconds[key] for key, n in self._launches_now().items()}
         for choice in self.choices:
-            totals = choice.seconds(self.searches)
-            whole = sum(n * seconds[key] for key, n in choice.launches[choice.current].items())
+            totals = {
+                variant: sum(n * seconds[key] for key, n in launches.items())
+                for variant, launches in choice.launches.items()
+            }
+            whole = totals[choice.current]
             for variant in choice.allowed:
-                # A rival is worth tuning as far as it may still win; none wins until measured.
-                chance = min(whole / totals.get(variant, whole or 1), 1) ** 3
-                for key, n in choice.launches[variant].items():
-                    stake = n * seconds[key] * chance if key in known else whole
+                # A rival is worth tuning as far as it may win, which it cannot until measured.
+                odds, launches = whole / (totals[variant] or 1), choice.launches[variant]
+                missing = len(launches.keys() - known.keys())
+                for key, n in launches.items():
+                    tuning = n * seconds[key] * min(odds, 1) ** 3
+                    stake = tuning if key in known else whole * max(odds, 0.5) / (2 * missing)
                     stakes[key] = max(stakes.get(key, 0), stake)
         return {
             self.searches[k]: stake for k, stake in stakes.items() if not self.searches[k].is_over
@@ -202,6 +206,7 @@ class _Session:
                     launches_after=now[signature],
                     before=before,
                     after=before and before * search.ratio,
+                    best=before and before * search.best,
                     source=search.source,
                     schedule=search.schedule,
                     trials=tuple(search.trials),

@@ -43,9 +43,9 @@ class Specimen:
             slots.append(Slot.whole(new))
         return Specimen(replace(dispatch, slots=tuple(slots)), inputs)
 
-    def bundle(self, steps: Sequence[Step], target: Target) -> Bundle:
+    def bundle(self, name: str, steps: Sequence[Step], target: Target) -> Bundle:
         ports = [slot.storage for slot in self.dispatch.slots if slot.storage.kind != "constant"]
-        return link("candidate", ports, steps, target)
+        return link(name, ports, steps, target)
 
 
 def mismatch(results: Sequence[Array], expected: Sequence[Array]) -> str | None:

@@ -1,0 +1,46 @@
+"""Duels under made-up noise: a drifting machine, jitter, and an edge for whoever goes first."""
+
+import itertools
+import math
+import random
+
+import pytest
+
+from iree_spv.tuning.duel import duel
+
+
+def outcomes(ratio, jitter, count=400):
+    for seed in range(count):
+        rng, clock = random.Random(seed), itertools.count(seed * 7)
+
+        def timer(seconds, rng=rng, clock=clock):
+            tick = next(clock)
+            drift = 1.25 + 0.25 * math.sin(tick / 9)
+            return seconds * drift * rng.lognormvariate(0, jitter) * (1.03 if tick % 2 else 1)
+
+        yield duel(lambda: timer(ratio), lambda: timer(1))
+
+
+def share_clear(ratio, jitter):
+    return sum(outcome.is_clear for outcome in outcomes(ratio, jitter)) / 400
+
+
+@pytest.mark.parametrize("jitter", [0, 0.05, 0.2])
+def test_noise_seldom_makes_a_winner(jitter):
+    assert share_clear(1.0, jitter) <= 0.04
+    assert share_clear(1.15, jitter) <= 0.005
+
+
+def test_a_real_gain_is_found_through_drift():
+    assert share_clear(0.85, 0.05) >= 0.98
+    assert share_clear(0.6, 0.2) >= 0.95
+
+
+def test_a_gain_within_the_margin_is_no_win():
+    assert not duel(lambda: 0.99, lambda: 1).is_clear
+
+
+def test_a_hopeless_challenger_runs_once():
+    runs = []
+    outcome = duel(lambda: runs.append(1) or 10.0, lambda: 2.0)
+    assert (len(runs), outcome.ratio, outcome.seconds, outcome.is_clear) == (1, 5, 2, False)
