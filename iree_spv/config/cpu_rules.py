@@ -19,8 +19,8 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.target import Target
 
-_CALLS = 1000  # The driver's compile time is weighed against this many runs.
-_MAX_COMPILE = 1.6e9  # Nanoseconds.
+_CALLS = 600  # The driver's compile time is weighed against this many runs.
+_MAX_COMPILE = 0.75e9  # Nanoseconds.
 _MAX_UNROLL = 32
 _TILED_AXES = 3
 _CACHE_LINE = (
