@@ -17,7 +17,7 @@ from iree_spv.config import cost
 from iree_spv.config.footprint import footprint
 from iree_spv.dtypes import Array
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.model import Role, Schedule
 from iree_spv.target import Target
 
 # Standard deviations, in log time.
@@ -39,13 +39,16 @@ class Prospect:
     @staticmethod
     def of(dispatch: Dispatch, schedule: Schedule, target: Target) -> Prospect:
         features: defaultdict[object, float] = defaultdict(float)
+        # These only group the same code differently; a processor runs subgroups one by one.
+        minor = (Role.SERIAL,) if target.rules == "gpu" else (Role.SERIAL, Role.SUBGROUP)
         for place, axis in enumerate(schedule.axes):
             features["place", axis.loops[-1]] = place / 3
             features["fused", axis.loops[-1]] = len(axis.loops) / 2
             for depth, factor in enumerate(axis.factors):
-                features[axis.loops[-1], factor.role] += math.log2(factor.size)
-                features[factor.role] += math.log2(factor.size) / 2
-                features["depth", factor.role] += depth / 2
+                weight = 0.3 if factor.role in minor else 1
+                features[axis.loops[-1], factor.role] += weight * math.log2(factor.size)
+                features[factor.role] += weight * math.log2(factor.size) / 2
+                features["depth", factor.role] += weight * depth / 4
         for name, value in schedule.to_json().items():
             if name != "axes":
                 features.update({(name, it): 1.5 for it in ([True] if value is True else value)})

@@ -187,7 +187,7 @@ class Search:
     def _round(self, count: int) -> None:
         schedules = self._propose(count)
         self.is_over = not schedules
-        started = [found for schedule in schedules if (found := self._start(schedule))]
+        started = list(filter(None, map(self._start, schedules)))
         wait([load for *_, load in started])
         bench, right = self.context.bench, []
         for schedule, subject, load in started:

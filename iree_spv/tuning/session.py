@@ -8,9 +8,10 @@ import time
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from iree_spv import api, compiler, frontend
+from iree_spv import api, compiler, frontend, spirv
 from iree_spv.api import arguments
 from iree_spv.api.program import DeviceChoice
 from iree_spv.config.entries import ConfigFile, Entry
@@ -72,12 +73,15 @@ def tune(
     opened = open_device(device)
     if not opened.physical.timestamp_bits:
         raise DeviceError(f"{opened.name} has no timestamps to tune by; choose another device")
+    target = opened.target
+    if target.matrix_shapes and not spirv.supports_cooperative_matrix():  # As compiling does.
+        target = replace(target, matrix_shapes=())
     files, store = user_files(configs), Store(output)
-    entries = Tuned([*files, store.found], opened.target)
+    entries = Tuned([*files, store.found], target)
     entries.shipped = entries.shipped if tuned else ()
     options = compiler.Options(winograd=winograd, precision=precision)
     with contextlib.closing(Bench(opened, began + budget * _GRACE)) as bench:
-        context = Context(opened.target, entries, bench, store, from_default, began, began + budget)
+        context = Context(target, entries, bench, store, from_default, began, began + budget)
         session = _Session(graph, options, context)
         try:
             with contextlib.suppress(OutOfTime):
@@ -166,12 +170,13 @@ class _Session:
             }
             whole = totals[choice.current]
             for variant in choice.allowed:
-                # A rival is worth tuning as far as it may win, which it cannot until measured.
+                # A rival is worth tuning as far as it may win, which it cannot until measured. So
+                # they are measured early, the likeliest first, and each to its last dispatch.
                 odds, launches = whole / (totals[variant] or 1), choice.launches[variant]
                 missing = len(launches.keys() - known.keys())
                 for key, n in launches.items():
                     tuning = n * seconds[key] * min(odds, 1) ** 3
-                    stake = tuning if key in known else whole * max(odds, 0.5) / (2 * missing)
+                    stake = tuning if key in known else whole * odds**0.1 / (1 + missing / 3)
                     stakes[key] = max(stakes.get(key, 0), stake)
         return {
             self.searches[k]: stake for k, stake in stakes.items() if not self.searches[k].is_over
