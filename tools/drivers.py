@@ -29,3 +29,17 @@ def preload() -> None:
     """Let all drivers share a process: conda-forge's fails once Debian's older libxcb is loaded."""
     for library in MESA.glob("lib/libvulkan_lvp.so"):
         ctypes.CDLL(str(library))
+
+
+def validation_settings(name: str) -> dict[str, str]:
+    """The environment in which a process uses a driver under the layer's synchronization checks."""
+    settings = {"VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation"}
+    if name != "lavapipe":
+        feature = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+        return settings | {"VK_LAYER_ENABLES": feature}
+    return settings | {  # Debian's layer does not know cooperative matrices.
+        "VK_LAYER_PATH": str(MESA / "share/vulkan/explicit_layer.d"),
+        "LD_LIBRARY_PATH": str(MESA / "lib"),
+        "VK_LAYER_VALIDATE_SYNC": "1",
+        "VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC": "1",
+    }

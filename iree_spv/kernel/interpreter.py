@@ -30,6 +30,18 @@ def interpret(kernel: Kernel, arrays: Sequence[Array], *, complete: bool = True)
 
     If `complete`, an output element that is never written traps too; otherwise it is zero.
     """
+    outputs = _run(kernel, arrays)
+    for memory in outputs if complete else ():
+        memory.check(~memory.written, np.arange(memory.buffer.size), "is never written")
+    return [memory.data for memory in outputs]
+
+
+def interpret_partly(kernel: Kernel, arrays: Sequence[Array]) -> list[tuple[Array, Array]]:
+    """Each flat output, with a mask of the elements that the kernel wrote."""
+    return [(memory.data, memory.written) for memory in _run(kernel, arrays)]
+
+
+def _run(kernel: Kernel, arrays: Sequence[Array]) -> list[_Memory]:
     storage = {buffer: _Memory(buffer) for buffer in kernel.buffers}
     inputs = [memory for buffer, memory in storage.items() if buffer.space is Space.INPUT]
     outputs = [memory for buffer, memory in storage.items() if buffer.space is Space.OUTPUT]
@@ -39,9 +51,7 @@ def interpret(kernel: Kernel, arrays: Sequence[Array], *, complete: bool = True)
     with np.errstate(all="ignore"):
         for number, workgroup in enumerate(itertools.product(*map(range, kernel.workgroup_count))):
             _Workgroup(kernel, storage, workgroup, number).run(body)
-    for memory in outputs if complete else ():
-        memory.check(~memory.written, np.arange(memory.buffer.size), "is never written")
-    return [memory.data for memory in outputs]
+    return outputs
 
 
 class _Memory:

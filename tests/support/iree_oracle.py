@@ -1,8 +1,7 @@
 """Real MLIR and IREE's CPU backend, as outside judges of syntax and of values."""
 
-import numpy as np
-
 from tests.support import needs
+from tools.fuzz import iree_cpu
 
 
 def parse(text):
@@ -27,24 +26,4 @@ def compile_for_cpu(text):
     """A function `run(name, *arrays)` that gives a list of arrays. Compiling takes seconds."""
     needs.module("iree.compiler")
     needs.module("iree.runtime")
-    from iree import compiler, runtime
-
-    flags = [
-        "--iree-hal-target-device=local",
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        "--iree-llvmcpu-target-cpu=generic",
-        "--iree-input-demote-f64-to-f32=false",
-    ]
-    context = runtime.SystemContext(config=runtime.Config("local-sync"))
-    module = runtime.VmModule.copy_buffer(
-        context.instance, compiler.compile_str(text, extra_args=flags)
-    )
-    context.add_vm_module(module)
-
-    def run(name, *arrays):
-        results = context.modules[module.name][name](*arrays)
-        return [
-            np.asarray(x).copy() for x in (results if isinstance(results, tuple) else [results])
-        ]
-
-    return run
+    return iree_cpu.compile_for_cpu(text)

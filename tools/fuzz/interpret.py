@@ -9,39 +9,47 @@ import numpy as np
 from iree_spv.compiler import Plan
 from iree_spv.dtypes import Array
 from iree_spv.flow.dispatch import Slot, Storage
-from iree_spv.kernel.interpreter import interpret
+from iree_spv.kernel.interpreter import Trap, interpret_partly
 from iree_spv.kernel.ir import Space
 
 
 def interpret_plan(plan: Plan, inputs: Sequence[Array]) -> list[Array]:
-    """The results of a plan in which each dispatch writes all of each buffer that it binds."""
+    """The results. Each element of a result or a temporary must be written, by one dispatch."""
     memory: dict[Storage, Array] = {
         storage: np.ascontiguousarray(array).reshape(-1).view(storage.dtype.numpy)
         for storage, array in zip(plan.flow.inputs, inputs, strict=True)
     }
+    written: dict[Storage, Array] = {}
 
     def window(slot: Slot) -> Array:
         storage = slot.storage
-        if storage not in memory:
-            known = (
-                np.zeros(storage.size, storage.dtype.numpy)
-                if storage.data is None
-                else storage.data
-            )
-            memory[storage] = known.reshape(-1)
+        if storage not in memory and storage.data is not None:
+            memory[storage] = storage.data.reshape(-1)
+        elif storage not in memory:
+            memory[storage] = np.full(storage.size, 77, storage.dtype.numpy)  # Poison.
+            written[storage] = np.zeros(storage.size, bool)
         return memory[storage][slot.start : slot.start + slot.size]
 
     for step in plan.steps:
-        slots = step.dispatch.slots
+        slots, sources = step.dispatch.slots, step.lowered.sources
         arrays = [
             window(slots[source])
             if isinstance(source, int)
-            else source.apply(window(slots[source.slot]))
-            for source in step.lowered.sources
+            else source.apply(window(slots[source.slot])).reshape(-1)
+            for source in sources
         ]
         reads = sum(buffer.space is Space.INPUT for buffer in step.kernel.buffers)
-        written = interpret(step.kernel, [array.reshape(-1) for array in arrays[:reads]])
-        for array, values in zip(arrays[reads:], written, strict=True):
-            array[:] = values
+        made = interpret_partly(step.kernel, arrays[:reads])
+        for source, (values, mask) in zip(sources[reads:], made, strict=True):
+            assert isinstance(source, int)
+            slot = slots[source]
+            before = written[slot.storage][slot.start : slot.start + slot.size]
+            if (before & mask).any():
+                raise Trap(f"{slot.storage.name!r} is written by two dispatches")
+            before |= mask
+            window(slot)[mask] = values[mask]
     outputs = [(s, window(Slot.whole(s)).reshape(s.shape)) for s in plan.flow.outputs]
+    for storage, mask in written.items():
+        if not mask.all():
+            raise Trap(f"{storage.name!r}[{np.argmin(mask)}] is never written")
     return [array.view(s.dtype.unsigned_numpy) if s.unsigned else array for s, array in outputs]

@@ -1,0 +1,99 @@
+"""A seed's case: a program, its arguments, and how it is to be compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from iree_spv.compiler import Options, Strategy
+from iree_spv.dtypes import Array, DType
+from iree_spv.ir.graph import Graph, Input, Port, Tensor, producers
+from tools.fuzz import makers
+from tools.fuzz.builder import Builder, largest
+from tools.fuzz.schedules import RandomSchedules
+
+_DTYPES = [DType.f32] * 5 + [DType.f16, DType.i8, DType.i32] * 2
+_DTYPES += [DType.bf16, DType.f64, DType.i1, DType.i16, DType.i64]
+_TIGHT: dict[str, tuple[Any, ...]] = {
+    "max_bindings": (3, 4, 4, 5),
+    "max_workgroup_count": ((1, 1, 1), (2, 1, 1), (3, 2, 1), (2, 2, 2)),
+    "max_loop_trips": (12, 40, 100),
+    "max_shared_bytes": (0, 256, 2048),
+    "max_invocations": (64,),
+    "max_buffer_range": (2048, 4096),
+}
+_WINOGRAD_ERRORS = {"f2": 0.0, "f4": 1e-4, "f6": 1e-3}  # As parts of the largest value met.
+_F16_ERROR = 1e-2
+
+
+@dataclass(frozen=True)
+class Case:
+    graph: Graph
+    values: Mapping[Tensor, Array]  # Of each argument and each op's results, by the reference.
+    strategy: Strategy | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict)  # To the target's fields.
+    winograd: str = "off"
+    precision: str = "f32"
+    reread: bool = False  # Whether the graph goes through MLIR text first.
+    slack: float = 0.0  # How far a float may be off.
+
+    @property
+    def arguments(self) -> list[Array]:
+        return [self.values[port.tensor] for port in self.graph.inputs]
+
+    @property
+    def options(self) -> Options:
+        return Options(False, self.strategy, self.winograd, self.precision)
+
+
+def make_case(seed: int) -> Case:
+    random = Random(seed)
+    winograd = random.choice(list(_WINOGRAD_ERRORS)) if random.random() < 0.04 else "off"
+    precision = "f16" if random.random() < 0.1 else "f32"
+    changes = {name: random.choice(some) for name, some in _TIGHT.items() if random.random() < 0.08}
+    if random.random() < 0.3:
+        changes["rules"] = "gpu"
+    size = 1500 if "max_buffer_range" in changes else random.choice((60, 200, 600))
+    if winograd == "off":
+        dtypes = [random.choice(_DTYPES)] * 3 + random.choices(_DTYPES, k=2)
+        builder = Builder(random, dtypes, random.random() < 0.15, size)
+        recipe = [makers.ALL] * random.randint(1, 5)
+        if random.random() < 0.5:
+            recipe[random.randrange(min(len(recipe), 2))] = makers.SUMS
+    else:
+        builder = Builder(random, [DType.f32], False, size)
+        recipe = [(makers.winograd_convolution,), *[makers.CONTINUOUS] * random.randint(0, 2)]
+    for choices in recipe:
+        while not ((made := random.choice(choices)(builder)) and builder.add(made)):
+            if random.random() < 0.1:  # The latest tensor may suit none of the choices.
+                builder.tensors[-1:] = []
+    results = [builder.tensors[-1]]
+    needed = {tensor for op in producers(results) for tensor in op.tensors}
+    results += [t for t in builder.tensors if random.random() < (0.1 if t in needed else 0.3)]
+    results += [t for t in builder.values if isinstance(t, Input) and random.random() < 0.01]
+    error = _WINOGRAD_ERRORS.get(winograd, 0.0)
+    if winograd != "off" and precision == "f16":
+        error = _F16_ERROR
+    return Case(
+        graph_of(random.sample(results, len(results))),
+        builder.values,
+        RandomSchedules(seed) if random.random() < 0.6 else None,
+        changes,
+        winograd,
+        precision,
+        reread=random.random() < 0.2,
+        slack=error and error * max([1.0, *map(largest, builder.values.values())]),
+    )
+
+
+def graph_of(results: Sequence[Tensor]) -> Graph:
+    """The graph of these tensors; its inputs are all those that they depend on."""
+    tensors = [t for op in producers(results) for t in op.tensors] + list(results)
+    inputs = dict.fromkeys(t for t in tensors if isinstance(t, Input))
+    return Graph(
+        "main",
+        tuple(Port(f"in{k}", t) for k, t in enumerate(inputs)),
+        tuple(Port(f"out{k}", t) for k, t in enumerate(results)),
+    )
