@@ -96,7 +96,9 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
 
     def call() -> Array:
         with net.create_extractor() as extractor:
-            extractor.input(first, ncnn.Mat(images, 0) if len(images) > 1 else ncnn.Mat(images[0]))
+            # A Mat that wraps an array lacks the aligned channels that its Vulkan upload assumes.
+            given = (ncnn.Mat(images, 0) if len(images) > 1 else ncnn.Mat(images[0])).clone()
+            extractor.input(first, given)
             status, result = extractor.extract(last)
             if status:
                 raise Failure(f"it ended with status {status}")

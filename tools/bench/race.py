@@ -21,6 +21,7 @@ from tools.bench import contenders, layers
 from tools.bench.contenders import Failure, Settings, Workload
 
 TOLERANCES = {"f32": 1e-3, "f16": 3e-2}  # To tell wrong from inexact; the error itself is reported.
+BURST_SECONDS = 0.15  # A turn lasts this long, or one call.
 SLOW_SECONDS = 3.0  # A call this long is not repeated: warming up is lost in it.
 
 
@@ -42,6 +43,15 @@ def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = function()
     return time.perf_counter() - start, result
+
+
+def _warm(call: Callable[[], Any]) -> float:
+    """The median of a burst of calls. After another's turn, a driver's threads wake on one core
+    and take milliseconds to spread, which would double any short call that was timed alone."""
+    times = [_timed(call)[0]]
+    while sum(times) < BURST_SECONDS:
+        times.append(_timed(call)[0])
+    return statistics.median(times[1:] or times)
 
 
 def _peak_bytes() -> int | None:
@@ -67,7 +77,7 @@ def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: 
                 entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
                 pipe.send((entry, ready.answer(result)))
             elif request == "call":
-                pipe.send(_timed(ready.call)[0])
+                pipe.send(_warm(ready.call))
             else:
                 pipe.send(ready.device_seconds and ready.device_seconds())
         except Exception as error:
@@ -154,7 +164,7 @@ def race(
                 taken.clear()
                 continue
             if len(taken) == 1:
-                cost = taken[0][0]
+                cost = max(taken[0][0], BURST_SECONDS)
                 turns[contender] = 0 if cost > SLOW_SECONDS else max(3, int(seconds / cost))
     for contender, taken in samples.items():
         if taken:
