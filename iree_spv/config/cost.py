@@ -75,8 +75,8 @@ class Estimate:
 # Those of the software drivers are a least-squares fit to timed kernels: see docs/performance.md.
 # Those of GPUs are rough cycles of one multiprocessor, and are not measured.
 PRICES = {
-    "swiftshader": Work(0.5, 1.5, 6.7, 6.7, 2.1, 8.7, 3.3, 10, 200, 12.7, 150),
-    "lavapipe": Work(0.58, 0.5, 5.3, 0.65, 0.5, 1.3, 0.4, 8, 200, 17, 150),
+    "swiftshader": Work(0.5, 1.5, 6.7, 8, 2.1, 8.7, 3.3, 10, 200, 10.6, 150),
+    "lavapipe": Work(0.52, 0.5, 1.8, 0.8, 3.8, 1.3, 0.4, 8, 200, 10, 150),
     "gpu": Work(0.25, 0, 5, 1, 0.25, 0.25, 1, 0.4, 4, 4, 20),
 }
 _MATRIX_SPEEDUP = 4
@@ -122,7 +122,9 @@ def run_time(found: Estimate, target: Target) -> Number:
 def compile_time(found: Estimate) -> Number:
     """About how many nanoseconds a software driver takes: each access ends a basic block there,
     and the work on live values is done per block."""
-    return 2.2e5 * found.instructions + 3e3 * found.accesses * (found.accesses + found.accumulators)
+    return 2.2e5 * found.instructions + 1.5e3 * found.accesses * (
+        found.accesses + found.accumulators
+    )
 
 
 def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:
@@ -157,6 +159,8 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
     work.carried = (trips - visits) * outputs * shape.accumulators
     work.stored = visits * results * len(shape.writes) * (2 if parts > 1 else 1)
     accesses = results * len(shape.writes)
+    for write in shape.writes:
+        work.addresses = work.addresses + visits * results / _vector(shape, write, parallel, False)
     for number, operand in enumerate(shape.operands):
         own = [cut for cut in axes if not operand.loops.isdisjoint(cut.loops)]
         needed = _distinct(operand, own, lambda cut: cut.unrolled * cut.fragment)
@@ -175,12 +179,14 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
         else:
             times, loads = trips, needed
         is_packed = number in options.pack
-        _add_loads(work, operand, times * loads, _vector(operand, own, is_packed), is_uniform)
+        _add_loads(
+            work, operand, times * loads, _vector(shape, operand, own, is_packed), is_uniform
+        )
         accesses = accesses + loads * operand.loads
     for other in shape.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
         loads = math.prod(cut.unrolled for cut in own)
-        _add_loads(work, other, visits * loads, _vector(other, own, False), False)
+        _add_loads(work, other, visits * loads, _vector(shape, other, own, False), False)
         accesses = accesses + loads
     if (spread := math.prod(cut.lanes * cut.subgroups for cut in reduction)) > 1:
         work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
@@ -209,11 +215,13 @@ def _distinct(
     return total
 
 
-def _vector(reach: Reach, axes: Sequence[Cut], is_packed: bool) -> Number:
+def _vector(shape: Footprint, reach: Reach, axes: Sequence[Cut], is_packed: bool) -> Number:
     width = 1
     for cut in axes:
-        if is_packed or reach.offset.coefficient(cut.loops[-1]) == 1:
+        if is_packed:
             width = np.maximum(width, cut.vector)
+        elif reach.offset.coefficient(cut.loops[-1]) == 1:
+            width = np.maximum(width, np.gcd(cut.vector, shape.extent(cut.loops)))
     return width
 
 
@@ -223,5 +231,5 @@ def _add_loads(work: Work, reach: Reach, elements: Number, width: Number, is_uni
         work.uniform = work.uniform + elements
     else:
         work.loaded = work.loaded + elements
-    work.addresses = work.addresses + elements / width
+        work.addresses = work.addresses + elements / width
     work.guards = work.guards + (elements if reach.guarded else 0)

@@ -144,10 +144,12 @@ def _unrolls(shape: Footprint, run: Loops, lanes: int, is_tiled: bool) -> list[i
     if not shape.pinned.isdisjoint(run):
         return [extent]
     sizes = range(1, min(extent, _MAX_UNROLL if is_tiled else 1) + 1)
-    if not run or run[0] in shape.reductions:  # An overhang would put a guard on every operand.
-        return [n for n in sizes if extent % n == 0 or (n in (4, 8) and extent > 16 * n)]
+    if not run or run[0] in shape.reductions:  # An overhang costs guards, so it is a last resort.
+        whole = [n for n in sizes if extent % n == 0]
+        return whole if len(whole) > 2 else sorted({*whole, *(n for n in sizes if n in (4, 8))})
     even = [n for n in sizes if n == -(-extent // -(-extent // n))]
-    return [n for n in even if n <= 8 or n % 4 == 0 or extent % n == 0 or len(even) <= 12]
+    kept = [n for n in even if n <= 8 or n % 4 == 0 or extent % n == 0 or len(even) <= 12]
+    return sorted({*kept, *(n + n % 2 for n in kept if lanes > 1 and n > 1)})  # Even, for vectors.
 
 
 def _widest(shape: Footprint, run: Loops, lanes: Loops) -> int:

@@ -14,7 +14,7 @@ from iree_spv.target import Target
 
 _TILES_PER_LAYOUT = 40
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
-_WINOGRAD_COSTS = {"swiftshader": (35, 1.8, 8), "lavapipe": (70, 1.6, 20), "gpu": (80, 1.1, 40)}
+_WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (20, 1.1, 4), "gpu": (80, 1.1, 40)}
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:

@@ -8,6 +8,7 @@ since neighbours may write the others at the same time. An i1 is a byte that hol
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from iree_spv.dtypes import DType
 from iree_spv.ir.expr import Expr, apply, const, index_of, node, position, select, walk
@@ -27,6 +28,7 @@ class Memory:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.features = target.features
         self.native64 = "int64" in target.features
+        self.in_pairs = target.rules == "lavapipe" and self.native64
         self.shared: dict[str, View] = {}
         if kernel.shared:
             accesses = list(_accesses(kernel))
@@ -41,7 +43,9 @@ class Memory:
         unit = self._unit(buffer, partial and f"int{size * 8}" in self.features)
         widest = max((width for width, _ in accesses), default=1)
         width = 2 if size > unit.itemsize else max(widest * size // unit.itemsize, 1)
-        return _view(buffer, unit, width)
+        # Drivers lay the arrays end to end, and matrices must start at multiples of 16 bytes.
+        padded = replace(buffer, size=buffer.size + -buffer.size % (16 // size))
+        return _view(padded, unit, width)
 
     def _unit(self, buffer: Buffer, narrow: bool) -> DType:
         """The scalar type of the cells."""
@@ -75,6 +79,12 @@ class Memory:
             1,
         )
 
+    def _pairs(self, buffer: Buffer, width: int) -> View | None:
+        """lavapipe moves a vector one scalar of one lane at a time, so wider scalars are faster."""
+        if self.in_pairs and buffer.dtype is DType.f32 and buffer.space is not Space.SHARED:
+            return _view(buffer, DType.i64, width // 2) if width > 1 else None
+        return None
+
     def matrix(self, buffer: Buffer, offset: Expr, stride: int) -> tuple[View, Expr, int]:
         """The view, with the offset and the stride in its cells."""
         view = self.shared[buffer.name]
@@ -88,6 +98,9 @@ class Memory:
             view, cell, stride = self.matrix(buffer, offset, layout[0])
             return node(value.op, dtype, (cell,), (view, version, stride, layout[1]), value.shape)
         width = _width(value)
+        if pairs := self._pairs(buffer, width):
+            cell = ir.load(pairs, _divide(offset, width), pairs.width)
+            return node("reinterpret", dtype, (cell,), None, value.shape)
         view, places, count = self._cells(buffer, offset, width)
         loaded = [ir.load(view, place, count, version) for place in places]
         if view.dtype is dtype and dtype.bits >= 32 and len(loaded) == 1:
@@ -110,6 +123,14 @@ class Memory:
     def store(self, buffer: Buffer, offset: Expr, value: Expr) -> Iterator[tuple[View, Expr, Expr]]:
         """The stores, as (view, place, value), that write a legal value."""
         width, size = _width(value), buffer.dtype.itemsize
+        if pairs := self._pairs(buffer, width):
+            shape = (pairs.width,) if pairs.width > 1 else ()
+            yield (
+                pairs,
+                _divide(offset, width),
+                node("reinterpret", DType.i64, (value,), None, shape),
+            )
+            return
         view, places, count = self._cells(buffer, offset, width)
         units = [word for lane in lanes(value) for word in words(lane, self.native64)]
         if buffer.dtype is DType.i1:
