@@ -65,6 +65,8 @@ def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
             f"loops: {loops or 'none'}",
             f"configuration: {schedule}",
             f"target: {target.name}",
+            f"workgroups: {'x'.join(map(str, nest.workgroup_count))} of {nest.workgroup_size}",
+            *(f"binding {k}: {b.name}, {b.size} x {b.dtype}" for k, (_, b) in enumerate(bound)),
         ),
         tuple(buffer for _, buffer in bound),
         shared,

@@ -50,7 +50,7 @@ class Scope:
         is_written = any(write.slot == number for write in self.dispatch.writes)
         kind = "out" if is_written else "weights" if slot.storage.kind == "constant" else "in"
         size = slot.size if isinstance(source, int) else source.size
-        name = f"{kind if isinstance(source, int) else 'packed'}{len(self.resources.bound)}"
+        name = f"{kind}{sum(b.name.startswith(kind) for b in self.resources.bound.values())}"
         new = Buffer(name, slot.storage.dtype, size, Space.OUTPUT if is_written else Space.INPUT)
         return self.resources.bound.setdefault(source, new)
 

@@ -8,6 +8,7 @@ import pytest
 from iree_spv import ops
 from iree_spv.compiler import Options, compile_graph, plan
 from iree_spv.dtypes import DType
+from iree_spv.errors import CompileWarning
 from iree_spv.frontend.mlir import read_mlir
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Graph, Input, Port
@@ -16,7 +17,9 @@ from iree_spv.kernel.interpreter import Trap
 from iree_spv.kernel.statistics import statistics
 from iree_spv.reference import evaluate
 from iree_spv.schedule.model import Role
+from iree_spv.spirv import supports_cooperative_matrix
 from iree_spv.target import load_target, target_names
+from tests.support import needs
 from tests.support.kernels import check, graph_of, inputs_for, integers, layer, steps
 from tools.bench import layers
 from tools.fuzz.interpret import interpret_plan
@@ -123,6 +126,8 @@ def test_gpus_stage_products_and_halos_and_split_what_cannot_fill_them():
     ],
 )
 def test_special_instructions_are_used(name, target, instruction):
+    if "Matrix" in instruction:
+        needs.require(supports_cooperative_matrix(), "spirv-tools with cooperative matrices")
     assert instruction in compile_graph(OTHERS[name](), load_target(target)).dispatches[0].assembly
 
 
@@ -135,7 +140,17 @@ def test_odd_narrow_convolutions_use_matrix_units_on_lavapipe(lavapipe, name):
     assert "OpCooperativeMatrixMulAddKHR" in check(lavapipe, OTHERS[name]()).dispatches[0].assembly
 
 
+def test_old_spirv_tools_mean_a_warning_and_plain_kernels(monkeypatch):
+    monkeypatch.setattr("iree_spv.spirv.supports_cooperative_matrix", lambda: False)
+    with pytest.warns(CompileWarning, match="too old") as warnings:
+        (step,) = steps(OTHERS["halves"](), target="nvidia-ampere")
+    assert len(warnings) == 1
+    assert not step.schedule.has(Role.FRAGMENT)
+
+
 def test_f32_stays_f32_unless_the_user_opts_in():
+    needs.require(supports_cooperative_matrix(), "spirv-tools with cooperative matrices")
+
     def uses_matrices(precision):
         planned = plan(layer(), load_target("nvidia-ampere"), Options(precision=precision))
         return planned.steps[-1].schedule.has(Role.FRAGMENT)
