@@ -22,6 +22,7 @@ FEATURES = frozenset(
         "float16",
         "float64",
         "float_controls",  # f32 NaN, infinity and signed zero survive the driver's optimiser
+        "float_controls64",  # so do those of f64
         "subgroup_basic",
         "subgroup_ballot",  # includes broadcast
         "subgroup_shuffle",
@@ -34,6 +35,7 @@ FEATURES = frozenset(
         "cooperative_matrix",  # with the Vulkan memory model, which it requires
     )
 )
+COMPONENT_TYPES = {DType.f16: 0, DType.f32: 1, DType.i8: 3, DType.i32: 5}  # VkComponentTypeKHR
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@
 #define TYPE(name) .sType = VK_STRUCTURE_TYPE_##name
 #define CHECK(call) check(call, #call)
 #define MEMORY_MODEL (BUNDLE_NEEDS_MEMORY_MODEL || BUNDLE_NEEDS_COOPERATIVE_MATRIX)
+#define FLOAT_CONTROLS (BUNDLE_NEEDS_FLOAT_CONTROLS | BUNDLE_NEEDS_FLOAT_CONTROLS64)
 #define EACH(i, count) for (int i = 0; i < (int)(count); i++)
 
 struct memory { VkBuffer buffer; VkDeviceMemory memory; };
@@ -46,7 +47,10 @@ static void require(int holds, const char *format, ...) {
 }
 
 static void check(VkResult result, const char *call) {
-  require(result >= 0, "%s failed with VkResult %d", call, result);
+  const char *remedy = result == VK_ERROR_OUT_OF_HOST_MEMORY ||
+    result == VK_ERROR_OUT_OF_DEVICE_MEMORY || result == VK_ERROR_DEVICE_LOST ?
+    "compile for a smaller batch" : "check the driver with vulkaninfo";
+  require(result >= 0, "%s failed with VkResult %d: %s", call, result, remedy);
 }
 
 static void read_file(const char *path, void *to, uint64_t size) {
@@ -125,7 +129,7 @@ static void check_limits(int size_control) {
   VkPhysicalDeviceFloatControlsProperties floats = {TYPE(PHYSICAL_DEVICE_FLOAT_CONTROLS_PROPERTIES),
     .pNext = &memory};
   VkPhysicalDeviceProperties2 all = {TYPE(PHYSICAL_DEVICE_PROPERTIES_2),
-    .pNext = BUNDLE_NEEDS_FLOAT_CONTROLS ? (void *)&floats : &memory};
+    .pNext = FLOAT_CONTROLS ? (void *)&floats : &memory};
   const VkPhysicalDeviceLimits *limits = &all.properties.limits;
   vkGetPhysicalDeviceProperties2(physical, &all);
   const struct { uint64_t needed, most; const char *what; } table[] = {
@@ -137,6 +141,7 @@ static void check_limits(int size_control) {
     {BUNDLE_NEEDS_ALLOCATION, memory.maxMemoryAllocationSize, "allocation size"},
     {BUNDLE_ALLOCATION_COUNT + 1, limits->maxMemoryAllocationCount, "number of allocations"},
     {BUNDLE_NEEDS_FLOAT_CONTROLS, floats.shaderSignedZeroInfNanPreserveFloat32, "float controls"},
+    {BUNDLE_NEEDS_FLOAT_CONTROLS64, floats.shaderSignedZeroInfNanPreserveFloat64, "float controls"},
   };
   EACH(i, sizeof table / sizeof *table) need(table[i].needed <= table[i].most, table[i].what);
   EACH(i, BUNDLE_DISPATCH_COUNT) EACH(axis, 3)
@@ -148,18 +153,20 @@ static void check_limits(int size_control) {
     BUNDLE_NEEDS_SUBGROUP_CLUSTERED << 6;
   need((subgroup.supportedOperations & operations) == operations, "subgroup operations");
   uint32_t size = BUNDLE_NEEDS_SUBGROUP_SIZE, invocations = BUNDLE_NEEDS_INVOCATIONS;
-  int fixed = all.properties.vendorID == 0x10DE ||
-              all.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
+  /* Others than NVIDIA, Apple and software may run narrower subgroups than they state. */
+  int fixed = all.properties.vendorID == 0x10DE || all.properties.vendorID == 0x106B ||
+              all.properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU ||
+              (size_control && sizes.minSubgroupSize == sizes.maxSubgroupSize);
   full_subgroups = size_control;
   choose_subgroup_size = sizes.minSubgroupSize < sizes.maxSubgroupSize &&
                          sizes.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT;
   int in_range = sizes.minSubgroupSize <= size && size <= sizes.maxSubgroupSize &&
                  invocations <= (uint64_t)size * sizes.maxComputeWorkgroupSubgroups;
-  int is_default = size == subgroup.subgroupSize && (fixed || size_control);
+  int is_default = size == subgroup.subgroupSize && fixed;
   need(!size || (choose_subgroup_size ? in_range : is_default), "subgroup size");
-  /* Older releases of lavapipe end loops early and say nothing. These have no matrices. */
+  /* Older releases of lavapipe end loops early and say nothing. */
   int capped = strstr(all.properties.deviceName, "llvmpipe") &&
-               !has_extension(physical, "VK_KHR_cooperative_matrix");
+               all.properties.driverVersion < VK_MAKE_API_VERSION(0, 26, 2, 0);
   need(!capped || BUNDLE_NEEDS_LOOP_TRIPS <= 65535, "loop length");
 }
 
@@ -185,7 +192,7 @@ static void open_device(void) {
     .pNext = &storage16, .storageBuffer8BitAccess = 1};
   features.pNext = BUNDLE_NEEDS_STORAGE8 ? (void *)&storage8 : &storage16;
   EXTENSION(BUNDLE_NEEDS_STORAGE8, "VK_KHR_8bit_storage", 2);
-  EXTENSION(BUNDLE_NEEDS_FLOAT_CONTROLS, "VK_KHR_shader_float_controls", 2);
+  EXTENSION(FLOAT_CONTROLS, "VK_KHR_shader_float_controls", 2);
   EXTENSION(has_extension(physical, "VK_KHR_portability_subset"), "VK_KHR_portability_subset", 999);
   int size_control = BUNDLE_NEEDS_SUBGROUP_SIZE && (properties.apiVersion >= VK_API_VERSION_1_3 ||
     has_extension(physical, "VK_EXT_subgroup_size_control"));
@@ -221,6 +228,7 @@ static void open_device(void) {
     need(found, "matrix shapes");
   }
 #endif
+  need(size_control || !BUNDLE_NEEDS_COOPERATIVE_MATRIX, "full subgroups");
   check_limits(size_control);
   float priority = 1;
   VkDeviceQueueCreateInfo queue = {TYPE(DEVICE_QUEUE_CREATE_INFO), .queueFamilyIndex = family,

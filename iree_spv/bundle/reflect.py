@@ -43,11 +43,13 @@ _FEATURE_OF_CAPABILITY = {
     67: "subgroup_clustered",
     4433: "storage16",
     4448: "storage8",
-    4466: "float_controls",
+    4466: None,  # SignedZeroInfNanPreserve: its execution modes tell the features.
     5345: "memory_model",
     5346: "memory_model",
     6022: "cooperative_matrix",
 } | dict.fromkeys(range(6016, 6020), "integer_dot_product")
+
+_FEATURE_OF_MODE = {(4461, 32): "float_controls", (4461, 64): "float_controls64"}
 
 _Operands = tuple[int, ...]
 
@@ -168,5 +170,7 @@ class _Module:
                 "does not enable: do without them"
             )
         features = {name for it in capabilities if (name := _FEATURE_OF_CAPABILITY[it])}
+        modes = {operands[1:] for operands in self.by_opcode[_EXECUTION_MODE]}
+        features |= {name for mode, name in _FEATURE_OF_MODE.items() if mode in modes}
         implied = {"memory_model"} if "cooperative_matrix" in features else set()
         return frozenset(features - implied)

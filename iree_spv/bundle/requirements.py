@@ -9,7 +9,7 @@ from iree_spv.bundle.model import Bundle
 from iree_spv.errors import BundleError
 from iree_spv.target import MatrixShape, Target
 
-_LIMITS = {
+LIMITS = {
     "invocations": "invocations per workgroup",
     "shared_bytes": "bytes of shared memory",
     "bindings": "storage buffers per shader",
@@ -71,7 +71,7 @@ def shortfalls(needs: Requirements, target: Target) -> list[str]:
     ):
         if count > most:
             lacks.append(f"{count} workgroups along {axis} (it allows {most})")
-    for name, unit in _LIMITS.items():
+    for name, unit in LIMITS.items():
         needed, limit = getattr(needs, name), getattr(target, f"max_{name}")
         if limit is not None and needed > limit:
             lacks.append(f"{needed} {unit} (it allows {limit})")

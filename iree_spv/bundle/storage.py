@@ -164,29 +164,24 @@ def _move_pending(folder: Path) -> None:
         _sync(folder)
 
 
-@contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int | None]:
-    descriptor = None if sys.platform == "win32" else os.open(folder, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
 def _sync(folder: Path) -> None:
-    with _opened(folder) as descriptor, contextlib.suppress(OSError):
-        if descriptor is not None:
+    with contextlib.suppress(OSError):  # Not every system can open a folder, or flush one.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
             os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
 def _locked(folder: Path, exclusive: bool) -> Iterator[None]:
     """Makes processes take turns, on the systems and file systems that can lock a folder."""
-    with _opened(folder) as descriptor:
-        if descriptor is not None:
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
             import fcntl
 
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
         yield

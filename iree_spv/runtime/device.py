@@ -44,29 +44,24 @@ class Device:
         self.handle = vk.get("VkDevice", "vkCreateDevice", physical.handle, info, None)
         self.queue = vk.get("VkQueue", "vkGetDeviceQueue", self.handle, physical.queue_family, 0)
         self.queue_lock = threading.Lock()
-        self.allocator = Allocator(self.handle, physical.handle, self.target.max_allocation)
+        self.allocator = Allocator(self.handle, physical)
         unified = LOCAL | VISIBLE | CACHED
         direct = any(flags & unified == unified for flags in self.allocator.flags)
         self.staging = (self.info.kind == "discrete" or not direct) if staging is None else staging
         self.scopes: set[Scope] = set()
         self.abandoned: set[Scope] = set()  # Released while their work was still running.
         self.unusable: str | None = None  # Why, and what to do.
-        self.process = os.getpid()
 
     def check_usable(self) -> None:
+        vk.check_process()
         if self.unusable:
             raise DeviceError(f"{self.name} {self.unusable}")
-        if self.process != os.getpid():
-            raise DeviceError(
-                f"{self.name} was opened before this process forked, which no driver survives: "
-                'start worker processes with the "spawn" method'
-            )
 
     def close(self) -> None:
         """Releases the device with every program and array on it, once their work has ended."""
         with _lock:
             self.unusable = "is closed: open it and load the program again"
-            if self.handle is None or self.process != os.getpid():
+            if self.handle is None or vk.forked():
                 return
             for scope in list(self.scopes):
                 scope.release(wait=True)
@@ -101,7 +96,6 @@ def open_device(
     with _lock:
         if key not in _open or _open[key].unusable:
             _open[key] = Device(*key)
-        _open[key].check_usable()
         return _open[key]
 
 
@@ -109,5 +103,5 @@ def open_device(
 def _close_idle_devices() -> None:
     """Work that Ctrl-C or a daemon thread left running must not hold up the exit."""
     for device in list(_open.values()):
-        if device.process == os.getpid() and not any(it.is_busy() for it in list(device.scopes)):
+        if not (vk.forked() or any(scope.is_busy() for scope in list(device.scopes))):
             device.close()

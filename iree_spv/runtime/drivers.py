@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from iree_spv.errors import DeviceError
@@ -15,6 +17,10 @@ from iree_spv.runtime.physical import KINDS, DeviceInfo, PhysicalDevice
 _DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")  # Older loaders know only the second.
 _API_VERSION = 1 << 22 | 3 << 12
 _NO_DRIVER = (-3, -9)  # What the loader returns when no driver starts, or none has a device.
+_SYSTEM_FOLDERS = ("/etc/vulkan/icd.d", "/usr/share/vulkan/icd.d")
+# Some container runtimes mount NVIDIA's driver here, where neither the loader nor EGL looks.
+_NVIDIA_DRIVER = Path("/usr/local/nvidia/share/vulkan/icd.d/nvidia_icd.json")
+_NVIDIA_EGL = Path("/usr/local/nvidia/share/glvnd/egl_vendor.d/10_nvidia.json")
 
 _lock = threading.Lock()
 _devices: dict[str, list[PhysicalDevice]] = {}  # By driver files; "" for the system's drivers.
@@ -31,7 +37,7 @@ def select(selector: int | str | os.PathLike[str] | None) -> PhysicalDevice:
     if wanted.endswith(".json"):
         if not os.path.isfile(wanted):
             raise DeviceError(f"no driver file {wanted!r}: give the path of an ICD's JSON file")
-        return _ranked(_devices_of(os.path.abspath(wanted)), f" in {wanted!r}")[0]
+        return _named_devices(os.path.abspath(wanted), "")[0]
     devices = _visible_devices()
     for index, device in enumerate(devices):
         name = device.info.name.lower().replace("llvmpipe", "llvmpipe lavapipe")
@@ -46,40 +52,72 @@ def select(selector: int | str | os.PathLike[str] | None) -> PhysicalDevice:
 def origin(device: PhysicalDevice) -> tuple[str, str]:
     """The driver files (none for the system's) and the selector that find it in another process."""
     files = next(files for files, devices in _devices.items() if device in devices)
-    if not files and device.info.kind == "software":  # SwiftShader may come before it.
-        return files, device.info.name
-    return files, str(_ranked(_devices[files], "").index(device))
+    return files, str((_devices[files] if files else _system_devices()).index(device))
 
 
 def _visible_devices() -> list[PhysicalDevice]:
     for variable in _DRIVER_VARIABLES:
         if files := os.environ.get(variable):
-            return _ranked(_devices_of(files), f" in {variable}={files!r}")
-    devices = _devices_of("")
-    # SwiftShader's file lies outside the loader's search path, so it gets an instance of its own.
-    manifests = [directory / "vk_swiftshader_icd.json" for directory in vk.chromium_directories()]
-    for manifest in filter(Path.is_file, manifests):
-        if not any(device.info.target.name == "swiftshader" for device in devices):
-            devices = devices + _devices_of(str(manifest))
-    return _ranked(devices, "")
+            return _named_devices(files, f"{variable}=")
+    return _system_devices()
 
 
-def _ranked(devices: list[PhysicalDevice], where: str) -> list[PhysicalDevice]:
-    if not devices:
-        remedy = "name a working driver's ICD file, or none" if where else vk.INSTALL_DRIVER
-        raise DeviceError(f"no driver{where} has a device for Vulkan 1.1 or later: {remedy}")
-    return sorted(
-        devices, key=lambda it: (KINDS.index(it.info.kind), it.info.target.name != "swiftshader")
+def _named_devices(files: str, variable: str) -> list[PhysicalDevice]:
+    if devices := _devices_of(files):
+        return devices
+    faults = _load_faults(map(Path, files.split(os.pathsep)))
+    raise DeviceError(
+        f"no driver in {variable}{files!r} has a device for Vulkan 1.1 or later{faults}: "
+        "name a working driver's ICD file, or none"
     )
+
+
+def _system_devices() -> list[PhysicalDevice]:
+    """A driver whose file lies outside the loader's search path gets an instance of its own."""
+    devices = _devices_of("")
+    hidden = {_NVIDIA_DRIVER: "nvidia-ampere"}
+    hidden |= {it / "vk_swiftshader_icd.json": "swiftshader" for it in vk.chromium_directories()}
+    for manifest, profile in hidden.items():
+        if manifest.is_file() and all(device.info.target.name != profile for device in devices):
+            devices = devices + _devices_of(str(manifest))
+    if not devices:
+        known = [file for folder in _SYSTEM_FOLDERS for file in sorted(Path(folder).glob("*.json"))]
+        faults = _load_faults([*known, *filter(Path.is_file, hidden)])
+        raise DeviceError(
+            f"no driver has a device for Vulkan 1.1 or later{faults}: {vk.INSTALL_DRIVER}"
+        )
+    return sorted(devices, key=_rank)
+
+
+def _rank(device: PhysicalDevice) -> tuple[int, bool]:
+    return KINDS.index(device.info.kind), device.info.target.name != "swiftshader"
+
+
+def _load_faults(manifests: Iterable[Path]) -> str:
+    """Why these drivers do not load, in brackets. The loader keeps that to itself."""
+    faults = []
+    for manifest in manifests:
+        try:
+            library = json.loads(manifest.read_bytes())["ICD"]["library_path"]
+            ctypes.CDLL(str(manifest.parent / library) if os.path.dirname(library) else library)
+        except OSError as error:
+            faults.append(f"{manifest.name}: {error.strerror or error}")
+        except (ValueError, LookupError, TypeError, RecursionError):
+            faults.append(f"{manifest.name} is not an ICD file")
+    return f" ({'; '.join(faults)})" if faults else ""
 
 
 def _devices_of(files: str) -> list[PhysicalDevice]:
     """Instances last as long as the process: not every driver survives being unloaded."""
+    vk.check_process()
     settings = dict.fromkeys(_DRIVER_VARIABLES, files) if files else {}
     if not os.environ.keys() & {"MESA_VK_DEVICE_SELECT", "DRI_PRIME"}:
         settings["NODEVICE_SELECT"] = "1"  # Mesa's layer complains on machines with no display.
+    if files == str(_NVIDIA_DRIVER) and _NVIDIA_EGL.is_file():
+        settings["__EGL_VENDOR_LIBRARY_FILENAMES"] = str(_NVIDIA_EGL)
     with _lock:
         if files not in _devices:
+            instance, handles = None, []
             try:
                 with _environment(settings):
                     instance = _create_instance()
@@ -87,9 +125,10 @@ def _devices_of(files: str) -> list[PhysicalDevice]:
             except vk.VulkanError as error:
                 if error.result not in _NO_DRIVER:
                     raise
+            if instance is None:
                 return []
             usable = filter(PhysicalDevice.is_usable, handles)
-            _devices[files] = [PhysicalDevice(instance, handle) for handle in usable]
+            _devices[files] = sorted((PhysicalDevice(instance, it) for it in usable), key=_rank)
         return _devices[files]
 
 

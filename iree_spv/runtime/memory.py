@@ -15,6 +15,7 @@ import numpy as np
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import vk
+from iree_spv.runtime.physical import PhysicalDevice
 
 # "shared" is for the device and the host alike; "upload" and "download" are for staging.
 Use = Literal["device", "shared", "upload", "download"]
@@ -31,15 +32,20 @@ _ATOM = 256  # The largest nonCoherentAtomSize: flushing a buffer never touches 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**20, 2**26
 
 
-def choose_memory_type(flags: Sequence[int], allowed: int, use: Use) -> int:
-    """The index of the best type. Protected, lazy and vendors' special types never serve."""
+def memory_types(flags: Sequence[int], allowed: int, use: Use, discrete: bool) -> list[int]:
+    """The types to try, the best first. Protected, lazy and vendors' special types never serve.
+
+    An integrated GPU may call only a small part of the one memory local. A discrete one would
+    crawl, unannounced, on buffers that spilled to the host.
+    """
     needed, worth = _WISHES[use]
+    needed |= LOCAL * (discrete and use == "device")
     fitting = [
         index
         for index, offered in enumerate(flags)
         if allowed >> index & 1 and offered & needed == needed and offered < 2 * CACHED
     ]
-    return max(fitting, key=lambda index: sum(worth[bit] for bit in worth if flags[index] & bit))
+    return sorted(fitting, key=lambda it: -sum(worth[bit] for bit in worth if flags[it] & bit))
 
 
 @dataclass(eq=False)
@@ -94,16 +100,19 @@ class DeviceBuffer:
 class Allocator:
     """The memory of one device. Any thread may call it."""
 
-    def __init__(self, device: vk.Handle, physical: vk.Handle, max_allocation: int) -> None:
+    def __init__(self, device: vk.Handle, physical: PhysicalDevice) -> None:
         memory = vk.get(
-            "VkPhysicalDeviceMemoryProperties", "vkGetPhysicalDeviceMemoryProperties", physical
+            "VkPhysicalDeviceMemoryProperties",
+            "vkGetPhysicalDeviceMemoryProperties",
+            physical.handle,
         )
         types = list(memory.memoryTypes)[: memory.memoryTypeCount]
         self.flags = [int(entry.propertyFlags) for entry in types]
         self.blocks: list[_Block] = []
         self._heap_sizes = [int(memory.memoryHeaps[entry.heapIndex].size) for entry in types]
         self._device = device
-        self._max_allocation = max_allocation
+        self._discrete = physical.info.kind == "discrete"
+        self._max_allocation = physical.info.target.max_allocation
         self._lock = threading.Lock()
         self._freed: collections.deque[DeviceBuffer] = collections.deque()
 
@@ -124,11 +133,11 @@ class Allocator:
             needs = vk.get(
                 "VkMemoryRequirements", "vkGetBufferMemoryRequirements", self._device, handle
             )
-            memory_type = choose_memory_type(self.flags, needs.memoryTypeBits, use)
+            types = memory_types(self.flags, needs.memoryTypeBits, use, self._discrete)
             span = -(-needs.size // _ATOM) * _ATOM
             with self._lock:
                 self._reclaim()
-                block, offset = self._place(memory_type, span, max(needs.alignment, _ATOM))
+                block, offset = self._place(types, span, max(needs.alignment, _ATOM))
             vk.call("vkBindBufferMemory", self._device, handle, block.memory, offset)
         except BaseException:
             vk.call("vkDestroyBuffer", self._device, handle, None)
@@ -170,21 +179,24 @@ class Allocator:
             self.blocks.remove(block)
             vk.call("vkFreeMemory", self._device, block.memory, None)
 
-    def _place(self, memory_type: int, span: int, alignment: int) -> tuple[_Block, int]:
-        blocks = [block for block in self.blocks if block.memory_type == memory_type]
-        for block in blocks:
-            if (offset := block.take(span, alignment)) is not None:
-                return block, offset
-        # Blocks grow with use, since software drivers touch every page that they allocate.
-        held = sum(block.size for block in blocks)
-        roomy = max(span, min(max(held, _SMALLEST_BLOCK), _LARGEST_BLOCK))
-        try:
-            block = self._new_block(memory_type, roomy)
-        except vk.VulkanError:
-            self._release(self._empty_blocks())
-            block = self._new_block(memory_type, span)
-        block.take(span, alignment)
-        return block, 0
+    def _place(self, types: Sequence[int], span: int, alignment: int) -> tuple[_Block, int]:
+        for memory_type in types:
+            blocks = [block for block in self.blocks if block.memory_type == memory_type]
+            for block in blocks:
+                if (offset := block.take(span, alignment)) is not None:
+                    return block, offset
+            # Blocks grow with use, since software drivers touch every page that they allocate.
+            held = sum(block.size for block in blocks)
+            for size in (max(span, min(max(held, _SMALLEST_BLOCK), _LARGEST_BLOCK)), span):
+                try:
+                    block = self._new_block(memory_type, size)
+                except vk.VulkanError as error:
+                    failure = error
+                    self._release(self._empty_blocks())
+                else:
+                    block.take(span, alignment)
+                    return block, 0
+        raise failure
 
     def _new_block(self, memory_type: int, size: int) -> _Block:
         if size > self._heap_sizes[memory_type]:  # Even to ask for that much is invalid.

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from iree_spv.dtypes import DType
 from iree_spv.runtime import vk
-from iree_spv.target import MatrixShape, Target, load_target
+from iree_spv.target import COMPONENT_TYPES, MatrixShape, Target, load_target
 
 KINDS = ("discrete", "integrated", "virtual", "software", "other")  # Best first.
 _KIND_OF_TYPE = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _NEWEST_VERSION = (1, 3)  # What the instance asks for.
-_NVIDIA = 0x10DE
+_NVIDIA, _APPLE = 0x10DE, 0x106B
 _VENDOR_PROFILES = {
     _NVIDIA: "nvidia-ampere",
     0x1002: "amd-rdna3",
     0x8086: "intel-arc",
     0x13B5: "arm-valhall",
     0x5143: "qualcomm-adreno",
-    0x106B: "apple-m",
+    _APPLE: "apple-m",
 }
-_COMPONENT_TYPES = {0: DType.f16, 1: DType.f32, 3: DType.i8, 5: DType.i32}
 
 # Each extension that is enabled where present, and the version that took it into the core.
 _EXTENSIONS = {
@@ -74,10 +71,12 @@ _FEATURE_FIELDS = {
     "float16": ("shaderFloat16",),
     "float64": ("shaderFloat64",),
     "float_controls": ("shaderSignedZeroInfNanPreserveFloat32",),
+    "float_controls64": ("shaderSignedZeroInfNanPreserveFloat64",),
     "integer_dot_product": ("shaderIntegerDotProduct",),
     "memory_model": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     "cooperative_matrix": (
         "cooperativeMatrix",
+        "computeFullSubgroups",
         "vulkanMemoryModel",
         "vulkanMemoryModelDeviceScope",
     ),
@@ -133,7 +132,8 @@ class PhysicalDevice:
         kind = _KIND_OF_TYPE.get(self._properties.deviceType, "other")
         labels = [self.field("driverName"), self.field("driverInfo")]
         driver = " ".join(vk.text(label) for label in labels if label).strip()
-        profile = load_target(nearest_profile(self._properties.vendorID, name, driver))
+        release = _version(self._properties.driverVersion)
+        profile = load_target(nearest_profile(self._properties.vendorID, name, release))
         target = self._target(instance, profile, kind)
         self.info = DeviceInfo(name, kind, driver, ".".join(map(str, self.version)), target)
 
@@ -148,6 +148,10 @@ class PhysicalDevice:
 
     def features_to_enable(self, robust: bool) -> vk.Handle:
         """All that a shader may use. Bounds checks cost time, so they come only on request."""
+        for struct in self._features:
+            # With the memory model on, atomics of the device's scope need a feature of their own.
+            if hasattr(struct, "vulkanMemoryModel"):
+                struct.vulkanMemoryModel &= struct.vulkanMemoryModelDeviceScope
         names = ("shaderInt16", "shaderInt64", "shaderFloat64")
         wanted = {name: self.field(name) for name in names}
         core = vk.struct("VkPhysicalDeviceFeatures", robustBufferAccess=robust, **wanted)
@@ -162,17 +166,14 @@ class PhysicalDevice:
 
     def _subgroup_sizes(self) -> tuple[int, ...]:
         """The sizes at which a pipeline is sure to get full subgroups."""
-        compute = vk.SHADER_STAGE_COMPUTE_BIT
-        if not self.field("computeFullSubgroups"):
-            # Some drivers run narrower subgroups than they state, with the other lanes inactive.
-            fixed = self._properties.vendorID == _NVIDIA or self._properties.deviceType == 4
-            return (self.field("subgroupSize"),) if fixed else ()
+        full, vendor = self.field("computeFullSubgroups"), self._properties.vendorID
         least, most = self.field("minSubgroupSize"), self.field("maxSubgroupSize")
-        if least == most:
-            return (least,)
-        if self.field("subgroupSizeControl") and self.field("requiredSubgroupSizeStages") & compute:
+        chosen = self.field("requiredSubgroupSizeStages") & vk.SHADER_STAGE_COMPUTE_BIT
+        if full and (least == most or (chosen and self.field("subgroupSizeControl"))):
             return tuple(2**power for power in range(8) if least <= 2**power <= most)
-        return (self.field("subgroupSize"),)
+        # Others may run narrower subgroups than they state, as MoltenVK does on Intel and AMD.
+        software = self._properties.deviceType == vk.PHYSICAL_DEVICE_TYPE_CPU
+        return (self.field("subgroupSize"),) if software or vendor in (_NVIDIA, _APPLE) else ()
 
     def max_invocations(self, subgroup_size: int | None) -> int:
         """Along x. Asking for one of several subgroup sizes lowers the limit."""
@@ -219,36 +220,31 @@ class PhysicalDevice:
 
     def _matrices(self, instance: vk.Handle) -> tuple[MatrixShape, ...]:
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
-        query, count = vk.extension_function(instance, name), vk.ffi.new("uint32_t *")
-        vk.check(query(self.handle, count, vk.ffi.NULL), name)
+        count = vk.ffi.new("uint32_t *")
+        vk.call_extension(instance, name, self.handle, count, vk.ffi.NULL)
         blank = vk.struct("VkCooperativeMatrixPropertiesKHR")
         offers = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank[0]] * count[0])
-        vk.check(query(self.handle, count, offers), name)
+        vk.call_extension(instance, name, self.handle, count, offers)
+        types = {number: dtype for dtype, number in COMPONENT_TYPES.items()}
         shapes = (
-            MatrixShape(
-                offer.MSize,
-                offer.NSize,
-                offer.KSize,
-                _COMPONENT_TYPES[offer.AType],
-                _COMPONENT_TYPES[offer.CType],
-            )
-            for offer in offers
-            if offer.AType == offer.BType in _COMPONENT_TYPES
-            and offer.CType == offer.ResultType in _COMPONENT_TYPES
-            and offer.scope == vk.SCOPE_SUBGROUP_KHR
-            and not offer.saturatingAccumulation
+            MatrixShape(it.MSize, it.NSize, it.KSize, types[it.AType], types[it.CType])
+            for it in offers
+            if it.AType == it.BType in types
+            and it.CType == it.ResultType in types
+            and it.scope == vk.SCOPE_SUBGROUP_KHR
+            and not it.saturatingAccumulation
         )
         return tuple(dict.fromkeys(shapes))
 
 
-def nearest_profile(vendor: int, name: str, driver: str) -> str:
+def nearest_profile(vendor: int, name: str, release: tuple[int, ...]) -> str:
     if "swiftshader" in name.lower():
         return "swiftshader"
     if "llvmpipe" in name.lower():
-        release = re.search(r"Mesa (\d+)\.(\d+)", driver)
         # The first release that was seen to run long loops to their end.
-        uncapped = release and (int(release[1]), int(release[2])) >= (26, 2)
-        return "lavapipe-26" if uncapped else "lavapipe"
+        return "lavapipe-26" if release >= (26, 2) else "lavapipe"
+    if name.startswith("Apple"):  # Mesa's driver for them states Mesa as the vendor.
+        return "apple-m"
     return _VENDOR_PROFILES.get(vendor, "vulkan-baseline")
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +41,7 @@ class Scope:
         self._finalizer.atexit = False  # type: ignore[misc, unused-ignore]
 
     def __enter__(self) -> None:
+        vk.check_process()  # A thread of the parent may have held the lock.
         self._lock.acquire()
         try:
             self.device.check_usable()
@@ -67,7 +67,7 @@ class Scope:
 
     def release(self, wait: bool = False) -> None:
         """Destroys everything; if work is running and `wait` is false, at a later time."""
-        if self.device.process != os.getpid():
+        if vk.forked():
             return
         with self._lock:
             self._released = True

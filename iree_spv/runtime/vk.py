@@ -1,14 +1,17 @@
 """Vulkan's C interface, loaded at first use. `vk.NAME` is the constant `VK_NAME`.
 
 Only the declarations of the `vulkan` package are used. Its own wrappers let memory that a
-structure points to be freed, and raise for results that are not errors.
+structure points to be freed, raise for results that are not errors, and find neither Homebrew's
+loader nor Android's.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import importlib
+import importlib.machinery
+import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -41,6 +44,21 @@ class VulkanError(DeviceError):
     result = 0
 
 
+def _declarations() -> Any:
+    """The package's cffi module alone: importing the package would fail without a loader."""
+    package = importlib.util.find_spec("vulkan")
+    folders = package.submodule_search_locations if package else None
+    spec = importlib.machinery.PathFinder.find_spec("_vulkancache", folders or [])
+    if not (spec and spec.loader):
+        raise ModuleNotFoundError("iree_spv needs the package vulkan 1.3: `pip install vulkan`")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.ffi
+
+
+ffi = _declarations()
+
+
 def chromium_directories() -> list[Path]:
     """Where Debian's chromium-common keeps SwiftShader and a loader, installed or unpacked."""
     roots = [Path("/"), Path(sys.prefix, "chromium-common"), Path(sys.prefix, "vulkan")]
@@ -48,36 +66,48 @@ def chromium_directories() -> list[Path]:
 
 
 def _loader_candidates() -> list[str]:
+    names = ["libvulkan.so.1", "libvulkan.so", "vulkan-1.dll", "libvulkan.1.dylib"]
+    macos = [Path(prefix, "lib/libvulkan.1.dylib") for prefix in ("/opt/homebrew", "/usr/local")]
     unpacked = sorted(Path(sys.prefix, "vulkan").glob("usr/lib/*-linux-*/libvulkan.so.1"))
     copies = [directory / "libvulkan.so.1" for directory in chromium_directories()]
-    return ["libvulkan.so.1", "vulkan-1.dll", "libvulkan.dylib", *map(str, unpacked + copies)]
+    return [*names, *map(str, macos + unpacked + copies)]
 
 
 @functools.cache
-def loader_path() -> str:
-    """Loads the Vulkan loader, the system's if there is one, and tells which it was."""
+def _loader() -> tuple[str, Any, int]:
+    """Its path, its functions, and the process that loaded it."""
     for candidate in _loader_candidates():
         try:
-            ctypes.CDLL(candidate)  # The binding then finds it, loaded, under its short name.
+            ctypes.CDLL(candidate)  # Never unloaded, though work may be running at the exit.
+            return candidate, ffi.dlopen(candidate), os.getpid()
         except OSError:
             continue
-        return candidate
     raise DeviceError(
         "no Vulkan loader was found: install one (`apt-get install libvulkan1`, or the Vulkan SDK "
         "on macOS), or name a target to compile without a device"
     )
 
 
-@functools.cache
-def _binding() -> Any:
-    loader_path()
-    return importlib.import_module("vulkan")
+def loader_path() -> str:
+    """Loads the Vulkan loader, the system's if there is one, and tells which it was."""
+    return _loader()[0]
+
+
+def forked() -> bool:
+    """Whether the drivers' state is a parent process's. Their threads did not come along."""
+    return _loader()[2] != os.getpid()
+
+
+def check_process() -> None:
+    if forked():
+        raise DeviceError(
+            "Vulkan was in use before this process forked, which no driver survives: "
+            'start worker processes with the "spawn" method'
+        )
 
 
 def __getattr__(name: str) -> Any:
-    if name.startswith("__"):  # Tools that inspect modules must not load Vulkan.
-        raise AttributeError(name)
-    globals()[name] = getattr(_binding(), name if name == "ffi" else f"VK_{name}")
+    globals()[name] = ffi.integer_const(f"VK_{name}")
     return globals()[name]
 
 
@@ -92,21 +122,25 @@ def check(result: int | None, function: str) -> int:
 
 def call(function: str, *arguments: Any) -> int:
     """Calls `function`, with None for a null pointer, and gives its result unless it failed."""
-    binding = _binding()
-    given = [binding.ffi.NULL if argument is None else argument for argument in arguments]
-    return check(getattr(binding.lib, function)(*given), function)
+    given = [ffi.NULL if argument is None else argument for argument in arguments]
+    return check(getattr(_loader()[1], function)(*given), function)
+
+
+def call_extension(instance: Handle, function: str, *arguments: Any) -> int:
+    """Like `call`, for a function that the loader does not export."""
+    address = _loader()[1].vkGetInstanceProcAddr(instance, function.encode())
+    return check(ffi.cast(f"PFN_{function}", address)(*arguments), function)
 
 
 def get(type_name: str, function: str, *arguments: Any) -> Any:
     """The value that `function` writes through its last argument."""
-    result = _binding().ffi.new(f"{type_name} *")
+    result = ffi.new(f"{type_name} *")
     call(function, *arguments, result)
     return result[0]
 
 
 def get_all(type_name: str, function: str, *arguments: Any) -> Any:
     """The array that `function` fills. Its elements are valid for as long as it is held."""
-    ffi = _binding().ffi
     count = ffi.new("uint32_t *")
     call(function, *arguments, count, None)
     results = ffi.new(f"{type_name}[]", count[0])
@@ -114,21 +148,21 @@ def get_all(type_name: str, function: str, *arguments: Any) -> Any:
     return results
 
 
-def extension_function(instance: Handle, function: str) -> Any:
-    binding = _binding()
-    address = binding.lib.vkGetInstanceProcAddr(instance, function.encode())
-    return binding.ffi.cast(f"PFN_{function}", address)
-
-
 def text(characters: Any) -> str:
-    return str(_binding().ffi.string(characters).decode(errors="replace"))
+    return str(ffi.string(characters).decode(errors="replace"))
+
+
+@functools.cache
+def _structure_types() -> dict[str, int]:
+    """Each sType by its structure's name, in upper case."""
+    values = ffi.typeof("VkStructureType").relements
+    return {name.replace("_STRUCTURE_TYPE", "").replace("_", ""): values[name] for name in values}
 
 
 @functools.cache
 def _layout(type_name: str) -> tuple[dict[str, Any], dict[str, int]]:
-    binding = _binding()
-    types = {name: field.type for name, field in binding.ffi.typeof(type_name).fields}
-    return types, {"sType": getattr(binding, type_name)().sType} if "sType" in types else {}
+    types = {name: field.type for name, field in ffi.typeof(type_name).fields}
+    return types, {"sType": _structure_types()[type_name.upper()]} if "sType" in types else {}
 
 
 def struct(type_name: str, **fields: Any) -> Handle:
@@ -136,7 +170,6 @@ def struct(type_name: str, **fields: Any) -> Handle:
 
     A field takes a number, a handle, a string, another structure, or a list of those.
     """
-    ffi = _binding().ffi
     types, initial = _layout(type_name)
     kept: list[Any] = []
 

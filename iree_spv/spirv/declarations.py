@@ -22,6 +22,7 @@ _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "float16": (("Float16",), ()),
     "float64": (("Float64",), ()),
     "float_controls": (("SignedZeroInfNanPreserve",), ("SPV_KHR_float_controls",)),
+    "float_controls64": (("SignedZeroInfNanPreserve",), ("SPV_KHR_float_controls",)),
     "subgroup_basic": (("GroupNonUniform",), ()),
     "subgroup_ballot": (("GroupNonUniformBallot",), ()),
     "subgroup_shuffle": (("GroupNonUniformShuffle",), ()),
@@ -34,6 +35,7 @@ _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("SPV_KHR_cooperative_matrix", "SPV_KHR_vulkan_memory_model"),
     ),
 }
+FLOAT_CONTROLS = {32: "float_controls", 64: "float_controls64"}  # By the width of the floats.
 _BUILTINS = {
     ir.INVOCATION_ID: "LocalInvocationIndex",
     ir.SUBGROUP_ID: "SubgroupId",
@@ -165,7 +167,7 @@ class Declarations:
 
     def sections(self) -> dict[str, list[str]]:
         """The lines so far, by title, in the order that SPIR-V demands."""
-        needs = [_FEATURES[feature] for feature in sorted(self.features)]
+        needs = dict.fromkeys(_FEATURES[feature] for feature in sorted(self.features))
         model = "Vulkan" if "cooperative_matrix" in self.features else "GLSL450"
         return {
             "What the device must offer": [
@@ -178,8 +180,11 @@ class Declarations:
             "Entry point": [
                 " ".join(['OpEntryPoint GLCompute %main "main"', *self.inputs]),
                 f"OpExecutionMode %main LocalSize {self.kernel.workgroup_size} 1 1",
-                *["OpExecutionMode %main SignedZeroInfNanPreserve 32"]
-                * ("float_controls" in self.features),
+                *[
+                    f"OpExecutionMode %main SignedZeroInfNanPreserve {bits}"
+                    for bits, feature in FLOAT_CONTROLS.items()
+                    if feature in self.features
+                ],
             ],
             "Bindings": self._bindings(),
             "Built-ins and memory layout": self.decorations,

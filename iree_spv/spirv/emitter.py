@@ -12,7 +12,14 @@ from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, For, If, Kernel, Let, MatrixStore, Space, Statement, Store
 from iree_spv.kernel.placement import place
-from iree_spv.spirv.declarations import DEVICE, QUEUE_FAMILY, SUBGROUP, WORKGROUP, Declarations
+from iree_spv.spirv.declarations import (
+    DEVICE,
+    FLOAT_CONTROLS,
+    QUEUE_FAMILY,
+    SUBGROUP,
+    WORKGROUP,
+    Declarations,
+)
 from iree_spv.spirv.instructions import opcode
 from iree_spv.spirv.legalise import legalise
 from iree_spv.spirv.machine import View
@@ -49,7 +56,7 @@ class _Emitter:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel = kernel
         self.declare = Declarations(kernel)
-        self.float_controls = target.features & {"float_controls"}
+        self.target = target
         self.ids: dict[Expr, str] = {}
         self.types: dict[tuple[DType, tuple[int, ...]], str] = {}
         self.lines: list[str] = []
@@ -69,8 +76,9 @@ class _Emitter:
         signature = self.declare.define("%signature", f"OpTypeFunction {void}")
         self.block(self.kernel.body)
         start = [f"%main = OpFunction {void} None {signature}", "%entry = OpLabel"]
-        if "%f32" in self.declare.definitions:
-            self.declare.features |= self.float_controls
+        for bits, feature in FLOAT_CONTROLS.items():
+            if f"%f{bits}" in self.declare.definitions and feature in self.target.features:
+                self.declare.features.add(feature)
         sections = self.declare.sections()
         sections["Arithmetic that the driver must not rearrange"] = [
             f"OpDecorate {name} NoContraction" for name in self.exact

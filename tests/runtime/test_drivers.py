@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from iree_spv.bundle.requirements import _LIMITS
+from iree_spv.bundle.requirements import LIMITS
 from iree_spv.errors import DeviceError
+from iree_spv.runtime import drivers as runtime_drivers
 from iree_spv.runtime import list_devices, open_device, vk
 from iree_spv.target import load_target
 from tests.support import needs
@@ -60,7 +62,7 @@ def test_a_device_offers_all_that_its_profile_promises(device):
     live, profile = device.target, load_target(device.target.name)
     assert profile.features <= live.features and profile.subgroup_size == live.subgroup_size
     assert set(profile.matrix_shapes) <= set(live.matrix_shapes)
-    for limit in (f"max_{name}" for name in _LIMITS):
+    for limit in (f"max_{name}" for name in LIMITS):
         assert (getattr(profile, limit) or 0) <= (getattr(live, limit) or 0)
 
 
@@ -75,10 +77,28 @@ def test_choice_by_index_and_name(monkeypatch):
             open_device(selector)
 
 
-def test_no_driver_and_no_loader(monkeypatch, tmp_path):
-    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "none.json"))
-    with pytest.raises(DeviceError, match="VK_DRIVER_FILES"):
+@pytest.fixture
+def bare_machine(monkeypatch, tmp_path):
+    """The loader finds no driver, and there is no SwiftShader. Gives the folder of ICD files."""
+    for variable in runtime_drivers._DRIVER_VARIABLES:
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(runtime_drivers, "_devices", {"": []})
+    monkeypatch.setattr(runtime_drivers, "_SYSTEM_FOLDERS", [tmp_path])
+    monkeypatch.setattr(runtime_drivers, "_NVIDIA_DRIVER", tmp_path / "none")
+    vk.loader_path()
+    monkeypatch.setattr(vk, "chromium_directories", list)
+    return tmp_path
+
+
+def test_a_system_driver_that_does_not_load_is_explained(bare_machine):
+    (bare_machine / "gpu.json").write_text('{"ICD": {"library_path": "libabsent.so"}}')
+    (bare_machine / "cut.json").write_text("{")
+    with pytest.raises(DeviceError, match=r"cut.json is not.*libabsent.so: cannot open.*install"):
         list_devices()
-    monkeypatch.setattr(vk, "_loader_candidates", lambda: [str(tmp_path / "none.so")])
-    with pytest.raises(DeviceError, match="libvulkan1"):
-        vk.loader_path.__wrapped__()
+
+
+def test_a_driver_that_a_container_mounts_is_found(bare_machine, monkeypatch):
+    file = needs.driver("lavapipe-system")
+    monkeypatch.setattr(runtime_drivers, "_NVIDIA_DRIVER", Path(file))
+    assert [info.target.rules for info in list_devices()] == ["lavapipe"]
+    assert runtime_drivers.origin(runtime_drivers.select(None)) == (file, "0")

@@ -149,4 +149,23 @@ def test_many_arrays_share_few_allocations(swiftshader):
 def test_memory_types_of_a_discrete_gpu():
     flags = [0, 1 | 0x20, 1 | 2 | 4, 1, 2 | 4, 2 | 4 | 8]
     uses = ("device", "upload", "download")
-    assert [memory.choose_memory_type(flags, 63, use) for use in uses] == [3, 4, 5]
+    chosen = [memory.memory_types(flags, 63, use, discrete=True) for use in uses]
+    assert chosen == [[3, 2], [4, 5, 2], [5, 4, 2]]
+
+
+def test_an_integrated_gpu_goes_on_when_its_local_heap_is_full(monkeypatch):
+    def only_the_second_type(memory_type, size):
+        vk.check(0 if memory_type else vk.ERROR_OUT_OF_DEVICE_MEMORY, "vkAllocateMemory")
+        block = new_block(0, size)
+        block.memory_type = memory_type
+        return block
+
+    assert memory.memory_types([1, 2 | 4], 3, "device", discrete=False) == [0, 1]
+    inputs, expected = chain_case()
+    open_device(needs.driver("swiftshader"), robust=True).close()
+    with open_device(needs.driver("swiftshader"), robust=True) as device:
+        new_block = device.allocator._new_block
+        monkeypatch.setattr(memory, "memory_types", lambda *_: [0, 1])
+        monkeypatch.setattr(device.allocator, "_new_block", only_the_second_type)
+        assert_array_equal(Executable(device, chain()).run(inputs), expected)
+        assert [block.memory_type for block in device.allocator.blocks] == [1]

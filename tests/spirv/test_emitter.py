@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from iree_spv.bundle.reflect import reflect
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.index import variable
@@ -51,12 +52,36 @@ def test_subgroup_operations(device, name):
 
 
 def test_features_are_just_those_used_and_missing_ones_are_refused():
-    lavapipe, kernel = load_target("lavapipe"), subgroup_kernel(8, DType.f32)
-    assert emit(k.staged_product()[0], lavapipe).features <= {"float_controls"}
-    used = emit(kernel, lavapipe).features - {"float_controls"}
+    rich, kernel = load_target("nvidia-ampere"), subgroup_kernel(32, DType.f32)
+    assert emit(k.staged_product()[0], rich).features <= {"float_controls"}
+    used = emit(kernel, rich).features - {"float_controls"}
     assert used == {"subgroup_basic", "subgroup_ballot", "subgroup_shuffle"}
     with pytest.raises(LimitError, match=r"needs subgroup_ballot.*vulkan-baseline"):
         emit(kernel, BASELINE)
+
+
+def test_each_float_type_asks_to_keep_nan_and_infinity():
+    def preserved(dtype, target):
+        x, y = k.source("x", 1, dtype), k.result("y", 1, dtype)
+        value = ir.load(x, position(0))
+        kernel = k.kernel([x, y], [ir.Store(y, position(0), apply("maximumf", value, value))])
+        module = emit(kernel, target)
+        assert reflect(assemble(module.assembly), "x").features == module.features
+        return re.findall(r"SignedZeroInfNanPreserve (\d+)", module.assembly)
+
+    target = load_target("nvidia-ampere")
+    assert preserved(DType.f32, target) == ["32"] and preserved(DType.f64, target) == ["64"]
+    assert preserved(DType.f64, replace(target, features=frozenset({"float64"}))) == []
+
+
+def test_a_shared_array_leaves_the_next_one_aligned_for_matrices():
+    tile, y = k.shared("tile", 4, DType.f16), k.result("y", 1, DType.f16)
+    body = [
+        ir.Store(tile, position(0), const(1, DType.f16)),
+        ir.Store(y, position(0), ir.load(tile, position(0))),
+    ]
+    module = emit(k.kernel([tile, y], body), load_target("nvidia-ampere"))
+    assert reflect(assemble(module.assembly), "x").shared_bytes == 16
 
 
 def test_float_literals_keep_their_bits(device):
