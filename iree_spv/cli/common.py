@@ -215,7 +215,8 @@ def write_files(contents: Mapping[Path, bytes]) -> None:
                 moves[draft] = place
                 draft.write_bytes(data)
             except OSError as error:
-                raise Error(f"cannot write {path}: {error.strerror}") from None
+                remedy = "make room, or choose a place that you may write to"
+                raise Error(f"cannot write {path}: {error.strerror}: {remedy}") from None
         for draft, place in moves.items():
             draft.replace(place)
     finally:

@@ -62,7 +62,7 @@ def test_a_fault_in_one_output_leaves_the_others_as_they_were():
     Path("old.npy").write_text("old")
     before = sorted(os.listdir())
     fault = spv_run(f"{SWAP_INPUTS} --output=@old.npy --output=@/dev/full", 1).stderr
-    assert fault == "error: cannot write /dev/full: No space left on device\n"
+    assert fault.startswith("error: cannot write /dev/full: No space left on device: make room")
     assert (Path("old.npy").read_text(), sorted(os.listdir())) == ("old", before)
 
 
