@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import iree_spv
 from iree_spv.bundle import manifest, storage
 from iree_spv.bundle.reflect import reflect
 from iree_spv.errors import BundleError
@@ -30,6 +31,14 @@ def test_a_loaded_bundle_saves_to_the_same_bytes(folder, tmp_path):
     np.testing.assert_array_equal(bundle.buffers[2].data, chain().buffers[2].data)
     storage.save(bundle, tmp_path / "again")
     assert contents(tmp_path / "again") == contents(folder)
+
+
+def test_a_bundle_of_version_1_always_runs(device):
+    """Never write the fixture anew: it stands for the bundles that users hold."""
+    fixture = Path(__file__).parents[1] / "fixtures" / "bundle-v1"
+    assert {"constant", "temporary"} < {buffer.kind for buffer in storage.load(fixture).buffers}
+    with np.load(fixture / "case.npz") as case, iree_spv.load(fixture, device) as program:
+        np.testing.assert_array_equal(program(case["input"]), case["result"])
 
 
 def test_saving_replaces_only_the_earlier_bundle(folder, monkeypatch):
@@ -147,9 +156,12 @@ def paths(value, path=()):
     return [found for key in keys for found in [(*path, key), *paths(value[key], (*path, key))]]
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(20000, marks=pytest.mark.exhaustive)])
-def test_mutations_load_or_are_refused(folder, count):
-    rng, text = random.Random(0), (folder / "manifest.json").read_text()
+@pytest.mark.parametrize(
+    ("seed", "count"),
+    [(0, 300), *(pytest.param(seed, 4000, marks=pytest.mark.exhaustive) for seed in range(1, 6))],
+)
+def test_mutations_load_or_are_refused(folder, seed, count):
+    rng, text = random.Random(seed), (folder / "manifest.json").read_text()
     values = [0, 1, 3, 256, -1, 2**31, 2**48, 1.5, None, True, "", "add\n", "bf16", "constant"]
     values += ["input", "\ud800", [], {}, [0, 2**48, 2**48], [2**48] * 32]
     places, refused = paths(json.loads(text)), 0
