@@ -70,6 +70,7 @@ class Estimate:
     accumulators: Number  # Per invocation, like the rest.
     accesses: Number  # Loads and stores in the code.
     instructions: Number  # Arithmetic in the code.
+    parts: int  # If several, a second dispatch combines them.
 
 
 # Those of the software drivers are a least-squares fit to timed kernels: see docs/performance.md.
@@ -79,6 +80,7 @@ PRICES = {
     "lavapipe": Work(0.52, 0.5, 1.8, 0.8, 3.8, 1.3, 0.4, 8, 200, 10, 150),
     "gpu": Work(0.25, 0, 5, 1, 0.25, 0.25, 1, 0.4, 4, 4, 20),
 }
+_DISPATCH_CYCLES = 5000
 _MATRIX_SPEEDUP = 4
 _WARPS_TO_FILL_A_CORE = 12
 _MAX_REGISTERS = 128
@@ -116,7 +118,8 @@ def run_time(found: Estimate, target: Target) -> Number:
     # A GPU's core overlaps several workgroups, so a ragged last round costs it about half of one.
     rounds = np.maximum(load + 0.5, 1)
     starved = np.maximum(_WARPS_TO_FILL_A_CORE / (rounds * found.subgroups), 1) ** 0.5
-    return each * rounds * starved * np.maximum(found.accumulators / _MAX_REGISTERS, 1) ** 2
+    spilling = np.maximum(found.accumulators / _MAX_REGISTERS, 1) ** 2
+    return each * rounds * starved * spilling + _DISPATCH_CYCLES * (found.parts > 1)
 
 
 def compile_time(found: Estimate) -> Number:
@@ -192,7 +195,7 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
         work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
     instructions = steps + results * shape.result_work
     return Estimate(
-        work, workgroups, subgroups, results * shape.accumulators, accesses, instructions
+        work, workgroups, subgroups, results * shape.accumulators, accesses, instructions, parts
     )
 
 

@@ -19,7 +19,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.target import Target
 
-_CALLS = 600  # The driver's compile time is weighed against this many runs.
+_CALLS = 2000  # The driver's compile time is weighed against this many runs.
 _MAX_COMPILE = 0.75e9  # Nanoseconds.
 _MAX_UNROLL = 32
 _TILED_AXES = 3
