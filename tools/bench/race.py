@@ -45,7 +45,7 @@ def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def _warm(call: Callable[[], Any]) -> float:
+def warm(call: Callable[[], Any]) -> float:
     """The median of a burst of calls. After another's turn, a driver's threads wake on one core
     and take milliseconds to spread, which would double any short call that was timed alone."""
     times = [_timed(call)[0]]
@@ -77,7 +77,7 @@ def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: 
                 entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
                 pipe.send((entry, ready.answer(result)))
             elif request == "call":
-                pipe.send(_warm(ready.call))
+                pipe.send(warm(ready.call))
             else:
                 pipe.send(ready.device_seconds and ready.device_seconds())
         except Exception as error:
