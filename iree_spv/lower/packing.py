@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from iree_spv.dtypes import Array
 from iree_spv.index import Index
@@ -37,8 +38,12 @@ class Packing:
         """The packed constant, given the slot's elements."""
         names = [digit.name for digit in self.digits]
         grid = dict(zip(names, np.indices(self.shape, np.int64, sparse=True), strict=True))
-        offsets = np.broadcast_to(self.offset.evaluate(grid), self.shape)
-        packed = np.asarray(flat.take(offsets, mode="clip"))
+        if self.offset.is_linear and self.offset.is_within(flat.size):  # Several times quicker.
+            steps = [self.offset.coefficient(name) * flat.strides[0] for name in names]
+            packed = as_strided(flat[self.offset.constant :], self.shape, steps).copy()
+        else:
+            offsets = np.broadcast_to(self.offset.evaluate(grid), self.shape)
+            packed = np.asarray(flat.take(offsets, mode="clip"))
         for index, extent in self.bounds:
             np.copyto(packed, np.zeros((), flat.dtype), where=index.evaluate(grid) >= extent)
         return packed
