@@ -16,6 +16,7 @@ builders here fold only what is exact. Besides the operations of `semantics`, th
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, reduce
@@ -53,6 +54,7 @@ class Expr:
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_interning = threading.Lock()  # Two threads must not each make their own copy of one node.
 
 
 def node(
@@ -66,9 +68,10 @@ def node(
     key = (op, dtype, args, attr, shape)
     found = _interned.get(key)
     if found is None:
-        found = Expr()
-        found.op, found.dtype, found.args, found.attr, found.shape = key
-        _interned[key] = found
+        new = Expr()
+        new.op, new.dtype, new.args, new.attr, new.shape = key
+        with _interning:
+            found = _interned.setdefault(key, new)
     return found
 
 
@@ -272,11 +275,15 @@ def substitute(
     return tuple(done[root] for root in roots)
 
 
+def indices_in(roots: Iterable[Expr]) -> list[Index]:
+    """The index of each `position` and `within`."""
+    leaves = [e for e in walk(roots) if e.op in ("position", "within")]
+    return [e.attr if e.op == "position" else e.attr[0] for e in leaves]
+
+
 def index_variables(roots: Iterable[Expr]) -> frozenset[str]:
     """The names of the index variables that the expressions use."""
-    leaves = [e for e in walk(roots) if e.op in ("position", "within")]
-    indices = [e.attr if e.op == "position" else e.attr[0] for e in leaves]
-    return frozenset().union(*[index.variables for index in indices])
+    return frozenset().union(*[index.variables for index in indices_in(roots)])
 
 
 def describe(roots: Sequence[Expr]) -> list[str]:

@@ -1,5 +1,7 @@
 import itertools
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -73,3 +75,16 @@ def test_a_long_chain_needs_no_recursion():
         chain = expr.apply("addf", chain, Y)
     ones = expr.transform([chain], lambda e: expr.const(1, f32) if e.op == "arg" else None)
     assert ones[0].array == np.float32(5001)
+
+
+def test_threads_that_make_one_expression_at_once_get_one_object(monkeypatch):
+    both_have_missed = threading.Barrier(2)
+
+    class Waiting(expr.Expr):
+        def __init__(self):
+            both_have_missed.wait(10)
+
+    monkeypatch.setattr(expr, "Expr", Waiting)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: expr.arg(987, f32), range(2))
+    assert first is second
