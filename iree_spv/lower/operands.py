@@ -56,6 +56,10 @@ def supply(scope: Scope, number: int) -> Supply:
         value = _pack(scope, value, _order_of_use(axes), overhanging, True)
     zeroed = zeroed if is_zero else frozenset()
     indices = [scope.place(index.substitute(scope.nest.point)) for index in operand.indices]
+    if any(axis.guard is not expr.TRUE for axis in axes):
+        # The value was simplified for points inside the loops. A point in the overhang may have
+        # the operand's indices in common with one of those, and yet another offset or guard.
+        indices += map(scope.place, expr.indices_in([value]))
     is_shared = number in schedule.broadcast
     # Lanes that share an operand stand at different outputs, so only the reduction gives vectors.
     vectors = [digit for axis in scope.nest.reduction for digit in axis.with_role(Role.VECTOR)]

@@ -134,3 +134,10 @@ def test_a_tile_that_lies_wholly_in_padding_needs_no_branch(device):
         isinstance(s, ir.If) for s in ir.statements(steps(graph, schedule)[0].kernel.body)
     )
     check(device, graph, schedule)
+
+
+def test_a_point_in_the_overhang_does_not_stand_in_for_one_inside(swiftshader):
+    """Tap 3 of one window and tap 0 of the next are one pixel, but only one is guarded rightly."""
+    axes = (axis("ow", register=2), axis("oc", invocation=4), axis("kw", register=4))
+    graph = layer((6, 6), cin=1, cout=4, stride=3, pad=3)
+    check(swiftshader, graph, Schedule(axes, broadcast=(0,)))
