@@ -9,7 +9,13 @@ from iree_spv.config.default import default_schedule
 from iree_spv.config.rules import rule_schedules
 from iree_spv.errors import ConfigError, LimitError
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.split import fit_buffer_range, halvable_loops, halve, share_reduction
+from iree_spv.flow.split import (
+    exceeds_buffer_range,
+    fit_buffer_range,
+    halvable_loops,
+    halve,
+    share_reduction,
+)
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
 from iree_spv.schedule.model import Schedule
@@ -58,7 +64,7 @@ class Planner:
         if parts == 1:
             return [Step(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
         partial, final = share_reduction(dispatch, parts)
-        if any(len(list(fit_buffer_range(d, self.target))) > 1 for d in (partial, final)):
+        if exceeds_buffer_range(partial, self.target):
             raise ConfigError(f"the results of {parts} parts exceed the target's buffer range")
         first = Step(partial, schedule, source, self._lower(partial, schedule), dispatch)
         return [first, *self.by_rule(final)]

@@ -22,6 +22,8 @@ FUSE_PRODUCERS = "__fuse_producers"  # An op with this attribute recomputes what
 _KEEP = "__keep"  # An op with this attribute gets a buffer.
 
 _MAX_COMPLEXITY = 600  # Keeps a kernel's size, and the cost of fusing, bounded.
+_SMALL_GROWTH = 16  # What a pad or a bias adds, which even a larger group takes in,
+_MAX_SMALL_OPS = 32  # until it has this many ops.
 _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memory.
 _CHEAP_OPS = {
     *("addf", "subf", "mulf", "negf", "absf", "maximumf", "minimumf", "maxnumf", "minnumf", "cmpf"),
@@ -50,7 +52,7 @@ def form_groups(graph: Graph, target: Target) -> list[Group]:
         numbers = [n for n in numbers if any(r in groups[n].sites for r in op.results)]
         old = [groups[n] for n in numbers]
         new = _join(op, old, op in after_reduction) if old else []
-        if new is not None and all(map(_fits, new, old, [target] * len(old))):
+        if new is not None and all(_fits(*pair, target) for pair in zip(new, old, strict=True)):
             for number, group in zip(numbers, new, strict=True):
                 place(number, group)
             continue
@@ -89,9 +91,10 @@ def _join(op: StructuredOp, readers: list[Group], after_reduction: bool) -> list
 
 
 def _fits(new: Group, old: Group, target: Target) -> bool:
-    return new.bindings <= target.max_bindings and (
-        new.complexity <= _MAX_COMPLEXITY or not old.ops or new.complexity <= old.complexity + 16
-    )
+    if new.bindings > target.max_bindings:
+        return False
+    is_small = new.complexity <= old.complexity + _SMALL_GROWTH and len(old.ops) < _MAX_SMALL_OPS
+    return new.complexity <= _MAX_COMPLEXITY or is_small or not old.ops
 
 
 def _work(op: StructuredOp) -> int:

@@ -89,7 +89,7 @@ def halvable_loops(dispatch: Dispatch) -> list[Loop]:
 
 def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
     """Dispatches that each bind only a window, within the target's range, of a large buffer."""
-    if _excess(dispatch, target):
+    if exceeds_buffer_range(dispatch, target):
         dispatch = _windowed(dispatch, target)
     excess = _excess(dispatch, target)
     if not excess:
@@ -109,6 +109,10 @@ def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
         )
     for half in best:
         yield from fit_buffer_range(half, target)
+
+
+def exceeds_buffer_range(dispatch: Dispatch, target: Target) -> bool:
+    return _excess(dispatch, target) > 0
 
 
 def _bytes(slot: Slot) -> int:
@@ -141,7 +145,8 @@ def _windowed(dispatch: Dispatch, target: Target) -> Dispatch:
 
 def _trimmed(dispatch: Dispatch) -> Dispatch:
     """Drop the slots that are no longer touched."""
-    used = {e.attr for e in reads(dispatch.loop_expressions)} | {w.slot for w in dispatch.writes}
+    roots = dispatch.loop_expressions + [operand.value for operand in dispatch.operands]
+    used = {e.attr for e in reads(roots)} | {w.slot for w in dispatch.writes}
     numbers = [sum(other < number for other in used) for number in range(len(dispatch.slots))]
     slots = [dispatch.slots[number] for number in sorted(used)]
     return _rebind(dispatch, slots, numbers, [0] * len(numbers))
@@ -153,8 +158,11 @@ def _rebind(
     def change(e: Expr) -> Expr | None:
         if e.op != "read":
             return None
-        known = expr.index_of(e.args[0])
-        offset = e.args[0] if known is None else expr.position(known - shifts[e.attr])
+        offset, shift = e.args[0], shifts[e.attr]
+        if (known := expr.index_of(offset)) is not None:
+            offset = expr.position(known - shift)
+        else:  # An operand's offset may become known only at its indices.
+            offset = expr.apply("subi", offset, expr.const(shift, offset.dtype))
         return read(numbers[e.attr], e.dtype, offset)
 
     moved = dispatch.map_expressions(lambda e: expr.transform([e], change)[0])

@@ -5,8 +5,10 @@ import pytest
 
 from iree_spv import ops
 from iree_spv.dtypes import DType
+from iree_spv.flow.fuse import form_groups
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Graph, Input, Port
+from iree_spv.target import load_target
 from tests.support.kernels import check, graph_of, integers, layer, steps
 
 
@@ -95,3 +97,12 @@ def test_temporaries_share_memory_and_equal_kernels_share_a_shader(swiftshader):
 def test_a_half_precision_sum_is_rounded_once(swiftshader):
     graph = graph_of(ops.matmul(ops.input((1, 4096), "f16"), ops.input((4096, 1), "f16")))
     check(swiftshader, graph, inputs=[np.ones((1, 4096), "float16"), np.ones((4096, 1), "float16")])
+
+
+def test_a_long_chain_is_cut_so_that_fusing_it_takes_linear_time():
+    x = ops.input((8,))
+    for _ in range(400):
+        x = ops.relu(x * 1.5)
+    groups = form_groups(graph_of(x), load_target("swiftshader"))
+    assert len(groups) > 1
+    assert max(group.complexity for group in groups) <= 600

@@ -6,10 +6,11 @@ import pytest
 from iree_spv import ops
 from iree_spv.compiler import compile_graph
 from iree_spv.dtypes import DType
-from iree_spv.errors import LimitError
+from iree_spv.errors import ConfigError, LimitError
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Graph, Input, Loop, Port, StructuredOp
 from iree_spv.runtime import Executable
+from iree_spv.schedule.model import Schedule, axis
 from iree_spv.target import load_target
 from tests.support.kernels import check, graph_of, integers, layer, steps
 
@@ -56,6 +57,25 @@ def test_a_gather_from_beyond_the_buffer_range_is_refused():
     )
     with pytest.raises(LimitError, match=r"36,000 bytes.*at most 16,384"):
         steps(graph([table, places], [picked]), max_buffer_range=16384)
+
+
+def test_a_computed_place_follows_its_window(swiftshader):
+    """The offset is arithmetic on a position, and known once a half has only one point."""
+    table = Input((9000,), DType.f32)
+    place = expr.apply("muli", expr.position(build.point([2])[0]), expr.const(8000, DType.i32))
+    beside = expr.apply("addi", place, expr.const(5, DType.i32))
+    both = expr.apply("addf", *[expr.extract(0, DType.f32, [p]) for p in (place, beside)])
+    picked = build.compute("pick", [2], [], lambda: both, [table])
+    total = build.reduce(picked, [0], build.splat(expr.const(0, DType.f32)), "addf")
+    values = [np.arange(9000, dtype="float32")]
+    check(swiftshader, graph([table], [total]), inputs=values, max_buffer_range=16384)
+
+
+def test_parts_whose_results_exceed_the_buffer_range_are_an_unfit_schedule():
+    product = graph_of(ops.matmul(ops.input((64, 64)), ops.input((64, 64))))
+    (loop,) = steps(product)[0].dispatch.reduction_loops
+    with pytest.raises(ConfigError, match="the results of 64 parts exceed"):
+        steps(product, Schedule((axis(loop.name, workgroup=64),)), max_buffer_range=16384)
 
 
 def test_an_allocation_that_is_too_large_is_refused():
