@@ -293,6 +293,14 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index
     return _join_digits(Index(tuple(ordered), constant))
 
 
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, step: int) -> int:
+    return ceil_div(number, step) * step
+
+
 def strides(shape: Sequence[int]) -> tuple[int, ...]:
     """Row-major strides, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -16,6 +16,7 @@ import numpy as np
 from iree_spv.config.footprint import Footprint, Reach, footprint
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
@@ -145,7 +146,7 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
         return np.ceil(shape.extent(cut.loops) / cut.width / cut.serial)
 
     lanes = math.prod(cut.lanes for cut in axes)
-    subgroups = math.prod(cut.subgroups for cut in axes) * -(-lanes // size)
+    subgroups = math.prod(cut.subgroups for cut in axes) * ceil_div(lanes, size)
     parts = math.prod(cut.parts for cut in reduction)
     workgroups = math.prod(tiles(cut) for cut in parallel) * parts
     visits = workgroups * subgroups * math.prod(cut.serial for cut in parallel)

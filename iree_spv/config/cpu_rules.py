@@ -16,6 +16,7 @@ from iree_spv.config import cost
 from iree_spv.config.cost import Cut
 from iree_spv.config.footprint import Footprint, footprint
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.target import Target
 
@@ -81,8 +82,8 @@ def _tiles(
     ]
     if is_free and reductions:
         longest = max(reductions, key=lambda run: shape.extent(run))
-        parts = -(
-            -shape.extent(shape.reductions) // (_LONG_REDUCTION * cuts[runs.index(longest)].lanes)
+        parts = ceil_div(
+            shape.extent(shape.reductions), _LONG_REDUCTION * cuts[runs.index(longest)].lanes
         )
         cuts[runs.index(longest)] = replace(cuts[runs.index(longest)], parts=min(parts, 4096))
     found = cost.count(shape, cuts, options, target)
@@ -97,7 +98,7 @@ def _tiles(
         picks = np.unravel_index(flat, [len(choice) for choice in choices])
         unrolls = [choice[k] for choice, k in zip(choices, picks, strict=True)]
         workgroups = math.prod(
-            -(-shape.extent(cut.loops) // (unroll * cut.lanes))
+            ceil_div(shape.extent(cut.loops), unroll * cut.lanes)
             for cut, unroll in zip(cuts, unrolls, strict=True)
             if cut.loops in parallel
         )
@@ -124,7 +125,7 @@ def _axis(shape: Footprint, cut: Cut, unroll: int, lanes: Loops, spare: int) -> 
     sizes = {"register": unroll // vector, "vector": vector}
     if cut.loops != lanes:
         return axis(cut.loops, workgroup=cut.parts, **sizes)
-    tiles = -(-shape.extent(lanes) // (unroll * cut.lanes))
+    tiles = ceil_div(shape.extent(lanes), unroll * cut.lanes)
     most = 1 if lanes[0] in shape.reductions else min(_CACHE_LINE // (unroll * cut.lanes), spare)
     subgroups = max((n for n in range(1, most + 1) if tiles % n == 0), default=1)
     return axis(cut.loops, workgroup=cut.parts, subgroup=subgroups, invocation=cut.lanes, **sizes)
@@ -140,14 +141,14 @@ def _worth_tiling(shape: Footprint, parallel: list[Loops], lanes: Loops) -> list
 
 def _unrolls(shape: Footprint, run: Loops, lanes: int, is_tiled: bool) -> list[int]:
     """The unroll factors worth trying: for each number of tiles, the one that wastes least."""
-    extent = -(-shape.extent(run) // lanes)
+    extent = ceil_div(shape.extent(run), lanes)
     if not shape.pinned.isdisjoint(run):
         return [extent]
     sizes = range(1, min(extent, _MAX_UNROLL if is_tiled else 1) + 1)
     if not run or run[0] in shape.reductions:  # An overhang costs guards, so it is a last resort.
         whole = [n for n in sizes if extent % n == 0]
         return whole if len(whole) > 2 else sorted({*whole, *(n for n in sizes if n in (4, 8))})
-    even = [n for n in sizes if n == -(-extent // -(-extent // n))]
+    even = [n for n in sizes if n == ceil_div(extent, ceil_div(extent, n))]
     kept = [n for n in even if n <= 8 or n % 4 == 0 or extent % n == 0 or len(even) <= 12]
     return sorted({*kept, *(n + n % 2 for n in kept if lanes > 1 and n > 1)})  # Even, for vectors.
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from iree_spv.config.footprint import Footprint, footprint
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule, axis
 from iree_spv.schedule.verify import widened_operand
 from iree_spv.target import Target
@@ -125,7 +126,7 @@ def _products(
     if shape.parallel[-1] in sides[0].loops:
         sides.reverse()  # Neighbouring invocations write neighbouring elements.
     batch = tuple(name for name in shape.parallel if all(name not in a.loops for a in sides))
-    blocks = shape.extent(batch) * math.prod(-(-shape.extent(a.loops) // a.tile) for a in sides)
+    blocks = shape.extent(batch) * math.prod(ceil_div(shape.extent(a.loops), a.tile) for a in sides)
     most = shape.extent(shape.reductions) // _MIN_STEPS_PER_PART
     split = min(_BLOCKS_PER_CORE * target.cores // blocks, most) if blocks < target.cores else 1
     pack = tuple(
@@ -175,7 +176,7 @@ def _streams(dispatch: Dispatch, shape: Footprint, target: Target) -> Iterator[S
     if steps > 32 and not shape.pinned:
         unrolled = [axis(shape.reductions, register=math.gcd(steps, 4))]
     vector = math.gcd(shape.extents[loops[-1]], 4) if loops and not shape.pinned else 1
-    lanes = min(size // 2, _power_of_two(-(-outputs // vector)))
+    lanes = min(size // 2, _power_of_two(ceil_div(outputs, vector)))
     along = [axis(loops, invocation=lanes, vector=vector)] if loops else []
     yield Schedule((*pinned, *along, *unrolled), pack)
 
@@ -193,7 +194,7 @@ def _spread_reduction(
     else:
         return
     rows = min(size // spread, _power_of_two(outputs))
-    workgroups = -(-outputs // rows)
+    workgroups = ceil_div(outputs, rows)
     parts = max(min(_BLOCKS_PER_CORE * target.cores // workgroups, steps // (32 * spread)), 1)
     if lanes and spread % lanes == 0 and (is_along or rows == 1):
         along = axis(shape.reductions, workgroup=parts, subgroup=spread // lanes, invocation=lanes)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from iree_spv.config import cpu_rules, gpu_rules
 from iree_spv.config.cost import estimate
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.ir.graph import StructuredOp
 from iree_spv.rewrites import ConvolutionShape
 from iree_spv.schedule.model import Role, Schedule
@@ -38,7 +39,7 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
         None: 0.9 * shape.batch * shape.height * shape.width * 9 * pairs
     }
     for m in (2, 4):
-        tiles = shape.batch * -(-shape.height // m) * -(-shape.width // m)
+        tiles = shape.batch * ceil_div(shape.height, m) * ceil_div(shape.width, m)
         transforms = tiles * transform * (shape.input_channels + shape.output_channels)
         costs[m] = (m + 2) ** 2 * (pairs * (tiles * product + weight) + transforms)
     return min(costs, key=costs.__getitem__)

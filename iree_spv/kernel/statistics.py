@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from iree_spv.dtypes import Array
+from iree_spv.index import round_up
 from iree_spv.ir.expr import Expr, walk
 from iree_spv.kernel import ir, lockstep
 from iree_spv.kernel.ir import Barrier, Buffer, For, If, Kernel, Let, Space, Statement, Store
@@ -61,7 +62,7 @@ def statistics(kernel: Kernel, subgroup_size: int = 32) -> Statistics:
     loops = [statement for statement in every if isinstance(statement, For)]
     loads = [s.value for s in every if isinstance(s, Let) and s.value.op == "load"]
     carried = [sum(survey.scalars(each.variable) for each in loop.carried) for loop in loops]
-    filled = kernel.workgroup_size / (-(-kernel.workgroup_size // survey.lanes) * survey.lanes)
+    filled = kernel.workgroup_size / round_up(kernel.workgroup_size, survey.lanes)
     return Statistics(
         workgroups=math.prod(kernel.workgroup_count),
         shared_bytes=sum(buffer.size * buffer.dtype.itemsize for buffer in kernel.shared),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.index import Index, Variable
+from iree_spv.index import Index, Variable, round_up
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, Carried, For, If, Kernel, Let, Statement
@@ -49,7 +49,7 @@ def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
 
     bound = sorted(scope.resources.bound.items(), key=lambda item: item[1].space is ir.Space.OUTPUT)
     shared = tuple(scope.resources.shared.values())
-    shared_bytes = sum(-(-b.size * b.dtype.itemsize // 16) * 16 for b in shared)
+    shared_bytes = sum(round_up(b.size * b.dtype.itemsize, 16) for b in shared)
     for what, needed, limit in (
         ("bytes of shared memory", shared_bytes, target.max_shared_bytes),
         ("storage buffers", len(bound), target.max_bindings),

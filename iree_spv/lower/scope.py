@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.index import Index
+from iree_spv.index import Index, round_up
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Buffer, Space
@@ -55,7 +55,7 @@ class Scope:
         return self.resources.bound.setdefault(source, new)
 
     def shared(self, name: str, dtype: DType, size: int) -> Buffer:
-        new = Buffer(name, dtype, -(-size // 4) * 4, Space.SHARED)
+        new = Buffer(name, dtype, round_up(size, 4), Space.SHARED)
         return self.resources.shared.setdefault(name, new)
 
     def tiled(self, value: Expr) -> Expr:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import read_offsets
-from iree_spv.index import Index, Variable, strides, weighted_sum
+from iree_spv.index import Index, Variable, ceil_div, strides, weighted_sum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Buffer, Store
@@ -87,7 +87,7 @@ def copy(scope: Scope, stage: Stage, counters: dict[str, Index]) -> list[Store]:
     order = sorted(stage.dimensions, key=lambda digit: -stride[digit])
     lane = Digit("copy.element", Role.VECTOR, _copy_width(value, order[-1]) if order else 1)
     total, size = math.prod(d.size for d in order) // lane.size, scope.nest.workgroup_size
-    step = Digit("copy.step", Role.REGISTER, -(-total // size))
+    step = Digit("copy.step", Role.REGISTER, ceil_div(total, size))
     if step.size * lane.size > 4 * _MAX_COPY_STEPS:
         raise ConfigError(
             f"each invocation would copy {step.size * lane.size} elements to shared memory; the "

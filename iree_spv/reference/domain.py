@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.index import Index, linearize
+from iree_spv.index import Index, ceil_div, linearize
 from iree_spv.ir import expr, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Empty, StructuredOp, Tensor
@@ -102,7 +102,7 @@ class Domain:
         for group in groups:
             while math.prod(steps[k] for k in group) > limit:
                 longest = max(sorted(group), key=steps.__getitem__)
-                steps[longest] = -(-steps[longest] // 2)
+                steps[longest] = ceil_div(steps[longest], 2)
         return itertools.product(
             *(
                 [slice(start, min(start + step, extent)) for start in range(0, extent, step)]

@@ -17,7 +17,7 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import CompileWarning
-from iree_spv.index import Index, delinearize, linearize
+from iree_spv.index import Index, ceil_div, delinearize, linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
@@ -62,7 +62,9 @@ def annotate(op: StructuredOp, tile: int | None) -> StructuredOp:
 
 def default_tile(shape: ConvolutionShape) -> int:
     """The one of the two accurate variants that multiplies less."""
-    return min((2, 4), key=lambda m: -(-shape.height // m) * -(-shape.width // m) * (m + 2) ** 2)
+    return min(
+        (2, 4), key=lambda m: ceil_div(shape.height, m) * ceil_div(shape.width, m) * (m + 2) ** 2
+    )
 
 
 def convolution_shape(op: StructuredOp) -> ConvolutionShape | str:
@@ -107,7 +109,7 @@ def winograd_op(op: StructuredOp, tile: int | None = None) -> Outcome:
     a, b, u, v = Loop("a", m + 2), Loop("b", m + 2), Loop("u", m), Loop("v", m)
     n = Loop("n", shape.batch)
     ic, oc = Loop("ic", shape.input_channels), Loop("oc", shape.output_channels)
-    th, tw = Loop("th", -(-shape.height // m)), Loop("tw", -(-shape.width // m))
+    th, tw = Loop("th", ceil_div(shape.height, m)), Loop("tw", ceil_div(shape.width, m))
     tiles = (a, b, n, th, tw)
     if math.prod(x.extent for x in tiles) * max(ic.extent, oc.extent) > MAX_ELEMENTS:
         return f"its transformed image would have more than {MAX_ELEMENTS} elements"

@@ -12,7 +12,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.index import Index, Minimum, as_index, delinearize, linearize, minimum, variable
+from iree_spv.index import (
+    Index,
+    Minimum,
+    as_index,
+    ceil_div,
+    delinearize,
+    linearize,
+    minimum,
+    variable,
+)
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop
@@ -62,11 +71,11 @@ class TiledAxis:
 
     @property
     def tiles(self) -> int:
-        return -(-self.extent // self.tile)
+        return ceil_div(self.extent, self.tile)
 
     @property
     def trips(self) -> int:
-        return -(-self.tiles // self.step)
+        return ceil_div(self.tiles, self.step)
 
     @property
     def counter(self) -> Digit:
@@ -219,8 +228,8 @@ def distribute(dispatch: Dispatch, schedule: Schedule, target: Target) -> Nest:
             and (is_full or len(spread) - done <= 2 - dimension)
         ):
             dimension += 1
-        trips = -(-axes[k].step // (limits[dimension] // grid[dimension]))
-        axes[k] = replace(axes[k], step=-(-axes[k].step // trips))
+        trips = ceil_div(axes[k].step, limits[dimension] // grid[dimension])
+        axes[k] = replace(axes[k], step=ceil_div(axes[k].step, trips))
         places[k] = (dimension, grid[dimension])
         grid[dimension] *= axes[k].step
     for k, (dimension, stride) in places.items():

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from iree_spv.dtypes import DType
+from iree_spv.index import ceil_div
 from iree_spv.ir.expr import Expr, const
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Kernel, MatrixUse, Space
@@ -76,12 +77,18 @@ class Declarations:
         return self.define(f"%{dtype}", kind)
 
     def matrix_element(self, dtype: DType) -> str:
-        """Integers are signed here alone: devices list their matrix types with a sign."""
+        """Integers are signed here: devices list their matrix types with a sign."""
         if dtype.bits != 32:
             self.features.add(_arithmetic_feature(dtype))
         if dtype.is_float:
             return self.type(dtype)
-        return self.define(f"%s{dtype.bits}", f"OpTypeInt {dtype.bits} 1")
+        return self.signed(dtype)
+
+    def signed(self, dtype: DType, shape: tuple[int, ...] = ()) -> str:
+        scalar = self.define(f"%s{dtype.bits}", f"OpTypeInt {dtype.bits} 1")
+        if shape:
+            return self.define(f"{scalar}x{shape[0]}", f"OpTypeVector {scalar} {shape[0]}")
+        return scalar
 
     def _matrix_type(self, dtype: DType, rows: int, columns: int, use: int) -> str:
         self.features.add("cooperative_matrix")
@@ -206,7 +213,7 @@ def _float_literal(value: Expr) -> tuple[str, str]:
     number, info = float(value.value), np.finfo(value.dtype.numpy)
     if not math.isfinite(number):
         sign = "-" * (value.attr >> (info.bits - 1))
-        payload, digits = value.attr % 2**info.nmant, -(-info.nmant // 4)
+        payload, digits = value.attr % 2**info.nmant, ceil_div(info.nmant, 4)
         fraction = f".{payload << (4 * digits - info.nmant):0{digits}x}" if payload else ""
         label = f"nan{payload:x}" if payload else "inf"
         return sign + label, f"{sign}0x1{fraction}p+{info.maxexp}"

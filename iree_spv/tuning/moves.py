@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.verify import extent, is_reduction
@@ -54,7 +55,7 @@ def _resized(dispatch: Dispatch, schedule: Schedule) -> Iterator[Schedule]:
         if role is Role.WORKGROUP and not (axis.has(role) or is_reduction(dispatch, axis)):
             continue
         size = axis.size(role)
-        room = -(-extent(dispatch, axis) * (1 if role is Role.WORKGROUP else size) // axis.tile)
+        room = ceil_div(extent(dispatch, axis) * (1 if role is Role.WORKGROUP else size), axis.tile)
         snug = [n for n in range(1, min(room, 4 * size + 4) + 1) if -room % n <= room // 10]
         near = [n for n in snug if n < size][-2:] + [n for n in snug if n > size][:3]
         for other in sorted({*near, size // 2, size * 2, size * 4} - {0}):

@@ -11,7 +11,7 @@ from iree_spv.frontend.layers import movement
 from iree_spv.frontend.layers.algebra import initial_sum, linalg_op
 from iree_spv.frontend.layers.value import Value, cast, check_shape, require, same_type
 from iree_spv.frontend.layers.window import Window, axes, check_image, cover, steps
-from iree_spv.index import Index, variable
+from iree_spv.index import Index, ceil_div, variable
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access
 
@@ -77,7 +77,7 @@ class _Phases:
 
     @property
     def taps(self) -> int:
-        return -(-self.window.size // self.count)
+        return ceil_div(self.window.size, self.count)
 
     @property
     def output_extent(self) -> int:

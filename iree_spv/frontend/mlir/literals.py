@@ -12,6 +12,7 @@ import numpy as np
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import SourceError
+from iree_spv.index import ceil_div
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 
@@ -69,7 +70,7 @@ def _booleans(raw: Array, size: int) -> Array:
         raise SourceError("versions of MLIR differ on this byte of i1; write a list of true, false")
     if raw.size in (1, size):
         return np.asarray(raw != 0)
-    if raw.size != -(-size // 8):
+    if raw.size != ceil_div(size, 8):
         raise SourceError(f"expected {size} bytes or bits of i1, found {raw.size} bytes")
     return np.unpackbits(raw, count=size, bitorder="little").view(np.bool_)
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from iree_spv.dtypes import DType
+from iree_spv.index import ceil_div
 from iree_spv.ir.expr import Expr, apply, const, index_of, node, position, select, walk
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Buffer, For, If, Kernel, Let, MatrixStore, Space, Store
@@ -173,7 +174,7 @@ def _width(value: Expr) -> int:
 
 
 def _view(buffer: Buffer, unit: DType, width: int) -> View:
-    cells = -(-buffer.size * buffer.dtype.itemsize // (width * unit.itemsize))
+    cells = ceil_div(buffer.size * buffer.dtype.itemsize, width * unit.itemsize)
     return View(buffer.name, unit, max(cells, 1), buffer.space, width)
 
 

@@ -12,6 +12,7 @@ from iree_spv.frontend.layers.value import Value, apply, cast, constant, require
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.converters.network import conv
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.index import ceil_div
 from iree_spv.ir import build
 
 
@@ -137,7 +138,7 @@ def _granular(call: Call, x: Value, parameter: Value) -> Value:
     if not block or parameter.tensor.size == 1:
         return _per_axis(x, parameter, axis)
     blocks = [block if k == x.axis(axis) else 1 for k in range(x.rank)]
-    shape = tuple(-(-extent // size) for extent, size in zip(x.shape, blocks, strict=True))
+    shape = tuple(ceil_div(extent, size) for extent, size in zip(x.shape, blocks, strict=True))
     require(
         block > 0 and parameter.shape == shape, f"{parameter} does not fit blocks of {block} of {x}"
     )
