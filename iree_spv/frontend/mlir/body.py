@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from iree_spv.dtypes import DType
+from iree_spv.frontend.mlir import integers
+from iree_spv.index import maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Loop, StructuredOp, Tensor
@@ -19,7 +21,7 @@ class Body:
         self.loops, self.inputs, self.outputs = tuple(loops), tuple(inputs), tuple(outputs)
         operands = self.inputs + self.outputs
         self.arguments = [expr.arg(k, access.tensor.dtype) for k, access in enumerate(operands)]
-        self.captured: dict[Tensor, Expr] = {}
+        self.captured: dict[Access, Expr] = {}
         self.tables: dict[Tensor, int] = {}
 
     @staticmethod
@@ -38,18 +40,40 @@ class Body:
             return value
         if isinstance(value, Constant):
             return element(value, ())
+        return self._capture(Access(value, ()))
+
+    def _capture(self, access: Access) -> Expr:
         number = len(self.arguments) + len(self.captured)
-        return self.captured.setdefault(value, expr.arg(number, value.dtype))
+        return self.captured.setdefault(access, expr.arg(number, access.tensor.dtype))
 
     def extract(self, table: Tensor, indices: Sequence[Expr]) -> Expr:
+        """Positions that follow from the loops alone make a plain access, which can be fused."""
         if not indices:
             return self.scalar(table)
         if table.size == 0:
             return expr.const(0, table.dtype)
+        # Printed MLIR clamps every index of a gather, and must read back as it was printed.
+        is_printed = {index.op for index in indices} - {"const"} == {"minsi"}
+        found = [] if is_printed else [integers.as_position(x, self.loops) for x in indices]
+        positions = [position for position in found if position is not None]
+        if len(positions) == len(indices):
+            pairs = zip(positions, table.shape, strict=True)
+            clamped = tuple(minimum(maximum(index, 0), extent - 1) for index, extent in pairs)
+            return self._capture(Access(table, clamped))
         return expr.extract(self.tables.setdefault(table, len(self.tables)), table.dtype, indices)
 
+    def always(self, condition: Expr) -> bool | None:
+        """Whether the condition holds at every point; None if the data decides."""
+        if integers.is_proven(condition):
+            return True
+        # An output changes as the op runs, so it counts as data.
+        outputs = [Access(Empty((), access.tensor.dtype), ()) for access in self.outputs]
+        operands = (*self.inputs, *outputs, *self.captured)
+        values = integers.tabulate(condition, self.loops, operands, tuple(self.tables))
+        return None if values is None else bool(values.all())
+
     def finish(self, name: str, results: Sequence[Expr]) -> StructuredOp:
-        inputs = self.inputs + tuple(Access(tensor, ()) for tensor in self.captured)
+        inputs = self.inputs + tuple(self.captured)
         if self.captured:
             count = len(self.inputs)
             order = [*self.arguments[:count], *self.captured.values(), *self.arguments[count:]]

@@ -36,13 +36,17 @@ def _call(site: Site) -> Sequence[Datum]:
 
 @OPS.reads("cf.assert", "% , @msg {}")
 def _assert(site: Site) -> Sequence[Datum]:
-    condition, message = known(site.scalar(DType.i1)), site.word("msg")[:200]
-    if condition is None:
+    condition, message = site.scalar(DType.i1), site.word("msg")[:200]
+    if value := known(condition):
+        holds = value.value
+    else:
+        holds = site.body.always(condition) if site.body and isinstance(condition, Expr) else None
+    if holds is None:
         raise SourceError(
             f"the assertion {message!r} depends on the data, and a shader cannot stop on it; "
             "check the inputs beforehand and remove it"
         )
-    require(condition.value, f"the assertion {message!r} fails")
+    require(holds, f"the assertion {message!r} fails")
     return ()
 
 

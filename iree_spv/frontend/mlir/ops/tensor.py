@@ -175,8 +175,9 @@ def _pad(site: Site) -> Datum:
     (value,) = site.evaluate(body, [body.index(k) for k in range(len(shape))])
     if value.op == "const":
         return build.pad(source, low, high, build.splat(value))
-    if outer := [tensor for tensor, argument in body.captured.items() if argument is value]:
-        return build.pad(source, low, high, outer[0])
+    for access, argument in body.captured.items():
+        if argument is value and not access.indices:
+            return build.pad(source, low, high, access.tensor)
     chosen = expr.select(build.in_range(inside), body.arguments[0], value)
     return body.finish("tensor.pad", [chosen]).result
 
