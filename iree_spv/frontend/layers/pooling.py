@@ -10,7 +10,15 @@ import numpy as np
 from iree_spv.dtypes import Array, DType
 from iree_spv.frontend.layers import algebra, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, constant, require, widened
+from iree_spv.frontend.layers.value import (
+    Value,
+    apply,
+    cast,
+    check_table,
+    constant,
+    require,
+    widened,
+)
 from iree_spv.frontend.layers.window import Window, axes, check_image, cover, steps
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
@@ -64,6 +72,7 @@ def average_pool(
     counts = []
     for window, extent, places in zip(windows, x.shape[2:], total.shape[2:], strict=True):
         low, high = (-window.low, extent + window.high) if count_include_pad else (0, extent)
+        check_table(places, "the sizes of the windows along one axis")
         starts = np.arange(places) * window.stride - window.low
         taps_before = [-((starts - edge) // window.dilation) for edge in (low, high)]
         first, end = np.clip(taps_before, 0, window.size)

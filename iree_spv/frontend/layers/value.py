@@ -15,6 +15,8 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, MAX_RANK, Tensor
 
+MAX_TABLE = 1 << 22
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -81,6 +83,12 @@ def check_shape(shape: Sequence[int]) -> None:
         require(extent >= 0, f"the shape {list(shape)} has a negative extent")
         size *= max(extent, 1)
     require(size <= MAX_ELEMENTS, f"the shape {list(shape)} exceeds {MAX_ELEMENTS} elements")
+
+
+def check_table(size: int, what: str) -> None:
+    """Call before an array that grows with a shape is worked out on the host."""
+    limit = f"more than the limit of {MAX_TABLE:,}"
+    require(size <= MAX_TABLE, f"{what} would take {size:,} numbers while compiling, {limit}")
 
 
 def same_type(*values: Value | None) -> None:

@@ -13,7 +13,7 @@ from onnx.defs import OpSchema
 
 from iree_spv.dtypes import Array
 from iree_spv.errors import SourceError
-from iree_spv.frontend.layers.value import Value
+from iree_spv.frontend.layers.value import Value, check_table
 from iree_spv.frontend.onnx import protos
 from iree_spv.ir.graph import Constant
 
@@ -148,6 +148,7 @@ class Call:
         if name in self.node.static_inputs:
             value = self.values[self.node.static_inputs[name]]
             assert isinstance(value.tensor, Constant)
+            check_table(value.tensor.size, f"the input {name!r}")
             return value.tensor.data.view(value.numpy)
         declared = self.node.schema.attributes.get(name)
         if declared is not None and declared.default_value.type:

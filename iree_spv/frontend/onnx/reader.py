@@ -6,6 +6,7 @@ In the graph, each op carries its node's name, and all that decides a shape has 
 from __future__ import annotations
 
 import difflib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,12 +18,12 @@ import onnx.inliner
 from iree_spv import reference
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError, SourceError
-from iree_spv.frontend.layers.value import Value, constant
+from iree_spv.frontend.layers.value import Value, check_table, constant
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.converters import CONVERTERS
 from iree_spv.frontend.onnx.node import Call, Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import text
-from iree_spv.ir.graph import Constant, Graph, Input, Port, Result, Tensor
+from iree_spv.ir.graph import Constant, Graph, Input, Port, Result, Tensor, producers
 from iree_spv.ir.model import Model, Parameter, Shape
 
 _NAMES_SHOWN = 5
@@ -210,6 +211,8 @@ def _folded(value: Value) -> Value:
         return value.filled(0, value.shape)
     if isinstance(value.tensor, Constant):
         return value
+    for op in producers([value.tensor]):
+        check_table(math.prod(loop.extent for loop in op.loops), "a tensor that decides a shape")
     graph = Graph("", (), (Port("", value.tensor, value.unsigned),))
     return constant(reference.evaluate(graph, [])[0])
 

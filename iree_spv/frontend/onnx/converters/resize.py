@@ -17,6 +17,7 @@ from iree_spv.frontend.layers.value import (
     apply,
     cast,
     check_shape,
+    check_table,
     constant,
     require,
     widened,
@@ -24,6 +25,7 @@ from iree_spv.frontend.layers.value import (
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build
 
+_MAX_TAPS = 256  # Each is an op of its own.
 _MAPPINGS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
@@ -84,6 +86,7 @@ def resize(call: Call, x: Value, *_: Value | None) -> Value:
         return x.filled(0, shape)
     result, masks = widened(x), []
     for axis in axes:
+        check_table(max(axis.size, axis.extent), f"the positions along axis {axis.number}")
         coordinates = axis.coordinates(mapping)
         if np.array_equal(coordinates, np.arange(axis.extent)):
             continue
@@ -132,6 +135,9 @@ def _interpolate(call: Call, x: Value, axis: _Axis, coordinates: Array) -> Value
     is_cubic = call.get("mode") == "cubic"
     squeeze = min(float(axis.scale), 1.0) if call.get("antialias") else 1.0
     reach = math.ceil((2 if is_cubic else 1) / squeeze)
+    too_wide = f"antialias would weigh {2 * reach} elements along axis {axis.number}"
+    require(2 * reach <= _MAX_TAPS, f"{too_wide}, more than {_MAX_TAPS}: shrink in two steps")
+    check_table(2 * reach * axis.size, f"the weights along axis {axis.number}")
     positions = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
     distances = np.abs(positions - coordinates) * squeeze
     weights = _cubic(distances, call.get("cubic_coeff_a")) if is_cubic else (1 - distances).clip(0)

@@ -12,6 +12,7 @@ from iree_spv.frontend.layers.value import (
     Value,
     broadcast_shapes,
     check_shape,
+    check_table,
     constant,
     require,
 )
@@ -47,7 +48,7 @@ def arange(call: Call, like: Value, *_: Value) -> Value:
     count = (
         math.ceil((limit - start) / delta) if like.dtype.is_float else -((start - limit) // delta)
     )
-    check_shape([max(count, 0)])
+    check_table(count, "the range")
     return constant((start + np.arange(max(count, 0)) * delta).astype(like.numpy))
 
 
