@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import click
 
-from iree_spv import reference
 from iree_spv.api import Program
 from iree_spv.dtypes import Array
 from iree_spv.errors import Error
 from iree_spv.ir.graph import Graph, Port
 from iree_spv.ir.model import Model
+from iree_spv.reference.verdict import judge
 
 
 def check_results(
@@ -26,10 +26,8 @@ def check_results(
     """The faults found, if any."""
     contents = {k: arrays[k] for k, p in enumerate(model.parameters) if p.decides_shapes}
     graph = model.specialize([array.shape for array in arrays], contents)
-    expected = reference.evaluate(graph, arrays)
-    faults = _differences(results, expected, tolerance)
+    faults, error = judge(graph, arrays, results, tolerance)
     if not faults:
-        error = max(map(reference.relative_error, results, expected), default=0.0)
         click.echo(f"[SUCCESS] all results match the reference (relative error {error:.1e})")
         return []
 
@@ -38,7 +36,7 @@ def check_results(
         with compile_part(replace(model, specialize=lambda *_: part)) as program:
             got = program(*arrays)
         got = got if isinstance(got, tuple) else (got,)
-        return bool(_differences(got, reference.evaluate(part, arrays), tolerance))
+        return bool(judge(part, arrays, got, tolerance)[0])
 
     # Bisecting keeps the fusions before the cut, where showing every tensor would undo them all.
     try:
@@ -46,13 +44,6 @@ def check_results(
     except Error as error:
         return [*faults, f"the layer at fault cannot be found: {error}"]
     return faults + [f"the first layer that departs is {op}" for op in graph.ops[first : first + 1]]
-
-
-def _differences(
-    results: Sequence[Array], expected: Sequence[Array], tolerance: float | None
-) -> list[str]:
-    pairs = enumerate(zip(results, expected, strict=True))
-    return [f"result[{k}]: {x}" for k, pair in pairs if (x := reference.compare(*pair, tolerance))]
 
 
 def _beginning(graph: Graph, count: int) -> Graph:

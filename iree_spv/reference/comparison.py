@@ -12,10 +12,12 @@ from iree_spv.dtypes import Array, DType
 TOLERANCES = {DType.f16: 2e-3, DType.bf16: 1.6e-2, DType.f32: 1e-4, DType.f64: 1e-4}
 
 
-def compare(actual: Array, expected: Array, tolerance: float | None = None) -> str | None:
+def compare(
+    actual: Array, expected: Array, tolerance: float | None = None, scale: float = 1.0
+) -> str | None:
     """Describe how `actual` departs from `expected`; None if it does not.
 
-    A float may be off by `tolerance * (|expected| + max(1, RMS of the finite expected values))`.
+    A float may be off by `tolerance * (|expected| + max(scale, RMS of those that are finite))`.
     Integers, NaNs and infinities must match. The types must agree but for the sign of integers,
     except that float64 may be expected of any float.
     """
@@ -30,7 +32,7 @@ def compare(actual: Array, expected: Array, tolerance: float | None = None) -> s
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
         relative = TOLERANCES[dtype] if tolerance is None else tolerance
         finite = np.isfinite(wanted)
-        floor = relative * max(1.0, _rms(wanted[finite]))
+        floor = relative * max(scale, rms(wanted[finite]))
         allowed = relative * np.abs(np.where(finite, wanted, 0)) + floor
         distance = _distance(got, wanted)
         wrong = distance > allowed
@@ -64,8 +66,6 @@ def _distance(got: Array, wanted: Array) -> Array:
     return np.where(same, 0.0, np.where(np.isnan(difference), np.inf, difference))
 
 
-def _rms(values: Array) -> float:
-    largest = float(
-        np.abs(values).max(initial=0)
-    )  # Scaled first, or huge values' squares overflow.
+def rms(values: Array) -> float:
+    largest = float(np.abs(values).max(initial=0))  # Scaled first, or huge squares overflow.
     return largest * math.sqrt(np.mean(np.square(values / largest))) if largest else 0.0

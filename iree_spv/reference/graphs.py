@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -27,16 +27,24 @@ def evaluate(graph: Graph, arrays: Sequence[Array], *, precise: bool = False) ->
 
 
 def evaluate_all(
-    graph: Graph, arrays: Sequence[Array], *, precise: bool = False
+    graph: Graph,
+    arrays: Sequence[Array],
+    *,
+    precise: bool = False,
+    alter: Callable[[Array], Array] = lambda array: array,
 ) -> Iterator[tuple[Tensor, Array]]:
-    """Each input, then each result of each op. Integers are signed; arrays may be shared views."""
+    """Each input, then each result of each op. Integers are signed; arrays may be shared views.
+
+    Each passes through `alter` before anything sees it.
+    """
     if len(arrays) != len(graph.inputs):
         raise InputError(f"{graph.name!r} takes {len(graph.inputs)} inputs, not {len(arrays)}")
-    values = {p.tensor: _accept(p, a) for p, a in zip(graph.inputs, arrays, strict=True)}
+    values = {p.tensor: alter(_accept(p, a)) for p, a in zip(graph.inputs, arrays, strict=True)}
     yield from values.items()
     last_user = {tensor: op for op in graph.ops for tensor in op.tensors}
     for op in graph.ops:
-        made = dict(zip(op.results, evaluate_op(op, values, precise=precise), strict=True))
+        results = map(alter, evaluate_op(op, values, precise=precise))
+        made = dict(zip(op.results, results, strict=True))
         yield from made.items()
         values.update(made.items())
         for tensor in (*op.tensors, *op.results):
