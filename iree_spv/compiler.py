@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from iree_spv import rewrites, spirv
 from iree_spv.bundle.model import Bundle
@@ -19,9 +19,11 @@ from iree_spv.ir.graph import Graph
 from iree_spv.link import link
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import distribute, fold
-from iree_spv.strategy import CodegenStrategy
-from iree_spv.strategy.run import StrategyRun
 from iree_spv.target import Target
+
+if TYPE_CHECKING:  # Most compilations have no strategy, and need not load the package.
+    from iree_spv.strategy import CodegenStrategy
+    from iree_spv.strategy.run import StrategyRun
 
 PRECISIONS = ("f32", "f16")
 Observer = Callable[[str, str], None]
@@ -61,30 +63,32 @@ def compile_graph(graph: Graph, target: Target, options: Options | None = None) 
     ports = done.flow.inputs + done.flow.outputs
     bundle = link(graph.name, ports, done.steps, done.target, options.progress)
     if options.observer:
-        for shader in dict.fromkeys(dispatch.shader for dispatch in bundle.dispatches):
+        for shader in bundle.shaders:
             options.observer(f"emit {shader.name}", shader.assembly)
     return bundle
 
 
 def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
     options = options or Options()
-    if isinstance(options.strategy, CodegenStrategy):
-        run = StrategyRun(options.strategy)
-        done = plan(graph, target, replace(options, strategy=run))
-        report = run.finish()
-        if options.observer:
-            options.observer("strategy-report", str(report))
-        return done
-    if options.strategy is not None and not isinstance(options.strategy, Strategy):
-        raise ConfigError(f"strategy is {options.strategy!r}, but a CodegenStrategy was expected")
+    if options.strategy is None or isinstance(options.strategy, Strategy):
+        return _plan(graph, target, options, options.strategy)
+    run = _run_of(options.strategy)
+    done = _plan(graph, target, options, run)
+    report = run.finish()
+    if options.observer:
+        options.observer("strategy-report", str(report))
+    return done
+
+
+def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | None) -> Plan:
     tuned = Tuned(options.configs, target)
-    flow = form_dispatches(rewrite(graph, target, options, tuned), target)
+    flow = form_dispatches(rewrite(graph, options, tuned, strategy), target)
     if options.observer:
         options.observer("flow", "\n".join(map(str, flow.dispatches)))
     target = _as_assembled(target, flow)
     choosers: list[Chooser] = []
-    if options.strategy:
-        choosers.append(("strategy", partial(options.strategy.schedule, target=target)))
+    if strategy:
+        choosers.append(("strategy", partial(strategy.schedule, target=target)))
     planner = tuned.planner(target, choosers)
     steps = tuple(step for dispatch in flow.dispatches for step in planner.steps(dispatch))
     tuned.warn_of_idle_files(step.chosen_for for step in steps)
@@ -94,11 +98,13 @@ def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
     return Plan(target, flow, steps)
 
 
-def rewrite(graph: Graph, target: Target, options: Options, tuned: Tuned | None = None) -> Graph:
+def rewrite(
+    graph: Graph, options: Options, tuned: Tuned, strategy: Strategy | None = None
+) -> Graph:
     """The graph passes. Winograd is selected before it is applied, and sees folded weights."""
     if options.precision not in PRECISIONS:
         raise InputError(f"precision must be {' or '.join(PRECISIONS)}, not {options.precision!r}")
-    choose_tile = (tuned or Tuned(options.configs, target)).winograd_tile
+    choose_tile = tuned.winograd_tile
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),
         ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
@@ -106,8 +112,6 @@ def rewrite(graph: Graph, target: Target, options: Options, tuned: Tuned | None 
         ("fold-scales", rewrites.fold_scales),
         ("winograd", rewrites.apply_winograd),
     ]
-    if isinstance(strategy := options.strategy, CodegenStrategy):
-        strategy = StrategyRun(strategy)
     if strategy:
         passes.append(("strategy", strategy.rewrite))
     if options.precision == "f16":
@@ -118,6 +122,15 @@ def rewrite(graph: Graph, target: Target, options: Options, tuned: Tuned | None 
         if options.observer:
             options.observer(name, str(graph))
     return graph
+
+
+def _run_of(strategy: object) -> StrategyRun:
+    from iree_spv.strategy import CodegenStrategy
+    from iree_spv.strategy.run import StrategyRun
+
+    if not isinstance(strategy, CodegenStrategy):
+        raise ConfigError(f"strategy is {strategy!r}, but a CodegenStrategy was expected")
+    return StrategyRun(strategy)
 
 
 def _as_assembled(target: Target, flow: Flow) -> Target:

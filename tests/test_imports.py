@@ -78,6 +78,7 @@ def test_compiling_for_a_target_needs_no_heavy_package(tmp_path):
     )
     assert (tmp_path / "out" / "manifest.json").exists()
     assert modules.isdisjoint({"vulkan", "onnx", "rich", "jsonschema", "ml_dtypes"})
+    assert modules.isdisjoint({"iree_spv.runtime", "iree_spv.strategy"})
 
 
 def test_running_a_bundle_needs_no_compiler(tmp_path, swiftshader):

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from iree_spv import frontend, runtime
+import iree_spv
+from iree_spv import frontend
 from iree_spv.api import arguments
 from iree_spv.api.program import DeviceChoice, Program
 from iree_spv.bundle import storage
@@ -94,7 +95,7 @@ def compile_model(
     from iree_spv.compiler import compile_graph
 
     if target is None:
-        device = runtime.open_device(device)
+        device = iree_spv.open_device(device)
     chosen = choose_target(target, device)
 
     def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
@@ -128,7 +129,7 @@ def make_options(configs: Any, tuned: bool, **others: Any) -> Options:
 
 def choose_target(target: TargetChoice, device: DeviceChoice) -> Target:
     if target is None:
-        return runtime.open_device(device).target
+        return iree_spv.open_device(device).target
     if not isinstance(target, Target | str | os.PathLike):
         raise ConfigError(f"target is {target!r}, but a profile's name or file was expected")
     return target if isinstance(target, Target) else load_target(target)

@@ -6,15 +6,17 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-from iree_spv import runtime
 from iree_spv.api import arguments
 from iree_spv.bundle import storage
 from iree_spv.bundle.model import Bundle, Dispatch
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
+
+if TYPE_CHECKING:  # Compiling for a target never loads the runtime.
+    from iree_spv import runtime
 
 MAX_SPECIALIZATIONS = 8  # Each holds its own weights and buffers on the device.
 
@@ -75,6 +77,8 @@ class Program:
     @property
     def device(self) -> runtime.Device:
         """The device that runs it, opened on first use."""
+        from iree_spv import runtime
+
         if not isinstance(self._device, runtime.Device):
             self._device = runtime.open_device(self._device)
         return self._device
@@ -129,6 +133,8 @@ class Program:
             raise InputError(f"the program {self.name!r} is closed: compile or load it again")
 
     def _prepare(self, inputs: Sequence[Any]) -> tuple[runtime.Executable, list[Any]]:
+        from iree_spv import runtime
+
         self._check_open()
         arguments.check_count(self.name, self._parameters, len(inputs))
         arrays, contents = list(inputs), {}

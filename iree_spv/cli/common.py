@@ -26,6 +26,13 @@ Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 class _Command(click.Command):
     """Ends every fault with one message on stderr."""
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """Run as the whole process, as the installed scripts do."""
+        try:
+            return self.main(*arguments, **keywords)
+        finally:
+            gc.freeze()  # Or Python would walk every module's objects as it ends.
+
     def invoke(self, ctx: click.Context) -> None:
         thresholds = gc.get_threshold()
         gc.set_threshold(100_000)  # The compiler makes many small objects, and few cycles.
