@@ -229,6 +229,8 @@ class _Emitter:
             return self.declare.define(
                 f"{kind}_of_{name[1:]}", f"OpConstantComposite {kind} {name}"
             )
+        if op in ("sitofp", "fptosi") or (op == "glsl" and attr in ("SMax", "SMin")):
+            return self.signed(value)
         operands = " ".join([self.id(operand) for operand in value.args])
         match op:
             case "multiply_add":  # Even on software drivers, no slower than two instructions.
@@ -261,6 +263,31 @@ class _Emitter:
         if op in ("addf", "subf", "mulf", "divf"):
             self.exact.append(name)
         return name
+
+    def signed(self, value: Expr) -> str:
+        """An operation on signed types, although its opcode already says that it is signed.
+
+        spirv-opt, which SwiftShader runs, folds these by the sign of the type instead.
+        """
+
+        def kind(each: Expr) -> str:
+            is_float = each.dtype.is_float
+            return self.type(each) if is_float else self.declare.signed(each.dtype, each.shape)
+
+        def operand(each: Expr) -> str:
+            if each.dtype.is_float:
+                return self.id(each)
+            return self.result("signed", f"OpBitcast {kind(each)} {self.id(each)}")
+
+        operands = " ".join([operand(each) for each in value.args])
+        if value.op == "glsl":
+            text = f"OpExtInst {kind(value)} %glsl {value.attr} {operands}"
+        else:
+            text = f"{opcode(value)} {kind(value)} {operands}"
+        name = self.result((value.attr or value.op).lower(), text)
+        if value.dtype.is_float:
+            return name
+        return self.result("bits", f"OpBitcast {self.type(value)} {name}")
 
     def load(self, value: Expr) -> str:
         view = value.attr[0]

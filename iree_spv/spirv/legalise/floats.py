@@ -26,6 +26,8 @@ def rule(value: Expr) -> Expr | None:
     if op == "cmpf" and value.attr in ("ord", "uno"):
         unordered = is_nan(terms[0]) | is_nan(terms[1])
         return (unordered if value.attr == "uno" else ~unordered).expr
+    if op in ("mulf", "divf", "fma") and _has_one_zero(*value.args[:2]):
+        return apply(op, *_with_hidden_zero(*terms[:2]), *value.args[2:])
     if op in _NATIVE:
         return None
     if op in ("roundeven", "trunc", "floor", "ceil") and dtype is DType.f64:
@@ -50,6 +52,25 @@ def _narrow(value: Expr) -> Expr:
     if op == "cmpf":
         return compare(value.attr, *args)
     return cast("truncf", apply(op, *args), dtype)
+
+
+def _is_zero(value: Expr) -> bool:
+    return value.op == "const" and value.value == 0
+
+
+def _has_one_zero(left: Expr, right: Expr) -> bool:
+    return (_is_zero(left) and right.op != "const") or (_is_zero(right) and left.op != "const")
+
+
+def _with_hidden_zero(left: Term, right: Term) -> tuple[Expr, Expr]:
+    """Operands with the same product and quotient, whose zero takes its sign from the data.
+
+    lavapipe takes 0 * x, 0 / x and x / 0 for 0, whatever x is.
+    """
+    zero, other = (left, right) if _is_zero(left.expr) else (right, left)
+    signed = _with_sign_word(zero, (sign_word(zero) ^ sign_word(other)) & 0x80000000).expr
+    size = apply("absf", other.expr)
+    return (signed, size) if zero is left else (size, signed)
 
 
 def _with_sign_word(x: Term, word: Term) -> Term:
