@@ -19,7 +19,7 @@ from iree_spv.reference import evaluate_op
 
 _EXTENTS = (1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 33)
 _MAX_ELEMENTS = 4000
-_MAX_POINTS = 60_000
+_POINTS_PER_ELEMENT = 15
 _MAX_VALUE = 2048  # What f16 holds exactly, so that precision="f16" changes nothing.
 _MAX_SUM = {DType.bf16: 256, DType.f16: 2048, DType.f32: 2**20, DType.f64: 2**20}
 
@@ -127,7 +127,8 @@ class Builder:
 
     def _evaluate(self, op: StructuredOp) -> bool:
         points = math.prod(loop.extent for loop in op.loops)
-        if points > _MAX_POINTS or max(t.size for t in op.tensors) > _MAX_ELEMENTS:
+        most = max(_MAX_ELEMENTS, 2 * self.size)
+        if points > _POINTS_PER_ELEMENT * most or max(t.size for t in op.tensors) > most:
             return False
         made = evaluate_op(op, self.values)
         floats = [k for k, result in enumerate(op.results) if result.dtype.is_float]

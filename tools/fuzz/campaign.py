@@ -14,7 +14,7 @@ from tools import drivers
 from tools.fuzz.worker import RECORD
 
 JUDGES = (*drivers.NAMES, "interpreter", "iree")
-_EVERY = {"interpreter": 5, "iree": 40}  # One seed in so many goes to these too.
+_EVERY = {"interpreter": 5, "iree": 50}  # One seed in so many goes to these too.
 _EVERY_DRIVER = 20
 _CHUNK = 200
 

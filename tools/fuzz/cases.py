@@ -26,6 +26,7 @@ _TIGHT: dict[str, tuple[Any, ...]] = {
 }
 _WINOGRAD_ERRORS = {"f2": 0.0, "f4": 1e-4, "f6": 1e-3}  # As parts of the largest value met.
 _F16_ERROR = 1e-2
+_FIRST_HEAVY_SEED = 1_000_000  # From here on: longer programs, larger tensors, tighter limits.
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,19 @@ class Case:
 
 
 def make_case(seed: int) -> Case:
-    random = Random(seed)
-    winograd = random.choice(list(_WINOGRAD_ERRORS)) if random.random() < 0.04 else "off"
+    random, scale = Random(seed), 1 if seed < _FIRST_HEAVY_SEED else 3
+    winograd = random.choice(("f2", "f2", "f4", "f4", "f6")) if random.random() < 0.025 else "off"
     precision = "f16" if random.random() < 0.1 else "f32"
-    changes = {name: random.choice(some) for name, some in _TIGHT.items() if random.random() < 0.08}
+    changes = {
+        name: random.choice(some) for name, some in _TIGHT.items() if random.random() < 0.08 * scale
+    }
     if random.random() < 0.3:
         changes["rules"] = "gpu"
-    size = 1500 if "max_buffer_range" in changes else random.choice((60, 200, 600))
+    size = 1500 if "max_buffer_range" in changes else random.choice((60, 200, 600 * scale**2))
     if winograd == "off":
         dtypes = [random.choice(_DTYPES)] * 3 + random.choices(_DTYPES, k=2)
         builder = Builder(random, dtypes, random.random() < 0.15, size)
-        recipe = [makers.ALL] * random.randint(1, 5)
+        recipe = [makers.ALL] * random.randint(1, 5 * scale)
         if random.random() < 0.5:
             recipe[random.randrange(min(len(recipe), 2))] = makers.SUMS
     else:

@@ -93,12 +93,12 @@ def _ask_iree(cases: dict[int, Case]) -> None:
 
 
 def _suits_iree(case: Case) -> bool:
-    """Its bindings take no bf16, and it does not keep every op's meaning for i1 or no elements."""
+    """Leaves out bf16, i1 and empty tensors, and batch_mmt4d, where IREE and `einsum` differ."""
     tensors = [t for op in case.graph.ops for t in op.tensors]
     tensors += [port.tensor for port in case.graph.results]
     if any(t.dtype in (DType.bf16, DType.i1) or not t.size for t in tensors):
         return False
-    return all(map(_is_defined, case.graph.ops))
+    return all(_is_defined(op) and op.name != "linalg.batch_mmt4d" for op in case.graph.ops)
 
 
 def _is_defined(op: StructuredOp) -> bool:

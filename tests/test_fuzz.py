@@ -1,0 +1,73 @@
+"""A short run of the differential fuzzer, and proof that it sees each kind of fault."""
+
+import json
+
+import pytest
+
+from iree_spv.lower import accumulate
+from iree_spv.rewrites import normal_form
+from iree_spv.target import load_target
+from tests.support import needs
+from tools import drivers
+from tools.fuzz import campaign
+from tools.fuzz.cases import make_case
+from tools.fuzz.judges import judge, target_for
+from tools.fuzz.shrink import shrink
+from tools.fuzz.worker import RECORD, examine
+
+SEEDS = range(1000, 1090)
+AMPERE = load_target("nvidia-ampere")
+
+
+@pytest.mark.parametrize("name", campaign.JUDGES)
+def test_random_programs_are_right_and_draw_no_validation_message(name):
+    if name in drivers.NAMES:
+        needs.driver(name)
+    elif name == "iree":
+        needs.module("iree.compiler")
+    seeds = campaign.share(name, SEEDS)
+    findings = list(campaign.run({name: seeds}, validate=True))
+    assert [found for found in findings if found.is_fault] == []
+    assert sorted(found.seed for found in findings) == seeds
+    assert sum(found.outcome == "right" for found in findings) >= len(seeds) / 2
+
+
+def first_fault(machine):
+    cases = (make_case(seed) for seed in range(300))
+    return next(c for c in cases if len(c.graph.ops) > 4 and judge(c, machine).is_fault)
+
+
+def test_a_wrong_value_is_caught_and_shrunk(monkeypatch, swiftshader):
+    """The fault: a sum of products forgets all but its last step."""
+    add = accumulate._multiply_add
+    monkeypatch.setattr(accumulate, "_multiply_add", lambda a, b, _: add(a, b, a))
+    case = first_fault(swiftshader)
+    small = shrink(
+        case, lambda c: target_for(c, swiftshader), lambda c: judge(c, swiftshader).is_fault
+    )
+    (op,) = small.graph.ops
+    assert any(loop.is_reduction for loop in op.loops)
+    assert not any(s.axes for s in small.strategy.schedules.values())
+    assert judge(small, swiftshader).outcome == "wrong"
+    monkeypatch.undo()
+    assert judge(small, swiftshader).outcome == "right"
+
+
+def test_a_crash_is_reported_with_a_reproducer(monkeypatch):
+    normalize = normal_form.normalize_op
+    monkeypatch.setattr(
+        normal_form, "normalize_op", lambda op: 1 / 0 if op.name == "tensor.pad" else normalize(op)
+    )
+    verdict = examine(first_fault(AMPERE), AMPERE)
+    assert verdict.outcome == "crash" and "ZeroDivisionError" in verdict.detail
+    assert verdict.detail.count("tensor.pad %") == 1 and "linalg." not in verdict.detail
+
+
+def test_a_death_and_a_message_are_laid_at_their_seeds():
+    def record(seed, outcome):
+        return f"\n{RECORD}{json.dumps([seed, outcome, ''])}\n"
+
+    output = record(4, "begun") + "SYNC-HAZARD" + record(4, "right") + record(7, "begun") + "Fatal"
+    findings = campaign.read_output("lavapipe", [4, 7, 10], output, -11)
+    faults = {(f.seed, f.outcome, f.detail) for f in findings if f.is_fault}
+    assert faults == {(4, "message", "SYNC-HAZARD"), (7, "died", "status -11\nFatal")}
