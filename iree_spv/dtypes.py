@@ -43,8 +43,9 @@ class DType(enum.Enum):
         if self is DType.bf16:
             import ml_dtypes  # Slow to import, and seldom needed.
 
-            return np.dtype(ml_dtypes.bfloat16)
-        dtype: np.dtype[Any] = np.dtype(f"{'f' if self.is_float else 'i'}{self.itemsize}")
+            dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        else:
+            dtype = np.dtype(f"{'f' if self.is_float else 'i'}{self.itemsize}")
         return dtype
 
     @property

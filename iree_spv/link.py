@@ -12,7 +12,7 @@ from iree_spv.bundle.model import Binding, Buffer, Bundle, Shader, padded_bytes
 from iree_spv.config.planner import Step
 from iree_spv.errors import LimitError
 from iree_spv.flow.dispatch import Slot, Storage
-from iree_spv.flow.memory import assign_pools, find_barriers
+from iree_spv.flow.memory import Touch, assign_pools, find_barriers
 from iree_spv.kernel.ir import Space
 from iree_spv.lower import Lowered, Packing
 from iree_spv.target import Target
@@ -28,22 +28,15 @@ def link(
     """`ports` are the arguments and results, in order."""
     packed: dict[tuple[Slot, Packing], Slot] = {}
     slots = [[_slot(step, source, packed) for source in step.lowered.sources] for step in steps]
-    touches = [
-        [
-            (slot.storage, b.space is Space.OUTPUT)
-            for slot, b in zip(own, s.kernel.buffers, strict=True)
-        ]
-        for own, s in zip(slots, steps, strict=True)
-    ]
+    touches = list(map(_touches, steps, slots))
     pools = assign_pools(touches)
+    barriers = find_barriers(touches, pools)
     storages = dict.fromkeys([*ports, *(storage for own in touches for storage, _ in own)])
     numbers = {storage: number for number, storage in enumerate(storages)}
     buffers = tuple(_buffer(storage, pools.get(storage), target) for storage in storages)
     shaders = _shaders(steps, target, progress)
     dispatches = []
-    for number, (step, barrier) in enumerate(
-        zip(steps, find_barriers(touches, pools), strict=True)
-    ):
+    for number, step in enumerate(steps):
         bindings = [
             Binding(
                 numbers[storage],
@@ -59,7 +52,7 @@ def link(
                 shaders[id(step.lowered)],
                 tuple(bindings),
                 step.kernel.workgroup_count,
-                barrier,
+                barriers[number],
                 step.dispatch.layers,
                 step.schedule.to_json(),
                 step.source,
@@ -80,6 +73,11 @@ def _slot(step: Step, source: int | Packing, packed: dict[tuple[Slot, Packing], 
         storage = replace(slot.storage, shape=data.shape, data=data, layout=source.layout)
         packed[slot, source] = Slot.whole(storage)
     return packed[slot, source]
+
+
+def _touches(step: Step, slots: Sequence[Slot]) -> list[Touch]:
+    pairs = zip(slots, step.kernel.buffers, strict=True)
+    return [(slot.storage, buffer.space is Space.OUTPUT) for slot, buffer in pairs]
 
 
 def _buffer(storage: Storage, pool: int | None, target: Target) -> Buffer:

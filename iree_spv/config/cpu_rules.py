@@ -24,10 +24,9 @@ _CALLS = 2000  # The driver's compile time is weighed against this many runs.
 _MAX_COMPILE = 0.75e9  # Nanoseconds.
 _MAX_UNROLL = 32
 _TILED_AXES = 3
-_CACHE_LINE = (
-    64  # Elements along the lanes that one workgroup should write, lest cores share lines.
-)
+_CACHE_LINE = 64  # Elements that one workgroup should write in a row, lest cores share lines.
 _LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut into parts.
+_MAX_PARTS = 4096
 
 Loops = tuple[str, ...]
 
@@ -39,7 +38,7 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
     is_free = dispatch.reductions is not None
     reductions = shape.runs(shape.reductions) if is_free else [shape.reductions]
     if is_free and shape.reductions and not shape.pinned:
-        choices = [*parallel, max(reductions, key=lambda run: shape.extent(run))]
+        choices = [*parallel, max(reductions, key=shape.extent)]
     else:
         choices = [run for run in parallel if shape.pinned.isdisjoint(run)]
     # Lanes that lie side by side in the result come first, and so win a tie.
@@ -81,11 +80,9 @@ def _tiles(
         for run, unrolled in zip(runs, grid, strict=True)
     ]
     if is_free and reductions:
-        longest = max(reductions, key=lambda run: shape.extent(run))
-        parts = ceil_div(
-            shape.extent(shape.reductions), _LONG_REDUCTION * cuts[runs.index(longest)].lanes
-        )
-        cuts[runs.index(longest)] = replace(cuts[runs.index(longest)], parts=min(parts, 4096))
+        longest = runs.index(max(reductions, key=shape.extent))
+        parts = ceil_div(shape.extent(shape.reductions), _LONG_REDUCTION * cuts[longest].lanes)
+        cuts[longest] = replace(cuts[longest], parts=min(parts, _MAX_PARTS))
     found = cost.count(shape, cuts, options, target)
     compile_time = cost.compile_time(found)
     over = np.maximum(compile_time / _MAX_COMPILE, 1) ** 2

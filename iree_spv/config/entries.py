@@ -80,7 +80,7 @@ class Entry:
                     f"the entry's loops are {names}"
                 )
         layers = tuple(data.get("layers", ()))
-        return Entry(**data | {"layers": layers, "loops": loops, "schedule": schedule})
+        return replace(Entry(**data), layers=layers, loops=loops, schedule=schedule)
 
 
 @dataclass(frozen=True)

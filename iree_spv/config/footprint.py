@@ -152,11 +152,9 @@ def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[Window, ...]
 
 
 def _pinned(dispatch: Dispatch, named: frozenset[str]) -> frozenset[str]:
-    points = 1
-    for name in named:
-        points *= dispatch.extents[name]
-        if dispatch.extents[name] > _MAX_PINNED_EXTENT or points > _MAX_PINNED_POINTS:
-            return frozenset()
+    extents = [dispatch.extents[name] for name in named]
+    if max(extents, default=1) > _MAX_PINNED_EXTENT or math.prod(extents) > _MAX_PINNED_POINTS:
+        return frozenset()
     return named if dispatch.reductions else frozenset()
 
 

@@ -88,9 +88,8 @@ def _dispatch(group: Group, places: dict[int | Tensor, _Placed]) -> Dispatch:
         return read(slots.setdefault(place.storage, len(slots)), e.dtype, _offset(e, place))
 
     ops = [op for op in (group.root, *reversed(group.ops)) if op]
-    name = (
-        re.sub(r"\W", "_", ops[0].name.removeprefix("linalg."), flags=re.ASCII) if ops else "copy"
-    )
+    kind = ops[0].name.removeprefix("linalg.") if ops else "copy"
+    name = re.sub(r"\W", "_", kind, flags=re.ASCII)
     writes = tuple(Write(0, Index(), output.value, output.guard) for output in group.outputs)
     dispatch = Dispatch(
         name, tuple(dict.fromkeys(ops)), group.loops, (), group.operands, group.accumulators, writes
@@ -102,9 +101,8 @@ def _dispatch(group: Group, places: dict[int | Tensor, _Placed]) -> Dispatch:
             places[output.destination] = _temporary(output, _minor_loop(group, dispatch), dispatch)
         place = places[output.destination]
         offset = weighted_sum(zip(output.indices, place.strides, strict=True))
-        placed.append(
-            replace(write, slot=slots.setdefault(place.storage, len(slots)), offset=offset)
-        )
+        slot = slots.setdefault(place.storage, len(slots))
+        placed.append(replace(write, slot=slot, offset=offset))
     return replace(dispatch, slots=tuple(map(Slot.whole, slots)), writes=tuple(placed))
 
 

@@ -31,11 +31,9 @@ class FragmentTile:
         self.m, self.n, self.k = (tiled[axis.loops] for axis in axes)
         operands = [widened_operand(factor) for factor in scope.dispatch.factors or ()]
         self.left, self.right = (supplies[operand.attr] for operand in operands if operand)
+        zeroed = self.left.zeroed & self.right.zeroed
         for axis in nest.reduction:
-            if (
-                axis.guard is not expr.TRUE
-                and axis.name not in self.left.zeroed & self.right.zeroed
-            ):
+            if axis.guard is not expr.TRUE and axis.name not in zeroed:
                 raise ConfigError(f"{axis.name} overhangs, so both operands must depend on it")
         self.digits = [d for axis in nest.parallel for d in axis.with_role(Role.REGISTER)]
         self.steps = [d for axis in nest.reduction for d in axis.with_role(Role.REGISTER)]

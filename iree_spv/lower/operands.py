@@ -77,13 +77,8 @@ def _element_key(indices: Sequence[Index], used: Sequence[str], is_packed: bool)
 
     Neighbouring outputs share most of their window, so there are far fewer keys than points.
     """
-    divided = {
-        name
-        for i in indices
-        for a, _ in i.terms
-        if not isinstance(a, Variable)
-        for name in a.variables
-    }
+    atoms = [atom for index in indices for atom, _ in index.terms]
+    divided = {name for atom in atoms if not isinstance(atom, Variable) for name in atom.variables}
     whole = [name for name in used if is_packed or name in divided]
     sums = [[(n, c) for n in used if n not in whole and (c := i.coefficient(n))] for i in indices]
     sums = [terms for terms in sums if terms]

@@ -8,6 +8,7 @@ the `min` on a tile's size. There is no other path for tiles that divide.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -197,13 +198,13 @@ class Nest:
         return "\n".join(lines)
 
 
-def count(digits: tuple[Digit, ...] | list[Digit]) -> Index:
+def count(digits: Sequence[Digit]) -> Index:
     """The number that digits spell, the first being the most significant."""
     digits = [digit for digit in digits if digit.size > 1]
     return linearize([digit.index for digit in digits], [digit.size for digit in digits])
 
 
-def split(number: Index, digits: tuple[Digit, ...] | list[Digit]) -> dict[str, Index]:
+def split(number: Index, digits: Sequence[Digit]) -> dict[str, Index]:
     """Undo `count`."""
     values = delinearize(number, [digit.size for digit in digits])
     return {digit.name: value for digit, value in zip(digits, values, strict=True)}
@@ -222,11 +223,8 @@ def distribute(dispatch: Dispatch, schedule: Schedule, target: Target) -> Nest:
     limits, dimension = target.max_workgroup_count, 0
     for done, k in enumerate(spread):
         is_full = grid[dimension] * axes[k].step > limits[dimension]
-        if (
-            grid[dimension] > 1
-            and dimension < 2
-            and (is_full or len(spread) - done <= 2 - dimension)
-        ):
+        has_own_dimension = len(spread) - done <= 2 - dimension
+        if grid[dimension] > 1 and dimension < 2 and (is_full or has_own_dimension):
             dimension += 1
         trips = ceil_div(axes[k].step, limits[dimension] // grid[dimension])
         axes[k] = replace(axes[k], step=ceil_div(axes[k].step, trips))
@@ -247,11 +245,8 @@ def fold(nest: Nest) -> Nest:
     for axis in nest.axes:
         is_loop = axis.first.low + axis.step < axis.tiles
         counter = axis.counter.index if is_loop else axis.first
-        axes.append(
-            replace(
-                axis, is_loop=is_loop, size=minimum(axis.tile, axis.extent - counter * axis.tile)
-            )
-        )
+        size = minimum(axis.tile, axis.extent - counter * axis.tile)
+        axes.append(replace(axis, is_loop=is_loop, size=size))
     return replace(nest, axes=tuple(axes))
 
 

@@ -135,7 +135,7 @@ class _Session:
         with warnings.catch_warnings():
             if entry:  # The user did not ask for this variant.
                 warnings.simplefilter("ignore", CompileWarning)
-            graph = compiler.rewrite(self.graph, context.target, self.options, tuned)
+            graph = compiler.rewrite(self.graph, self.options, tuned)
         launches: Counter[str] = Counter()
         for whole in form_dispatches(graph, context.target).dispatches:
             for dispatch in fit_buffer_range(whole, context.target):
