@@ -12,7 +12,7 @@ from iree_spv.errors import CompileWarning, Error
 if TYPE_CHECKING:
     from iree_spv import ops
     from iree_spv.api import Program, compile, load
-    from iree_spv.ir.classify import classify_loops
+    from iree_spv.api.analysis import classify_loops
     from iree_spv.rewrites import ConvolutionShape
     from iree_spv.runtime import Device, DeviceArray, list_devices, open_device
     from iree_spv.strategy import CodegenStrategy
@@ -41,7 +41,7 @@ _HOMES = {
     "Device": "runtime",
     "DeviceArray": "runtime",
     "Program": "api",
-    "classify_loops": "ir.classify",
+    "classify_loops": "api.analysis",
     "compile": "api",
     "list_devices": "runtime",
     "load": "api",

@@ -15,7 +15,7 @@ from iree_spv.api.program import DeviceChoice, Program
 from iree_spv.bundle import storage
 from iree_spv.bundle.model import Bundle
 from iree_spv.dtypes import Array
-from iree_spv.errors import ConfigError
+from iree_spv.errors import ConfigError, InputError
 from iree_spv.ir.model import Model, Parameter, Shape
 from iree_spv.target import Target, load_target
 
@@ -27,7 +27,7 @@ __all__ = ["Program", "compile", "load"]
 
 TargetChoice: TypeAlias = Target | str | os.PathLike[str] | None
 
-_COMPILER = threading.RLock()  # Expressions are interned in tables that all threads share.
+COMPILER_LOCK = threading.RLock()  # Expressions are interned in tables that all threads share.
 
 
 def compile(
@@ -67,6 +67,8 @@ def compile(
 
 def load(directory: str | os.PathLike[str], device: DeviceChoice = None) -> Program:
     """The program that `Program.save` or `spv-compile` wrote. Nothing is compiled."""
+    if not isinstance(directory, str | os.PathLike):
+        raise InputError(f"directory is {directory!r}, but a bundle's path was expected")
     return from_bundle(storage.load(directory), device)
 
 
@@ -78,7 +80,7 @@ def read(
     last: str | Sequence[str] = (),
 ) -> Model:
     """The source's function, with the dimensions that `shapes` gives no longer open."""
-    with _COMPILER:
+    with COMPILER_LOCK:
         model = frontend.read(source, function, first, last)
     if shapes is None:
         return model
@@ -99,7 +101,7 @@ def compile_model(
     chosen = choose_target(target, device)
 
     def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
-        with _COMPILER:
+        with COMPILER_LOCK:
             return compile_graph(model.specialize(shapes, contents), chosen, options)
 
     return Program(model.name, model.parameters, build, device, signless, options.progress)

@@ -111,6 +111,11 @@ def _parse_shapes(
     return shapes or None
 
 
+def _parse_device(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    """IREE's `vulkan` and `vulkan://1` mean the best device and device 1."""
+    return None if text in (None, "vulkan", "vulkan://") else str(text).removeprefix("vulkan://")
+
+
 def _together(*decorators: Decorator) -> Decorator:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for decorator in reversed(decorators):
@@ -136,7 +141,10 @@ source_options = _together(
     click.option("--last", multiple=True, metavar="TENSOR", help="End an ONNX model here."),
 )
 device_option = click.option(
-    "--device", metavar="DEVICE", help="A device's number, a part of its name, or an ICD file."
+    "--device",
+    callback=_parse_device,
+    metavar="DEVICE",
+    help="A device's number, a part of its name, or an ICD file.",
 )
 target_option = click.option(
     "--target", metavar="NAME", help="A target profile or its file, instead of the device's own."

@@ -38,6 +38,7 @@ def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | N
 
 @common.command("spv-run")
 @click.argument("path", metavar="FILE_OR_DIR", required=False, type=click.Path(path_type=Path))
+@click.option("--module", type=click.Path(path_type=Path), help="The same as FILE_OR_DIR.")
 @click.option("--input", "inputs", multiple=True, metavar="VALUE", help="One per argument.")
 @click.option(
     "--output", "outputs", multiple=True, metavar="PLACE", help="@y.npy, @y.bin or -, per result."
@@ -66,6 +67,7 @@ def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | N
 @common.compiler_options
 def main(
     path: Path | None,
+    module: Path | None,
     outputs: tuple[str, ...],
     expected: tuple[str, ...],
     check: bool,
@@ -85,7 +87,9 @@ def main(
         from iree_spv.cli.devices import print_devices
 
         raise click.exceptions.Exit(0 if print_devices() else 1)
-    if path is None:
+    if path and module:
+        raise click.UsageError("give FILE_OR_DIR or --module, not both")
+    if (path := path or module) is None:
         raise click.UsageError("give a file or a bundle's directory")
     if wrong := [place for place in outputs if not re.fullmatch("-?|@.+", place)]:
         raise click.UsageError(f"--output is @y.npy, @y.bin, - or empty, not {wrong[0]!r}")
@@ -95,7 +99,7 @@ def main(
         results = _call(job.program, job.arrays)
     for flag, given in (("--output", outputs), ("--expected_output", expected)):
         if given and len(given) != len(results):
-            raise InputError(f"{flag} is given {len(given)} times, for {len(results)} results")
+            raise InputError(f"give one {flag} per result: {len(results)}, not {len(given)}")
     faults = _compare(results, expected, tolerance) if expected else []
     _write(results, outputs or ["" if examined or expected else "-"] * len(results))
     if check and job.model:

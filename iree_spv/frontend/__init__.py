@@ -26,6 +26,8 @@ def read(
 ) -> Model:
     """The function in a file, in MLIR text, in an ONNX model or behind symbols from `ops`."""
     kind, contents = _identify(source)
+    if not isinstance(function, str | None):
+        raise InputError(f"function is {function!r}, but a name was expected")
     if (first or last) and kind != "onnx":
         raise InputError("first and last name the tensors of an ONNX model, and this is none")
     if kind == "mlir":
@@ -59,6 +61,8 @@ def _identify(source: Source) -> tuple[str, Any]:
             raise SourceError(f"{path}: no such file")
         if path.is_dir():
             raise SourceError(f"{path} is a directory: give a source, or `load` or run a bundle")
+        if path.name == "manifest.json":
+            raise SourceError(f"{path} is part of a bundle: `load` or run its directory")
         return "onnx" if path.suffix.lower() == ".onnx" else "mlir", path
     if type(source).__name__ == "ModelProto":  # By name, as onnx is optional and slow to import.
         return "onnx", source

@@ -46,7 +46,6 @@ class CodegenStrategy:
         self,
         level: str,
         sizes: PerLoop = (),
-        /,
         *,
         counts: PerLoop = (),
         anchor: str | None = None,
@@ -64,7 +63,6 @@ class CodegenStrategy:
         self,
         level: str,
         sizes: PerLoop = (),
-        /,
         *,
         counts: PerLoop = (),
         anchor: str | None = None,
@@ -209,7 +207,9 @@ def _tile(
 
 
 def _per_loop(method: str, given: PerLoop, named: Mapping[str, int]) -> Sizes:
-    if named and (not isinstance(given, Mapping | Sequence) or len(given)):
+    if not isinstance(given, Mapping | Sequence):
+        raise ConfigError(f"{method}: name the loop for {given!r}, as in oc=4, or give a list")
+    if named and len(given):
         raise ConfigError(f"{method}: give sizes as keywords or as one argument, not both")
     if isinstance(given := named or given, Mapping):
         return tuple(zip(map(str, given), _numbers(method, list(given.values())), strict=True))
@@ -217,6 +217,8 @@ def _per_loop(method: str, given: PerLoop, named: Mapping[str, int]) -> Sizes:
 
 
 def _operands(method: str, given: Sequence[int] | None) -> Operands:
+    if not isinstance(given, list | tuple | range | None):
+        raise ConfigError(f"{method}: expected a list of inputs such as [0, 1], found {given!r}")
     numbers = None if given is None else _numbers(method, given)
     if numbers is not None and not 0 < len(set(numbers)) == len(numbers):
         raise ConfigError(f"{method}: list each operand once, and at least one, not {given!r}")

@@ -52,7 +52,11 @@ class Tiling:
         tiles = {axis: self._nested_tiles(axis) for axis in axes}
         self._choose_open_sizes(tiles, widths)
         axes.sort(key=lambda axis: is_reduction(self.dispatch, axis))
-        return Schedule(tuple(self._with_factors(axis, tiles[axis]) for axis in axes))
+        tiled = Schedule(tuple(self._with_factors(axis, tiles[axis]) for axis in axes))
+        # Software drivers have few registers; a chain keeps one sum in them through its steps.
+        unrolls = any(is_reduction(self.dispatch, x) and x.size(*UNROLLED) > 1 for x in tiled.axes)
+        is_plain = self.target.rules != "gpu" and not self.has("fragment")
+        return replace(tiled, chain=unrolls and is_plain)
 
     def has(self, level: str) -> bool:
         return any(level in sizes for sizes in self.asked.values())

@@ -175,3 +175,19 @@ def test_closing_releases_the_device_state(swiftshader):
     assert not swiftshader.scopes - before
     with pytest.raises(InputError, match="closed"):
         program(X, X)
+
+
+def test_classify_loops_takes_a_source():
+    layer = ops.conv2d(ops.input((1, 2, 9, 9)), np.ones((4, 2, 3, 3)), dilation=(1, 2))
+    (found,) = [op for op in iree_spv.classify_loops(layer) if op.reason is None]
+    assert (found.convolution.output_channel, found.convolution.dilations) == (("oc",), (1, 2))
+    assert (found.name, found.loops["ow"]) == ("linalg.conv_2d_nchw_fchw", 5)
+    plain = iree_spv.classify_loops(elementwise("?x2"), shapes=[(3, 2), (3, 2)])[-1]
+    assert plain.convolution is None and plain.reason
+
+
+def test_arguments_of_the_wrong_kind_are_errors():
+    with pytest.raises(InputError, match="a bundle's path"):
+        iree_spv.load(None)
+    with pytest.raises(InputError, match="a name was expected"):
+        iree_spv.compile(elementwise(), 3)

@@ -85,7 +85,7 @@ def test_expected_output():
         ("any.mlir --check", 1, "--shape"),
         ("any.mlir --check --shape=two", 2, "not like 1x3x224x224"),
         (f"{ADD} --output=y.npy", 2, "@y.npy"),
-        (f"{ADD} --output=- --output=-", 1, "2 times, for 1"),
+        (f"{ADD} --output=- --output=-", 1, "per result: 1, not 2"),
         (f"{ADD} --output=@no/folder.npy", 1, "cannot write no/folder.npy"),
         (f"{SWAP_INPUTS} --output=@y.npy --output=@./y.npy", 2, "one file"),
         (f"{ADD} --device=nonesuch", 1, "no device matches"),
@@ -196,3 +196,15 @@ def test_list_devices_says_how_to_get_what_is_missing(monkeypatch):
     result = spv_run("--list-devices", 1)
     assert "apt-get install spirv-tools" in result.stdout
     assert "no driver" in result.stderr
+
+
+def test_iree_spellings_of_module_and_device():
+    for device in ("vulkan", "vulkan://0"):
+        assert spv_run(f"--module={ADD} --device={device}").stdout == SUM
+    assert "no device matches '7'" in spv_run(f"{ADD} --device=vulkan://7", 1).stderr
+    assert "not both" in spv_run(f"{ADD} --module=add.mlir", 2).stderr
+
+
+def test_a_manifest_is_not_read_as_a_source():
+    spv_compile("add.mlir -o out --target=swiftshader")
+    assert "run its directory" in spv_run("out/manifest.json", 1).stderr

@@ -9,6 +9,7 @@ import iree_spv
 from iree_spv import CodegenStrategy, ops
 from iree_spv.errors import ConfigError
 from iree_spv.strategy import OpView
+from iree_spv.target import load_target
 from tests.support.strategies import graph_from, layer, outcomes, steps, weights
 
 pytestmark = pytest.mark.filterwarnings("error::iree_spv.CompileWarning")
@@ -68,7 +69,7 @@ def test_a_strategy_keeps_no_reference_to_its_arguments():
         (lambda: S.vectorize(oc=3), "2 or 4"),
         (lambda: S.promote([]), "at least one"),
         (lambda: S.promote([0, 0]), "once"),
-        (lambda: S.pad("matmul"), "whole numbers"),
+        (lambda: S.pad("matmul"), "a list of inputs"),
         (lambda: S.interchange([0, 0]), "each loop"),
         (lambda: S.fuse_loops(), "lists of different loops"),
         (lambda: S.fuse_loops(m="oh"), "lists of different loops"),
@@ -155,3 +156,20 @@ def test_one_strategy_serves_many_compiles_and_threads():
         first, *others = pool.map(assembly, range(3))
     assert others == [first, first] and reports == reports[:1] * 3
     assert "ow[vector=4]" in first[0]
+
+
+def test_level_and_sizes_may_be_keywords():
+    assert repr(S.tile(level="workgroup", sizes={"oh": 2})) == repr(S.tile("workgroup", oh=2))
+
+
+def test_a_bare_number_gets_the_form_that_was_meant():
+    with pytest.raises(ConfigError, match="as in oc=4"):
+        S.vectorize(4)
+    with pytest.raises(ConfigError, match=r"such as \[0, 1\]"):
+        S.promote(0)
+
+
+def test_unrolled_reductions_are_chained_on_software_drivers_alone():
+    tiles = S.tile("invocation", oc=4, ow=2).tile("reduction", ic=4)
+    for name, chains in (("swiftshader", True), ("nvidia-ampere", False)):
+        assert steps(tiles, target=load_target(name))[0].schedule.chain is chains

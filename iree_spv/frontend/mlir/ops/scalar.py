@@ -60,7 +60,9 @@ def elementwise(
     """Apply a scalar function: in the body at hand, to known values, or as an op of its own."""
     on_scalars = all(declared.shape is None for declared in types)
     shapes = {operand.shape for operand in operands if operand.shape}
-    require(len(shapes) <= (not on_scalars), "expected operands and results of one shape")
+    if len(shapes) > (not on_scalars):
+        listed = " and ".join(str(list(shape)) for shape in sorted(shapes))
+        raise SourceError(f"expected operands and results of one shape, found {listed}")
     if on_scalars and site.body:
         return _as_tuple(compute(*map(site.body.scalar, operands)))
     values = [known(operand) for operand in operands]
