@@ -61,7 +61,7 @@ class Scope:
         try:
             return not self._has_finished(0)
         except DeviceError:
-            return False
+            return self._in_flight is not None
         finally:
             self._lock.release()
 
@@ -166,7 +166,8 @@ class Scope:
                 if vk.call("vkWaitForFences", self.device.handle, 1, [self._fence], 1, timeout):
                     return False
             except vk.VulkanError as error:
-                self._fail(error)
+                if error.result == vk.ERROR_DEVICE_LOST:  # After any other, the work goes on.
+                    self._fail(error)
                 raise
             self._in_flight = None
         return True

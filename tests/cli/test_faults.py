@@ -19,7 +19,12 @@ COMPILE = ["compile", ROOT / "tests/cases/exported_cnn.mlir", "-o", "bundle"]
 COMPILE += ["--target=vulkan-baseline"]
 FAIL = """
 call = vk.call
-vk.call = lambda name, *rest: vk.check({1}, name) if name == "{0}" else call(name, *rest)
+def failing(name, *arguments):
+    if name != "{0}":
+        return call(name, *arguments)
+    call("vkDeviceWaitIdle", arguments[0])  # A device that is really lost does no more work.
+    vk.check({1}, name)
+vk.call = failing
 """
 # Only from the first write on: drivers keep their own memory in files too.
 SMALL_DISK = """

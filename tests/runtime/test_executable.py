@@ -122,6 +122,21 @@ def test_ctrl_c_leaves_the_program_usable(swiftshader, monkeypatch, function):
     assert_array_equal(executable.run([ones, ones])[1], ones + 10**6)
 
 
+def test_nothing_is_destroyed_under_work_whose_wait_failed(swiftshader, monkeypatch):
+    def failing(name, *arguments):
+        return vk.check(-1, name) if name == "vkWaitForFences" else call(name, *arguments)
+
+    call, executable = vk.call, Executable(swiftshader, chain())
+    with monkeypatch.context() as patch:
+        patch.setattr(vk, "call", failing)
+        with pytest.raises(DeviceError, match="out of host memory"):
+            executable.run(chain_case()[0])
+        executable.close()
+    assert executable._scope in swiftshader.abandoned
+    executable._scope.release(wait=True)
+    assert executable._scope not in swiftshader.scopes
+
+
 def test_calls_and_cycles_leave_memory_flat():
     inputs, _ = chain_case()
     with open_device(needs.driver("swiftshader"), robust=True) as device:
