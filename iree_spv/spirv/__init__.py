@@ -1,20 +1,6 @@
 """From a kernel to SPIR-V: legalise, place, emit assembly, then assemble and validate it."""
 
 from iree_spv.spirv.emitter import Module, emit
-from iree_spv.spirv.tools import (
-    assemble,
-    disassemble,
-    supports_cooperative_matrix,
-    tool_versions,
-    validate,
-)
+from iree_spv.spirv.tools import assemble, supports_cooperative_matrix, tool_versions, validate
 
-__all__ = [
-    "Module",
-    "assemble",
-    "disassemble",
-    "emit",
-    "supports_cooperative_matrix",
-    "tool_versions",
-    "validate",
-]
+__all__ = ["Module", "assemble", "emit", "supports_cooperative_matrix", "tool_versions", "validate"]

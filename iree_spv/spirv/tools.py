@@ -47,10 +47,6 @@ def validate(binary: bytes) -> None:
     _run("spirv-val", *_ENVIRONMENT, "-", data=binary)
 
 
-def disassemble(binary: bytes) -> str:
-    return _run("spirv-dis", "--no-color", "-", data=binary).decode(errors="replace")
-
-
 def tool_versions() -> dict[str, str | None]:
     """The version of each program that compiling needs; None for one that does not run."""
     return {name: _version(name) for name in ("spirv-as", "spirv-val")}

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from iree_spv.bundle.reflect import reflect
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError, ToolError
 from iree_spv.index import minimum, pick, variable
 from iree_spv.ir.expr import apply, const, position, select, within
 from iree_spv.kernel import ir
 from iree_spv.kernel.interpreter import interpret
-from iree_spv.spirv import assemble, disassemble, emit, tool_versions, validate
+from iree_spv.spirv import assemble, emit, tool_versions, validate
 from iree_spv.target import load_target
 from tests.kernel import examples as k
 
@@ -116,7 +117,7 @@ def test_indices_beyond_32_bits_are_refused():
 
 def test_tools_validate_and_name_their_install_command(monkeypatch, tmp_path):
     text = emit(k.branching()[0], load_target("vulkan-baseline")).assembly
-    assert "OpPhi" in disassemble(assemble(text))
+    assert reflect(assemble(text), "branching").bindings == (0, 1)
     with pytest.raises(ToolError, match="spirv-val rejected"):
         assemble(text.replace("OpLoopMerge", "; "))
     monkeypatch.setenv("PATH", str(tmp_path))
