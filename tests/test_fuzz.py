@@ -1,6 +1,9 @@
 """A short run of the differential fuzzer, and proof that it sees each kind of fault."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -17,6 +20,14 @@ from tools.fuzz.worker import RECORD, examine
 
 SEEDS = range(1000, 1090)
 AMPERE = load_target("nvidia-ampere")
+WITHOUT_BARRIERS = """
+from iree_spv import link
+from tools.fuzz import judges, worker
+link.find_barriers = lambda touches, pools: [False] * len(touches)
+judges.verify = lambda bundle: None
+worker.examine = judges.judge
+worker.main("swiftshader", range(12))
+"""
 
 
 @pytest.mark.parametrize("name", campaign.JUDGES)
@@ -34,11 +45,12 @@ def test_random_programs_are_right_and_draw_no_validation_message(name):
 
 def first_fault(machine):
     cases = (make_case(seed) for seed in range(300))
-    return next(c for c in cases if len(c.graph.ops) > 4 and judge(c, machine).is_fault)
+    plain = (case for case in cases if case.winograd == "off" and len(case.graph.ops) > 4)
+    return next(case for case in plain if judge(case, machine).is_fault)
 
 
 def test_a_wrong_value_is_caught_and_shrunk(monkeypatch, swiftshader):
-    """The fault: a sum of products forgets all but its last step."""
+    """The fault: a sum of products drops its running value."""
     add = accumulate._multiply_add
     monkeypatch.setattr(accumulate, "_multiply_add", lambda a, b, _: add(a, b, a))
     case = first_fault(swiftshader)
@@ -61,6 +73,19 @@ def test_a_crash_is_reported_with_a_reproducer(monkeypatch):
     verdict = examine(first_fault(AMPERE), AMPERE)
     assert verdict.outcome == "crash" and "ZeroDivisionError" in verdict.detail
     assert verdict.detail.count("tensor.pad %") == 1 and "linalg." not in verdict.detail
+
+
+def test_the_validation_layer_is_heard():
+    needs.driver("swiftshader")
+    done = subprocess.run(
+        [sys.executable, "-c", WITHOUT_BARRIERS],
+        env=os.environ | drivers.validation_settings("swiftshader"),
+        cwd=drivers.ROOT,
+        capture_output=True,
+        text=True,
+    )
+    findings = campaign.read_output("swiftshader", range(12), done.stdout, done.returncode)
+    assert any(found.outcome == "message" and "SYNC-HAZARD" in found.detail for found in findings)
 
 
 def test_a_death_and_a_message_are_laid_at_their_seeds():

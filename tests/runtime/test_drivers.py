@@ -40,14 +40,7 @@ finally:
 
 def test_the_validation_layer_objects_only_when_barriers_are_removed(driver):
     settings = dict.fromkeys(("VK_DRIVER_FILES", "VK_ICD_FILENAMES"), needs.driver(driver))
-    settings["VK_INSTANCE_LAYERS"] = "VK_LAYER_KHRONOS_validation"
-    if driver == "lavapipe":  # Debian's layer does not know cooperative matrices.
-        settings["VK_LAYER_PATH"] = str(drivers.MESA / "share/vulkan/explicit_layer.d")
-        settings["LD_LIBRARY_PATH"] = str(drivers.MESA / "lib")
-        settings["VK_LAYER_VALIDATE_SYNC"] = "1"
-        settings["VK_LAYER_SYNCVAL_SHADER_ACCESSES_HEURISTIC"] = "1"
-    else:
-        settings["VK_LAYER_ENABLES"] = "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"
+    settings |= drivers.validation_settings(driver)
     command = [sys.executable, "-u", "-c", EXERCISE]
     done = subprocess.run(
         command, env=os.environ | settings, cwd=drivers.ROOT, capture_output=True, text=True

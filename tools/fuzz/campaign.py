@@ -47,7 +47,7 @@ def run(work: dict[str, list[int]], validate: bool, jobs: int = 1) -> Iterator[F
         for start in range(0, len(seeds), _CHUNK)
     ]
     with ThreadPoolExecutor(jobs) as pool:
-        for findings in pool.map(lambda chunk: _run_chunk(*chunk, validate), chunks):
+        for findings in pool.map(lambda chunk: _run_chunk(chunk[0], chunk[1], validate), chunks):
             yield from findings
 
 

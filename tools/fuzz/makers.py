@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from iree_spv.dtypes import DType
+from iree_spv.errors import SourceError
 from iree_spv.ir import build, expr, named, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Empty, Loop, StructuredOp, Tensor
+from iree_spv.rewrites.normal_form import normalize_op
 from tools.fuzz.builder import Builder
 from tools.fuzz.generic import random_op
 
@@ -18,8 +20,8 @@ Made = Sequence[Tensor]
 Maker = Callable[[Builder], Made]
 
 _FLOAT_COMBINERS = ("addf", "addf", "maximumf", "minimumf", "maxnumf", "minnumf")
-_INTEGER_COMBINERS = ("addi", "addi", "muli", "andi", "ori", "xori")
-_INTEGER_COMBINERS += ("maxsi", "minsi", "maxui", "minui")
+_EXTREMES = ("maxsi", "minsi", "maxui", "minui")
+_INTEGER_COMBINERS = ("addi", "addi", "muli", "andi", "ori", "xori", *_EXTREMES)
 _WIDER = {DType.f16: DType.f32, DType.bf16: DType.f32, DType.i8: DType.i32, DType.i16: DType.i32}
 _ROWS = list(named.ROWS.values())
 _WINOGRAD_ROWS = [r for r in _ROWS if r.name.startswith("linalg.conv_2d_n") and r.name[-1] != "q"]
@@ -118,6 +120,10 @@ def generic(b: Builder) -> Made:
     if b.special:  # It turns floats into indices.
         return []
     op = random_op(np.random.default_rng(b.random.getrandbits(32)), overrun=False)
+    try:
+        normalize_op(op)
+    except SourceError:  # It has no parallel form, and is rightly refused.
+        return []
     return op.with_tensors({t: b.operand(t.shape, t.dtype) for t in op.tensors}).results
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from random import Random
+from typing import Any
 
 from iree_spv.config.planner import Planner
 from iree_spv.errors import ConfigError
@@ -134,7 +135,8 @@ def _with_operand_choices(random: Random, dispatch: Dispatch, schedule: Schedule
             ways += ["broadcast"] * 4
         way = random.choice(ways)
         if way and number not in schedule.stage:
-            schedule = replace(schedule, **{way: (*getattr(schedule, way), number)})
+            chosen: dict[str, Any] = {way: (*getattr(schedule, way), number)}
+            schedule = replace(schedule, **chosen)
         if way != "halo" and can_pack(dispatch, number) and random.random() < 0.6:
             schedule = replace(schedule, pack=(*schedule.pack, number))
     return replace(
