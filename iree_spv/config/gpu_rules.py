@@ -13,7 +13,7 @@ from iree_spv.config.footprint import Footprint, footprint
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule, axis
-from iree_spv.schedule.verify import widened_operand
+from iree_spv.schedule.verify import multiplied_operands, widened_operand
 from iree_spv.target import Target
 
 Loops = tuple[str, ...]
@@ -64,9 +64,8 @@ def _staged_products(
     operands: tuple[int, ...],
 ) -> Iterator[Schedule]:
     """Each invocation holds 4x4 to 8x8 outputs, as vectors with its neighbours' in between."""
-    has_dot = "integer_dot_product" in target.features and all(
-        (o := widened_operand(f)) and o.dtype.itemsize == 1 for f in dispatch.factors or ()
-    )
+    item_sizes = {operand.dtype.itemsize for operand in multiplied_operands(dispatch)}
+    has_dot = "integer_dot_product" in target.features and item_sizes == {1}
     for pair in itertools.product(_block_sides(shape, rows), _block_sides(shape, columns)):
         size = math.prod(side.size(Role.INVOCATION) for side in pair)
         if size in (64, 128, 192, 256) and size <= target.max_invocations:

@@ -19,7 +19,7 @@ from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Source, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import UNROLLED, Digit
-from iree_spv.schedule.verify import widened_operand
+from iree_spv.schedule.verify import multiplied_operands, widened_operand
 
 
 class Accumulation(Protocol):
@@ -133,10 +133,8 @@ class RegisterTile:
 
     def _dotted_digit(self) -> Digit | None:
         """A vector of four along the reduction, if one packed dot product can take it."""
-        operands = [widened_operand(factor) for factor in self.scope.dispatch.factors or ()]
-        if "integer_dot_product" in self.scope.target.features and all(
-            operand and operand.dtype is DType.i8 for operand in operands
-        ):
+        types = {operand.dtype for operand in multiplied_operands(self.scope.dispatch)}
+        if "integer_dot_product" in self.scope.target.features and types == {DType.i8}:
             return next((d for d in self.steps if d.role is Role.VECTOR and d.size == 4), None)
         return None
 

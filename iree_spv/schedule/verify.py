@@ -53,18 +53,21 @@ def widened_operand(factor: Expr) -> Expr | None:
     return inner if inner.op == "arg" else None
 
 
+def multiplied_operands(dispatch: Dispatch) -> list[Expr]:
+    """The two `arg`s of a sum of products of plain operands; none for any other dispatch."""
+    found = [operand for f in dispatch.factors or () if (operand := widened_operand(f))]
+    return found if len(found) == 2 else []
+
+
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:
     """The axes m, n and k of a legal schedule with fragments; A is the first factor's operand."""
-    operands = [widened_operand(factor) for factor in dispatch.factors or ()]
-    if len(operands) != 2 or operands[0] is None or operands[1] is None:
+    if not (operands := multiplied_operands(dispatch)):
         raise ConfigError("fragment factors need a sum of products of two operands")
-    if set(schedule.stage) != {operands[0].attr, operands[1].attr}:
+    if set(schedule.stage) != {operand.attr for operand in operands}:
         raise ConfigError("fragment factors need stage to list just the two multiplied operands")
     if schedule.has(Role.INVOCATION) or schedule.has(Role.VECTOR):
         raise ConfigError("fragment factors do not go with invocation or vector factors")
-    uses = [
-        index_variables([dispatch.operands[e.attr].element]) for e in (operands[0], operands[1])
-    ]
+    uses = [index_variables([dispatch.operands[e.attr].element]) for e in operands]
     found: dict[tuple[bool, ...], Axis] = {}
     for axis in schedule.axes:
         if axis.has(Role.FRAGMENT):

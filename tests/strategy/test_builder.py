@@ -10,7 +10,9 @@ from iree_spv import CodegenStrategy, ops
 from iree_spv.errors import ConfigError
 from iree_spv.strategy import OpView
 from iree_spv.target import load_target
-from tests.support.strategies import graph_from, layer, outcomes, steps, weights
+from tests.support import kernels
+from tests.support.kernels import integers
+from tests.support.strategies import layer, outcomes, steps
 
 pytestmark = pytest.mark.filterwarnings("error::iree_spv.CompileWarning")
 
@@ -86,8 +88,8 @@ def test_malformed_arguments_are_refused_at_once(call, reason):
 
 
 def network():
-    x = ops.conv2d(ops.input((1, 4, 9, 9)), weights(8, 4, 3, 3))
-    return ops.max_pool2d(ops.conv2d(x, weights(16, 8, 1, 1)), 2)
+    x = ops.conv2d(ops.input((1, 4, 9, 9)), integers(8, 4, 3, 3))
+    return ops.max_pool2d(ops.conv2d(x, integers(16, 8, 1, 1)), 2)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,7 @@ def network():
 )
 @pytest.mark.parametrize("start", [S, S.generalize()], ids=["named", "generalized"])
 def test_anchors_and_filters_select(start, selection, expected):
-    found = steps(start.tile("workgroup", oh=2, **selection), graph_from(network()))
+    found = steps(start.tile("workgroup", oh=2, **selection), kernels.graph_of(network()))
     assert [step.source == "strategy" for step in found] == expected
 
 
@@ -133,7 +135,7 @@ def test_the_view_that_a_filter_gets():
 
 
 def test_the_report_has_an_outcome_for_each_op():
-    found = outcomes(S.tile("workgroup", oc=4), graph_from(network()))
+    found = outcomes(S.tile("workgroup", oc=4), kernels.graph_of(network()))
     assert [x.applied for x in found] == [True, True, False]
     assert (found[2].step, found[2].detail) == ("tile(workgroup, oc=4)", "it has no loop oc")
     assert found[2].op.startswith("linalg.pooling_nchw_max")

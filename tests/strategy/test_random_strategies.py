@@ -8,8 +8,10 @@ import pytest
 
 from iree_spv import CodegenStrategy, ops
 from iree_spv.errors import ConfigError, SourceError
+from tests.support import kernels
 from tests.support.graphs import WINDOWED, graph_of, named_op, random_op
-from tests.support.strategies import assert_right, graph_from, weights
+from tests.support.kernels import integers
+from tests.support.strategies import assert_right
 
 pytestmark = pytest.mark.filterwarnings("ignore::iree_spv.CompileWarning")
 
@@ -20,12 +22,12 @@ def random_graph(random):
         return graph_of(named_op(random.choice(WINDOWED), random.choice(["", "h", "w"])).result)
     if kind == "matmul":
         m, n, k = (random.randint(1, 20) for _ in range(3))
-        return graph_from(ops.relu(ops.matmul(ops.input((m, k)), weights(k, n))))
+        return kernels.graph_of(ops.relu(ops.matmul(ops.input((m, k)), integers(k, n))))
     height, width, inputs, outputs = (random.randint(3, 12) for _ in range(4))
     x = ops.input((random.randint(1, 2), inputs, height, width))
-    w = weights(outputs, inputs, random.randint(1, 3), 3)
-    y = ops.conv2d(ops.relu(x), w, weights(outputs), random.randint(1, 2), random.randint(1, 2))
-    return graph_from(ops.max_pool2d(y, 2, padding=1) if kind == "network" else ops.relu(y))
+    w = integers(outputs, inputs, random.randint(1, 3), 3)
+    y = ops.conv2d(ops.relu(x), w, integers(outputs), random.randint(1, 2), random.randint(1, 2))
+    return kernels.graph_of(ops.max_pool2d(y, 2, padding=1) if kind == "network" else ops.relu(y))
 
 
 def random_strategy(random, op, lanes):

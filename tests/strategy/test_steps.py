@@ -13,17 +13,10 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.statistics import statistics
 from iree_spv.schedule.model import Role, Schedule, axis
 from iree_spv.strategy.run import StrategyRun
+from tests.support import kernels
 from tests.support.graphs import WINDOWED, assert_same_values, graph_of, named_op, names
-from tests.support.strategies import (
-    TARGET,
-    assert_right,
-    graph_from,
-    layer,
-    only_step,
-    outcomes,
-    steps,
-    weights,
-)
+from tests.support.kernels import integers
+from tests.support.strategies import TARGET, assert_right, layer, only_step, outcomes, steps
 
 pytestmark = pytest.mark.filterwarnings("error::iree_spv.CompileWarning")
 
@@ -125,7 +118,7 @@ def test_fragments_use_matrix_units(lavapipe):
     x, w = ops.input((20, 24), "f16"), ops.input((24, 30), "f16")
     strategy = S.tile("workgroup", m=16, n=16, k=16).tile("subgroup", m=8)
     strategy = strategy.tile("fragment", m=8, n=8, k=8).promote()
-    graph = graph_from(ops.matmul(x, w))
+    graph = kernels.graph_of(ops.matmul(x, w))
     assert_right(lavapipe, strategy, graph)
     step = only_step(strategy, graph, lavapipe.target)
     assert step.schedule.size(Role.FRAGMENT) == 8**3
@@ -186,8 +179,12 @@ def test_peel_gives_interior_tiles_code_without_guards():
         (TILED.peel(), layer(window=(1, 1), padding=0), "same guards"),
         (WORKGROUP.tile("invocation", ow=1).vectorize(), layer(), "ow=1 is no multiple of 2"),
         (TILED.broadcast(), layer(), "differs between the lanes"),
-        (S.pad(), graph_from(ops.matmul(ops.input((4, 4)), ops.input((4, 4)))), "no constant"),
-        (S.promote(), graph_from(ops.relu(ops.input((4, 4)))), "reduces over no input"),
+        (
+            S.pad(),
+            kernels.graph_of(ops.matmul(ops.input((4, 4)), ops.input((4, 4)))),
+            "no constant",
+        ),
+        (S.promote(), kernels.graph_of(ops.relu(ops.input((4, 4)))), "reduces over no input"),
         (S.promote([0, 7]), layer(), "does not go with the rule schedule.*no operand 7"),
         (S.fuse_loops(m=["oh", "ow"]), layer(), "no step tiles it"),
         (S.decompose(), layer(), "along no axis"),
@@ -236,8 +233,8 @@ def test_an_illegal_step_is_refused(strategy, reason):
 
 
 def test_without_tiles_a_step_refines_the_rule_and_the_rest_keep_theirs(swiftshader):
-    x = ops.conv2d(ops.input((1, 8, 9, 9)), weights(8, 8, 3, 3))
-    graph = graph_from(ops.max_pool2d(x, 2))
+    x = ops.conv2d(ops.input((1, 8, 9, 9)), integers(8, 8, 3, 3))
+    graph = kernels.graph_of(ops.max_pool2d(x, 2))
     before, after = steps(None, graph), steps(S.promote([0], anchor="conv_2d_nchw_fchw"), graph)
     assert before[0].schedule.stage == ()
     assert after[0].schedule == replace(before[0].schedule, stage=(0,), broadcast=())

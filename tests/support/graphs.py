@@ -8,21 +8,15 @@ from iree_spv import reference
 from iree_spv.dtypes import DType
 from iree_spv.index import as_index
 from iree_spv.ir import build, expr, named
-from iree_spv.ir.graph import Access, Empty, Graph, Input, Loop, Port, StructuredOp, producers
+from iree_spv.ir.graph import Access, Empty, Input, Loop, StructuredOp
+from tools.fuzz import cases
 from tools.fuzz.generic import random_op as random_op
 
 f32, i32 = DType.f32, DType.i32
 
 
 def graph_of(*results):
-    """The graph of these tensors; its inputs are all those that they depend on."""
-    tensors = [t for op in producers(results) for t in op.tensors] + list(results)
-    inputs = dict.fromkeys(t for t in tensors if isinstance(t, Input))
-    return Graph(
-        "main",
-        tuple(Port(f"in{k}", t) for k, t in enumerate(inputs)),
-        tuple(Port(f"out{k}", t) for k, t in enumerate(results)),
-    )
+    return cases.graph_of(results)
 
 
 def small_integers(rng, tensor):

@@ -56,13 +56,17 @@ def inputs_for(graph):
     return [integers(*t.shape, dtype=t.dtype.numpy, seed=k + 1) for k, t in enumerate(tensors)]
 
 
+def run_poisoned(device, bundle, inputs):
+    with Executable(device, bundle) as executable:
+        executable.poison()
+        return executable.run(inputs)
+
+
 def check(device, graph, schedule=None, inputs=None, **limits):
     """Run on a device as if it had these limits, compare exactly, and return the bundle."""
     inputs = inputs_for(graph) if inputs is None else inputs
     bundle = compile_graph(graph, replace(device.target, **limits), options_for(schedule))
-    with Executable(device, bundle) as executable:
-        executable.poison()
-        results = executable.run(inputs)
+    results = run_poisoned(device, bundle, inputs)
     for actual, expected in zip(results, evaluate(graph, inputs), strict=True):
         np.testing.assert_array_equal(actual, expected)
     return bundle
