@@ -12,11 +12,10 @@ import numpy as np
 from iree_spv.api import arguments
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
+from iree_spv.ir.graph import MAX_ELEMENTS, MAX_RANK
 from iree_spv.ir.model import Parameter, Shape
 
 MAX_PRINTED = 1024
-MAX_RANK = 16
-MAX_ELEMENTS = 2**31 - 1
 
 _FORMS = "expected 2x2xf32=1 2 3 4, 2x2xf32=1, 2x2xf32, @x.npy or 2x2xf32=@x.bin"
 _TYPE = re.compile(r"((?:[0-9]{1,18}x)*)(?:([su])(?=i[0-9]))?([a-z]+[0-9]*)")

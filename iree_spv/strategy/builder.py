@@ -44,6 +44,7 @@ class CodegenStrategy:
 
     def tile(
         self,
+        /,
         level: str,
         sizes: PerLoop = (),
         *,
@@ -61,6 +62,7 @@ class CodegenStrategy:
 
     def tile_and_fuse(
         self,
+        /,
         level: str,
         sizes: PerLoop = (),
         *,

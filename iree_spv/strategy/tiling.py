@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.ir.graph import Access, Empty, StructuredOp, producers
 from iree_spv.rewrites import decompose_op
 from iree_spv.rewrites.common import with_loops
@@ -66,7 +67,7 @@ class Tiling:
         given = {x: n for x in _NESTED if (n := self.asked.get(axis.loops, {}).get(x)) is not None}
         outer, size = next(((x, n) for x, n in given.items() if n), ("workgroup", 1))
         if given.get("workgroup") == 0:
-            outer, size = "workgroup", -(-extent(self.dispatch, axis) // size) * size
+            outer, size = "workgroup", ceil_div(extent(self.dispatch, axis), size) * size
         tiles = {}
         for level in _NESTED:
             if inner := given.get(level):
@@ -104,14 +105,14 @@ class Tiling:
             else:
                 if given.keys() <= {"count"}:
                     tile["invocation"] = tile["register"] = width
-                count = min(room, -(-extent(self.dispatch, axis) // tile["invocation"]))
+                count = min(room, ceil_div(extent(self.dispatch, axis), tile["invocation"]))
                 tile["workgroup"] = tile["subgroup"] = tile["invocation"] * count
             room //= count
 
     def _with_factors(self, axis: Axis, tile: Mapping[str, int]) -> Axis:
         given = self.asked.get(axis.loops, {})
         serial = tile["invocation"] // tile["register"]
-        needed = -(-extent(self.dispatch, axis) * serial // tile["workgroup"])
+        needed = ceil_div(extent(self.dispatch, axis) * serial, tile["workgroup"])
         sizes = {
             Role.WORKGROUP: given.get("count", 1),
             Role.SERIAL: min(serial, needed),  # Further trips would lie wholly beyond the extent.

@@ -153,6 +153,8 @@ class AttributeParser(Cursor):
                 return self._dense(is_resource=self.previous_end - start > len("dense"))
         if self.token in ("sparse", "affine_set", "strided", "opaque", "distinct"):
             return self._opaque(self.advance())
+        if self.token.isidentifier() and self.token.isupper():  # A case of a TOSA enumeration.
+            return self.advance()
         raise self.expected("an attribute")
 
     def _shaped(self, container: str) -> Type | None:

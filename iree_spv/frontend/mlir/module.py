@@ -19,6 +19,7 @@ Scope = tuple[int, int]  # The number of a chunk, and the offset of a module in 
 
 _SEPARATOR = re.compile(rb"^[ \t]*// -----\s*$", re.MULTILINE)
 _FUNCTIONS = ("func.func", "util.func", "func", "builtin.func")
+_SCRIPT = "transform.named_sequence"  # Tells MLIR how to compile, and changes no value.
 _GLOBALS = ("util.global", "ml_program.global")
 
 
@@ -99,11 +100,14 @@ class _ModuleParser:
         cursor = self.cursor
         place, is_generic = cursor.place(), cursor.token == '"'
         name = cursor.word("a function, a module or an alias")
-        if name not in ("module", "builtin.module", *_FUNCTIONS, *_GLOBALS):
+        if name not in ("module", "builtin.module", *_FUNCTIONS, *_GLOBALS, _SCRIPT):
             raise place.error(f"expected a function, a module or an alias, found {name[:80]!r}")
         if is_generic:
             self._generic(name, scope, place)
         elif name in _FUNCTIONS:
+            function = self._function(scope, place)
+            self.module.functions.define(function.name, scope, function, place)
+        elif name == _SCRIPT:
             self._function(scope, place)
         elif name in _GLOBALS:
             self._global(scope, place)
@@ -138,7 +142,7 @@ class _ModuleParser:
         self.cursor.skip_brackets()
         return start
 
-    def _function(self, scope: Scope, place: Place) -> None:
+    def _function(self, scope: Scope, place: Place) -> Function:
         cursor = self.cursor
         arguments: list[tuple[Value, int]] = []
 
@@ -168,10 +172,9 @@ class _ModuleParser:
         body = self._skip_body()
         if body is None and is_public:
             raise cursor.expected("'{' and the function's body")
-        function = Function(
+        return Function(
             name, is_public, tuple(arguments), signature, *attributes, body, scope, place
         )
-        self.module.functions.define(name, scope, function, place)
 
     def _global(self, scope: Scope, place: Place) -> None:
         """`@name = value : type` in util, `@name(value) : type` in ml_program."""
@@ -200,7 +203,7 @@ class _ModuleParser:
             attributes = cursor.dictionary()
             cursor.expect(">")
         if cursor.accept("("):
-            if kind in _FUNCTIONS:
+            if kind in (*_FUNCTIONS, _SCRIPT):
                 body = self._skip_body()
             else:
                 self._items()
@@ -208,7 +211,7 @@ class _ModuleParser:
         attributes |= self._optional_dictionary()
         cursor.expect(":")
         cursor.function_type()
-        if kind.endswith("module"):
+        if kind.endswith("module") or kind == _SCRIPT:
             return
         name = attributes.get("sym_name")
         signature = attributes.get("function_type", attributes.get("type"))

@@ -38,6 +38,9 @@ class Type:
     @property
     def dtype(self) -> DType:
         if self.element not in ELEMENTS or self.container != "tensor":
+            if self.element.startswith("!torch."):
+                remedy = "have torch-mlir lower it, with output_type='linalg-on-tensors'"
+                raise SourceError(f"type {self} is not supported; {remedy}")
             raise SourceError(
                 f"type {self} is not supported; expected a scalar or a ranked tensor of "
                 + ", ".join(map(str, DType))

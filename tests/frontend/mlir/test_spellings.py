@@ -235,3 +235,57 @@ def test_the_entry_points_that_iree_wraps(generic):
     text = iree_oracle.transform(path.read_text(), passes, generic=generic)
     assert "hal.tensor.import" in text
     cases.assert_close(run(text, *inputs)[0], expected)
+
+
+SCALE = """func.func @f(%x: tensor<64xi32>, %m: tensor<64xi32>, %s: tensor<64xi8>)
+    -> tensor<64xi32> {
+  %e = tensor.empty() : tensor<64xi32>
+  %y = linalg.map ins(%x, %m, %s : tensor<64xi32>, tensor<64xi32>, tensor<64xi8>)
+      outs(%e : tensor<64xi32>) (%a: i32, %b: i32, %c: i8, %out: i32) {
+    %r = tosa.apply_scale %a, %b, %c MODE : (i32, i32, i8) -> i32
+    linalg.yield %r : i32
+  }
+  return %y : tensor<64xi32>
+}"""
+
+
+def test_apply_scale_in_every_spelling_agrees_with_tosas_own_lowering():
+    random, answers = np.random.default_rng(0), []
+    arrays = [random.integers(-(2**24), 2**24, 64), random.integers(2**30, 2**31, 64)]
+    arrays = [*(x.astype(np.int32) for x in arrays), random.integers(28, 35, 64).astype(np.int8)]
+    for mode, flag in (("SINGLE_ROUND", "false"), ("DOUBLE_ROUND", "true")):
+        newest = SCALE.replace("MODE", f"rounding_mode<{mode}>")
+        pipeline = "func.func(tosa-to-arith{include-apply-rescale=true})"
+        lowered = iree_oracle.transform(newest, pipeline)
+        assert "apply_scale" not in lowered
+        answers.append(run(lowered, *arrays)[0].tolist())
+        older = [f"double_round = {flag}", f'rounding_mode = "{mode}"', f"rounding_mode = {mode}"]
+        texts = [SCALE.replace("MODE", f"{{{attribute}}}") for attribute in older]
+        for text in (newest, iree_oracle.transform(newest, generic=True), *texts):
+            assert run(text, *arrays)[0].tolist() == answers[-1]
+    assert answers[0] != answers[1]
+
+
+def test_transform_scripts_and_allocations():
+    text = """module attributes {transform.with_named_sequence} {
+      func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> {
+        %e = bufferization.alloc_tensor() : tensor<2xf32>
+        %y = linalg.copy ins(%x : tensor<2xf32>) outs(%e : tensor<2xf32>) -> tensor<2xf32>
+        return %y : tensor<2xf32>
+      }
+      transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
+        transform.yield
+      }
+    }"""
+    for spelled in (text, iree_oracle.transform(text, generic=True)):
+        assert run(spelled, np.float32([1, 2]))[0].tolist() == [1, 2]
+    copying = text.replace("alloc_tensor()", "alloc_tensor() copy(%x)")
+    generic = iree_oracle.transform(copying, generic=True)
+    for spelled in (copying, generic):
+        with pytest.raises(SourceError):
+            graph_of(spelled)
+
+
+def test_the_torch_dialect_is_refused_with_the_way_to_lower_it():
+    with pytest.raises(SourceError, match="linalg-on-tensors"):
+        read_mlir("func.func @f(%x: !torch.vtensor<[4],f32>) { return }")

@@ -1,8 +1,8 @@
 """Every op that the reader knows, with its syntax and its meaning, and the names it has had."""
 
-from iree_spv.frontend.mlir.ops import control, linalg, scalar, tensor
+from iree_spv.frontend.mlir.ops import control, linalg, scalar, tensor, tosa
 
-OPS = {**control.OPS, **scalar.OPS, **tensor.OPS, **linalg.OPS}
+OPS = {**control.OPS, **scalar.OPS, **tensor.OPS, **linalg.OPS, **tosa.OPS}
 
 _RENAMED = {
     "arith.maxf": "arith.maximumf",

@@ -25,7 +25,7 @@ _TILES = (
 )
 
 
-@OPS.reads("tensor.empty", "( %* ) {} : R", sized=True)
+@OPS.reads("tensor.empty bufferization.alloc_tensor", "( %* ) {} : R", sized=True)
 @OPS.reads("linalg.init_tensor", "[static_sizes] {} : R", sized=True)
 def _empty(site: Site) -> Datum:
     return Empty(site.shape(), site.type.dtype)
