@@ -16,17 +16,25 @@ from iree_spv.ir.model import Model
 from iree_spv.reference.verdict import judge
 
 
+def least_tolerance(program: Program, precision: str) -> float:
+    """What the user gave up for speed. F(6,3) alone comes close to f32's own tolerance."""
+    if precision == "f16":
+        return 1e-2
+    return 5e-4 if any(x.name.startswith("winograd_") for x in program.dispatches) else 0.0
+
+
 def check_results(
     model: Model,
     arrays: Sequence[Array],
     results: Sequence[Array],
     tolerance: float | None,
+    least: float,
     compile_part: Callable[[Model], Program],
 ) -> list[str]:
     """The faults found, if any."""
     contents = {k: arrays[k] for k, p in enumerate(model.parameters) if p.decides_shapes}
     graph = model.specialize([array.shape for array in arrays], contents)
-    faults, error = judge(graph, arrays, results, tolerance)
+    faults, error = judge(graph, arrays, results, tolerance, least)
     if not faults:
         click.echo(f"[SUCCESS] all results match the reference (relative error {error:.1e})")
         return []
@@ -36,7 +44,7 @@ def check_results(
         with compile_part(replace(model, specialize=lambda *_: part)) as program:
             got = program(*arrays)
         got = got if isinstance(got, tuple) else (got,)
-        return bool(judge(part, arrays, got, tolerance)[0])
+        return bool(judge(part, arrays, got, tolerance, least)[0])
 
     # Bisecting keeps the fusions before the cut, where showing every tensor would undo them all.
     try:

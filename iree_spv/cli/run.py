@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -103,13 +103,13 @@ def main(
     faults = _compare(results, expected, tolerance) if expected else []
     _write(results, outputs or ["" if examined or expected else "-"] * len(results))
     if check and job.model:
-        from iree_spv.cli.check import check_results
+        from iree_spv.cli.check import check_results, least_tolerance
 
         def compile_part(part: Model) -> api.Program:
             return _compile(part, None, **flags)
 
-        tolerance = 1e-2 if tolerance is None and flags["precision"] == "f16" else tolerance
-        faults += check_results(job.model, job.arrays, results, tolerance, compile_part)
+        least = least_tolerance(job.program, flags["precision"])
+        faults += check_results(job.model, job.arrays, results, tolerance, least, compile_part)
     if profile or trace:
         timing.profile(job.program, job.arrays, trace)
     if benchmark:
@@ -176,13 +176,24 @@ def _read_inputs(
 ) -> list[Array]:
     """All checked, so that a wrong one does not wait for the compiler."""
     if may_invent and not texts:
-        pairs = zip(parameters, arguments.fixed_shapes(parameters), strict=True)
+        pairs = zip(parameters, arguments.fixed_shapes(_batches_of_one(parameters)), strict=True)
         return [values.seeded(parameter, shape, k) for k, (parameter, shape) in enumerate(pairs)]
     arguments.check_count(function, parameters, len(texts))
     return [
         arguments.to_array(position, parameter, values.parse(text, parameter), signless)
         for position, (parameter, text) in enumerate(zip(parameters, texts, strict=True))
     ]
+
+
+def _batches_of_one(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """An open first dimension is a batch; no other can be guessed."""
+    result = list(parameters)
+    for position, parameter in enumerate(parameters):
+        if None in parameter.shape and None not in parameter.shape[1:]:
+            result[position] = replace(parameter, shape=(1, *parameter.shape[1:]))
+            name = arguments.describe(position, parameter)
+            common.say(f"note: {name} gets a batch of 1; --shape gives another")
+    return result
 
 
 def _call(program: api.Program, arrays: Sequence[Array]) -> tuple[Array, ...]:

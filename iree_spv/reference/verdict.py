@@ -23,15 +23,22 @@ _F16_STEP = 2.0**-24  # Between the smallest f16 values, where no relative bound
 
 
 def judge(
-    graph: Graph, arrays: Sequence[Array], results: Sequence[Array], tolerance: float | None = None
+    graph: Graph,
+    arrays: Sequence[Array],
+    results: Sequence[Array],
+    tolerance: float | None = None,
+    least: float = 0.0,
 ) -> tuple[list[str], float]:
-    """A line for each result that is wrong, and the largest relative error."""
+    """A line for each result that is wrong, and the largest relative error.
+
+    Without a `tolerance`, the graph's types give one, which is `least` or more.
+    """
     expected = evaluate(graph, arrays)
     faults = []
     for number, (port, got, wanted) in enumerate(
         zip(graph.results, results, expected, strict=True)
     ):
-        allowed = _tolerance(port.tensor) if tolerance is None else tolerance
+        allowed = max(_tolerance(port.tensor), least) if tolerance is None else tolerance
         fault = compare(got, wanted, allowed, scale=0)
         if fault and allowed and port.tensor.dtype.is_float:
             noise = _noise(graph, arrays, port.tensor, wanted, allowed)

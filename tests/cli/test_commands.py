@@ -9,7 +9,9 @@ import onnx
 import pytest
 from click.testing import CliRunner
 
-from iree_spv import compiler, spirv
+import iree_spv
+from iree_spv import compiler, ops, spirv
+from iree_spv.cli import check
 from iree_spv.cli import compile as compile_command
 from iree_spv.cli import run as run_command
 from iree_spv.ir.graph import Access
@@ -27,7 +29,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("VK_DRIVER_FILES", needs.driver("swiftshader"))
     monkeypatch.setattr("iree_spv.cli.timing.SECONDS", 0)
     sources = {"add": elementwise(), "any": elementwise("?x2"), "swap": SWAP, "chain": MATMULS}
-    for name, text in sources.items():
+    for name, text in (sources | {"wide": elementwise("2x?")}).items():
         Path(f"{name}.mlir").write_text(text)
 
 
@@ -82,7 +84,7 @@ def test_expected_output():
         ("add.mlir", 1, "takes 2 inputs"),
         ("add.mlir --input=2x2xf32 --input=40000x40000xf32", 1, "but 2x2xf32 was expected"),
         ("add.mlir --input=2x2xf32 --input=2x2xf64", 1, "holds float64"),
-        ("any.mlir --check", 1, "--shape"),
+        ("wide.mlir --check", 1, "--shape"),
         ("any.mlir --check --shape=two", 2, "not like 1x3x224x224"),
         (f"{ADD} --output=y.npy", 2, "@y.npy"),
         (f"{ADD} --output=- --output=-", 1, "per result: 1, not 2"),
@@ -208,3 +210,15 @@ def test_iree_spellings_of_module_and_device():
 def test_a_manifest_is_not_read_as_a_source():
     spv_compile("add.mlir -o out --target=swiftshader")
     assert "run its directory" in spv_run("out/manifest.json", 1).stderr
+
+
+def test_seeded_inputs_get_a_batch_of_one():
+    result = spv_run("any.mlir --check --output=-")
+    assert result.stdout.startswith("1x2xf32=") and "a batch of 1" in result.stderr
+
+
+def test_check_allows_more_only_where_winograd_runs():
+    layer = ops.conv2d(ops.input((1, 2, 6, 6)), np.ones((2, 2, 3, 3)))
+    for mode, least in (("off", 0), ("f2", 5e-4)):
+        program = iree_spv.compile(layer, target="swiftshader", winograd=mode)
+        assert check.least_tolerance(program, "f32") == least
