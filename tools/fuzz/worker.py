@@ -67,7 +67,7 @@ def _open(name: str) -> Device:
 
 
 def _ask_iree(cases: dict[int, Case]) -> None:
-    """What IREE cannot compile counts as refused: the fuzzer is not after its faults."""
+    """What IREE cannot compile or run counts as refused: the fuzzer is not after its faults."""
     from iree.compiler import CompilerToolError
 
     for seed in [seed for seed, case in cases.items() if not _suits_iree(case)]:
@@ -88,7 +88,12 @@ def _ask_iree(cases: dict[int, Case]) -> None:
         return
     for (seed, case), text in zip(cases.items(), texts, strict=True):
         _begin(seed)
-        verdict = compare(case, run(f"f{seed}", *case.arguments))
+        try:
+            results = run(f"f{seed}", *case.arguments)
+        except ValueError as error:  # Its runtime rejects some of its compiler's output.
+            _record(seed, "refused", str(error)[:400])
+            continue
+        verdict = compare(case, results)
         _record(seed, verdict.outcome, f"{verdict.detail}\n{text}" * verdict.is_fault)
 
 
