@@ -32,6 +32,7 @@ from iree_spv.rewrites.constants import known_value
 # An op and the copies between it and a sum, each with the number of the operand that leads on.
 Chain = list[tuple[StructuredOp, int]]
 
+_MAX_SPELLED_OUT = 1 << 27  # Elements; a splat takes a few bytes, whatever its shape.
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between the sum and the scale.
 
 
@@ -183,6 +184,8 @@ def _scale_sum(op: StructuredOp, scale: Array, shift: Array) -> Tensor | str:
                 break
     else:
         return "the sum has no constant operand with an axis for each channel"
+    if weights.size > max(compact(weights).size, _MAX_SPELLED_OUT):
+        return "the weights repeat, and scaling would spell them all out"
     grid = np.ix_(*(np.arange(extent) for extent in weights.shape))
     along = {index.name: axis for index, axis in zip(access.indices, grid, strict=True)}
     spots = tuple(

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 
 import iree_spv
+from iree_spv.frontend.onnx import read_onnx
+from iree_spv.rewrites import fold_scales
 
 HUGE = 10**9
 ONE = numpy_helper.from_array(np.int64([1]))
@@ -36,3 +38,14 @@ def test_huge_tables_are_refused(nodes):
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)])
     with pytest.raises(iree_spv.Error, match="more than"):
         iree_spv.compile(model, target="swiftshader")
+
+
+def test_a_huge_splat_is_not_spelled_out_to_fold_a_scale():
+    model = parser.parse_model("""<ir_version: 9, opset_import: ["" : 19]>
+    scaled (float[1, 1, 3, 3] x) => (float[] y) <int64[4] s = {67108864, 1, 3, 3}, float k = {3}> {
+      w = ConstantOfShape(s)
+      sums = Conv(x, w)
+      y = Mul(sums, k)
+    }""")
+    graph = read_onnx(model).specialize([(1, 1, 3, 3)], {})
+    assert fold_scales(graph).ops == graph.ops
