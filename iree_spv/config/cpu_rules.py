@@ -24,9 +24,10 @@ _CALLS = 2000  # The driver's compile time is weighed against this many runs.
 _MAX_COMPILE = 0.75e9  # Nanoseconds.
 _MAX_UNROLL = 32
 _TILED_AXES = 3
+_REDUCTION_AXES = 4
 _CACHE_LINE = 64  # Elements that one workgroup should write in a row, lest cores share lines.
 _LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut into parts.
-_MAX_PARTS = 4096
+_MAX_PARTS = 65535
 
 Loops = tuple[str, ...]
 
@@ -36,7 +37,15 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
     shape = footprint(dispatch)
     parallel = shape.runs(shape.parallel)
     is_free = dispatch.reductions is not None
-    reductions = shape.runs(shape.reductions) if is_free else [shape.reductions]
+    reductions = shape.runs(shape.reductions)
+    # Only one axis is cut into parts, so the others must be short; and the grid must stay small.
+    others = dispatch.reduction_size // max(map(shape.extent, reductions), default=1)
+    if (
+        not is_free
+        or others > _LONG_REDUCTION
+        or (len(reductions) > _REDUCTION_AXES and not shape.pinned)
+    ):
+        reductions = [shape.reductions]
     if is_free and shape.reductions and not shape.pinned:
         choices = [*parallel, max(reductions, key=shape.extent)]
     else:

@@ -26,6 +26,8 @@ from iree_spv.target import Target
 # A source's name, as bundles record it, and the schedule that it has for a dispatch, if any.
 Chooser = tuple[str, Callable[[Dispatch], Schedule | None]]
 
+_MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
@@ -77,7 +79,7 @@ class Planner:
                 continue
         schedule = default_schedule(dispatch, self.target)
         nest, cap = self._nest(dispatch, schedule), self.target.max_loop_trips
-        if cap is not None and nest.loop_trips > cap:
+        if cap is not None and cap < nest.loop_trips <= cap * _MAX_PIECES:
             is_long = dispatch.reduction_size > 1
             loops = [x for x in halvable_loops(dispatch) if x.is_reduction == is_long]
             halves = halve(dispatch, max(loops, key=lambda loop: loop.extent))

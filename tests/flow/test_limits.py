@@ -119,3 +119,11 @@ def test_a_long_reduction_is_spread_over_invocations_and_dispatches(target):
     first, second = steps(total, target=target)
     assert first.kernel.workgroup_size > 1
     assert np.prod(first.kernel.workgroup_count) == second.dispatch.reduction_size > 1
+
+
+@pytest.mark.parametrize("shape", [(1001,) * 3, (5,) * 12])
+def test_a_huge_reduction_over_scattered_axes_is_planned_at_once(shape):
+    x = Input(shape, DType.i8)
+    source = build.extract_slice(x, [0] * len(shape), [n - 1 for n in shape], [1] * len(shape))
+    total = build.reduce(source, range(len(shape)), build.splat(expr.const(0, DType.i8)), "maxsi")
+    assert len(steps(graph([x], [total]), target="lavapipe", max_buffer_range=2**30)) <= 3
