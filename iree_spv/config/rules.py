@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from iree_spv.config import cpu_rules, gpu_rules
 from iree_spv.config.cost import estimate
@@ -19,7 +20,10 @@ _WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (20, 1.1, 4), "gpu":
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
-    return _schedules(dispatch, target, 1)
+    for schedule in _schedules(dispatch, target, 1):
+        yield schedule
+        if schedule.pack:  # A constant that is read over and over would grow too much if packed.
+            yield replace(schedule, pack=())
 
 
 def candidates(dispatch: Dispatch, target: Target) -> list[Schedule]:

@@ -11,7 +11,7 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import CompileWarning
 from iree_spv.frontend.mlir import read_mlir
 from iree_spv.ir import build, expr, named
-from iree_spv.ir.graph import Graph, Input, Port
+from iree_spv.ir.graph import Access, Graph, Input, Port
 from iree_spv.kernel import ir
 from iree_spv.kernel.interpreter import Trap
 from iree_spv.kernel.statistics import statistics
@@ -170,3 +170,13 @@ def test_every_form_of_convolution_is_register_tiled_on_software_drivers(target,
     found = statistics(step.kernel)
     assert found.live_accumulators >= 32
     assert found.loads_per_multiply_add < 0.1
+
+
+def test_a_constant_too_repetitive_to_pack_still_gets_a_rule():
+    (place,) = build.point([10**6])
+    repeated = Access(build.constant(integers(3)), (place % 3,))
+    x = Input((10**6,), DType.f32)
+    tiled = build.compute("tile", x.shape, [repeated], lambda value: value)
+    op = named.ROWS["linalg.dot"].build([x, tiled], build.splat(expr.const(0, DType.f32)))
+    first = steps(Graph("main", (Port("x", x),), (Port("y", op.result),)))[0]
+    assert (first.source, first.schedule.pack) == ("rule", ())
