@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import traceback
 import warnings
 from collections.abc import Sequence
@@ -22,6 +23,8 @@ from iree_spv.runtime import Device, Executable
 from iree_spv.target import Target
 from tools.fuzz.cases import Case
 from tools.fuzz.interpret import interpret_plan
+
+_MAX_INTERPRETED_TRIPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,11 @@ def source_graph(case: Case) -> Graph:
 
 def _run(case: Case, machine: Device | Target, target: Target) -> list[Array]:
     if isinstance(machine, Target):
-        return interpret_plan(plan(source_graph(case), target, case.options), case.arguments)
+        done = plan(source_graph(case), target, case.options)
+        trips = sum(math.prod(s.kernel.workgroup_count) * s.lowered.loop_trips for s in done.steps)
+        if trips > _MAX_INTERPRETED_TRIPS:
+            raise LimitError(f"{trips:,} loop trips would take the interpreter minutes")
+        return interpret_plan(done, case.arguments)
     bundle = compile_graph(source_graph(case), target, case.options)
     verify(bundle)
     if broken := shortfalls(requirements_of(bundle), target):  # Drivers forgive these.
