@@ -15,7 +15,7 @@ from iree_spv.lower import staging
 from iree_spv.lower.accumulate import Accumulation, RegisterTile
 from iree_spv.lower.interior import interior
 from iree_spv.lower.matrix import FragmentTile
-from iree_spv.lower.operands import supply
+from iree_spv.lower.operands import supply, with_negative_zeros
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.scope import Resources, Scope
 from iree_spv.schedule.model import Role, Schedule
@@ -37,6 +37,7 @@ class Lowered:
 
 def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
     """The kernel for a verified schedule. A ConfigError if it needs more than the target has."""
+    dispatch = with_negative_zeros(dispatch)
     nest = fold(distribute(dispatch, schedule, target))
     scope = Scope(dispatch, schedule, target, nest, nest.ids, Resources())
     body = _tile(scope)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import read_offsets, reads
+from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
 from iree_spv.index import Index, Variable, as_index, pick
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -19,6 +19,7 @@ from iree_spv.lower.staging import Stage
 from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Digit, TiledAxis, count
+from iree_spv.schedule.verify import multiplied_operands
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,27 @@ class Supply:
     element: Source
     zeroed: frozenset[str] = frozenset()  # The reduction axes in whose overhang it is zero.
     stage: Stage | None = None
+
+
+def with_negative_zeros(dispatch: Dispatch) -> Dispatch:
+    """Literal zeros among the factors of a sum, such as padding, as -0.0; the sums are the same.
+
+    lavapipe 22, which may run any target's bundle, takes 0.0 * x for 0.0 wherever it can see the
+    zero, even if x is infinite or NaN.
+    """
+
+    def negated(value: Expr) -> Expr:
+        if value.op == "select":
+            return expr.select(value.args[0], *map(negated, value.args[1:]))
+        is_zero = value.dtype.is_float and value is expr.const(0, value.dtype)
+        return expr.const(-0.0, value.dtype) if is_zero else value
+
+    factors = {operand.attr for operand in multiplied_operands(dispatch)}
+    operands = [
+        replace(operand, value=negated(operand.value)) if number in factors else operand
+        for number, operand in enumerate(dispatch.operands)
+    ]
+    return replace(dispatch, operands=tuple(operands))
 
 
 def supply(scope: Scope, number: int) -> Supply:

@@ -141,3 +141,18 @@ def test_a_point_in_the_overhang_does_not_stand_in_for_one_inside(swiftshader):
     axes = (axis("ow", register=2), axis("oc", invocation=4), axis("kw", register=4))
     graph = layer((6, 6), cin=1, cout=4, stride=3, pad=3)
     check(swiftshader, graph, Schedule(axes, broadcast=(0,)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("unrolled", [1, 3])
+def test_zero_padding_times_an_infinite_weight_is_nan(device, dtype, unrolled):
+    weights = np.ones((1, 1, 3, 3), dtype)
+    weights[0, 0, 0, 0] = np.inf
+    graph = graph_of(ops.conv2d(ops.input((1, 1, 1, 1), "f" + dtype[-2:]), weights, padding=1))
+    schedule = Schedule((axis("kh", register=unrolled), axis("kw", register=unrolled)))
+    check(device, graph, schedule, [np.ones((1, 1, 1, 1), dtype)])
+
+
+def test_weights_that_are_all_zero_do_not_swallow_infinity(device):
+    graph = graph_of(ops.matmul(ops.input((2, 1)), np.zeros((1, 1), "float32")))
+    check(device, graph, inputs=[np.array([[np.inf], [1]], "float32")])
