@@ -45,7 +45,7 @@ class Cut:
 
 @dataclass
 class Work:
-    """Counts of instructions, each for a whole subgroup; or the price of each, in nanoseconds."""
+    """Counts of instructions, each for a whole subgroup; or the price of each."""
 
     arithmetic: Number = 0
     carried: Number = 0  # Accumulators handed from one trip to the next.
@@ -74,12 +74,25 @@ class Estimate:
     parts: int  # If several, a second dispatch combines them.
 
 
-# Those of the software drivers are a least-squares fit to timed kernels: see docs/performance.md.
-# Those of GPUs are rough cycles of one multiprocessor, and are not measured.
+# The software drivers' prices are nanoseconds, from a fit to timed kernels: see
+# docs/performance.md. A GPU's are rough cycles of one multiprocessor, and are not measured.
+_FAMILIES = ("swiftshader", "lavapipe", "gpu")
+_PRICE_LIST = {
+    "arithmetic": (0.5, 0.52, 0.25),
+    "carried": (1.5, 0.5, 0),
+    "loaded": (6.7, 1.8, 5),
+    "uniform": (8, 0.8, 1),
+    "addresses": (2.1, 3.8, 0.25),
+    "guards": (8.7, 1.3, 0.25),
+    "broadcasts": (3.3, 0.4, 1),
+    "shared": (10, 8, 0.4),
+    "barriers": (200, 200, 4),
+    "stored": (10.6, 10, 4),
+    "launches": (150, 150, 20),
+}
 PRICES = {
-    "swiftshader": Work(0.5, 1.5, 6.7, 8, 2.1, 8.7, 3.3, 10, 200, 10.6, 150),
-    "lavapipe": Work(0.52, 0.5, 1.8, 0.8, 3.8, 1.3, 0.4, 8, 200, 10, 150),
-    "gpu": Work(0.25, 0, 5, 1, 0.25, 0.25, 1, 0.4, 4, 4, 20),
+    family: Work(**{kind: row[column] for kind, row in _PRICE_LIST.items()})
+    for column, family in enumerate(_FAMILIES)
 }
 _DISPATCH_CYCLES = 5000
 _MATRIX_SPEEDUP = 4
@@ -126,9 +139,8 @@ def run_time(found: Estimate, target: Target) -> Number:
 def compile_time(found: Estimate) -> Number:
     """About how many nanoseconds a software driver takes: each access ends a basic block there,
     and the work on live values is done per block."""
-    return 2.2e5 * found.instructions + 1.5e3 * found.accesses * (
-        found.accesses + found.accumulators
-    )
+    live = found.accesses + found.accumulators
+    return 2.2e5 * found.instructions + 1.5e3 * found.accesses * live
 
 
 def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:

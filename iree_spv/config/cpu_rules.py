@@ -37,15 +37,7 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
     shape = footprint(dispatch)
     parallel = shape.runs(shape.parallel)
     is_free = dispatch.reductions is not None
-    reductions = shape.runs(shape.reductions)
-    # Only one axis is cut into parts, so the others must be short; and the grid must stay small.
-    others = dispatch.reduction_size // max(map(shape.extent, reductions), default=1)
-    if (
-        not is_free
-        or others > _LONG_REDUCTION
-        or (len(reductions) > _REDUCTION_AXES and not shape.pinned)
-    ):
-        reductions = [shape.reductions]
+    reductions = _reduction_axes(shape) if is_free else [shape.reductions]
     if is_free and shape.reductions and not shape.pinned:
         choices = [*parallel, max(reductions, key=shape.extent)]
     else:
@@ -60,6 +52,22 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
     return [schedule for _, schedule in sorted(found, key=lambda ranked: ranked[0])]
 
 
+def _reduction_axes(shape: Footprint) -> list[Loops]:
+    """Only one axis is cut into parts, so the others must be short; and the grid stays small."""
+    runs = shape.runs(shape.reductions)
+    others = shape.extent(shape.reductions) // max(map(shape.extent, runs), default=1)
+    are_many = len(runs) > _REDUCTION_AXES and not shape.pinned
+    return [shape.reductions] if others > _LONG_REDUCTION or are_many else runs
+
+
+def _score(shape: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> cost.Number:
+    """Run time with a share of the compile time, and a steep rise where that is too long."""
+    found = cost.count(shape, cuts, options, target)
+    compile_time = cost.compile_time(found)
+    over = np.maximum(compile_time / _MAX_COMPILE, 1) ** 2
+    return (cost.run_time(found, target) + compile_time / _CALLS) * over
+
+
 def _tiles(
     shape: Footprint,
     parallel: list[Loops],
@@ -69,33 +77,22 @@ def _tiles(
     is_free: bool,
     most: int,
 ) -> Iterator[tuple[float, Schedule]]:
-    size = target.subgroup_size or 1
+    """The `most` best schedules with the lanes along one axis, each with its score."""
     runs = [run for run in parallel if run != lanes] + [lanes] * (lanes in parallel) + reductions
     tiled = _worth_tiling(shape, parallel, lanes)
-    choices = [
-        _unrolls(shape, run, size if run == lanes else 1, run in tiled or run in reductions)
-        for run in runs
-    ]
+    spread = dict.fromkeys(runs, 1) | {lanes: target.subgroup_size or 1}
+    choices = [_unrolls(shape, run, spread[run], run in tiled + reductions) for run in runs]
     options = _options(shape, lanes, target)
     grid = np.meshgrid(*choices, indexing="ij", sparse=True)
     cuts = [
-        Cut(
-            run,
-            unrolled,
-            np.gcd(unrolled, _widest(shape, run, lanes)),
-            1,
-            size if run == lanes else 1,
-        )
+        Cut(run, unrolled, np.gcd(unrolled, _widest(shape, run, lanes)), lanes=spread[run])
         for run, unrolled in zip(runs, grid, strict=True)
     ]
     if is_free and reductions:
         longest = runs.index(max(reductions, key=shape.extent))
         parts = ceil_div(shape.extent(shape.reductions), _LONG_REDUCTION * cuts[longest].lanes)
         cuts[longest] = replace(cuts[longest], parts=min(parts, _MAX_PARTS))
-    found = cost.count(shape, cuts, options, target)
-    compile_time = cost.compile_time(found)
-    over = np.maximum(compile_time / _MAX_COMPILE, 1) ** 2
-    total = (cost.run_time(found, target) + compile_time / _CALLS) * over
+    total = _score(shape, cuts, options, target)
     if lanes[-1] not in shape.parallel[-1:]:
         total = total * 1.05  # Scattered stores cost more than the model's counts show.
     total = np.broadcast_to(total, [len(choice) for choice in choices]).ravel()
