@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from iree_spv.cli import common
+from iree_spv.schedule.verify import MAX_UNROLLED
 from iree_spv.tuning import tables
 from iree_spv.tuning.report import html_report
 from iree_spv.tuning.results import MAX_ERROR, TuningResult
@@ -37,6 +38,13 @@ from iree_spv.tuning.results import MAX_ERROR, TuningResult
     default=MAX_ERROR,
     metavar="ERROR",
     help=f"The relative error that --winograd=auto may add to a layer; {MAX_ERROR} by default.",
+)
+@click.option(
+    "--max-unrolled",
+    type=click.IntRange(1),
+    default=MAX_UNROLLED,
+    metavar="POINTS",
+    help="Try no candidate that unrolls more; such kernels are slow to compile.",
 )
 @click.option("--from-default", is_flag=True, help="Begin at the default schedule, not the rule's.")
 @click.option(

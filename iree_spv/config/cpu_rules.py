@@ -138,6 +138,7 @@ def _worth_tiling(shape: Footprint, parallel: list[Loops], lanes: Loops) -> list
     """The lanes' axis, the innermost axis of each operand's own, then others from the inside."""
     order = [lanes] * (lanes in parallel) + parallel[::-1]
     kinds = {tuple(run[0] in o.loops for o in shape.operands): run for run in order[::-1]}
+    kinds.pop((True,) * len(shape.operands), None)  # Along such an axis no load is shared.
     order.sort(key=lambda run: (run != lanes, run not in kinds.values()))
     return [run for run in dict.fromkeys(order) if shape.pinned.isdisjoint(run)][:_TILED_AXES]
 

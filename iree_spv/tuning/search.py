@@ -26,6 +26,7 @@ from iree_spv.config.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError, ToolError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.nest import UNROLLED
 from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
 from iree_spv.tuning.bench import Bench, Fault, Loaded, Subject
@@ -53,6 +54,7 @@ class Context:
     bench: Bench
     store: Store
     from_default: bool
+    max_unrolled: int
     began: float
     end: float  # No candidate begins that is expected to last beyond this.
 
@@ -141,6 +143,8 @@ class Search:
         for schedule in schedules:
             if schedule not in self._prospects:
                 self._prospects[schedule] = None
+                if schedule.size(*UNROLLED) > self.context.max_unrolled:
+                    continue
                 with contextlib.suppress(ConfigError):
                     verify(self.dispatch, schedule, self.context.target)
                     prospect = Prospect.of(self.dispatch, schedule, self.context.target)

@@ -21,6 +21,7 @@ from iree_spv.flow.form import form_dispatches
 from iree_spv.flow.split import fit_buffer_range
 from iree_spv.ir.graph import Graph
 from iree_spv.runtime import open_device
+from iree_spv.schedule.verify import MAX_UNROLLED
 from iree_spv.tuning.bench import Bench, Fault, OutOfTime
 from iree_spv.tuning.results import MAX_ERROR, DispatchResult, TuningResult
 from iree_spv.tuning.search import Context, Search
@@ -54,12 +55,14 @@ def tune(
     last: str | Sequence[str] = (),
     tuned: bool = True,
     from_default: bool = False,
+    max_unrolled: int = MAX_UNROLLED,
     progress: Callable[[TuningResult], None] | None = None,
 ) -> TuningResult:
     """Search launch configurations for `budget` seconds, and add the winners to the file `output`.
 
     max_error: with winograd="auto", the relative error that a variant may add to a convolution.
     from_default: begin the search at the default schedule, not at the one in force.
+    max_unrolled: the most points that a candidate unrolls, which bounds its compile time.
     progress: is given the result so far, after each round of candidates.
     The rest are as for `compile`. Give it the same ones, and `output` among its `configs`.
     """
@@ -68,6 +71,8 @@ def tune(
         raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
     if not (isinstance(max_error, int | float) and max_error >= 0):
         raise InputError(f"max_error must be a number, 0 or more, not {max_error!r}")
+    if not (isinstance(max_unrolled, int) and max_unrolled > 0):
+        raise InputError(f"max_unrolled must be a positive whole number, not {max_unrolled!r}")
     model = api.read(source, function, shapes, first, last)
     graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
     opened = open_device(device)
@@ -81,7 +86,9 @@ def tune(
     entries.shipped = entries.shipped if tuned else ()
     options = compiler.Options(winograd=winograd, precision=precision)
     with contextlib.closing(Bench(opened, began + budget * _GRACE)) as bench:
-        context = Context(target, entries, bench, store, from_default, began, began + budget)
+        context = Context(
+            target, entries, bench, store, from_default, max_unrolled, began, began + budget
+        )
         session = _Session(graph, options, context)
         try:
             with contextlib.suppress(OutOfTime):

@@ -1,6 +1,8 @@
 """Whole runs on tiny layers. The clock is made up, and a count of rounds ends each, not time."""
 
 import json
+import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -98,6 +100,13 @@ def test_the_search_from_the_default_installs_nothing_slower(plan, tune, output)
     result = tune(from_default=True)
     assert read_file(output).entries == ()
     assert result.after == result.before
+
+
+def test_no_candidate_unrolls_more_than_allowed(plan, tune):
+    plan(ratio=1.2)
+    tried = trials(tune(CONVOLUTION.mlir(), max_unrolled=6))
+    sizes = [re.findall(r"(?:register|vector)=(\d+)", trial.schedule) for trial in tried]
+    assert 1 < max(math.prod(map(int, factors)) for factors in sizes) <= 6
 
 
 def test_the_budget_goes_to_the_dispatch_that_takes_the_time(plan, tune):

@@ -17,6 +17,7 @@ from tools.bench import layers, report
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEAR = 1.15
+MAX_UNROLLED = 3600  # Shipped entries apply unasked, so they must compile quickly.
 
 
 @common.command("retune")
@@ -68,7 +69,13 @@ def main(
     for name, source, mode in jobs:
         try:
             result = iree_spv.tune(
-                source, output=work, budget=budget, device=device, winograd=mode, tuned=False
+                source,
+                output=work,
+                budget=budget,
+                device=device,
+                winograd=mode,
+                tuned=False,
+                max_unrolled=MAX_UNROLLED,
             )
         finally:
             common.write_files({shipped: work.read_bytes()})
