@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import math
 import tempfile
 from pathlib import Path
 
@@ -10,14 +11,19 @@ import click
 
 import iree_spv
 from iree_spv.cli import common
-from iree_spv.config.entries import format_file, read_file
+from iree_spv.config.entries import Entry, format_file, read_file
+from iree_spv.schedule.nest import UNROLLED
 from iree_spv.tuning import tables
 from tools import drivers
 from tools.bench import layers, report
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEAR = 1.15
-MAX_UNROLLED = 3600  # Shipped entries apply unasked, so they must compile quickly.
+# Shipped entries apply unasked, so they must compile quickly. SwiftShader's compile time grows
+# with the square of the accumulators, and passes 5 s at about 400.
+MAX_UNROLLED = 3600
+MAX_ACCUMULATORS = 340
+REDUCTIONS = ("kd", "kh", "kw", "ic", "k")
 
 
 @common.command("retune")
@@ -78,11 +84,22 @@ def main(
                 max_unrolled=MAX_UNROLLED,
             )
         finally:
-            common.write_files({shipped: work.read_bytes()})
+            ship(work, shipped)
         click.echo(f"\n{name}, winograd={mode}")
         common.print_table(*tables.dispatch_table(result))
         if result.convolutions:
             common.print_table(*tables.winograd_table(result))
+
+
+def ship(work: Path, shipped: Path) -> None:
+    """Copy the entries that compile quickly."""
+
+    def accumulators(entry: Entry) -> int:
+        axes = entry.schedule.axes if entry.schedule else ()
+        return math.prod(a.size(*UNROLLED) for a in axes if a.loops[0] not in REDUCTIONS)
+
+    kept = [entry for entry in read_file(work).entries if accumulators(entry) <= MAX_ACCUMULATORS]
+    common.write_files({shipped: format_file(kept).encode()})
 
 
 def measure_search(chosen: list[layers.Layer], device: iree_spv.Device, budget: float) -> None:
