@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from iree_spv import rewrites, spirv
 from iree_spv.bundle.model import Bundle
-from iree_spv.config.planner import Chooser, Step
-from iree_spv.config.tuned import Tuned
+from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import CompileWarning, ConfigError, InputError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
 from iree_spv.ir.graph import Graph
 from iree_spv.link import link
+from iree_spv.planner import Chooser, Launch
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import distribute, fold
 from iree_spv.target import Target
@@ -54,14 +54,14 @@ class Plan:
 
     target: Target
     flow: Flow
-    steps: tuple[Step, ...]
+    launches: tuple[Launch, ...]
 
 
 def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
     options = options or Options()
     done = plan(graph, target, options)
     ports = done.flow.inputs + done.flow.outputs
-    bundle = link(graph.name, ports, done.steps, done.target, options.progress)
+    bundle = link(graph.name, ports, done.launches, done.target, options.progress)
     if options.observer:
         for shader in bundle.shaders:
             options.observer(f"emit {shader.name}", shader.assembly)
@@ -90,12 +90,14 @@ def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | N
     if strategy:
         choosers.append(("strategy", partial(strategy.schedule, target=target)))
     planner = tuned.planner(target, choosers)
-    steps = tuple(step for dispatch in flow.dispatches for step in planner.steps(dispatch))
-    tuned.warn_of_idle_files(step.chosen_for for step in steps)
+    launches = tuple(
+        launch for dispatch in flow.dispatches for launch in planner.launches(dispatch)
+    )
+    tuned.warn_of_idle_files(launch.chosen_for for launch in launches)
     if options.observer:
-        for step in steps:
-            _show(step, target, options.observer)
-    return Plan(target, flow, steps)
+        for launch in launches:
+            _show(launch, target, options.observer)
+    return Plan(target, flow, launches)
 
 
 def rewrite(
@@ -148,11 +150,11 @@ def _as_assembled(target: Target, flow: Flow) -> Target:
     return replace(target, matrix_shapes=(), features=target.features - {"cooperative_matrix"})
 
 
-def _show(step: Step, target: Target, observer: Observer) -> None:
+def _show(launch: Launch, target: Target, observer: Observer) -> None:
     from iree_spv.kernel.printer import format_kernel
 
-    name, nest = step.dispatch.name, distribute(step.dispatch, step.schedule, target)
-    observer(f"configure {name}", f"{step.source}: {step.schedule}")
+    name, nest = launch.dispatch.name, distribute(launch.dispatch, launch.schedule, target)
+    observer(f"configure {name}", f"{launch.source}: {launch.schedule}")
     observer(f"distribute {name}", str(nest))
     observer(f"fold {name}", str(fold(nest)))
-    observer(f"lower {name}", format_kernel(step.kernel))
+    observer(f"lower {name}", format_kernel(launch.kernel))

@@ -9,34 +9,36 @@ from dataclasses import replace
 from iree_spv import spirv
 from iree_spv.bundle import model
 from iree_spv.bundle.model import Binding, Buffer, Bundle, Shader, padded_bytes
-from iree_spv.config.planner import Step
 from iree_spv.errors import LimitError
 from iree_spv.flow.dispatch import Slot, Storage
 from iree_spv.flow.memory import Touch, assign_pools, find_barriers
 from iree_spv.kernel.ir import Space
 from iree_spv.lower import Lowered, Packing
+from iree_spv.planner import Launch
 from iree_spv.target import Target
 
 
 def link(
     function: str,
     ports: Sequence[Storage],
-    steps: Sequence[Step],
+    launches: Sequence[Launch],
     target: Target,
     progress: Callable[[int, int], None] | None = None,
 ) -> Bundle:
     """`ports` are the arguments and results, in order."""
     packed: dict[tuple[Slot, Packing], Slot] = {}
-    slots = [[_slot(step, source, packed) for source in step.lowered.sources] for step in steps]
-    touches = list(map(_touches, steps, slots))
+    slots = [
+        [_slot(launch, source, packed) for source in launch.lowered.sources] for launch in launches
+    ]
+    touches = list(map(_touches, launches, slots))
     pools = assign_pools(touches)
     barriers = find_barriers(touches, pools)
     storages = dict.fromkeys([*ports, *(storage for own in touches for storage, _ in own)])
     numbers = {storage: number for number, storage in enumerate(storages)}
     buffers = tuple(_buffer(storage, pools.get(storage), target) for storage in storages)
-    shaders = _shaders(steps, target, progress)
+    shaders = _shaders(launches, target, progress)
     dispatches = []
-    for number, step in enumerate(steps):
+    for number, launch in enumerate(launches):
         bindings = [
             Binding(
                 numbers[storage],
@@ -47,26 +49,26 @@ def link(
             for slot, (storage, writes) in zip(slots[number], touches[number], strict=True)
         ]
         dispatches.append(
-            model.Dispatch(
-                f"{step.dispatch.name}_{number}",
-                shaders[id(step.lowered)],
+            model.DispatchCommand(
+                f"{launch.dispatch.name}_{number}",
+                shaders[id(launch.lowered)],
                 tuple(bindings),
-                step.kernel.workgroup_count,
+                launch.kernel.workgroup_count,
                 barriers[number],
-                step.dispatch.layers,
-                step.schedule.to_json(),
-                step.source,
-                step.chosen_for.signature,
-                step.dispatch.flops,
+                launch.dispatch.layers,
+                launch.schedule.to_json(),
+                launch.source,
+                launch.chosen_for.signature,
+                launch.dispatch.flops,
             )
         )
     return Bundle(function, target.name, buffers, tuple(dispatches))
 
 
-def _slot(step: Step, source: int | Packing, packed: dict[tuple[Slot, Packing], Slot]) -> Slot:
+def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packing], Slot]) -> Slot:
     if isinstance(source, int):
-        return step.dispatch.slots[source]
-    slot = step.dispatch.slots[source.slot]
+        return launch.dispatch.slots[source]
+    slot = launch.dispatch.slots[source.slot]
     if (slot, source) not in packed:
         assert slot.storage.data is not None
         data = source.apply(slot.storage.data.reshape(-1)[slot.start : slot.start + slot.size])
@@ -75,8 +77,8 @@ def _slot(step: Step, source: int | Packing, packed: dict[tuple[Slot, Packing], 
     return packed[slot, source]
 
 
-def _touches(step: Step, slots: Sequence[Slot]) -> list[Touch]:
-    pairs = zip(slots, step.kernel.buffers, strict=True)
+def _touches(launch: Launch, slots: Sequence[Slot]) -> list[Touch]:
+    pairs = zip(slots, launch.kernel.buffers, strict=True)
     return [(slot.storage, buffer.space is Space.OUTPUT) for slot, buffer in pairs]
 
 
@@ -92,24 +94,28 @@ def _buffer(storage: Storage, pool: int | None, target: Target) -> Buffer:
 
 
 def _shaders(
-    steps: Sequence[Step], target: Target, progress: Callable[[int, int], None] | None
+    launches: Sequence[Launch], target: Target, progress: Callable[[int, int], None] | None
 ) -> dict[int, Shader]:
     """A shader per distinct kernel. spirv-tools check one while the next is emitted."""
-    users: dict[int, list[tuple[int, Step]]] = {}
-    for number, step in enumerate(steps):
-        users.setdefault(id(step.lowered), []).append((number, step))
+    users: dict[int, list[tuple[int, Launch]]] = {}
+    for number, launch in enumerate(launches):
+        users.setdefault(id(launch.lowered), []).append((number, launch))
     pending: dict[int, Future[Shader]] = {}
     with ThreadPoolExecutor(2) as pool:
         for key, own in users.items():
-            number, step = own[0]
+            number, launch = own[0]
             layers = dict.fromkeys(layer for _, user in own for layer in user.dispatch.layers)
-            comment = ([f"layers: {', '.join(layers)}"] if layers else []) + [*step.kernel.comment]
-            name = f"{step.dispatch.name}_{number}"
+            comment = ([f"layers: {', '.join(layers)}"] if layers else []) + [
+                *launch.kernel.comment
+            ]
+            name = f"{launch.dispatch.name}_{number}"
             try:
-                module = spirv.emit(replace(step.kernel, name=name, comment=tuple(comment)), target)
+                module = spirv.emit(
+                    replace(launch.kernel, name=name, comment=tuple(comment)), target
+                )
             except LimitError as error:
-                raise LimitError(f"{step.dispatch.title}: {error}") from None
-            pending[key] = pool.submit(_shader, name, module, step.lowered)
+                raise LimitError(f"{launch.dispatch.title}: {error}") from None
+            pending[key] = pool.submit(_shader, name, module, launch.lowered)
             if progress:
                 progress(len(pending), len(users))
         return {key: shader.result() for key, shader in pending.items()}

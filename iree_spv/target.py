@@ -61,7 +61,7 @@ class Target:
     name: str  # The profile whose rules and tuned entries apply.
     description: str = ""
     measured: bool = False  # Whether the rules were timed on such a device.
-    rules: str = "gpu"  # The family of rules in `config`: "gpu", "swiftshader" or "lavapipe".
+    rules: str = "gpu"  # The family of rules in `choose`: "gpu", "swiftshader" or "lavapipe".
     cores: int = 8  # How many workgroups run at the same time, about.
     subgroup_size: int | None = None  # Only a size that every kernel is sure to get.
     max_invocations: int = 128  # Per workgroup, all along x.

@@ -19,7 +19,7 @@ TIERS = [
     "frontend rewrites ops",
     "flow kernel",
     "schedule",
-    "config lower spirv strategy",
+    "choose lower planner spirv strategy",
     "bundle link compiler",
     "runtime",
     "api tuning onnx_backend",

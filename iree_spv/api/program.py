@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from iree_spv.api import arguments
 from iree_spv.bundle import storage
-from iree_spv.bundle.model import Bundle, Dispatch
+from iree_spv.bundle.model import Bundle, DispatchCommand
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
@@ -84,7 +84,7 @@ class Program:
         return self._device
 
     @property
-    def dispatches(self) -> tuple[Dispatch, ...]:
+    def dispatches(self) -> tuple[DispatchCommand, ...]:
         """The kernel launches in order; with dynamic shapes, those of the latest call."""
         return self._bundle.dispatches
 

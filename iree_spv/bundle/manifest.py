@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, Dispatch, Shader
+from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, DispatchCommand, Shader
 from iree_spv.bundle.requirements import requirements_of
 from iree_spv.bundle.verify import verify
 from iree_spv.dtypes import DType
@@ -233,11 +233,11 @@ def _shader(entry: Json, file: Callable[[str, int], bytes]) -> Shader:
     return Shader(**entry | converted)
 
 
-def _dispatch(entry: Json, shaders: list[Shader]) -> Dispatch:
+def _dispatch(entry: Json, shaders: list[Shader]) -> DispatchCommand:
     converted: Json = {
         "shader": shaders[entry["shader"]],
         "bindings": tuple(Binding(**binding) for binding in entry["bindings"]),
         "workgroup_count": tuple(entry["workgroup_count"]),
         "layers": tuple(entry["layers"]),
     }
-    return Dispatch(**entry | converted)
+    return DispatchCommand(**entry | converted)

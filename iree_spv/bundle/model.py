@@ -72,7 +72,7 @@ class Shader:
 
 
 @dataclass(frozen=True, eq=False)
-class Dispatch:
+class DispatchCommand:
     """One launch of a shader. Binding `k` of descriptor set 0 is `bindings[k]`."""
 
     name: str
@@ -106,7 +106,7 @@ class Bundle:
     function: str
     target: str
     buffers: tuple[Buffer, ...]
-    dispatches: tuple[Dispatch, ...]
+    dispatches: tuple[DispatchCommand, ...]
 
     @property
     def shaders(self) -> tuple[Shader, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from iree_spv.bundle.model import OFFSET_ALIGNMENT, Bundle, Dispatch, Shader
+from iree_spv.bundle.model import OFFSET_ALIGNMENT, Bundle, DispatchCommand, Shader
 from iree_spv.bundle.reflect import Interface, reflect
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES
@@ -59,7 +59,7 @@ def _verify_shader(shader: Shader) -> Interface:
     return interface
 
 
-def _verify_bindings(bundle: Bundle, dispatch: Dispatch, interface: Interface) -> None:
+def _verify_bindings(bundle: Bundle, dispatch: DispatchCommand, interface: Interface) -> None:
     needed = interface.bindings[-1] + 1 if interface.bindings else 0
     count = len(dispatch.bindings)
     _require(count >= needed, f"dispatch {dispatch.name!r} has {count} bindings, not {needed}")

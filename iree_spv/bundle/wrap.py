@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from iree_spv.bundle.model import Binding, Buffer, Bundle, Dispatch, Shader
+from iree_spv.bundle.model import Binding, Buffer, Bundle, DispatchCommand, Shader
 from iree_spv.bundle.reflect import reflect
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
@@ -59,5 +59,5 @@ def wrap_module(
     unused = Binding(0, 0, 4, False)  # For the numbers that the shader skips.
     dense = tuple(bindings.get(number, unused) for number in range(max(numbers, default=-1) + 1))
     x, y, z = (*workgroup_count, 1, 1)[:3]
-    dispatch = Dispatch(name, shader, dense, (x, y, z), layers=(name,))
+    dispatch = DispatchCommand(name, shader, dense, (x, y, z), layers=(name,))
     return Bundle(name, "vulkan-baseline", (*inputs, *outputs), (dispatch,))

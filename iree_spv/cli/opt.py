@@ -11,8 +11,8 @@ import click
 
 from iree_spv import api, compiler, rewrites
 from iree_spv.api import arguments
+from iree_spv.choose.tuned import Tuned
 from iree_spv.cli import common
-from iree_spv.config.tuned import Tuned
 from iree_spv.frontend.mlir import print_mlir
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Graph
@@ -178,7 +178,7 @@ def _scheduled(plan: compiler.Plan, run: StrategyRun, as_kernels: bool) -> str:
     from iree_spv.kernel.printer import format_kernel
 
     blocks = []
-    for step in plan.steps:
+    for step in plan.launches:
         if as_kernels:
             blocks.append(format_kernel(step.kernel).rstrip("\n"))
             continue

@@ -16,7 +16,7 @@ _HEADER = (
 
 def print_report(graph: Graph, target: Target, options: compiler.Options) -> None:
     rows = []
-    for step in compiler.plan(graph, target, options).steps:
+    for step in compiler.plan(graph, target, options).launches:
         found = statistics(step.kernel, target.subgroup_size or 32)
         loads = found.loads_per_multiply_add
         rows.append(

@@ -13,7 +13,7 @@ from typing import TypeVar
 import click
 
 from iree_spv.api import Program
-from iree_spv.bundle.model import Dispatch
+from iree_spv.bundle.model import DispatchCommand
 from iree_spv.cli import common
 from iree_spv.dtypes import Array
 from iree_spv.errors import ConfigError
@@ -68,11 +68,11 @@ def profile(program: Program, arrays: Sequence[Array], trace: str | None) -> Non
         common.write_files({Path(trace): _trace(timed).encode()})
 
 
-def _layers(dispatch: Dispatch) -> str:
+def _layers(dispatch: DispatchCommand) -> str:
     return " + ".join(dict.fromkeys(dispatch.layers)) or dispatch.name
 
 
-def _configuration(dispatch: Dispatch) -> str:
+def _configuration(dispatch: DispatchCommand) -> str:
     from iree_spv.schedule.model import Schedule
 
     try:
@@ -81,7 +81,7 @@ def _configuration(dispatch: Dispatch) -> str:
         return json.dumps(dict(dispatch.config))
 
 
-def _trace(timed: Sequence[tuple[Dispatch, float]]) -> str:
+def _trace(timed: Sequence[tuple[DispatchCommand, float]]) -> str:
     """The dispatches end to end, as Chrome's trace events, which count microseconds."""
     lengths = [max(round(seconds * 1e6), 1) for _, seconds in timed]
     events = [

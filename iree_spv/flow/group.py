@@ -30,7 +30,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Site:
+class Read:
     """A place where a group reads a tensor."""
 
     read: Expr
@@ -61,12 +61,12 @@ class Group:
         return Group(build.parallel_loops(shape), tuple(outputs))
 
     @cached_property
-    def sites(self) -> dict[Tensor, list[Site]]:
-        found: dict[Tensor, list[Site]] = {}
+    def sites(self) -> dict[Tensor, list[Read]]:
+        found: dict[Tensor, list[Read]] = {}
         for roots, repeated in self._parts():
             for e in expr.walk(roots):
                 if e.op == "element_of":
-                    found.setdefault(e.attr, []).append(Site(e, repeated))
+                    found.setdefault(e.attr, []).append(Read(e, repeated))
         return found
 
     @property

@@ -15,7 +15,7 @@ import numpy as np
 from iree_spv.dtypes import Array
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir, lockstep
-from iree_spv.kernel.ir import Barrier, Buffer, For, If, Kernel, Let, MatrixStore, Space, Store
+from iree_spv.kernel.ir import Barrier, FlatArray, For, If, Kernel, Let, MatrixStore, Space, Store
 from iree_spv.kernel.placement import place
 
 _NOBODY, _SEVERAL = -1, -2
@@ -57,7 +57,7 @@ def _run(kernel: Kernel, arrays: Sequence[Array]) -> list[_Memory]:
 class _Memory:
     """A buffer, and for each element who has used it since the last barrier."""
 
-    def __init__(self, buffer: Buffer) -> None:
+    def __init__(self, buffer: FlatArray) -> None:
         self.buffer = buffer
         self.data = np.zeros(buffer.size, buffer.dtype.numpy)
         if buffer.space is Space.INPUT:  # A last vector may reach into the binding's padding.
@@ -107,7 +107,7 @@ class _Memory:
 
 class _Workgroup:
     def __init__(
-        self, kernel: Kernel, storage: dict[Buffer, _Memory], ids: tuple[int, ...], number: int
+        self, kernel: Kernel, storage: dict[FlatArray, _Memory], ids: tuple[int, ...], number: int
     ) -> None:
         self.kernel = kernel
         self.memory = storage | {buffer: _Memory(buffer) for buffer in kernel.shared}
@@ -179,14 +179,19 @@ class _Workgroup:
         self.memory[store.buffer].write(places, who, self.each(store.value)[active])
 
     def elements(
-        self, buffer: Buffer, offset: Expr, value: Expr, active: Array | slice
+        self, buffer: FlatArray, offset: Expr, value: Expr, active: Array | slice
     ) -> tuple[Array, Array]:
         pattern = np.arange(value.shape[0]) if value.shape else np.array(0)
         offsets = self.each(offset)[active]
         return self.memory[buffer].locate(offsets, pattern, pattern.size, self.who[active])
 
     def matrix(
-        self, buffer: Buffer, offset: Expr, shape: tuple[int, ...], stride: int, column_major: bool
+        self,
+        buffer: FlatArray,
+        offset: Expr,
+        shape: tuple[int, ...],
+        stride: int,
+        column_major: bool,
     ) -> tuple[Array, Array]:
         """A subgroup acts as one, and as none of its lanes: any of them may do the work."""
         offsets, lane = self.each(offset), self.indices[ir.LANE_ID]

@@ -40,7 +40,7 @@ class MatrixUse(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Buffer:
+class FlatArray:
     """A flat array. A storage buffer's binding is padded to a multiple of 16 bytes."""
 
     name: str  # An ASCII identifier, unique within the kernel.
@@ -66,7 +66,7 @@ class Store:
     The value is evaluated by every invocation; only the write is conditional.
     """
 
-    buffer: Buffer
+    buffer: FlatArray
     offset: Expr
     value: Expr
     guard: Expr = TRUE
@@ -76,7 +76,7 @@ class Store:
 class MatrixStore:
     """The subgroup writes a matrix to shared memory, row by row, `stride` elements apart."""
 
-    buffer: Buffer
+    buffer: FlatArray
     offset: Expr
     value: Expr
     stride: int
@@ -128,8 +128,8 @@ class Kernel:
 
     name: str  # An ASCII identifier.
     comment: tuple[str, ...]  # Lines for the header: any text.
-    buffers: tuple[Buffer, ...]
-    shared: tuple[Buffer, ...]
+    buffers: tuple[FlatArray, ...]
+    shared: tuple[FlatArray, ...]
     workgroup_size: int
     workgroup_count: tuple[int, int, int]
     subgroup_size: int | None  # Set if the kernel needs full subgroups of just this size.
@@ -152,7 +152,7 @@ def variable(name: str, dtype: DType, shape: tuple[int, ...] = ()) -> Expr:
     return node("variable", dtype, (), name, shape)
 
 
-def load(buffer: Buffer, offset: Expr, width: int = 1, version: int = 0) -> Expr:
+def load(buffer: FlatArray, offset: Expr, width: int = 1, version: int = 0) -> Expr:
     """Read a scalar, or a vector of 2 or 4 at a multiple of its length.
 
     Reads of shared memory on two sides of a barrier differ in `version`, so they never merge.
@@ -201,7 +201,7 @@ def matrix_splat(value: Expr, shape: tuple[int, int, MatrixUse]) -> Expr:
 
 
 def matrix_load(
-    buffer: Buffer,
+    buffer: FlatArray,
     offset: Expr,
     shape: tuple[int, int, MatrixUse],
     stride: int,

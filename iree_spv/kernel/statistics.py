@@ -20,7 +20,7 @@ from iree_spv.dtypes import Array
 from iree_spv.index import round_up
 from iree_spv.ir.expr import Expr, walk
 from iree_spv.kernel import ir, lockstep
-from iree_spv.kernel.ir import Barrier, Buffer, For, If, Kernel, Let, Space, Statement, Store
+from iree_spv.kernel.ir import Barrier, FlatArray, For, If, Kernel, Let, Space, Statement, Store
 from iree_spv.kernel.placement import place
 
 _SECTOR_BYTES, _BANKS, _BANK_BYTES = 32, 32, 4
@@ -129,7 +129,7 @@ class _Survey:
         )
 
     def access(
-        self, buffer: Buffer, offset: Expr, value: Expr, times: int, guard: Expr | None
+        self, buffer: FlatArray, offset: Expr, value: Expr, times: int, guard: Expr | None
     ) -> Counter[str]:
         counts: Counter[str] = Counter()
         offsets = _evaluate(offset, self.indices)

@@ -22,7 +22,7 @@ from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.nest import TiledAxis, distribute, fold
 from iree_spv.target import Target
 
-Step = Callable[[list[Expr]], tuple[list[Statement], list[Expr]]]
+LoopBody = Callable[[list[Expr]], tuple[list[Statement], list[Expr]]]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _tile(scope: Scope) -> list[Statement]:
     return first + work + accumulation.finish(values)
 
 
-def _looped(scope: Scope, loops: Sequence[For], step: Step) -> Step:
+def _looped(scope: Scope, loops: Sequence[For], step: LoopBody) -> LoopBody:
     """Repeat a step in nested loops that carry the running values."""
     if not loops:
         return step

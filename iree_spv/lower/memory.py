@@ -10,7 +10,7 @@ from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
-from iree_spv.kernel.ir import Buffer, Store
+from iree_spv.kernel.ir import FlatArray, Store
 from iree_spv.lower.template import Point, Source, Template
 from iree_spv.schedule.nest import Digit
 
@@ -44,13 +44,13 @@ def reader(
     return Template(expr.transform([value], widen)[0], digits, sources, _finish)
 
 
-def fetch(buffer: Buffer, offset: Expr, version: int = 0) -> Expr:
+def fetch(buffer: FlatArray, offset: Expr, version: int = 0) -> Expr:
     """A read that may be out of range, and whose width is still open."""
     return expr.node("fetch", buffer.dtype, (offset,), (buffer, version))
 
 
 def stores(
-    buffer: Buffer,
+    buffer: FlatArray,
     offset: Index,
     value: Source,
     guard: Source,

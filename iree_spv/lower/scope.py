@@ -11,7 +11,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import Index, round_up
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.kernel.ir import Buffer, Space
+from iree_spv.kernel.ir import FlatArray, Space
 from iree_spv.lower.memory import fetch, reader
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.template import Source, Template
@@ -24,8 +24,8 @@ from iree_spv.target import Target
 class Resources:
     """The buffers that the kernel has asked for so far, and a supply of fresh numbers."""
 
-    bound: dict[int | Packing, Buffer] = field(default_factory=dict)
-    shared: dict[str, Buffer] = field(default_factory=dict)
+    bound: dict[int | Packing, FlatArray] = field(default_factory=dict)
+    shared: dict[str, FlatArray] = field(default_factory=dict)
     numbers: itertools.count[int] = field(default_factory=itertools.count)
 
 
@@ -43,7 +43,7 @@ class Scope:
     def fresh(self) -> int:
         return next(self.resources.numbers)
 
-    def buffer(self, source: int | Packing) -> Buffer:
+    def buffer(self, source: int | Packing) -> FlatArray:
         """The storage buffer for a slot of the dispatch, or for a packed copy of one."""
         number = source if isinstance(source, int) else source.slot
         slot = self.dispatch.slots[number]
@@ -51,11 +51,11 @@ class Scope:
         kind = "out" if is_written else "weights" if slot.storage.kind == "constant" else "in"
         size = slot.size if isinstance(source, int) else source.size
         name = f"{kind}{sum(b.name.startswith(kind) for b in self.resources.bound.values())}"
-        new = Buffer(name, slot.storage.dtype, size, Space.OUTPUT if is_written else Space.INPUT)
+        new = FlatArray(name, slot.storage.dtype, size, Space.OUTPUT if is_written else Space.INPUT)
         return self.resources.bound.setdefault(source, new)
 
-    def shared(self, name: str, dtype: DType, size: int) -> Buffer:
-        new = Buffer(name, dtype, round_up(size, 4), Space.SHARED)
+    def shared(self, name: str, dtype: DType, size: int) -> FlatArray:
+        new = FlatArray(name, dtype, round_up(size, 4), Space.SHARED)
         return self.resources.shared.setdefault(name, new)
 
     def tiled(self, value: Expr) -> Expr:

@@ -11,7 +11,7 @@ from iree_spv.flow.dispatch import read_offsets
 from iree_spv.index import Index, Variable, ceil_div, strides, weighted_sum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.kernel.ir import Buffer, Store
+from iree_spv.kernel.ir import FlatArray, Store
 from iree_spv.lower.memory import fetch, stores, vector_width
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Source, points
@@ -27,7 +27,7 @@ _MAX_COPY_STEPS = 256
 class Stage:
     """A tile in shared memory, which holds `value` at each point of `dimensions`."""
 
-    buffer: Buffer
+    buffer: FlatArray
     dimensions: tuple[Digit, ...]
     strides: tuple[int, ...]
     value: Expr

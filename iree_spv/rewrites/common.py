@@ -12,10 +12,10 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Graph, Loop, StructuredOp, Tensor
 from iree_spv.ir.reduction import Reduction, match_reduction
 
-Outcome: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why there are none.
+Replacement: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why there are none.
 
 
-def rewrite_where_possible(graph: Graph, rule: Callable[[StructuredOp], Outcome]) -> Graph:
+def rewrite_where_possible(graph: Graph, rule: Callable[[StructuredOp], Replacement]) -> Graph:
     return graph.rewrite(lambda op: None if isinstance(found := rule(op), str) else found)
 
 

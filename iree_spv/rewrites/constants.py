@@ -13,7 +13,12 @@ from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Empty, Graph, Input, Result, StructuredOp, Tensor, producers
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact, contents
-from iree_spv.rewrites.common import Outcome, is_elementwise, is_order_free, rewrite_where_possible
+from iree_spv.rewrites.common import (
+    Replacement,
+    is_elementwise,
+    is_order_free,
+    rewrite_where_possible,
+)
 
 _MAX_GROWTH = 4  # Elements of a result per element read.
 _MAX_POINTS = 1 << 24  # Points of an op's loops, beyond one for each element read.
@@ -25,7 +30,7 @@ def fold_constants(graph: Graph) -> Graph:
     return rewrite_where_possible(graph, fold_constants_op)
 
 
-def fold_constants_op(op: StructuredOp) -> Outcome:
+def fold_constants_op(op: StructuredOp) -> Replacement:
     if op.name == "util.optimization_barrier":
         return "the program asks that it be left alone"
     read = _tensors_read(op)

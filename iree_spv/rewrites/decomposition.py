@@ -12,7 +12,7 @@ from dataclasses import replace
 from iree_spv.ir import build, named
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Access, Empty, Graph, StructuredOp, Tensor
-from iree_spv.rewrites.common import Outcome, rewrite_where_possible, without_loops
+from iree_spv.rewrites.common import Replacement, rewrite_where_possible, without_loops
 from iree_spv.rewrites.generic import as_generic
 
 
@@ -20,7 +20,7 @@ def decompose(graph: Graph) -> Graph:
     return rewrite_where_possible(graph, decompose_op)
 
 
-def decompose_op(op: StructuredOp) -> Outcome:
+def decompose_op(op: StructuredOp) -> Replacement:
     smaller = _drop_one_axis(op)
     if isinstance(smaller, str):
         return smaller

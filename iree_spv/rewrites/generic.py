@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.ir.graph import Graph, StructuredOp
-from iree_spv.rewrites.common import Outcome, is_order_free, rewrite_where_possible
+from iree_spv.rewrites.common import Replacement, is_order_free, rewrite_where_possible
 
 # Attributes that only spell out a named op's maps or body.
 _IMPLIED = ("strides", "dilations", "permutation", "dimensions", "indexing_maps", "cast", "kind")
@@ -26,7 +26,7 @@ def as_generic(op: StructuredOp) -> StructuredOp:
     return replace(op, name="linalg.generic", attributes=attributes)
 
 
-def generalize_op(op: StructuredOp) -> Outcome:
+def generalize_op(op: StructuredOp) -> Replacement:
     if op.name == "linalg.generic":
         return "it is a linalg.generic already"
     if op.name.startswith("tensor."):
@@ -34,7 +34,7 @@ def generalize_op(op: StructuredOp) -> Outcome:
     return as_generic(op).results
 
 
-def interchange_op(op: StructuredOp, permutation: Sequence[int]) -> Outcome:
+def interchange_op(op: StructuredOp, permutation: Sequence[int]) -> Replacement:
     """Loop `k` of the result is loop `permutation[k]` of the op, as in MLIR. It is a generic."""
     if sorted(permutation) != list(range(len(permutation))):
         raise ConfigError(

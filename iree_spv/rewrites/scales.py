@@ -20,7 +20,7 @@ from iree_spv.ir.graph import Access, Constant, Empty, Graph, Result, Structured
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import (
-    Outcome,
+    Replacement,
     arguments,
     is_elementwise,
     is_permutation,
@@ -52,7 +52,7 @@ def fold_scales(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def fold_scales_op(op: StructuredOp, shared: Container[Tensor]) -> Outcome:
+def fold_scales_op(op: StructuredOp, shared: Container[Tensor]) -> Replacement:
     """Fold an elementwise op into a sum that it reads; `shared` tensors have other users too."""
     if len(op.outputs) != 1 or op.tables or not op.result.size or not is_elementwise(op):
         return "it is not elementwise"

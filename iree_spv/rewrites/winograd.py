@@ -22,7 +22,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Empty, Graph, Loop, StructuredOp, Tensor
-from iree_spv.rewrites.common import Outcome, is_permutation, product_factors, substitute_access
+from iree_spv.rewrites.common import Replacement, is_permutation, product_factors, substitute_access
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd_matrices import POINTS, Matrix, transforms
 
@@ -96,7 +96,7 @@ def convolution_shape(op: StructuredOp) -> ConvolutionShape | str:
     return ConvolutionShape(batch, height, width, inputs, outputs)
 
 
-def winograd_op(op: StructuredOp, tile: int | None = None) -> Outcome:
+def winograd_op(op: StructuredOp, tile: int | None = None) -> Replacement:
     """The op by F(tile, 3), in f32 at the least."""
     shape, parts = convolution_shape(op), classify_loops(op)
     if isinstance(shape, str):

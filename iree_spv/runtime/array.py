@@ -11,7 +11,7 @@ from iree_spv.bundle.model import padded_bytes
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.runtime.device import Device
-from iree_spv.runtime.scope import Scope, copy
+from iree_spv.runtime.lifetime import Lifetime, copy
 
 
 class DeviceArray:
@@ -21,18 +21,18 @@ class DeviceArray:
         self.device = device
         self.shape = shape
         self.dtype = dtype
-        self._scope = Scope(device, self)
-        with self._scope:
+        self._lifetime = Lifetime(device, self)
+        with self._lifetime:
             size = padded_bytes(math.prod(shape) * dtype.itemsize)
-            self.buffer = self._scope.buffer(size, "device" if device.staging else "shared")
+            self.buffer = self._lifetime.buffer(size, "device" if device.staging else "shared")
 
     @staticmethod
     def from_numpy(device: Device, array: Array) -> DeviceArray:
         if DType.of(array.dtype) is None:
             raise InputError(f"a device cannot hold {array.dtype}: convert it to a numeric type")
         result = DeviceArray(device, array.shape, array.dtype.newbyteorder("="))
-        with result._scope:
-            result._scope.upload([(result.buffer, array)])
+        with result._lifetime:
+            result._lifetime.upload([(result.buffer, array)])
         return result
 
     @property
@@ -41,14 +41,14 @@ class DeviceArray:
 
     def numpy(self) -> Array:
         """A copy on the host."""
-        with self._scope:
+        with self._lifetime:
             if not self.device.staging:
                 return self.buffer.read(self.shape, self.dtype)
-            with self._scope.temporary() as scope:
-                stage = scope.buffer(self.buffer.size, "download")
-                with scope.record() as commands:
+            with self._lifetime.temporary() as lifetime:
+                stage = lifetime.buffer(self.buffer.size, "download")
+                with lifetime.record() as commands:
                     copy(commands, self.buffer, stage, stage.size)
-                scope.submit(scope.submission(commands), [self])
+                lifetime.submit(lifetime.submission(commands), [self])
                 return stage.read(self.shape, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -13,7 +13,7 @@ from iree_spv.runtime.memory import CACHED, LOCAL, VISIBLE, Allocator
 from iree_spv.runtime.physical import PhysicalDevice
 
 if TYPE_CHECKING:
-    from iree_spv.runtime.scope import Scope
+    from iree_spv.runtime.lifetime import Lifetime
 
 _lock = threading.Lock()
 _open: dict[tuple[PhysicalDevice, bool | None, bool], Device] = {}
@@ -48,8 +48,8 @@ class Device:
         unified = LOCAL | VISIBLE | CACHED
         direct = any(flags & unified == unified for flags in self.allocator.flags)
         self.staging = (self.info.kind == "discrete" or not direct) if staging is None else staging
-        self.scopes: set[Scope] = set()
-        self.abandoned: set[Scope] = set()  # Released while their work was still running.
+        self.lifetimes: set[Lifetime] = set()
+        self.abandoned: set[Lifetime] = set()  # Released while their work was still running.
         self.unusable: str | None = None  # Why, and what to do.
 
     def check_usable(self) -> None:
@@ -63,8 +63,8 @@ class Device:
             self.unusable = "is closed: open it and load the program again"
             if self.handle is None or vk.forked():
                 return
-            for scope in list(self.scopes):
-                scope.release(wait=True)
+            for lifetime in list(self.lifetimes):
+                lifetime.release(wait=True)
             self.allocator.close()
             vk.call("vkDestroyDevice", self.handle, None)
             self.handle = None
@@ -103,5 +103,5 @@ def open_device(
 def _close_idle_devices() -> None:
     """Work that Ctrl-C or a daemon thread left running must not hold up the exit."""
     for device in list(_open.values()):
-        if not (vk.forked() or any(scope.is_busy() for scope in list(device.scopes))):
+        if not (vk.forked() or any(lifetime.is_busy() for lifetime in list(device.lifetimes))):
             device.close()

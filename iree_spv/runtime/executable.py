@@ -18,9 +18,9 @@ from iree_spv.errors import DeviceError, InputError
 from iree_spv.runtime import vk
 from iree_spv.runtime.array import DeviceArray
 from iree_spv.runtime.device import Device
+from iree_spv.runtime.lifetime import Lifetime, barrier, copy
 from iree_spv.runtime.memory import DeviceBuffer, Use
 from iree_spv.runtime.pipelines import prepare_launches
-from iree_spv.runtime.scope import Scope, barrier, copy
 
 Argument = Array | DeviceArray
 
@@ -46,17 +46,17 @@ class Executable:
         _check_device(device, bundle)
         self.device = device
         self.bundle = bundle
-        self._scope = Scope(device, self)
+        self._lifetime = Lifetime(device, self)
         self._submissions: dict[bool, vk.Handle] = {}  # With and without timestamps.
         try:
-            with self._scope:
+            with self._lifetime:
                 self._memory = self._allocate()
                 self._inputs = self._ports("input", "upload")
                 self._outputs = self._ports("output", "download")
                 placed = zip(self._memory, bundle.buffers, strict=True)
-                self._scope.upload([(at, it.data) for at, it in placed if it.data is not None])
+                self._lifetime.upload([(at, it.data) for at, it in placed if it.data is not None])
                 self._launches = prepare_launches(
-                    self._scope, bundle.dispatches, self._memory, progress
+                    self._lifetime, bundle.dispatches, self._memory, progress
                 )
         except BaseException:
             self.close()
@@ -75,7 +75,7 @@ class Executable:
     ) -> list[Array] | list[DeviceArray]:
         """The results, as new arrays that later calls leave alone."""
         arrays = self._checked(arrays)
-        with self._scope:
+        with self._lifetime:
             types = [(port.buffer.shape, port.buffer.numpy_dtype) for port in self._outputs]
             if on_device:
                 results = [DeviceArray(self.device, shape, dtype) for shape, dtype in types]
@@ -92,7 +92,7 @@ class Executable:
         arrays = self._checked(arrays)
         count = len(self._launches) + 1
         ticks = vk.ffi.new("uint64_t[]", count)
-        with self._scope:
+        with self._lifetime:
             self._execute(arrays, [], timed=True)
             flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
             pool = (self.device.handle, self._timestamps)
@@ -104,15 +104,15 @@ class Executable:
         """Fills outputs and temporaries with NaN, so that the next run shows what it skips."""
         placed = zip(self._memory, self.bundle.buffers, strict=True)
         written = {memory for memory, buffer in placed if buffer.kind in ("output", "temporary")}
-        with self._scope:
-            with self._scope.record(self._scope.scratch) as commands:
+        with self._lifetime:
+            with self._lifetime.record(self._lifetime.scratch) as commands:
                 for memory in written - {port.memory for port in self._inputs}:
                     vk.call("vkCmdFillBuffer", commands, memory.handle, 0, memory.size, _POISON)
-            self._scope.submit(self._scope.submission(commands))
+            self._lifetime.submit(self._lifetime.submission(commands))
 
     def close(self) -> None:
         """Releases the device's memory now, without waiting for the garbage collector."""
-        self._scope.release()
+        self._lifetime.release()
 
     def __enter__(self) -> Self:
         return self
@@ -126,14 +126,16 @@ class Executable:
             buffers = [self.bundle.buffers[index] for index in group]
             is_port = any(buffer.kind in ("input", "output") for buffer in buffers)
             use: Use = "shared" if is_port and not self.device.staging else "device"
-            memory = self._scope.buffer(max(buffer.size_bytes for buffer in buffers), use)
+            memory = self._lifetime.buffer(max(buffer.size_bytes for buffer in buffers), use)
             placed.update(dict.fromkeys(group, memory))
         return [placed[index] for index in range(len(placed))]
 
     def _ports(self, kind: str, use: Use) -> list[_Port]:
         staging = self.device.staging
         return [
-            _Port(buffer, memory, self._scope.buffer(buffer.size_bytes, use) if staging else memory)
+            _Port(
+                buffer, memory, self._lifetime.buffer(buffer.size_bytes, use) if staging else memory
+            )
             for buffer, memory in zip(self.bundle.buffers, self._memory, strict=True)
             if buffer.kind == kind
         ]
@@ -141,7 +143,9 @@ class Executable:
     @functools.cached_property
     def _timestamps(self) -> vk.Handle:
         count = len(self._launches) + 1
-        return self._scope.create("QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count)
+        return self._lifetime.create(
+            "QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count
+        )
 
     def _checked(self, arrays: Sequence[Argument]) -> list[Argument]:
         function = self.bundle.function
@@ -162,7 +166,7 @@ class Executable:
 
     def _execute(self, arrays: Sequence[Argument], results: list[DeviceArray], timed: bool) -> None:
         """One submission. With no `results` to fill, the outputs are left for the host."""
-        scope, sources, resident = self._scope, [], list(results)
+        lifetime, sources, resident = self._lifetime, [], list(results)
         for port, array in zip(self._inputs, arrays, strict=True):
             if isinstance(array, DeviceArray):
                 resident.append(array)
@@ -173,12 +177,12 @@ class Executable:
         sinks = [array.buffer for array in results] or [port.host for port in self._outputs]
         submission = None if resident else self._submissions.get(timed)
         if submission is None:
-            with scope.record(scope.scratch if resident else None) as commands:
+            with lifetime.record(lifetime.scratch if resident else None) as commands:
                 self._record(commands, sources, sinks, timed)
-            submission = scope.submission(commands)
+            submission = lifetime.submission(commands)
             if not resident:
                 self._submissions[timed] = submission
-        scope.submit(submission, resident)
+        lifetime.submit(submission, resident)
 
     def _record(
         self,

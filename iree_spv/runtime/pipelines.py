@@ -9,19 +9,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iree_spv.bundle.model import Dispatch, Shader
+from iree_spv.bundle.model import DispatchCommand, Shader
 from iree_spv.runtime import vk
+from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
-from iree_spv.runtime.scope import Scope
 
 _COMPILE_THREADS = 4  # A driver's compiler can take hundreds of megabytes for one shader.
 
 
 @dataclass(frozen=True)
-class Launch:
+class BoundDispatch:
     """A dispatch that is ready to be recorded."""
 
-    dispatch: Dispatch
+    dispatch: DispatchCommand
     pipeline: vk.Handle
     layout: vk.Handle
     descriptors: vk.Handle
@@ -34,17 +34,17 @@ class Launch:
 
 
 def prepare_launches(
-    scope: Scope,
-    dispatches: Sequence[Dispatch],
+    lifetime: Lifetime,
+    dispatches: Sequence[DispatchCommand],
     buffers: Sequence[DeviceBuffer],
     progress: Callable[[int, int], None] | None,
-) -> list[Launch]:
+) -> list[BoundDispatch]:
     if not dispatches:
         return []
     counts = {dispatch.shader: len(dispatch.bindings) for dispatch in dispatches}
-    set_layouts = {count: _set_layout(scope, count) for count in set(counts.values())}
+    set_layouts = {count: _set_layout(lifetime, count) for count in set(counts.values())}
     layouts = {
-        count: scope.create("PipelineLayout", setLayoutCount=1, pSetLayouts=[set_layout])
+        count: lifetime.create("PipelineLayout", setLayoutCount=1, pSetLayouts=[set_layout])
         for count, set_layout in set_layouts.items()
     }
     pipelines = {}
@@ -52,7 +52,7 @@ def prepare_launches(
     try:
         # The largest go first, so that no thread is left alone with one at the end.
         shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
-        made = threads.map(lambda it: _pipeline(scope, it, layouts[counts[it]]), shaders)
+        made = threads.map(lambda it: _pipeline(lifetime, it, layouts[counts[it]]), shaders)
         for shader, pipeline in zip(shaders, made, strict=True):
             pipelines[shader] = pipeline
             if progress:
@@ -64,16 +64,20 @@ def prepare_launches(
         type=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
         descriptorCount=max(sum(len(dispatch.bindings) for dispatch in dispatches), 1),
     )
-    pool = scope.create("DescriptorPool", maxSets=len(dispatches), poolSizeCount=1, pPoolSizes=size)
+    pool = lifetime.create(
+        "DescriptorPool", maxSets=len(dispatches), poolSizeCount=1, pPoolSizes=size
+    )
     launches = []
     for dispatch in dispatches:
         count = len(dispatch.bindings)
-        descriptors = _descriptors(scope, pool, set_layouts[count], dispatch, buffers)
-        launches.append(Launch(dispatch, pipelines[dispatch.shader], layouts[count], descriptors))
+        descriptors = _descriptors(lifetime, pool, set_layouts[count], dispatch, buffers)
+        launches.append(
+            BoundDispatch(dispatch, pipelines[dispatch.shader], layouts[count], descriptors)
+        )
     return launches
 
 
-def _set_layout(scope: Scope, count: int) -> vk.Handle:
+def _set_layout(lifetime: Lifetime, count: int) -> vk.Handle:
     bindings = [
         vk.struct(
             "VkDescriptorSetLayoutBinding",
@@ -84,13 +88,13 @@ def _set_layout(scope: Scope, count: int) -> vk.Handle:
         )
         for number in range(count)
     ]
-    return scope.create("DescriptorSetLayout", bindingCount=count, pBindings=bindings)
+    return lifetime.create("DescriptorSetLayout", bindingCount=count, pBindings=bindings)
 
 
-def _pipeline(scope: Scope, shader: Shader, layout: vk.Handle) -> vk.Handle:
-    physical = scope.device.physical
+def _pipeline(lifetime: Lifetime, shader: Shader, layout: vk.Handle) -> vk.Handle:
+    physical = lifetime.device.physical
     words = vk.ffi.from_buffer("uint32_t[]", np.frombuffer(shader.spirv, "<u4").astype(np.uint32))
-    module = scope.create("ShaderModule", codeSize=len(shader.spirv), pCode=words)
+    module = lifetime.create("ShaderModule", codeSize=len(shader.spirv), pCode=words)
     flags, required_size = 0, None
     if shader.subgroup_size and physical.field("computeFullSubgroups"):
         flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT
@@ -108,18 +112,18 @@ def _pipeline(scope: Scope, shader: Shader, layout: vk.Handle) -> vk.Handle:
         pName=shader.entry_point,
     )
     info = vk.struct("VkComputePipelineCreateInfo", stage=stage, layout=layout)
-    arguments = (scope.device.handle, None, 1, info, None)
-    return scope.own("Pipeline", vk.get("VkPipeline", "vkCreateComputePipelines", *arguments))
+    arguments = (lifetime.device.handle, None, 1, info, None)
+    return lifetime.own("Pipeline", vk.get("VkPipeline", "vkCreateComputePipelines", *arguments))
 
 
 def _descriptors(
-    scope: Scope,
+    lifetime: Lifetime,
     pool: vk.Handle,
     layout: vk.Handle,
-    dispatch: Dispatch,
+    dispatch: DispatchCommand,
     buffers: Sequence[DeviceBuffer],
 ) -> vk.Handle:
-    device = scope.device.handle
+    device = lifetime.device.handle
     info = vk.struct(
         "VkDescriptorSetAllocateInfo",
         descriptorPool=pool,

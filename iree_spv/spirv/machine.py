@@ -19,11 +19,11 @@ from dataclasses import dataclass
 
 from iree_spv.dtypes import DType
 from iree_spv.ir.expr import Expr, node
-from iree_spv.kernel.ir import Buffer
+from iree_spv.kernel.ir import FlatArray
 
 
 @dataclass(frozen=True)
-class View(Buffer):
+class View(FlatArray):
     """The buffer of this name as `size` cells, each `width` scalars. Offsets count cells."""
 
     width: int

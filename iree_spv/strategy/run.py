@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from iree_spv.config.planner import Planner
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import strides
 from iree_spv.ir.graph import Graph, StructuredOp
+from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
 from iree_spv.strategy import refine, steps
 from iree_spv.strategy.builder import CodegenStrategy

@@ -15,13 +15,13 @@ _MOST_TURNS, _MOST_LOSSES = 15, 3  # Two equals give this, or seven wins in a ro
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DuelResult:
     ratio: float  # The challenger's time over the incumbent's.
     seconds: float  # The incumbent's.
     is_clear: bool  # Whether the challenger is clearly faster.
 
 
-def duel(challenger: Callable[[], float], incumbent: Callable[[], float]) -> Outcome:
+def duel(challenger: Callable[[], float], incumbent: Callable[[], float]) -> DuelResult:
     """Each function runs its side once and gives the seconds. Stops once the answer is plain."""
     ratios: list[float] = []
     times: list[float] = []
@@ -35,7 +35,7 @@ def duel(challenger: Callable[[], float], incumbent: Callable[[], float]) -> Out
         turns, ratio = len(ratios), statistics.median(ratios)
         losses = sum(each >= 1 for each in ratios)
         if ratio > 2.5 or (turns >= 3 and ratio > 1.05) or losses > _MOST_LOSSES:
-            return Outcome(ratio, statistics.median(times), False)
+            return DuelResult(ratio, statistics.median(times), False)
         is_rout = turns >= 2 and max(ratios) < (0.6 if turns >= 4 else 0.3)
         if is_rout or (turns >= 7 and not losses) or turns == _MOST_TURNS:
-            return Outcome(ratio, statistics.median(times), ratio < MARGIN)
+            return DuelResult(ratio, statistics.median(times), ratio < MARGIN)

@@ -18,13 +18,13 @@ from functools import partial
 
 import numpy as np
 
-from iree_spv.config import rules
-from iree_spv.config.default import default_schedule
-from iree_spv.config.entries import Entry
-from iree_spv.config.planner import Planner
-from iree_spv.config.tuned import Tuned
+from iree_spv.choose import rules
+from iree_spv.choose.default import default_schedule
+from iree_spv.choose.entries import Entry
+from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError, ToolError
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import UNROLLED
 from iree_spv.schedule.verify import verify
@@ -99,7 +99,7 @@ class Search:
         default = default_schedule(dispatch, context.target)
         for positive in (False, True):  # Roots and logarithms of negative values check nothing.
             self._specimen = specimen = Specimen.of(dispatch, positive)
-            steps = list(context.tuned.planner(context.target).steps(specimen.dispatch))
+            steps = list(context.tuned.planner(context.target).launches(specimen.dispatch))
             bundle = specimen.bundle("baseline", steps, context.target)
             self._baseline = plain = Subject(bundle, specimen.inputs, _BASELINE_PATIENCE)
             loads = [bench.load(self._baseline)]

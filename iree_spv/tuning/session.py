@@ -14,8 +14,8 @@ from typing import Any
 from iree_spv import api, compiler, frontend, spirv
 from iree_spv.api import arguments
 from iree_spv.api.program import DeviceChoice
-from iree_spv.config.entries import ConfigFile, Entry
-from iree_spv.config.tuned import Tuned, user_files
+from iree_spv.choose.entries import ConfigFile, Entry
+from iree_spv.choose.tuned import Tuned, user_files
 from iree_spv.errors import CompileWarning, DeviceError, InputError
 from iree_spv.flow.form import form_dispatches
 from iree_spv.flow.split import fit_buffer_range

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from iree_spv.bundle.model import Bundle
-from iree_spv.config.planner import Step
 from iree_spv.dtypes import Array, DType
 from iree_spv.flow.dispatch import Dispatch, Slot, Storage
 from iree_spv.link import link
+from iree_spv.planner import Launch
 from iree_spv.reference.comparison import TOLERANCES, compare
 from iree_spv.target import Target
 
@@ -43,7 +43,7 @@ class Specimen:
             slots.append(Slot.whole(new))
         return Specimen(replace(dispatch, slots=tuple(slots)), inputs)
 
-    def bundle(self, name: str, steps: Sequence[Step], target: Target) -> Bundle:
+    def bundle(self, name: str, steps: Sequence[Launch], target: Target) -> Bundle:
         ports = [slot.storage for slot in self.dispatch.slots if slot.storage.kind != "constant"]
         return link(name, ports, steps, target)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import filelock
 
-from iree_spv.config.entries import ConfigFile, Entry, format_file, read_file
+from iree_spv.choose.entries import ConfigFile, Entry, format_file, read_file
 from iree_spv.errors import ConfigError
 
 _LOCK_SECONDS = 30

@@ -15,9 +15,9 @@ from functools import partial, reduce
 import numpy as np
 
 from iree_spv import compiler
-from iree_spv.config.default import default_schedule
-from iree_spv.config.entries import DIRECT, VARIANTS, Entry
-from iree_spv.config.tuned import convolution_signature
+from iree_spv.choose.default import default_schedule
+from iree_spv.choose.entries import DIRECT, VARIANTS, Entry
+from iree_spv.choose.tuned import convolution_signature
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Access, Empty, Graph, Input, Port, StructuredOp, Tensor

@@ -169,10 +169,10 @@ def test_results_may_stay_on_the_device(add):
 
 def test_closing_releases_the_device_state(swiftshader):
     with iree_spv.compile(elementwise(), device=swiftshader) as program:
-        before = set(swiftshader.scopes)
+        before = set(swiftshader.lifetimes)
         program(X, X)
-        assert swiftshader.scopes - before
-    assert not swiftshader.scopes - before
+        assert swiftshader.lifetimes - before
+    assert not swiftshader.lifetimes - before
     with pytest.raises(InputError, match="closed"):
         program(X, X)
 

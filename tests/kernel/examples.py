@@ -14,15 +14,15 @@ F32, I32 = DType.f32, DType.i32
 
 
 def source(name, size, dtype=F32):
-    return ir.Buffer(name, dtype, size, ir.Space.INPUT)
+    return ir.FlatArray(name, dtype, size, ir.Space.INPUT)
 
 
 def result(name, size, dtype=F32):
-    return ir.Buffer(name, dtype, size, ir.Space.OUTPUT)
+    return ir.FlatArray(name, dtype, size, ir.Space.OUTPUT)
 
 
 def shared(name, size, dtype=F32):
-    return ir.Buffer(name, dtype, size, ir.Space.SHARED)
+    return ir.FlatArray(name, dtype, size, ir.Space.SHARED)
 
 
 def kernel(buffers, body, size=1, count=1, subgroup_size=None, comment=()):
@@ -58,7 +58,7 @@ def executable(device, kernel, target=None):
     bindings = tuple(
         model.Binding(k, 0, b.size_bytes, b.kind == "output") for k, b in enumerate(buffers)
     )
-    dispatch = model.Dispatch(kernel.name, shader, bindings, kernel.workgroup_count)
+    dispatch = model.DispatchCommand(kernel.name, shader, bindings, kernel.workgroup_count)
     return Executable(device, model.Bundle("main", device.target.name, buffers, (dispatch,)))
 
 

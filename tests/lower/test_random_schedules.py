@@ -77,7 +77,7 @@ def test_the_random_schedules_reach_every_mechanism():
     for seed in SEEDS:
         for step in plan(
             random_layer(seed)[0], target, Options(strategy=RandomSchedules(seed))
-        ).steps:
+        ).launches:
             nest = fold(distribute(step.dispatch, step.schedule, target))
             seen |= step.schedule.to_json().keys()
             seen |= {role.value for role in Role if step.schedule.size(role) > 1}

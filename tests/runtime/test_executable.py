@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import DeviceError, InputError
-from iree_spv.runtime import DeviceArray, Executable, memory, open_device, scope, vk
+from iree_spv.runtime import DeviceArray, Executable, lifetime, memory, open_device, vk
 from iree_spv.target import MatrixShape
 from tests.support import needs
 from tests.support.handmade import add_shader, chain, chain_case
@@ -21,7 +21,7 @@ def either(request, driver):
 
 
 def test_any_array_layout_and_arrays_on_the_device(either, monkeypatch):
-    monkeypatch.setattr(scope, "_STAGING_BYTES", 96)  # Uploads then go in pieces.
+    monkeypatch.setattr(lifetime, "_STAGING_BYTES", 96)  # Uploads then go in pieces.
     (x, y), expected = chain_case()
     shader = add_shader(subgroup_size=either.target.subgroup_size)
     with Executable(either, chain(shader=shader)) as executable:
@@ -102,7 +102,7 @@ def test_failures_leak_nothing_and_allow_a_new_start(monkeypatch, function, resu
             patch.setattr(vk, "call", failing)
             with Executable(device, chain()) as executable:
                 executable.run(inputs)
-        assert not device.scopes
+        assert not device.lifetimes
         assert_array_equal(Executable(open_private(), chain()).run(inputs), expected)
 
 
@@ -132,9 +132,9 @@ def test_nothing_is_destroyed_under_work_whose_wait_failed(swiftshader, monkeypa
         with pytest.raises(DeviceError, match="out of host memory"):
             executable.run(chain_case()[0])
         executable.close()
-    assert executable._scope in swiftshader.abandoned
-    executable._scope.release(wait=True)
-    assert executable._scope not in swiftshader.scopes
+    assert executable._lifetime in swiftshader.abandoned
+    executable._lifetime.release(wait=True)
+    assert executable._lifetime not in swiftshader.lifetimes
 
 
 def test_calls_and_cycles_leave_memory_flat():
@@ -149,7 +149,7 @@ def test_calls_and_cycles_leave_memory_flat():
             held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         assert held[2] - held[1] < 20_000
-        assert not device.scopes
+        assert not device.lifetimes
         assert [block.gaps for block in device.allocator.blocks] == [[(0, 2**20)]]
 
 

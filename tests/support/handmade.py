@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 
-from iree_spv.bundle.model import Binding, Buffer, Bundle, Dispatch, Shader
+from iree_spv.bundle.model import Binding, Buffer, Bundle, DispatchCommand, Shader
 from iree_spv.dtypes import DType
 
 # c[i] = a[i] + b[i], with b[i] added `trips` times over.
@@ -96,7 +96,9 @@ def chain(count=64, shader=None):
     def add(a, b, c, barrier=True):
         bindings = tuple(Binding(index, 0, 4 * count, index == c) for index in (a, b, c))
         groups = (count // 8, 1, 1)
-        return Dispatch(f"add_{c}", shader, bindings, groups, barrier, (f"layer {c}",), {"x": [8]})
+        return DispatchCommand(
+            f"add_{c}", shader, bindings, groups, barrier, (f"layer {c}",), {"x": [8]}
+        )
 
     weights = np.arange(count, dtype=np.float32).reshape(-1, 8)
     buffers = (

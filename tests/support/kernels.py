@@ -48,7 +48,7 @@ def options_for(schedule):
 
 
 def steps(graph, schedule=None, target="swiftshader", **limits):
-    return plan(graph, replace(load_target(target), **limits), options_for(schedule)).steps
+    return plan(graph, replace(load_target(target), **limits), options_for(schedule)).launches
 
 
 def inputs_for(graph):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from iree_spv import api, compiler
-from iree_spv.config.default import default_schedule
+from iree_spv.choose.default import default_schedule
 from iree_spv.errors import ConfigError
 from iree_spv.schedule.model import Role, Schedule, axis
 from iree_spv.schedule.verify import verify

@@ -15,8 +15,8 @@ import pytest
 from click.testing import CliRunner
 
 import iree_spv
+from iree_spv.choose.entries import read_file
 from iree_spv.cli import tune as command
-from iree_spv.config.entries import read_file
 from iree_spv.tuning import bench, search, session
 from iree_spv.tuning.report import html_report
 from tests.support import needs

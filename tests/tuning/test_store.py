@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from iree_spv.config.entries import Entry, read_file
+from iree_spv.choose.entries import Entry, read_file
 from iree_spv.errors import ConfigError
 from iree_spv.tuning.store import Store
 

@@ -54,8 +54,8 @@ def _in_turns(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
 def _multiply_adds() -> ir.Kernel:
     """Independent chains that stay in registers, with no access to memory in the loop."""
     size = _WORKGROUPS * _SIZE
-    source = ir.Buffer("source", DType.f32, size, ir.Space.INPUT)
-    result = ir.Buffer("result", DType.f32, size, ir.Space.OUTPUT)
+    source = ir.FlatArray("source", DType.f32, size, ir.Space.INPUT)
+    result = ir.FlatArray("result", DType.f32, size, ir.Space.OUTPUT)
     workgroup, own = variable(ir.WORKGROUP_IDS[0], _WORKGROUPS), variable(ir.INVOCATION_ID, _SIZE)
     here = expr.position(workgroup * _SIZE + own)
     x = total = ir.load(source, here)

@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 import iree_spv
+from iree_spv.choose.entries import Entry, format_file, read_file
 from iree_spv.cli import common
-from iree_spv.config.entries import Entry, format_file, read_file
 from iree_spv.schedule.nest import UNROLLED
 from iree_spv.tuning import tables
 from tools import drivers

@@ -30,7 +30,7 @@ def interpret_plan(plan: Plan, inputs: Sequence[Array]) -> list[Array]:
             written[storage] = np.zeros(storage.size, bool)
         return memory[storage][slot.start : slot.start + slot.size]
 
-    for step in plan.steps:
+    for step in plan.launches:
         slots, sources = step.dispatch.slots, step.lowered.sources
         arrays = [
             window(slots[source])

@@ -73,7 +73,9 @@ def source_graph(case: Case) -> Graph:
 def _run(case: Case, machine: Device | Target, target: Target) -> list[Array]:
     if isinstance(machine, Target):
         done = plan(source_graph(case), target, case.options)
-        trips = sum(math.prod(s.kernel.workgroup_count) * s.lowered.loop_trips for s in done.steps)
+        trips = sum(
+            math.prod(s.kernel.workgroup_count) * s.lowered.loop_trips for s in done.launches
+        )
         if trips > _MAX_INTERPRETED_TRIPS:
             raise LimitError(f"{trips:,} loop trips would take the interpreter minutes")
         return interpret_plan(done, case.arguments)

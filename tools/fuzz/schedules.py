@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
-from iree_spv.config.planner import Planner
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.expr import index_variables
 from iree_spv.ir.graph import Graph, Loop
+from iree_spv.planner import Planner
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.verify import can_pack
 from iree_spv.target import Target

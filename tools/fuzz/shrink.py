@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from iree_spv.compiler import Strategy, plan
-from iree_spv.config.planner import Planner
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.frontend.mlir import print_mlir
 from iree_spv.ir.graph import Graph, Input, StructuredOp, Tensor
+from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target
 from tools.fuzz.cases import Case, graph_of
@@ -62,7 +62,7 @@ def reproducer(case: Case, target: Target) -> str:
 
 def _schedules(case: Case, target: Target) -> dict[str, Schedule]:
     try:
-        steps = plan(source_graph(case), target, case.options).steps
+        steps = plan(source_graph(case), target, case.options).launches
     except Exception:  # The fault may be just this; the verdict has its traceback.
         return {}
     return {step.chosen_for.signature: step.schedule for step in steps}

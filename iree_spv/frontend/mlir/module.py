@@ -15,7 +15,7 @@ from iree_spv.frontend.mlir.attributes import AttributeParser
 from iree_spv.frontend.mlir.cursor import Place
 from iree_spv.frontend.mlir.syntax import Definitions, FunctionType, Type, Value
 
-Scope = tuple[int, int]  # The number of a chunk, and the offset of a module in it.
+ModuleId = tuple[int, int]  # The number of a chunk, and the offset of a module in it.
 
 _SEPARATOR = re.compile(rb"^[ \t]*// -----\s*$", re.MULTILINE)
 _FUNCTIONS = ("func.func", "util.func", "func", "builtin.func")
@@ -34,7 +34,7 @@ class Function:
     argument_attributes: Any
     result_attributes: Any
     body: int | None  # An offset; None for a declaration.
-    scope: Scope
+    scope: ModuleId
     place: Place
 
 
@@ -96,7 +96,7 @@ class _ModuleParser:
             cursor.separated(entry)
         cursor.expect("#-}")
 
-    def item(self, scope: Scope) -> None:
+    def item(self, scope: ModuleId) -> None:
         cursor = self.cursor
         place, is_generic = cursor.place(), cursor.token == '"'
         name = cursor.word("a function, a module or an alias")
@@ -142,7 +142,7 @@ class _ModuleParser:
         self.cursor.skip_brackets()
         return start
 
-    def _function(self, scope: Scope, place: Place) -> Function:
+    def _function(self, scope: ModuleId, place: Place) -> Function:
         cursor = self.cursor
         arguments: list[tuple[Value, int]] = []
 
@@ -176,7 +176,7 @@ class _ModuleParser:
             name, is_public, tuple(arguments), signature, *attributes, body, scope, place
         )
 
-    def _global(self, scope: Scope, place: Place) -> None:
+    def _global(self, scope: ModuleId, place: Place) -> None:
         """`@name = value : type` in util, `@name(value) : type` in ml_program."""
         cursor = self.cursor
         while cursor.accept("public", "private", "mutable"):
@@ -194,7 +194,7 @@ class _ModuleParser:
         self._optional_dictionary()
         self.module.globals.define(name, scope, value, place)
 
-    def _generic(self, kind: str, scope: Scope, place: Place) -> None:
+    def _generic(self, kind: str, scope: ModuleId, place: Place) -> None:
         cursor = self.cursor
         cursor.expect("(")
         cursor.expect(")")

@@ -14,7 +14,7 @@ from iree_spv.dtypes import DType
 from iree_spv.index import ceil_div
 from iree_spv.ir.expr import Expr, apply, const, index_of, node, position, select, walk
 from iree_spv.kernel import ir
-from iree_spv.kernel.ir import Buffer, For, If, Kernel, Let, MatrixStore, Space, Store
+from iree_spv.kernel.ir import FlatArray, For, If, Kernel, Let, MatrixStore, Space, Store
 from iree_spv.spirv.legalise import registers
 from iree_spv.spirv.legalise.indices import divide_unsigned, remainder_unsigned
 from iree_spv.spirv.legalise.notation import Term, integer
@@ -37,7 +37,7 @@ class Memory:
                 own = [(width, writes) for used, width, writes in accesses if used == buffer]
                 self.shared[buffer.name] = self._shared_view(buffer, own)
 
-    def _shared_view(self, buffer: Buffer, accesses: Sequence[tuple[int, bool]]) -> View:
+    def _shared_view(self, buffer: FlatArray, accesses: Sequence[tuple[int, bool]]) -> View:
         """Shared memory cannot be aliased, so one view serves: that of the widest access."""
         size = buffer.dtype.itemsize
         partial = any(writes and width * size < 4 for width, writes in accesses)
@@ -48,7 +48,7 @@ class Memory:
         padded = replace(buffer, size=buffer.size + -buffer.size % (16 // size))
         return _view(padded, unit, width)
 
-    def _unit(self, buffer: Buffer, narrow: bool) -> DType:
+    def _unit(self, buffer: FlatArray, narrow: bool) -> DType:
         """The scalar type of the cells."""
         dtype = buffer.dtype
         if dtype.bits < 32:
@@ -57,13 +57,13 @@ class Memory:
             return DType.i64 if self.native64 else DType.i32
         return dtype
 
-    def _unit_of_access(self, buffer: Buffer, width: int) -> DType:
+    def _unit_of_access(self, buffer: FlatArray, width: int) -> DType:
         if buffer.space is Space.SHARED:
             return self.shared[buffer.name].dtype
         size = buffer.dtype.itemsize
         return self._unit(buffer, width * size < 4 and f"storage{size * 8}" in self.features)
 
-    def _cells(self, buffer: Buffer, offset: Expr, width: int) -> tuple[View, list[Expr], int]:
+    def _cells(self, buffer: FlatArray, offset: Expr, width: int) -> tuple[View, list[Expr], int]:
         """The view, the places that hold the elements, and how many scalars each place has."""
         unit, size = self._unit_of_access(buffer, width), buffer.dtype.itemsize
         if size > unit.itemsize:
@@ -80,13 +80,13 @@ class Memory:
             1,
         )
 
-    def _pairs(self, buffer: Buffer, width: int) -> View | None:
+    def _pairs(self, buffer: FlatArray, width: int) -> View | None:
         """lavapipe moves a vector one scalar of one lane at a time, so wider scalars are faster."""
         if self.in_pairs and buffer.dtype is DType.f32 and buffer.space is not Space.SHARED:
             return _view(buffer, DType.i64, width // 2) if width > 1 else None
         return None
 
-    def matrix(self, buffer: Buffer, offset: Expr, stride: int) -> tuple[View, Expr, int]:
+    def matrix(self, buffer: FlatArray, offset: Expr, stride: int) -> tuple[View, Expr, int]:
         """The view, with the offset and the stride in its cells."""
         view = self.shared[buffer.name]
         per_cell = view.width * view.dtype.itemsize // buffer.dtype.itemsize
@@ -121,7 +121,9 @@ class Memory:
         wrap = registers.is_held(dtype, self.native64)
         return join([held(dtype, unit) if wrap else unit.expr for unit in units])
 
-    def store(self, buffer: Buffer, offset: Expr, value: Expr) -> Iterator[tuple[View, Expr, Expr]]:
+    def store(
+        self, buffer: FlatArray, offset: Expr, value: Expr
+    ) -> Iterator[tuple[View, Expr, Expr]]:
         """The stores, as (view, place, value), that write a legal value."""
         width, size = _width(value), buffer.dtype.itemsize
         if pairs := self._pairs(buffer, width):
@@ -150,7 +152,7 @@ class Memory:
             yield view, place, part
 
 
-def _accesses(kernel: Kernel) -> Iterator[tuple[Buffer, int, bool]]:
+def _accesses(kernel: Kernel) -> Iterator[tuple[FlatArray, int, bool]]:
     """(buffer, width, whether it writes) for every load and store."""
     roots: list[Expr] = []
     for statement in ir.statements(kernel.body):
@@ -173,7 +175,7 @@ def _width(value: Expr) -> int:
     return value.shape[0] if value.shape else 1
 
 
-def _view(buffer: Buffer, unit: DType, width: int) -> View:
+def _view(buffer: FlatArray, unit: DType, width: int) -> View:
     cells = ceil_div(buffer.size * buffer.dtype.itemsize, width * unit.itemsize)
     return View(buffer.name, unit, max(cells, 1), buffer.space, width)
 

@@ -12,8 +12,8 @@ import pytest
 
 import iree_spv
 from iree_spv import api, compiler
-from iree_spv.config import entries, tuned
-from iree_spv.config.entries import Entry, format_file, read_file
+from iree_spv.choose import entries, tuned
+from iree_spv.choose.entries import Entry, format_file, read_file
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.schedule.model import Schedule, axis
 from iree_spv.target import launch_configs_directory, load_target
@@ -40,7 +40,7 @@ PINNED = {
 def steps(source=MATMULS, target=TARGET, **options):
     model = api.read(source)
     graph = model.specialize([parameter.shape for parameter in model.parameters], {})
-    return compiler.plan(graph, target, compiler.Options(**options)).steps
+    return compiler.plan(graph, target, compiler.Options(**options)).launches
 
 
 def entry(size=2, **fields):

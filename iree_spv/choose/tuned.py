@@ -13,13 +13,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from iree_spv.config.entries import ConfigFile, Entry, read_file
-from iree_spv.config.planner import Chooser, Planner
-from iree_spv.config.rules import winograd_tile
+from iree_spv.choose.entries import ConfigFile, Entry, read_file
+from iree_spv.choose.rules import winograd_tile
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Input, StructuredOp, producers
+from iree_spv.planner import Chooser, Planner
 from iree_spv.rewrites import ConvolutionShape
 from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target, launch_configs_directory

@@ -79,7 +79,7 @@ def test_scaled_down_layers_pass_the_interpreter_for_every_profile(target):
 def test_the_interpreter_traps_a_removed_barrier(removed):
     graph = layer((9, 9), cin=8, cout=32)
     planned = plan(graph, load_target("nvidia-ampere"))
-    (step,) = planned.steps
+    (step,) = planned.launches
     seen = iter(range(99))
 
     def without(body):
@@ -88,7 +88,9 @@ def test_the_interpreter_traps_a_removed_barrier(removed):
 
     broken = replace(step.lowered, kernel=replace(step.kernel, body=without(step.kernel.body)))
     with pytest.raises(Trap, match=r"(?i)race|barrier"):
-        interpret_plan(replace(planned, steps=(replace(step, lowered=broken),)), inputs_for(graph))
+        interpret_plan(
+            replace(planned, launches=(replace(step, lowered=broken),)), inputs_for(graph)
+        )
 
 
 @pytest.mark.parametrize("benchmark", [b for b in BENCHMARK if b.groups == 1], ids=lambda b: b.name)
@@ -153,7 +155,7 @@ def test_f32_stays_f32_unless_the_user_opts_in():
 
     def uses_matrices(precision):
         planned = plan(layer(), load_target("nvidia-ampere"), Options(precision=precision))
-        return planned.steps[-1].schedule.has(Role.FRAGMENT)
+        return planned.launches[-1].schedule.has(Role.FRAGMENT)
 
     assert not uses_matrices("f32")
     assert uses_matrices("f16")

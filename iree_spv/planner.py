@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from iree_spv.config.default import default_schedule
-from iree_spv.config.rules import rule_schedules
+from iree_spv.choose.default import default_schedule
+from iree_spv.choose.rules import rule_schedules
 from iree_spv.errors import ConfigError, LimitError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import (
@@ -30,7 +30,7 @@ _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trip
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Launch:
     """One launch. `chosen_for` is the dispatch before its reduction was shared out, if it was."""
 
     dispatch: Dispatch
@@ -55,23 +55,23 @@ class Planner:
     choosers: Sequence[Chooser] = ()
     _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
 
-    def steps(self, dispatch: Dispatch) -> Iterator[Step]:
+    def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
         for piece in fit_buffer_range(dispatch, self.target):
             yield from self._choose(piece)
 
-    def apply(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Step]:
+    def apply(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Launch]:
         """The launches for a dispatch under one schedule; a ConfigError if it is illegal."""
         verify(dispatch, schedule, self.target)
         parts = max((axis.step for axis in self._nest(dispatch, schedule).reduction), default=1)
         if parts == 1:
-            return [Step(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
+            return [Launch(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
         partial, final = share_reduction(dispatch, parts)
         if exceeds_buffer_range(partial, self.target):
             raise ConfigError(f"the results of {parts} parts exceed the target's buffer range")
-        first = Step(partial, schedule, source, self._lower(partial, schedule), dispatch)
+        first = Launch(partial, schedule, source, self._lower(partial, schedule), dispatch)
         return [first, *self.by_rule(final)]
 
-    def by_rule(self, dispatch: Dispatch) -> list[Step]:
+    def by_rule(self, dispatch: Dispatch) -> list[Launch]:
         for schedule in rule_schedules(dispatch, self.target):
             try:
                 return self.apply(dispatch, schedule, "rule")
@@ -83,7 +83,7 @@ class Planner:
             is_long = dispatch.reduction_size > 1
             loops = [x for x in halvable_loops(dispatch) if x.is_reduction == is_long]
             halves = halve(dispatch, max(loops, key=lambda loop: loop.extent))
-            return [step for half in halves for step in self.steps(half)]
+            return [launch for half in halves for launch in self.launches(half)]
         try:
             return self.apply(dispatch, schedule, "default")
         except ConfigError as error:
@@ -91,7 +91,7 @@ class Planner:
                 f"{dispatch.title} does not fit: {error}; make the op smaller"
             ) from None
 
-    def _choose(self, dispatch: Dispatch) -> list[Step]:
+    def _choose(self, dispatch: Dispatch) -> list[Launch]:
         for source, choose in self.choosers:
             if (schedule := choose(dispatch)) is not None:
                 try:

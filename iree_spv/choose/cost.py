@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from iree_spv.config.footprint import Footprint, Reach, footprint
+from iree_spv.choose.footprint import Footprint, Reach, footprint
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div

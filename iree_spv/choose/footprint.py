@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from iree_spv.config.default import in_storage_order
+from iree_spv.choose.default import in_storage_order
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
 from iree_spv.index import Index
 from iree_spv.ir import expr
@@ -27,7 +27,7 @@ _OTHER_OP = 20  # About how many simple instructions a math function becomes.
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingAxis:
     """An axis that is read at `output * stride + tap * dilation`."""
 
     output: str
@@ -44,7 +44,7 @@ class Reach:
     loads: int
     offset: Index
     guarded: frozenset[str] = frozenset()  # The loops that its guards depend on.
-    windows: tuple[Window, ...] = ()
+    windows: tuple[SlidingAxis, ...] = ()
     can_pack: bool = False
 
 
@@ -62,7 +62,7 @@ class Footprint:
     result_work: int  # Instructions per point of the parallel loops.
 
     @property
-    def windows(self) -> list[Window]:
+    def windows(self) -> list[SlidingAxis]:
         return [window for operand in self.operands for window in operand.windows]
 
     def extent(self, loops: Iterable[str]) -> int:
@@ -131,7 +131,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
 
 
 def _reach(
-    value: Expr, wide: frozenset[str], windows: tuple[Window, ...] = (), can_pack: bool = False
+    value: Expr, wide: frozenset[str], windows: tuple[SlidingAxis, ...] = (), can_pack: bool = False
 ) -> Reach:
     guarded = expr.index_variables([e for e in expr.walk([value]) if e.op == "within"])
     offset = next(iter(read_offsets(value)), Index())
@@ -139,7 +139,7 @@ def _reach(
     return Reach(loops, len(reads([value])), offset, guarded, windows, can_pack)
 
 
-def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[Window, ...]:
+def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[SlidingAxis, ...]:
     """Where an operand is the image of a convolution, whatever op it came from."""
     taps = [loop.index for loop in dispatch.reduction_loops]
     used = frozenset().union(*(index.variables for index in indices))
@@ -147,7 +147,7 @@ def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[Window, ...]
     parts = classify_indices(loops, indices, taps, [x.index for x in dispatch.parallel_loops])
     if isinstance(parts, str):
         return ()
-    found = map(Window, parts.output_image, parts.filter, parts.strides, parts.dilations)
+    found = map(SlidingAxis, parts.output_image, parts.filter, parts.strides, parts.dilations)
     return tuple(w for w in found if min(dispatch.extents[w.output], dispatch.extents[w.tap]) > 1)
 
 

@@ -21,10 +21,10 @@ _WAIT_SLICE = 50_000_000  # Nanoseconds. Python sees Ctrl-C only between waits.
 _STAGING_BYTES = 2**24
 
 
-class Scope:
+class Lifetime:
     """Nothing in it is destroyed or reused while the device may still work on it.
 
-    Its methods are called inside `with scope:`, which admits one thread at a time.
+    Its methods are called inside `with lifetime:`, which admits one thread at a time.
     """
 
     def __init__(self, device: Device, owner: object) -> None:
@@ -36,7 +36,7 @@ class Scope:
         self._releases: list[Callable[[], object]] = []
         self._released = False
         self._in_flight: object = None  # While work may be running: all that it must outlive.
-        device.scopes.add(self)
+        device.lifetimes.add(self)
         self._finalizer = weakref.finalize(owner, self.release)
         self._finalizer.atexit = False  # type: ignore[misc, unused-ignore]
 
@@ -81,7 +81,7 @@ class Scope:
             while self._releases:
                 self._releases.pop()()
             self.device.abandoned.discard(self)
-            self.device.scopes.discard(self)
+            self.device.lifetimes.discard(self)
 
     def own(self, kind: str, handle: vk.Handle) -> vk.Handle:
         destroy = functools.partial(vk.call, f"vkDestroy{kind}", self.device.handle, handle, None)
@@ -188,26 +188,26 @@ class Scope:
         if not staged:
             return
         size = min(max(buffer.size for buffer, _ in staged), _STAGING_BYTES)
-        with self.temporary() as scope:
-            stage = scope.buffer(size, "upload")
+        with self.temporary() as lifetime:
+            stage = lifetime.buffer(size, "upload")
             for buffer, array in staged:
                 native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
                 data = native.reshape(-1).view(np.uint8)
                 for start in range(0, buffer.size, size):
                     count = min(size, buffer.size - start)
                     stage.write(data[start : start + count])
-                    with scope.record(scope.scratch) as commands:
+                    with lifetime.record(lifetime.scratch) as commands:
                         copy(commands, stage, buffer, count, start)
-                    scope.submit(scope.submission(commands), [self])
+                    lifetime.submit(lifetime.submission(commands), [self])
 
     @contextlib.contextmanager
-    def temporary(self) -> Iterator[Scope]:
-        scope = Scope(self.device, self)
+    def temporary(self) -> Iterator[Lifetime]:
+        lifetime = Lifetime(self.device, self)
         try:
-            with scope:
-                yield scope
+            with lifetime:
+                yield lifetime
         finally:
-            scope.release()
+            lifetime.release()
 
 
 def barrier(commands: vk.Handle, everything: bool = False) -> None:

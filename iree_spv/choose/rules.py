@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from iree_spv.config import cpu_rules, gpu_rules
-from iree_spv.config.cost import estimate
+from iree_spv.choose import cpu_rules, gpu_rules
+from iree_spv.choose.cost import estimate
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div
 from iree_spv.ir.graph import StructuredOp
