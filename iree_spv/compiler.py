@@ -138,7 +138,7 @@ def _run_of(strategy: object) -> StrategyRun:
 def _as_assembled(target: Target, flow: Flow) -> Target:
     """The target without matrix units, if they could serve but spirv-tools are too old for them."""
     types = {shape.operand for shape in target.matrix_shapes}
-    operands = [o.value.dtype for d in flow.dispatches if d.factors for o in d.operands]
+    operands = [o.value.dtype for d in flow.dispatches if d.product for o in d.operands]
     if types.isdisjoint(operands) or spirv.supports_cooperative_matrix():
         return target
     warnings.warn(

@@ -125,7 +125,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
         tuple(Reach(w.offset.variables & wide, 1, w.offset) for w in dispatch.writes),
         pinned,
         len(dispatch.accumulators),
-        1 if dispatch.factors or pinned else _work(updates),
+        1 if dispatch.product or pinned else _work(updates),
         _work(results),
     )
 

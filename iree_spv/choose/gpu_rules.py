@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from iree_spv.choose.footprint import Footprint, footprint
+from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule, axis
-from iree_spv.schedule.verify import multiplied_operands, widened_operand
 from iree_spv.target import Target
 
 Loops = tuple[str, ...]
@@ -42,9 +42,9 @@ def families(dispatch: Dispatch, target: Target) -> Iterator[list[Schedule]]:
 def _sides(dispatch: Dispatch, shape: Footprint) -> tuple[Loops, Loops, tuple[int, ...]] | None:
     """The loops that only the first factor has, those of the second, and the two operands."""
     operands = [k for k, operand in enumerate(shape.operands) if operand.loops]
-    if not dispatch.factors or len(operands) != 2 or not shape.reductions:
+    if not dispatch.product or len(operands) != 2 or not shape.reductions:
         return None
-    if (first := widened_operand(dispatch.factors[0])) and first.attr == operands[1]:
+    if (first := dispatch.product.left.plain) and first.attr == operands[1]:
         operands.reverse()
     left, right = (shape.operands[k].loops for k in operands)
     rows, columns = (
@@ -64,8 +64,8 @@ def _staged_products(
     operands: tuple[int, ...],
 ) -> Iterator[Schedule]:
     """Each invocation holds 4x4 to 8x8 outputs, as vectors with its neighbours' in between."""
-    item_sizes = {operand.dtype.itemsize for operand in multiplied_operands(dispatch)}
-    has_dot = "integer_dot_product" in target.features and item_sizes == {1}
+    is_bytes = dispatch.product and dispatch.product.stored is DType.i8
+    has_dot = is_bytes and "integer_dot_product" in target.features
     for pair in itertools.product(_block_sides(shape, rows), _block_sides(shape, columns)):
         size = math.prod(side.size(Role.INVOCATION) for side in pair)
         if size in (64, 128, 192, 256) and size <= target.max_invocations:

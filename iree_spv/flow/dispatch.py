@@ -19,6 +19,7 @@ from iree_spv.index import Index, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import Loop, StructuredOp
+from iree_spv.ir.product import Product, match_product
 from iree_spv.ir.reduction import Reduction, match_reduction
 from iree_spv.ir.semantics import ARITHMETIC
 
@@ -147,16 +148,18 @@ class Dispatch:
         found = [match_reduction(a.update, own, self.running) for a, own in pairs]
         return None if None in found else tuple(form for form in found if form)
 
-    @property
-    def factors(self) -> tuple[Expr, ...] | None:
-        """The two factors, if the dispatch is one sum of products."""
-        forms = self.reductions
-        return forms[0].factors if forms and len(forms) == 1 else None
+    @cached_property
+    def product(self) -> Product | None:
+        """The dispatch as one sum of products, of which every step counts (its guard is TRUE)."""
+        if not self.reductions or len(self.reductions) > 1:
+            return None
+        found = match_product(self.reductions[0], self.ops[0] if self.ops else None)
+        return found if found and found.guard is TRUE else None
 
     @property
     def flops(self) -> int:
         """Operations of the reduction, or one per element where there is none."""
-        return self.parallel_size * self.reduction_size * (2 if self.factors else 1)
+        return self.parallel_size * self.reduction_size * (2 if self.product else 1)
 
     @property
     def loop_expressions(self) -> list[Expr]:
@@ -222,7 +225,8 @@ class Dispatch:
     def code(self) -> tuple[object, ...]:
         """Equal for dispatches that one kernel computes, on different buffers."""
         slots = [(s.size, s.storage.dtype, s.storage.kind == "constant") for s in self.slots]
-        return (self.loops, tuple(slots), self.operands, self.accumulators, self.writes)
+        body = (self.operands, self.accumulators, self.product, self.writes)
+        return (self.loops, tuple(slots), *body)
 
     def __str__(self) -> str:
         loops = [f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in self.loops]

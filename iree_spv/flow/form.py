@@ -120,7 +120,7 @@ def _offset(element: Expr, place: _Placed) -> Expr:
 def _minor_loop(group: Group, dispatch: Dispatch) -> str | None:
     """The loop that should run along memory in what the dispatch writes."""
     wide = {loop.name for loop in dispatch.parallel_loops if loop.extent > 1}
-    roles = classify_loops(group.root) if group.root and dispatch.factors else None
+    roles = classify_loops(group.root) if group.root and dispatch.product else None
     if isinstance(roles, ConvolutionLoops):
         channels = [name for name in roles.depth + roles.output_channel if name in wide]
         return channels[-1] if channels else None

@@ -16,6 +16,7 @@ from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import Constant, Empty, Loop, Result, StructuredOp, Tensor
+from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
 
 
@@ -240,8 +241,11 @@ def _accumulators(op: StructuredOp) -> tuple[tuple[Accumulator, ...], tuple[Expr
         form = match_reduction(updates[0], running[0], running)
         if form and form.combiner == "addf":
             wide = accumulator(0, DType.f32)
-            parts = [expr.convert(e, DType.f32) for e in form.factors or (form.term,)]
-            term = expr.apply("mulf", *parts) if form.factors else parts[0]
+            term = expr.convert(form.term, DType.f32)
+            if (product := match_product(form)) and product.guard is TRUE:
+                term = expr.apply(
+                    "mulf", *(expr.convert(s.value, DType.f32) for s in product.sides)
+                )
             initial = expr.convert(accumulators[0].initial, DType.f32)
             widened = Accumulator(initial, expr.apply("addf", wide, term))
             return (widened,), (expr.convert(wide, running[0].dtype),)

@@ -1,4 +1,4 @@
-"""Recognise the reductions whose order is free, and among them the sums of products."""
+"""Recognise the reductions whose order is free."""
 
 from __future__ import annotations
 
@@ -20,12 +20,6 @@ class Reduction:
     @property
     def identity(self) -> Expr:
         return identity(self.combiner, self.term.dtype)
-
-    @property
-    def factors(self) -> tuple[Expr, ...] | None:
-        """The two factors, if this is a sum of products."""
-        is_product = (self.combiner, self.term.op) in (("addf", "mulf"), ("addi", "muli"))
-        return self.term.args if is_product else None
 
 
 def identity(combiner: str, dtype: DType) -> Expr:

@@ -9,6 +9,7 @@ from typing import Protocol
 from iree_spv.dtypes import DType
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
+from iree_spv.ir.product import Multiplicand, Product
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Let, Statement
 from iree_spv.lower.combine import combine_across_invocations, is_spread
@@ -19,7 +20,6 @@ from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Source, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import UNROLLED, Digit
-from iree_spv.schedule.verify import multiplied_operands, widened_operand
 
 
 class Accumulation(Protocol):
@@ -38,9 +38,10 @@ class RegisterTile:
     def __init__(self, scope: Scope, supplies: Sequence[Supply]) -> None:
         self.scope, self.supplies = scope, supplies
         dispatch, nest = scope.dispatch, scope.nest
-        self.is_product = bool(dispatch.factors) and dispatch.running[0].dtype in _PRODUCT_TYPES
+        product = dispatch.product
+        self.product = product if product and product.dtype in _PRODUCT_TYPES else None
         digits = [digit for axis in nest.parallel for digit in axis.with_role(*UNROLLED)]
-        in_vectors = self.is_product and not scope.schedule.chain
+        in_vectors = self.product and not scope.schedule.chain
         vectors = [digit for digit in digits if digit.role is Role.VECTOR and in_vectors]
         lanes = list(points(vectors[-1:]))
         others = [digit for digit in digits if digit not in vectors[-1:]]
@@ -61,7 +62,7 @@ class RegisterTile:
 
     def step(self, values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
         values = list(values)
-        made = self._add_products(values) if self.is_product else self._update(values)
+        made = self._add_products(self.product, values) if self.product else self._update(values)
         return [Let(value) for value in made], values
 
     def finish(self, values: list[Expr]) -> list[Statement]:
@@ -95,10 +96,9 @@ class RegisterTile:
             made += values[place]
         return made
 
-    def _add_products(self, values: list[Expr]) -> list[Expr]:
-        dotted = self._dotted_digit()
-        factors = self.scope.dispatch.factors or ()
-        left, right = (self._factor(f, narrow=dotted is not None) for f in factors)
+    def _add_products(self, product: Product, values: list[Expr]) -> list[Expr]:
+        dotted = self._dotted_digit(product)
+        left, right = (self._factor(side, narrow=dotted is not None) for side in product.sides)
         quad = list(points([dotted] if dotted else []))
         made = []
         for number, step in self._order([digit for digit in self.steps if digit is not dotted]):
@@ -120,21 +120,20 @@ class RegisterTile:
             return [(number, step) for number in numbers for step in steps]
         return [(number, step) for step in steps for number in numbers]
 
-    def _factor(self, factor: Expr, narrow: bool) -> Source:
+    def _factor(self, factor: Multiplicand, narrow: bool) -> Source:
         """A factor that is zero in the overhang. Both must be, since 0 * inf is not 0."""
-        operand = widened_operand(factor)
+        operand = factor.plain
         zeroed = self.supplies[operand.attr].zeroed if operand else frozenset()
         inside = expr.all_of(a.guard for a in self.scope.nest.reduction if a.name not in zeroed)
-        value = operand if operand and narrow else self.scope.tiled(factor)
+        value = operand if operand and narrow else self.scope.tiled(factor.value)
         if value is operand and inside is expr.TRUE:
             return self.operands[value]
         masked = expr.select(inside, value, expr.const(0, value.dtype))
         return self.scope.template(masked, self.operands)
 
-    def _dotted_digit(self) -> Digit | None:
+    def _dotted_digit(self, product: Product) -> Digit | None:
         """A vector of four along the reduction, if one packed dot product can take it."""
-        types = {operand.dtype for operand in multiplied_operands(self.scope.dispatch)}
-        if "integer_dot_product" in self.scope.target.features and types == {DType.i8}:
+        if "integer_dot_product" in self.scope.target.features and product.stored is DType.i8:
             return next((d for d in self.steps if d.role is Role.VECTOR and d.size == 4), None)
         return None
 

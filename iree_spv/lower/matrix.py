@@ -17,7 +17,7 @@ from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Point, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Digit, TiledAxis, count, split
-from iree_spv.schedule.verify import matrix_axes, multiplied_operands
+from iree_spv.schedule.verify import matrix_axes
 
 
 class FragmentTile:
@@ -29,7 +29,8 @@ class FragmentTile:
         tiled = {tuple(loop.name for loop in axis.loops): axis for axis in nest.axes}
         axes = matrix_axes(scope.dispatch, scope.schedule, scope.target)
         self.m, self.n, self.k = (tiled[axis.loops] for axis in axes)
-        self.left, self.right = (supplies[e.attr] for e in multiplied_operands(scope.dispatch))
+        assert scope.dispatch.product
+        self.left, self.right = (supplies[e.attr] for e in scope.dispatch.product.plain_operands)
         zeroed = self.left.zeroed & self.right.zeroed
         for axis in nest.reduction:
             if axis.guard is not expr.TRUE and axis.name not in zeroed:

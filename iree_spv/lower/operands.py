@@ -19,7 +19,6 @@ from iree_spv.lower.staging import Stage
 from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Digit, TiledAxis, count
-from iree_spv.schedule.verify import multiplied_operands
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def with_negative_zeros(dispatch: Dispatch) -> Dispatch:
         is_zero = value.dtype.is_float and value is expr.const(0, value.dtype)
         return expr.const(-0.0, value.dtype) if is_zero else value
 
-    factors = {operand.attr for operand in multiplied_operands(dispatch)}
+    factors = {e.attr for e in dispatch.product.plain_operands} if dispatch.product else set()
     operands = [
         replace(operand, value=negated(operand.value)) if number in factors else operand
         for number, operand in enumerate(dispatch.operands)

@@ -9,6 +9,7 @@ import numpy as np
 from iree_spv.dtypes import Array, DType
 from iree_spv.ir import expr, semantics
 from iree_spv.ir.expr import Expr
+from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import Reduction
 from iree_spv.reference.domain import CHUNK, Axes, Domain, part
 
@@ -40,21 +41,16 @@ def reduce_terms(domain: Domain, reduction: Reduction, kept: Axes) -> Array:
 
 def _sum_products(domain: Domain, reduction: Reduction, kept: Axes) -> Array | None:
     """The sum by matrix products; None where that would not give the same value."""
-    term, guard = reduction.term, expr.TRUE
-    while term.op == "select" and reduction.identity in term.args[1:]:
-        condition, chosen, otherwise = term.args
-        if chosen is reduction.identity:
-            condition, chosen = expr.apply("xori", condition, expr.TRUE), otherwise
-        term, guard = chosen, expr.all_of([guard, condition])
-    factors = Reduction(reduction.combiner, term).factors
-    if factors is None or term.dtype is DType.i1:
+    product = match_product(reduction)
+    if product is None or product.dtype is DType.i1:
         return None
+    guard, dtype = product.guard, product.dtype
 
     def growth(factor: Expr) -> int:
         return math.prod(domain.shape(domain.axes_of(guard) - domain.axes_of(factor)))
 
-    left, right = sorted(factors, key=growth)
-    left = expr.select(guard, left, expr.const(0, term.dtype))
+    left, right = sorted((side.value for side in product.sides), key=growth)
+    left = expr.select(guard, left, expr.const(0, dtype))
     folded = domain.axes - kept
     left_axes, right_axes = domain.axes_of(left) | folded, domain.axes_of(right) | folded
     batch, rows, columns = (
@@ -65,7 +61,7 @@ def _sum_products(domain: Domain, reduction: Reduction, kept: Axes) -> Array | N
     order = [*sorted(batch), *sorted(rows), *sorted(columns)]
     order += sorted(set(range(len(domain.extents))) - set(order))
     varying = batch | rows | columns
-    total = np.zeros(domain.shape(varying), np.float64 if term.dtype.is_float else np.int64)
+    total = np.zeros(domain.shape(varying), np.float64 if dtype.is_float else np.int64)
     for box in domain.boxes(left_axes, right_axes, varying, limit=8 * CHUNK):
         a, b = domain.evaluate([left, right], box)
         if guard is not expr.TRUE and not np.isfinite(b).all():
@@ -74,7 +70,7 @@ def _sum_products(domain: Domain, reduction: Reduction, kept: Axes) -> Array | N
         b = _group(np.broadcast_to(b, domain.shape(right_axes, box)), batch, folded, columns)
         target = part(total, box).transpose(order)
         target += _matmul(a, b).reshape(target.shape)
-    return total.astype(wide(term.dtype).numpy, copy=False)
+    return total.astype(wide(dtype).numpy, copy=False)
 
 
 def _matmul(a: Array, b: Array) -> Array:

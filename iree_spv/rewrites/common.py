@@ -10,7 +10,8 @@ from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Graph, Loop, StructuredOp, Tensor
-from iree_spv.ir.reduction import Reduction, match_reduction
+from iree_spv.ir.product import Product, product_of
+from iree_spv.ir.reduction import match_reduction
 
 Replacement: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why there are none.
 
@@ -52,19 +53,9 @@ def is_elementwise(op: StructuredOp) -> bool:
     )
 
 
-def product_factors(op: StructuredOp, *, guarded: bool = False) -> tuple[Expr, ...] | None:
-    """The two factors, if the op's one result is a float sum of products."""
-    if len(op.outputs) != 1 or not op.result.dtype.is_float or is_elementwise(op):
-        return None
-    reduction = match_reduction(op.body[0], accumulators(op)[0], accumulators(op))
-    if reduction is None:
-        return None
-    term = reduction.term
-    while guarded and term.op == "select" and reduction.identity in term.args[1:]:
-        if any(node.op in ("arg", "extract") for node in expr.walk(term.args[:1])):
-            return None  # A guard on data would see what a rewrite does to the operands.
-        term = term.args[2 if term.args[1] is reduction.identity else 1]
-    return Reduction(reduction.combiner, term).factors
+def contraction(op: StructuredOp) -> Product | None:
+    """The op's sum of products, if it has several steps: a convolution or a matrix product."""
+    return None if is_elementwise(op) else product_of(op)
 
 
 def substitute_access(access: Access, values: Mapping[str, Index]) -> Access:

@@ -17,7 +17,7 @@ from iree_spv.errors import CompileWarning
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Empty, Graph, Result, StructuredOp, Tensor
 from iree_spv.reference.domain import compact
-from iree_spv.rewrites.common import arguments, is_elementwise, product_factors
+from iree_spv.rewrites.common import arguments, contraction, is_elementwise
 from iree_spv.rewrites.constants import known_value
 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between a pad and the sum.
@@ -32,8 +32,9 @@ def lower_precision(graph: Graph) -> Graph:
         return narrowed[tensor]
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
-        factors = product_factors(op, guarded=True) or ()
-        numbers = {f.attr for f in factors if f.op == "arg" and f.dtype is DType.f32}
+        product = contraction(op)
+        factors = product.plain_operands if product and product.stored is DType.f32 else ()
+        numbers = {f.attr for f in factors if op.result.dtype is DType.f32}
         # Winograd's larger tiles would multiply f16's rounding error many times over.
         if len(numbers) != 2 or (op.name == "winograd.multiply" and op.loops[0].extent > 4):
             return None

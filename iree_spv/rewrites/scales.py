@@ -22,9 +22,9 @@ from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import (
     Replacement,
     arguments,
+    contraction,
     is_elementwise,
     is_permutation,
-    product_factors,
     with_loops,
 )
 from iree_spv.rewrites.constants import known_value
@@ -114,7 +114,7 @@ def _chain_to_sum(op: StructuredOp, number: int, shared: Container[Tensor]) -> C
         if not isinstance(source, Result) or source in shared or readers > 1:
             break
         op = source.op
-        if product_factors(op, guarded=True):
+        if contraction(op):
             # Narrower weights would lose too much by being rounded again.
             return chain if source.dtype in (DType.f32, DType.f64) else None
         if len(op.body) > 1 or op.body[0].op != "arg" or not is_elementwise(op):
@@ -175,7 +175,9 @@ def _scale_sum(op: StructuredOp, scale: Array, shift: Array) -> Tensor | str:
         return "the sum scatters its result"
     varying = np.broadcast_shapes(scale.shape, shift.shape)
     channels = {output.indices[axis].name: axis for axis, n in enumerate(varying) if n > 1}
-    left, right = product_factors(op, guarded=True) or ()
+    product = contraction(op)
+    assert product
+    left, right = product.left.value, product.right.value
     for factor, other in ((right, left), (left, right)):
         if factor.op == "arg" and factor not in expr.walk([other]):
             access = op.inputs[factor.attr]

@@ -22,7 +22,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Empty, Graph, Loop, StructuredOp, Tensor
-from iree_spv.rewrites.common import Replacement, is_permutation, product_factors, substitute_access
+from iree_spv.rewrites.common import Replacement, contraction, is_permutation, substitute_access
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd_matrices import POINTS, Matrix, transforms
 
@@ -72,8 +72,9 @@ def convolution_shape(op: StructuredOp) -> ConvolutionShape | str:
     parts = classify_loops(op)
     if isinstance(parts, str):
         return f"it is no convolution: {parts}"
-    factors = [f.args[0] if f.op == "extf" else f for f in product_factors(op) or ()]
-    if {f.attr if f.op == "arg" else None for f in factors} != {0, 1}:
+    product = contraction(op)
+    operands = product.plain_operands if product and product.guard is expr.TRUE else ()
+    if {operand.attr for operand in operands} != {0, 1} or not op.result.dtype.is_float:
         return "it is no floating-point sum of products of the image and the filter"
     if (window := _extents(op, parts.filter)) != [3, 3]:
         return f"its window is {'x'.join(map(str, window))}, not 3x3"

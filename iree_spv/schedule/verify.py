@@ -11,7 +11,7 @@ from collections import Counter
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
 from iree_spv.index import Index
-from iree_spv.ir.expr import Expr, index_variables
+from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Role, Schedule
 from iree_spv.target import MatrixShape, Target
 
@@ -47,21 +47,9 @@ def can_pack(dispatch: Dispatch, operand: int) -> bool:
     return is_one and dispatch.slots[found[0].attr].storage.kind == "constant"
 
 
-def widened_operand(factor: Expr) -> Expr | None:
-    """The `arg` that a factor is, apart from a widening that keeps its signed value."""
-    inner = factor.args[0] if factor.op in ("extf", "extsi") else factor
-    return inner if inner.op == "arg" else None
-
-
-def multiplied_operands(dispatch: Dispatch) -> list[Expr]:
-    """The two `arg`s of a sum of products of plain operands; none for any other dispatch."""
-    found = [operand for f in dispatch.factors or () if (operand := widened_operand(f))]
-    return found if len(found) == 2 else []
-
-
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:
     """The axes m, n and k of a legal schedule with fragments; A is the first factor's operand."""
-    if not (operands := multiplied_operands(dispatch)):
+    if not (dispatch.product and (operands := dispatch.product.plain_operands)):
         raise ConfigError("fragment factors need a sum of products of two operands")
     if set(schedule.stage) != {operand.attr for operand in operands}:
         raise ConfigError("fragment factors need stage to list just the two multiplied operands")

@@ -5,7 +5,7 @@ from iree_spv.ir import expr
 from iree_spv.ir.reduction import Reduction, identity, match_reduction
 
 X, Y, TOTAL, OTHER = (expr.arg(k, DType.f32) for k in range(4))
-GUARD, PRODUCT = expr.arg(4, DType.i1), expr.apply("mulf", X, Y)
+GUARD = expr.arg(4, DType.i1)
 FLOATS = ["addf", "mulf", "maximumf", "minimumf", "maxnumf", "minnumf"]
 INTEGERS = ["addi", "muli", "andi", "ori", "xori", "maxsi", "minsi", "maxui", "minui"]
 
@@ -20,12 +20,6 @@ def test_an_identity_changes_nothing(combiner):
         extremes = [float("inf"), -float("inf")] if dtype.is_float else [1 << dtype.bits - 1]
         for value in (expr.const(v, dtype) for v in (0, -0.0, 1, -1, 77, *extremes)):
             assert expr.apply(combiner, value, identity(combiner, dtype)) is value
-
-
-def test_a_sum_of_products_in_either_order():
-    assert match(expr.apply("addf", TOTAL, PRODUCT)).factors == (X, Y)
-    assert match(expr.apply("addf", PRODUCT, TOTAL)).factors == (X, Y)
-    assert match(expr.apply("maximumf", TOTAL, PRODUCT)).factors is None
 
 
 def test_a_guard_moves_into_the_term():

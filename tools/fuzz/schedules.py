@@ -77,7 +77,7 @@ def draw(random: Random, dispatch: Dispatch, target: Target) -> Schedule:
         deal(Role.WORKGROUP, random.randint(2, 3), list(range(len(parallel), len(groups))))
     axes = [_axis(random, *pair) for pair in zip(groups, sizes, strict=True)]
     schedule = Schedule(tuple(axes), peel=random.random() < 0.2, chain=random.random() < 0.3)
-    if target.matrix_shapes and dispatch.factors and random.random() < 0.7:
+    if target.matrix_shapes and dispatch.product and random.random() < 0.7:
         schedule = _with_fragments(random, dispatch, target) or schedule
     return _with_operand_choices(random, dispatch, schedule)
 
