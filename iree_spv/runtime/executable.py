@@ -86,19 +86,28 @@ class Executable:
 
     def profile(self, arrays: Sequence[Argument]) -> list[float]:
         """Runs the dispatches strictly in turn, and gives the seconds of each by device time."""
-        physical = self.device.physical
-        if not physical.timestamp_bits:
-            raise DeviceError(f"{self.device.name} has no timestamps: time whole calls instead")
-        arrays = self._checked(arrays)
-        count = len(self._launches) + 1
-        ticks = vk.ffi.new("uint64_t[]", count)
         with self._lifetime:
-            self._execute(arrays, [], timed=True)
-            flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
-            pool = (self.device.handle, self._timestamps)
-            vk.call("vkGetQueryPoolResults", *pool, 0, count, 8 * count, ticks, 8, flags)
-        wrap, seconds = 2**physical.timestamp_bits, physical.limits.timestampPeriod * 1e-9
-        return [(end - start) % wrap * seconds for start, end in itertools.pairwise(ticks)]
+            self._execute(self._timeable(arrays), [], timed=True)
+            return self._intervals(len(self._launches))
+
+    def device_seconds(self, arrays: Sequence[Argument], repeats: int) -> float:
+        """The mean of runs that follow each other on the device, without copies to or from it.
+
+        Unlike `profile` it has no timestamp between dispatches, each of which drains a GPU.
+        """
+        lifetime, stage = self._lifetime, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
+        with lifetime:
+            self._execute(self._timeable(arrays), [], timed=False)
+            with lifetime.record(lifetime.scratch) as commands:
+                vk.call("vkCmdResetQueryPool", commands, self._timestamps, 0, 2)
+                vk.call("vkCmdWriteTimestamp", commands, stage, self._timestamps, 0)
+                for number, launch in [*enumerate(self._launches)] * repeats:
+                    if number == 0 or launch.dispatch.barrier:
+                        barrier(commands)
+                    launch.record(commands)
+                vk.call("vkCmdWriteTimestamp", commands, stage, self._timestamps, 1)
+            lifetime.submit(lifetime.submission(commands))
+            return self._intervals(1)[0] / repeats
 
     def poison(self) -> None:
         """Fills outputs and temporaries with NaN, so that the next run shows what it skips."""
@@ -142,10 +151,24 @@ class Executable:
 
     @functools.cached_property
     def _timestamps(self) -> vk.Handle:
-        count = len(self._launches) + 1
+        count = max(len(self._launches), 1) + 1
         return self._lifetime.create(
             "QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count
         )
+
+    def _timeable(self, arrays: Sequence[Argument]) -> list[Argument]:
+        if not self.device.physical.timestamp_bits:
+            raise DeviceError(f"{self.device.name} has no timestamps: time whole calls instead")
+        return self._checked(arrays)
+
+    def _intervals(self, count: int) -> list[float]:
+        """The seconds between the first `count + 1` timestamps."""
+        physical, ticks = self.device.physical, vk.ffi.new("uint64_t[]", count + 1)
+        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
+        pool = (self.device.handle, self._timestamps)
+        vk.call("vkGetQueryPoolResults", *pool, 0, count + 1, 8 * (count + 1), ticks, 8, flags)
+        wrap, seconds = 2**physical.timestamp_bits, physical.limits.timestampPeriod * 1e-9
+        return [(end - start) % wrap * seconds for start, end in itertools.pairwise(ticks)]
 
     def _checked(self, arrays: Sequence[Argument]) -> list[Argument]:
         function = self.bundle.function

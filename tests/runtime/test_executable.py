@@ -184,3 +184,10 @@ def test_an_integrated_gpu_goes_on_when_its_local_heap_is_full(monkeypatch):
         monkeypatch.setattr(device.allocator, "_new_block", only_the_second_type)
         assert_array_equal(Executable(device, chain()).run(inputs), expected)
         assert [block.memory_type for block in device.allocator.blocks] == [1]
+
+
+def test_repeated_runs_are_timed_and_leave_the_program_usable(either):
+    inputs, expected = chain_case()
+    with Executable(either, chain()) as executable:
+        assert executable.device_seconds(inputs, repeats=3) > 0
+        assert_array_equal(executable.run(inputs)[0], expected[0])
