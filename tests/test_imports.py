@@ -26,7 +26,8 @@ TIERS = [
     "cli",
 ]
 TIER = {name: number for number, names in enumerate(TIERS) for name in names.split()}
-STANDALONE = {"bundle": {"bundle"}, "runtime": {"bundle", "runtime"}}  # And the first tier.
+# These need no compiler: beyond the first tier, they import only what is listed.
+STANDALONE = {"bundle": {"bundle", "index"}, "runtime": {"bundle", "index", "runtime"}}
 
 
 def imported_parts(path):

@@ -5,6 +5,7 @@ set -euo pipefail
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 DEBIAN=$ROOT/.deps/debian
 MESA=$ROOT/.deps/mesa
+GPU_DRIVERS=$ROOT/.deps/gpu-drivers
 VENV=$ROOT/.venv
 TRIPLE=$(uname -m)-linux-gnu
 SWIFTSHADER=usr/lib/chromium/vk_swiftshader_icd.json
@@ -152,6 +153,37 @@ need_new_mesa() {
   fi
   [[ -z ${CI:-} ]] || fail "CI needs micromamba, to install ${packages[*]}"
   say "going on without ${packages[*]}, which micromamba installs"
+}
+
+# Mesa's GPU drivers, and the shims that answer their calls to the kernel. They come from a newer
+# Debian, so apt gets a private state in which nothing is installed, and fetches their C library too.
+fetch_gpu_drivers() {
+  local private=$1/apt keyring=/usr/share/keyrings/debian-archive-keyring.gpg mirror suite archive
+  [[ $TRIPLE == x86_64-linux-gnu && -f $keyring ]] && hash apt-get 2>/dev/null || return
+  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 -E '/debian/?$') ||
+    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | grep -m1 .) || return
+  mkdir -p "$private"/{lists/partial,archives/partial,parts} && touch "$private/status" || return
+  for suite in trixie trixie-backports; do
+    echo "deb [signed-by=$keyring] $mirror $suite main"
+  done >"$private/sources.list"
+  local apt=(apt-get -qq -y -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)"
+    -o "Dir::Etc::SourceList=$private/sources.list" -o "Dir::Etc::SourceParts=$private/parts"
+    -o "Dir::State::Lists=$private/lists" -o "Dir::State::status=$private/status"
+    -o "Dir::Cache=$private")
+  "${apt[@]}" update && "${apt[@]}" install --download-only --no-install-recommends \
+    -t trixie-backports mesa-vulkan-drivers mesa-drm-shim vulkan-validationlayers || return
+  for archive in "$private"/archives/*.deb; do dpkg -x "$archive" "$1" || return; done
+  rm -r "$private"
+}
+
+need_gpu_drivers() {
+  [[ ! -d $GPU_DRIVERS ]] || return 0
+  say "unpacking Mesa's GPU drivers in .deps/gpu-drivers"
+  rm -rf "$GPU_DRIVERS.partial"
+  fetch_gpu_drivers "$GPU_DRIVERS.partial" >&2 && mv "$GPU_DRIVERS.partial" "$GPU_DRIVERS" && return
+  rm -rf "$GPU_DRIVERS.partial"
+  [[ -z ${CI:-} ]] || fail "CI needs Debian's apt on x86-64, to unpack Mesa's GPU drivers"
+  say "going on without Mesa's GPU drivers, which need Debian's apt on x86-64"
 }
 
 use_unpacked

@@ -44,7 +44,7 @@ class DeviceArray:
         with self._lifetime:
             if not self.device.staging:
                 return self.buffer.read(self.shape, self.dtype)
-            with self._lifetime.temporary() as lifetime:
+            with Lifetime.temporary(self.device) as lifetime:
                 stage = lifetime.buffer(self.buffer.size, "download")
                 with lifetime.record() as commands:
                     copy(commands, self.buffer, stage, stage.size)

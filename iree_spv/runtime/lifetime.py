@@ -188,7 +188,7 @@ class Lifetime:
         if not staged:
             return
         size = min(max(buffer.size for buffer, _ in staged), _STAGING_BYTES)
-        with self.temporary() as lifetime:
+        with Lifetime.temporary(self.device) as lifetime:
             stage = lifetime.buffer(size, "upload")
             for buffer, array in staged:
                 native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
@@ -200,9 +200,10 @@ class Lifetime:
                         copy(commands, stage, buffer, count, start)
                     lifetime.submit(lifetime.submission(commands), [self])
 
+    @staticmethod
     @contextlib.contextmanager
-    def temporary(self) -> Iterator[Lifetime]:
-        lifetime = Lifetime(self.device, self)
+    def temporary(device: Device) -> Iterator[Lifetime]:
+        lifetime = Lifetime(device, device)
         try:
             with lifetime:
                 yield lifetime

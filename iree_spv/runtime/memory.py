@@ -14,6 +14,7 @@ import numpy as np
 
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError
+from iree_spv.index import round_up
 from iree_spv.runtime import vk
 from iree_spv.runtime.physical import PhysicalDevice
 
@@ -58,7 +59,7 @@ class _Block:
 
     def take(self, size: int, alignment: int) -> int | None:
         for position, (start, end) in enumerate(self.gaps):
-            offset = -(-start // alignment) * alignment
+            offset = round_up(start, alignment)
             if offset + size <= end:
                 rest = [(start, offset), (offset + size, end)]
                 self.gaps[position : position + 1] = [gap for gap in rest if gap[0] < gap[1]]
@@ -134,7 +135,7 @@ class Allocator:
                 "VkMemoryRequirements", "vkGetBufferMemoryRequirements", self._device, handle
             )
             types = memory_types(self.flags, needs.memoryTypeBits, use, self._discrete)
-            span = -(-needs.size // _ATOM) * _ATOM
+            span = round_up(needs.size, _ATOM)
             with self._lock:
                 self._reclaim()
                 block, offset = self._place(types, span, max(needs.alignment, _ATOM))

@@ -36,6 +36,7 @@ _EXTENSIONS = {
     "VK_KHR_maintenance4": (1, 3),
     "VK_KHR_shader_integer_dot_product": (1, 3),
     "VK_KHR_cooperative_matrix": None,
+    "VK_KHR_pipeline_executable_properties": None,
     "VK_KHR_portability_subset": None,  # A device that has it demands that it be enabled.
 }
 _FEATURE_STRUCTS = {
@@ -48,6 +49,7 @@ _FEATURE_STRUCTS = {
     "ShaderIntegerDotProductFeatures": "VK_KHR_shader_integer_dot_product",
     "Maintenance4Features": "VK_KHR_maintenance4",
     "CooperativeMatrixFeaturesKHR": "VK_KHR_cooperative_matrix",
+    "PipelineExecutablePropertiesFeaturesKHR": "VK_KHR_pipeline_executable_properties",
 }
 _PROPERTY_STRUCTS = {
     "SubgroupProperties": None,
@@ -58,6 +60,7 @@ _PROPERTY_STRUCTS = {
     "Maintenance4Properties": "VK_KHR_maintenance4",
     "CooperativeMatrixPropertiesKHR": "VK_KHR_cooperative_matrix",
     "ShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
+    "ShaderCorePropertiesAMD": "VK_AMD_shader_core_properties",
     "ShaderCoreProperties2AMD": "VK_AMD_shader_core_properties2",
     "ShaderCoreBuiltinsPropertiesARM": "VK_ARM_shader_core_builtins",
 }
@@ -107,6 +110,7 @@ class PhysicalDevice:
     """A device of Vulkan 1.1 or later that can compute."""
 
     def __init__(self, instance: vk.Handle, handle: vk.Handle) -> None:
+        self.instance = instance
         self.handle = handle
         self._properties = vk.get(
             "VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", handle
@@ -134,7 +138,7 @@ class PhysicalDevice:
         driver = " ".join(vk.text(label) for label in labels if label).strip()
         release = _version(self._properties.driverVersion)
         profile = load_target(nearest_profile(self._properties.vendorID, name, release))
-        target = self._target(instance, profile, kind)
+        target = self._target(profile, kind)
         self.info = DeviceInfo(name, kind, driver, ".".join(map(str, self.version)), target)
 
     @staticmethod
@@ -185,7 +189,7 @@ class PhysicalDevice:
             bounds.append(subgroup_size * self.field("maxComputeWorkgroupSubgroups"))
         return int(min(bounds))
 
-    def _target(self, instance: vk.Handle, profile: Target, kind: str) -> Target:
+    def _target(self, profile: Target, kind: str) -> Target:
         limits, compute = self.limits, vk.SHADER_STAGE_COMPUTE_BIT
         features = {name for name, needs in _FEATURE_FIELDS.items() if all(map(self.field, needs))}
         if self.field("supportedStages") & compute:
@@ -215,16 +219,14 @@ class PhysicalDevice:
             max_buffer_range=min(limits.maxStorageBufferRange, allocation),
             max_allocation=allocation,
             features=frozenset(features),
-            matrix_shapes=self._matrices(instance) if "cooperative_matrix" in features else (),
+            matrix_shapes=self._matrices() if "cooperative_matrix" in features else (),
         )
 
-    def _matrices(self, instance: vk.Handle) -> tuple[MatrixShape, ...]:
+    def _matrices(self) -> tuple[MatrixShape, ...]:
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
-        count = vk.ffi.new("uint32_t *")
-        vk.call_extension(instance, name, self.handle, count, vk.ffi.NULL)
-        blank = vk.struct("VkCooperativeMatrixPropertiesKHR")
-        offers = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank[0]] * count[0])
-        vk.call_extension(instance, name, self.handle, count, offers)
+        offers = vk.get_all_extension(
+            "VkCooperativeMatrixPropertiesKHR", self.instance, name, self.handle
+        )
         types = {number: dtype for dtype, number in COMPONENT_TYPES.items()}
         shapes = (
             MatrixShape(it.MSize, it.NSize, it.KSize, types[it.AType], types[it.CType])

@@ -42,17 +42,15 @@ def prepare_launches(
     if not dispatches:
         return []
     counts = {dispatch.shader: len(dispatch.bindings) for dispatch in dispatches}
-    set_layouts = {count: _set_layout(lifetime, count) for count in set(counts.values())}
-    layouts = {
-        count: lifetime.create("PipelineLayout", setLayoutCount=1, pSetLayouts=[set_layout])
-        for count, set_layout in set_layouts.items()
-    }
+    set_layouts, layouts = {}, {}
+    for count in set(counts.values()):
+        set_layouts[count], layouts[count] = create_layouts(lifetime, count)
     pipelines = {}
     threads = ThreadPoolExecutor(min(_COMPILE_THREADS, os.cpu_count() or 1))
     try:
         # The largest go first, so that no thread is left alone with one at the end.
         shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
-        made = threads.map(lambda it: _pipeline(lifetime, it, layouts[counts[it]]), shaders)
+        made = threads.map(lambda it: create_pipeline(lifetime, it, layouts[counts[it]]), shaders)
         for shader, pipeline in zip(shaders, made, strict=True):
             pipelines[shader] = pipeline
             if progress:
@@ -77,7 +75,8 @@ def prepare_launches(
     return launches
 
 
-def _set_layout(lifetime: Lifetime, count: int) -> vk.Handle:
+def create_layouts(lifetime: Lifetime, count: int) -> tuple[vk.Handle, vk.Handle]:
+    """The layouts of a descriptor set of `count` storage buffers, and of a pipeline with it."""
     bindings = [
         vk.struct(
             "VkDescriptorSetLayoutBinding",
@@ -88,16 +87,19 @@ def _set_layout(lifetime: Lifetime, count: int) -> vk.Handle:
         )
         for number in range(count)
     ]
-    return lifetime.create("DescriptorSetLayout", bindingCount=count, pBindings=bindings)
+    set_layout = lifetime.create("DescriptorSetLayout", bindingCount=count, pBindings=bindings)
+    return set_layout, lifetime.create("PipelineLayout", setLayoutCount=1, pSetLayouts=[set_layout])
 
 
-def _pipeline(lifetime: Lifetime, shader: Shader, layout: vk.Handle) -> vk.Handle:
+def create_pipeline(
+    lifetime: Lifetime, shader: Shader, layout: vk.Handle, flags: int = 0
+) -> vk.Handle:
     physical = lifetime.device.physical
     words = vk.ffi.from_buffer("uint32_t[]", np.frombuffer(shader.spirv, "<u4").astype(np.uint32))
     module = lifetime.create("ShaderModule", codeSize=len(shader.spirv), pCode=words)
-    flags, required_size = 0, None
+    stage_flags, required_size = 0, None
     if shader.subgroup_size and physical.field("computeFullSubgroups"):
-        flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT
+        stage_flags = vk.PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT
     if shader.subgroup_size and len(physical.subgroup_sizes) > 1:
         required_size = vk.struct(
             "VkPipelineShaderStageRequiredSubgroupSizeCreateInfo",
@@ -106,12 +108,12 @@ def _pipeline(lifetime: Lifetime, shader: Shader, layout: vk.Handle) -> vk.Handl
     stage = vk.struct(
         "VkPipelineShaderStageCreateInfo",
         pNext=required_size,
-        flags=flags,
+        flags=stage_flags,
         stage=vk.SHADER_STAGE_COMPUTE_BIT,
         module=module,
         pName=shader.entry_point,
     )
-    info = vk.struct("VkComputePipelineCreateInfo", stage=stage, layout=layout)
+    info = vk.struct("VkComputePipelineCreateInfo", flags=flags, stage=stage, layout=layout)
     arguments = (lifetime.device.handle, None, 1, info, None)
     return lifetime.own("Pipeline", vk.get("VkPipeline", "vkCreateComputePipelines", *arguments))
 

@@ -148,6 +148,15 @@ def get_all(type_name: str, function: str, *arguments: Any) -> Any:
     return results
 
 
+def get_all_extension(type_name: str, instance: Handle, function: str, *arguments: Any) -> Any:
+    """Like `get_all`, for an extension's function that fills structures which have an sType."""
+    count = ffi.new("uint32_t *")
+    call_extension(instance, function, *arguments, count, ffi.NULL)
+    results = ffi.new(f"{type_name}[]", [_layout(type_name)[1]] * count[0])
+    call_extension(instance, function, *arguments, count, results)
+    return results
+
+
 def text(characters: Any) -> str:
     return str(ffi.string(characters).decode(errors="replace"))
 

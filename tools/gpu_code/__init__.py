@@ -1,0 +1,1 @@
+"""Counts what a GPU driver's compiler makes of our kernels. See tools/gpu-code --help."""
