@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from iree_spv import reference
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, numpy_type, type_name
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import MAX_ELEMENTS, MAX_RANK, Tensor
+from iree_spv.ir.graph import (
+    MAX_ELEMENTS,
+    MAX_RANK,
+    Constant,
+    Graph,
+    Input,
+    Port,
+    Tensor,
+    producers,
+)
 
 MAX_TABLE = 1 << 22
+_MAX_KNOWN = 1 << 25  # Points of one op that `known` evaluates.
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +111,18 @@ def same_type(*values: Value | None) -> None:
 def constant(data: Array, name: str = "") -> Value:
     require(DType.of(data.dtype), f"arrays of {data.dtype} are not supported")
     return Value(build.constant(data, name), data.dtype.kind == "u")
+
+
+def known(x: Value) -> Array | None:
+    """The contents, if they depend on no argument of the program and are cheap to work out."""
+    if isinstance(x.tensor, Constant):
+        return x.tensor.data.view(x.numpy)
+    ops = producers([x.tensor])
+    if any(isinstance(t, Input) for t in (x.tensor, *(t for op in ops for t in op.tensors))):
+        return None
+    if any(math.prod(loop.extent for loop in op.loops) > _MAX_KNOWN for op in ops):
+        return None
+    return reference.evaluate(Graph("", (), (Port("", x.tensor, x.unsigned),)), [])[0]
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:

@@ -1,0 +1,170 @@
+"""Stable sorting and top-k, without a store to a computed address.
+
+Short runs are sorted by counting each element's rank. Runs are then merged in pairs, and each
+element of a merged run finds its source by bisection. A top-k keeps `k` elements of each run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from iree_spv.dtypes import DType
+from iree_spv.frontend.layers import algebra, movement
+from iree_spv.frontend.layers.lookup import Table, at, generate, iota, take_along
+from iree_spv.frontend.layers.scalar import Scalar
+from iree_spv.frontend.layers.value import Value, apply, require
+from iree_spv.index import ceil_div, maximum, minimum
+from iree_spv.ir import build, expr
+
+_MAX_COMPARISONS = 1 << 22  # Spent on counting ranks: longer runs save dispatches of merging,
+_RUN_LENGTHS = (16, 1024)  # within these bounds.
+_MIN_PRUNED = 1 << 15  # Elements from which it pays to look for the best blocks first,
+_MIN_BLOCK = 8  # if the blocks can be this long.
+
+
+def top_k(x: Value, k: int, axis: int, largest: bool = True) -> tuple[Value, Value]:
+    """The `k` largest or least elements along an axis, in order, and their positions as i32.
+
+    Equal elements keep their order. A NaN is larger than any number.
+    """
+    axis = x.axis(axis)
+    require(0 <= k <= x.shape[axis], f"k is {k}, but axis {axis} of {x} has {x.shape[axis]}")
+    others = [number for number in range(x.rank) if number != axis]
+    if not k or not x.tensor.size:
+        shape = [k if number == axis else n for number, n in enumerate(x.shape)]
+        return x.filled(0, shape), Value(build.splat(expr.const(0, DType.i32), shape))
+    keys = apply(lambda element: ~_key(element) if largest else _key(element), x)
+    rows = movement.reshape(movement.transpose(keys, [*others, axis]), [-1, x.shape[axis]])
+    found = movement.reshape(_positions_of_least(rows, k), [*[x.shape[n] for n in others], k])
+    positions = movement.transpose(found, [*range(axis), x.rank - 1, *range(axis, x.rank - 1)])
+    return take_along(x, positions, axis), positions
+
+
+def sort(keys: Value, k: int) -> tuple[Value, Value]:
+    """The `k` least of each row of a matrix of signed integers, and their positions as i32."""
+    rows, extent = keys.shape
+    shortest, longest = _RUN_LENGTHS
+    length = min(max(_MAX_COMPARISONS // keys.tensor.size, shortest), longest, extent)
+    keys, positions = _sorted_runs(_blocks(keys, length), min(k, length))
+    while keys.shape[1] > 1:
+        keys, positions = _merged_runs(keys, positions, min(k, 2 * keys.shape[2]))
+    return movement.reshape(keys, [rows, k]), movement.reshape(positions, [rows, k])
+
+
+def bisect(low: Scalar, high: Scalar, span: int, holds: Callable[[Scalar], Scalar]) -> Scalar:
+    """The last number in `(low, high]` for which a monotonic condition holds, else `low`.
+
+    The search is unrolled; `span` bounds `high - low`.
+    """
+    for bit in reversed(range(span.bit_length())):
+        tried = low + (1 << bit)
+        low = tried.where(tried.compare("le", high).call("andi", holds(tried)), low)
+    return low
+
+
+def _key(x: Scalar) -> Scalar:
+    """A signed integer of 32 or 64 bits that orders as `x` does."""
+    dtype = DType.i64 if x.dtype.bits == 64 else DType.i32
+    sign = -(1 << dtype.bits - 1)
+    if not x.dtype.is_float:
+        key = x.to(dtype)
+        return key.call("xori", sign) if x.unsigned else key
+    bits, infinity = (Scalar(expr.cast("bitcast", v.expr, dtype)) for v in (x, x.like(math.inf)))
+    magnitude = bits.call("andi", ~sign)
+    return (infinity + 1).where(magnitude > infinity, (-magnitude).where(bits < 0, magnitude))
+
+
+def _greatest(dtype: DType) -> int:
+    return (1 << dtype.bits - 1) - 1
+
+
+def _blocks(keys: Value, length: int) -> Value:
+    """Each row cut into blocks. The padding comes last in a stable sort."""
+    rows, extent = keys.shape
+    padded = movement.pad(keys, [0, 0], [0, -extent % length], keys.filled(_greatest(keys.dtype)))
+    return movement.reshape(padded, [rows, -1, length])
+
+
+def _positions_of_least(keys: Value, k: int) -> Value:
+    """The `k` least keys lie in the `k` blocks with the least minima, so only those are sorted."""
+    rows, extent = keys.shape
+    length = math.isqrt(extent // k)
+    if keys.tensor.size < _MIN_PRUNED or length < _MIN_BLOCK:
+        return sort(keys, k)[1]
+    blocks = _blocks(keys, length)
+    _, best = sort(movement.reshape(algebra.reduce(blocks, [2], "min"), [rows, -1]), k)
+    in_order, _ = sort(best, k)
+    shape = [rows, k, length]
+    row, _, offset = build.point(shape)
+
+    def candidate(block: Scalar, table: Table) -> list[Scalar]:
+        position = block * length + at(offset)
+        key = table[row, position].where(position < extent, _greatest(keys.dtype))
+        return [key, position]
+
+    made = generate(shape, candidate, [movement.reshape(in_order, [rows, k, 1])], [keys])
+    candidates, positions = (movement.reshape(value, [rows, -1]) for value in made)
+    return take_along(positions, sort(candidates, k)[1], 1)
+
+
+def _sorted_runs(keys: Value, kept: int) -> tuple[Value, Value]:
+    """The first `kept` keys of each block in order, and their positions in the row."""
+    rows, count, length = keys.shape
+    pairs = [rows, count, length, length]
+
+    def precedes(own: Scalar, other: Scalar, place: Scalar, other_place: Scalar) -> Scalar:
+        is_before = other.compare("le", own).where(other_place < place, other < own)
+        return is_before.to(DType.i32)
+
+    own, other = (movement.reshape(keys, [rows, count, *s]) for s in ([length, 1], [1, length]))
+    ranks = algebra.reduce(apply(precedes, own, other, iota(pairs, 2), iota(pairs, 3)), [3], "add")
+    pairs[2] = kept
+    matches = apply(
+        lambda rank, wanted, place: place.where(rank.compare("eq", wanted), 0),
+        movement.reshape(ranks, other.shape),
+        iota(pairs, 2),
+        iota(pairs, 3),
+    )
+    places = movement.squeeze(algebra.reduce(matches, [3], "add"), [3])
+    row, run, _ = build.point(places.shape)
+
+    def entry(place: Scalar, table: Table) -> list[Scalar]:
+        return [table[row, run, place], place + at(run * length)]
+
+    ordered, positions = generate(places.shape, entry, [places], [keys])
+    return ordered, positions
+
+
+def _merged_runs(keys: Value, positions: Value, kept: int) -> tuple[Value, Value]:
+    """The first `kept` entries of each pair of sorted runs. A tie goes to the left run."""
+    rows, count, length = keys.shape
+    shape = [rows, ceil_div(count, 2), kept]
+    row, pair, place = build.point(shape)
+    has_right = Scalar(expr.within(2 * pair + 1, count))
+
+    def entry(key: Table, position: Table) -> list[Scalar]:
+        def left(number: Scalar) -> Scalar:
+            return key[row, 2 * pair, number]
+
+        def right(number: Scalar) -> Scalar:
+            return key[row, 2 * pair + 1, number].where(has_right, _greatest(keys.dtype))
+
+        # How many of the entries before this one come from the left run.
+        taken = bisect(
+            at(maximum(place - length, 0)),
+            at(minimum(place, length)),
+            min(length, kept - 1),
+            lambda n: left(n - 1).compare("le", right(at(place) - n)),
+        )
+        rest = at(place) - taken
+        is_least = left(taken).compare("le", right(rest)).call("ori", rest.compare("ge", length))
+        is_left = is_least.call("andi", taken < length)
+        source = at(2 * pair).where(is_left, at(2 * pair + 1))
+        return [
+            left(taken).where(is_left, right(rest)),
+            position[row, source, taken.where(is_left, rest)],
+        ]
+
+    merged, sources = generate(shape, entry, tables=[keys, positions])
+    return merged, sources
