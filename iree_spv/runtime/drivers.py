@@ -55,6 +55,14 @@ def origin(device: PhysicalDevice) -> tuple[str, str]:
     return files, str((_devices[files] if files else _system_devices()).index(device))
 
 
+def environment(files: str) -> dict[str, str]:
+    """The variables under which any Vulkan program finds these driver files."""
+    settings = dict.fromkeys(_DRIVER_VARIABLES, files) if files else {}
+    if files == str(_NVIDIA_DRIVER) and _NVIDIA_EGL.is_file():
+        settings["__EGL_VENDOR_LIBRARY_FILENAMES"] = str(_NVIDIA_EGL)
+    return settings
+
+
 def _visible_devices() -> list[PhysicalDevice]:
     for variable in _DRIVER_VARIABLES:
         if files := os.environ.get(variable):
@@ -110,11 +118,9 @@ def _load_faults(manifests: Iterable[Path]) -> str:
 def _devices_of(files: str) -> list[PhysicalDevice]:
     """Instances last as long as the process: not every driver survives being unloaded."""
     vk.check_process()
-    settings = dict.fromkeys(_DRIVER_VARIABLES, files) if files else {}
+    settings = environment(files)
     if not os.environ.keys() & {"MESA_VK_DEVICE_SELECT", "DRI_PRIME"}:
         settings["NODEVICE_SELECT"] = "1"  # Mesa's layer complains on machines with no display.
-    if files == str(_NVIDIA_DRIVER) and _NVIDIA_EGL.is_file():
-        settings["__EGL_VENDOR_LIBRARY_FILENAMES"] = str(_NVIDIA_EGL)
     with _lock:
         if files not in _devices:
             instance, handles = None, []
