@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from iree_spv.choose.footprint import Footprint, Reach, footprint
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import Footprint, Reach, footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.verify import verify

@@ -14,8 +14,8 @@ import numpy as np
 
 from iree_spv.choose import cost
 from iree_spv.choose.cost import Cut
-from iree_spv.choose.footprint import Footprint, footprint
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import Footprint, footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.target import Target

@@ -9,9 +9,9 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from iree_spv.choose.footprint import Footprint, footprint
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import Footprint, footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule, axis
 from iree_spv.target import Target

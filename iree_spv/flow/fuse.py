@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from iree_spv.errors import LimitError
+from iree_spv.flow.footprint import CHEAP_OPS
 from iree_spv.flow.group import Group, has_reduction, is_stored
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Graph, Result, StructuredOp, Tensor
-from iree_spv.ir.semantics import CASTS
 from iree_spv.target import Target
 
 FUSE_PRODUCERS = "__fuse_producers"  # An op with this attribute recomputes what it reads.
@@ -25,11 +25,6 @@ _MAX_COMPLEXITY = 600  # Keeps a kernel's size, and the cost of fusing, bounded.
 _SMALL_GROWTH = 16  # What a pad or a bias adds, which even a larger group takes in,
 _MAX_SMALL_OPS = 32  # until it has this many ops.
 _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memory.
-_CHEAP_OPS = {
-    *("addf", "subf", "mulf", "negf", "absf", "maximumf", "minimumf", "maxnumf", "minnumf", "cmpf"),
-    *("addi", "subi", "muli", "maxsi", "minsi", "maxui", "minui", "andi", "ori", "xori", "cmpi"),
-    *CASTS,
-}
 
 
 def form_groups(graph: Graph, target: Target) -> list[Group]:
@@ -105,7 +100,7 @@ def _work(op: StructuredOp) -> int:
         if e.op in ("arg", "extract") or any(a in data for a in e.args):
             data.add(e)
             if e.op not in ("arg", "select"):
-                cost += 1 if e.op in _CHEAP_OPS else _CHEAP_WORK + 1
+                cost += 1 if e.op in CHEAP_OPS else _CHEAP_WORK + 1
     return cost
 
 

@@ -9,7 +9,8 @@ import math
 from collections import Counter
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import can_pack
 from iree_spv.index import Index
 from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Role, Schedule
@@ -37,14 +38,6 @@ def is_reduction(dispatch: Dispatch, axis: Axis) -> bool:
 
 def extent(dispatch: Dispatch, axis: Axis) -> int:
     return math.prod(dispatch.extents[name] for name in axis.loops)
-
-
-def can_pack(dispatch: Dispatch, operand: int) -> bool:
-    """Whether an operand is one constant, read at known offsets."""
-    element = dispatch.operands[operand].element
-    found = reads([element])
-    is_one = len(found) == len(read_offsets(element)) == 1
-    return is_one and dispatch.slots[found[0].attr].storage.kind == "constant"
 
 
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:

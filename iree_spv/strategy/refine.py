@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch, reads
+from iree_spv.flow.footprint import can_pack
 from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.nest import UNROLLED
-from iree_spv.schedule.verify import can_pack, extent, is_reduction
+from iree_spv.schedule.verify import extent, is_reduction
 from iree_spv.strategy.steps import Broadcast, Loops, Pad, Promote
 
 _NO_OPERANDS = "it reduces over no input in memory, so no element is used twice"

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from iree_spv.choose import cost
-from iree_spv.choose.footprint import footprint
 from iree_spv.dtypes import Array
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import footprint
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.target import Target
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import can_pack
 from iree_spv.ir.expr import index_variables
 from iree_spv.ir.graph import Graph, Loop
 from iree_spv.planner import Planner
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
-from iree_spv.schedule.verify import can_pack
 from iree_spv.target import Target
 
 _ATTEMPTS = 30

@@ -1,4 +1,7 @@
-"""What rules and the cost model know of a dispatch: which loops move each access, and how far."""
+"""A dispatch's memory accesses and work in summary: which loops move each access, and how far.
+
+Rules and the cost model see a dispatch only through this.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from iree_spv.choose.default import in_storage_order
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.classify import classify_indices
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.semantics import CASTS
-from iree_spv.schedule.verify import can_pack
 
+# Loops that index a table of literals are unrolled whole ("pinned") up to these sizes.
 _MAX_PINNED_EXTENT = 8
 _MAX_PINNED_POINTS = 4096
-_SIMPLE_OPS = {
+# Operations that cost about one instruction.
+CHEAP_OPS = {
     *("addf", "subf", "mulf", "divf", "negf", "absf", "addi", "subi", "muli", "cmpf", "cmpi"),
-    *("maximumf", "minimumf", "maxsi", "minsi", "maxui", "minui", "andi", "ori", "xori", "select"),
-    *CASTS,
+    *("maximumf", "minimumf", "maxnumf", "minnumf", "maxsi", "minsi", "maxui", "minui"),
+    *("andi", "ori", "xori", "select", *CASTS),
 }
 _OTHER_OP = 20  # About how many simple instructions a math function becomes.
 
@@ -104,6 +107,20 @@ def footprint(dispatch: Dispatch) -> Footprint:
     return _known[dispatch]
 
 
+def in_storage_order(dispatch: Dispatch) -> tuple[str, ...]:
+    """The parallel loops that iterate, from the slowest in the first result to the fastest."""
+    names = [loop.name for loop in dispatch.parallel_loops if loop.extent > 1]
+    return tuple(sorted(names, key=lambda name: -dispatch.writes[0].offset.stride(name)))
+
+
+def can_pack(dispatch: Dispatch, operand: int) -> bool:
+    """Whether an operand is one constant, read at known offsets."""
+    element = dispatch.operands[operand].element
+    found = reads([element])
+    is_one = len(found) == len(read_offsets(element)) == 1
+    return is_one and dispatch.slots[found[0].attr].storage.kind == "constant"
+
+
 def _measure(dispatch: Dispatch) -> Footprint:
     wide = frozenset(loop.name for loop in dispatch.loops if loop.extent > 1)
     operands = [
@@ -160,4 +177,4 @@ def _pinned(dispatch: Dispatch, named: frozenset[str]) -> frozenset[str]:
 
 def _work(roots: Sequence[Expr]) -> int:
     operations = [e for e in expr.walk(roots) if e.args and e.op != "read"]
-    return sum(1 if e.op in _SIMPLE_OPS and e.dtype.bits <= 32 else _OTHER_OP for e in operations)
+    return sum(1 if e.op in CHEAP_OPS and e.dtype.bits <= 32 else _OTHER_OP for e in operations)
