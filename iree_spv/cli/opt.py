@@ -76,7 +76,9 @@ def _flag(*names: str, help: str) -> common.Decorator:
 @_list("--workgroup-counts", help="So many workgroups take a loop's tiles in turn.")
 @_list("--reduction-tile-sizes", "reduction", help="One step of the reduction loops.")
 @_list("--subgroup-tile-sizes", "subgroup", help="A subgroup's tile.")
+@_list("--subgroup-counts", help="So many subgroups take a loop's tiles in turn.")
 @_list("--invocation-tile-sizes", "invocation", help="An invocation's tile.")
+@_list("--invocation-counts", help="So many invocations take a loop's tiles in turn.")
 @_list("--register-tile-sizes", "register", help="The part that is unrolled.")
 @_list("--fragment-tile-sizes", "fragment", help="The cooperative matrices.")
 @_flag("--fuse", help="Recompute elementwise producers inside the tiles.")
@@ -137,7 +139,7 @@ def _strategy(flags: dict[str, Any]) -> CodegenStrategy:
     strategy = CodegenStrategy().fuse_loops_if(groups, anchor=anchor, **groups)
     tile = CodegenStrategy.tile_and_fuse if flags["fuse"] else CodegenStrategy.tile
     for level in LEVELS:
-        counts = flags["workgroup_counts"] if level == "workgroup" else ()
+        counts = flags.get(f"{level}_counts", ())
         if flags[level] or counts:
             strategy = tile(strategy, level, flags[level], counts=counts, anchor=anchor)
     if flags["fuse"] and not any(step.method == "tile_and_fuse" for step in strategy.steps):

@@ -177,7 +177,7 @@ def _pack(
         found[0].attr,
         tuple(digit for digit in digits if digit.size > 1),
         as_index(read_offsets(found[0])[0]).substitute(places),
-        tuple((axis.coordinate.substitute(places), axis.extent) for axis in overhanging),
+        tuple((i.substitute(places), bound) for axis in overhanging for i, bound in axis.bounds),
     )
     original = scope.dispatch.slots[packing.slot].size
     limit = min(8 * original + 2**16, scope.target.max_buffer_range // value.dtype.itemsize - 16)

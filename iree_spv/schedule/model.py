@@ -37,18 +37,28 @@ class Axis:
 
     The factors other than `workgroup` multiply to the tile. Without a `workgroup` factor, each
     tile of a parallel axis has its own workgroup, and a reduction's tiles are a loop.
+
+    A `limit` makes the tile smaller than that product; points beyond it are masked like those
+    beyond the extent. In `oh[serial=3 invocation=8 limit=20]`, eight invocations take a tile's
+    twenty rows in turn, and four of them are idle in the last trip.
     """
 
     loops: tuple[str, ...]
     factors: tuple[Factor, ...] = ()
+    limit: int | None = None
 
     @property
     def name(self) -> str:
         return "*".join(self.loops)
 
     @property
-    def tile(self) -> int:
+    def span(self) -> int:
+        """How many points the factors count through in a tile, masked ones included."""
         return math.prod(f.size for f in self.factors if f.role is not Role.WORKGROUP)
+
+    @property
+    def tile(self) -> int:
+        return self.limit or self.span
 
     def size(self, *roles: Role) -> int:
         return math.prod(factor.size for factor in self.factors if factor.role in roles)
@@ -57,7 +67,8 @@ class Axis:
         return any(factor.role is role for factor in self.factors)
 
     def __str__(self) -> str:
-        return f"{self.name}[{' '.join(map(str, self.factors))}]"
+        parts = [*map(str, self.factors), *[f"limit={self.limit}"] * (self.limit is not None)]
+        return f"{self.name}[{' '.join(parts)}]"
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,7 @@ class Schedule:
     def to_json(self) -> dict[str, Any]:
         axes = [
             {"loops": list(axis.loops), "factors": [[f.role.value, f.size] for f in axis.factors]}
+            | ({"limit": axis.limit} if axis.limit else {})
             for axis in self.axes
         ]
         lists = {name: list(getattr(self, name)) for name in _OPERAND_LISTS}
@@ -132,7 +144,7 @@ _SWITCHES = ("prefetch", "peel", "chain")
 
 
 def _axis(data: dict[str, Any], field: str) -> Axis:
-    _expect_object(data, field, ("loops", "factors"))
+    _expect_object(data, field, ("loops", "factors", "limit"))
     loops = _expect_list(data.get("loops"), str, f"{field}.loops", "loop names")
     pairs = _expect_list(data.get("factors", []), list, f"{field}.factors", "[role, size] pairs")
     roles = [role.value for role in Role]
@@ -142,7 +154,10 @@ def _axis(data: dict[str, Any], field: str) -> Axis:
                 f"{field}.factors[{k}] must be a role and a whole number, such as "
                 f'["register", 4]; the roles are {", ".join(roles)}'
             )
-    return Axis(tuple(loops), tuple(Factor(Role(role), size) for role, size in pairs))
+    if type(data.get("limit", 1)) is not int:
+        raise ConfigError(f"{field}.limit must be a whole number")
+    factors = tuple(Factor(Role(role), size) for role, size in pairs)
+    return Axis(tuple(loops), factors, data.get("limit"))
 
 
 def _expect_object(data: Any, field: str, known: tuple[str, ...]) -> None:

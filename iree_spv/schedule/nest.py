@@ -53,6 +53,7 @@ class TiledAxis:
     name: str
     loops: tuple[Loop, ...]
     digits: tuple[Digit, ...]
+    tile: int  # From one tile to the next. The digits may count further, through masked points.
     first: Index  # The workgroup's number along this axis.
     step: int  # How many workgroups share the axis.
     size: Index  # Of the current tile: `min(tile, extent - start)`.
@@ -67,7 +68,7 @@ class TiledAxis:
         return math.prod(loop.extent for loop in self.loops)
 
     @cached_property
-    def tile(self) -> int:
+    def span(self) -> int:
         return math.prod(digit.size for digit in self.digits)
 
     @property
@@ -98,15 +99,26 @@ class TiledAxis:
         return Digit(f"{self.name}.local", Role.REGISTER, size)
 
     @cached_property
+    def place(self) -> Index:
+        """The place in the tile."""
+        return count((*self.outer_digits, self.local))
+
+    @cached_property
     def coordinate(self) -> Index:
         """The place on the whole axis; in the last tile it may overhang the extent."""
-        return count((self.counter, *self.outer_digits, self.local))
+        return count((self.counter,)) * self.tile + self.place
+
+    @property
+    def bounds(self) -> list[tuple[Index, int]]:
+        """A point is masked unless each of these indices is below its bound."""
+        is_full = self.size == as_index(self.tile)
+        in_tile = [(self.place, self.tile)] if self.span > self.tile else []
+        return in_tile if is_full else [*in_tile, (self.coordinate, self.extent)]
 
     @property
     def guard(self) -> Expr:
         """Whether the place in the tile is below the tile's size."""
-        is_full = self.size == as_index(self.tile)
-        return expr.TRUE if is_full else expr.within(self.coordinate, self.extent)
+        return expr.all_of(expr.within(index, bound) for index, bound in self.bounds)
 
     def with_role(self, *roles: Role) -> list[Digit]:
         return [digit for digit in self.digits if digit.role in roles]
@@ -260,7 +272,7 @@ def _tile(axis: Axis, dispatch: Dispatch) -> TiledAxis:
         for k, factor in enumerate(factors)
         if factor.size > 1
     )
-    tiled = TiledAxis(name, loops, digits, Index(), 1, Index())
+    tiled = TiledAxis(name, loops, digits, axis.tile, Index(), 1, Index())
     if axis.has(Role.WORKGROUP) or tiled.is_reduction:
         step = min(axis.size(Role.WORKGROUP), tiled.tiles)
     else:

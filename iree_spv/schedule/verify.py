@@ -104,7 +104,11 @@ def _check_factors(dispatch: Dispatch, axis: Axis) -> None:
         is_late = factor.role is Role.SERIAL and not {Role.WORKGROUP, Role.SERIAL} >= set(roles[:k])
         if is_late and not is_reduction(dispatch, axis):
             raise ConfigError(f"{where} must come before all but workgroup on a parallel axis")
-    if extent(dispatch, axis) + axis.tile - 1 > _MAX_REACH:
+    if axis.limit is not None and not 1 <= axis.limit <= axis.span:
+        raise ConfigError(
+            f"{axis.name}: limit={axis.limit} must be from 1 to {axis.span}, which the factors span"
+        )
+    if extent(dispatch, axis) + axis.span - 1 > _MAX_REACH:
         raise ConfigError(f"{axis.name} with its last tile passes {_MAX_REACH:,}: fuse fewer loops")
 
 

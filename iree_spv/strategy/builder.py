@@ -56,7 +56,7 @@ class CodegenStrategy:
         """Set the size of the tile that one workgroup, subgroup or invocation takes of each loop.
 
         The other levels are "reduction", "register" and "fragment". With `counts`, that many
-        workgroups take a loop's tiles in turn.
+        workgroups, subgroups or invocations take a loop's tiles in turn.
         """
         return self._with("tile", steps.Tile(*_tile(level, sizes, named, counts)), anchor, filter)
 
@@ -198,14 +198,16 @@ def _tile(
 ) -> tuple[str, Sizes, Sizes]:
     if level not in LEVELS:
         raise ConfigError(f"tile: there is no level {level!r}; the levels are {', '.join(LEVELS)}")
-    tiles, workgroups = _per_loop("tile", sizes, named), _per_loop("tile", counts, {})
-    if not any(number for _, number in tiles + workgroups):
+    tiles, workers = _per_loop("tile", sizes, named), _per_loop("tile", counts, {})
+    if not any(number for _, number in tiles + workers):
         raise ConfigError(f"tile: give the {level} tile a size other than 0, such as oh=8")
-    if workgroups and level not in LEVELS[:2]:
-        raise ConfigError(f"tile: counts are numbers of workgroups, not for the {level} level")
-    if any(isinstance(key, str) and not number for key, number in workgroups):
-        raise ConfigError(f"tile: each count must be at least 1, found {dict(workgroups)}")
-    return level, tiles, workgroups
+    if workers and level in ("register", "fragment"):
+        raise ConfigError(
+            f"tile: counts are of workgroups, subgroups or invocations, not for the {level} level"
+        )
+    if any(isinstance(key, str) and not number for key, number in workers):
+        raise ConfigError(f"tile: each count must be at least 1, found {dict(workers)}")
+    return level, tiles, workers
 
 
 def _per_loop(method: str, given: PerLoop, named: Mapping[str, int]) -> Sizes:

@@ -101,9 +101,10 @@ class StrategyRun:
         for request in requests:
             match request.step.action:
                 case steps.Tile(level, sizes, counts):
-                    for what, numbers in ((level, sizes), ("count", counts)):
-                        for loops, number in _by_loops(request, numbers):
-                            tiling.add(what, loops, number)
+                    for loops, size in _by_loops(request, sizes):
+                        tiling.add_size(level, loops, size)
+                    for loops, count in _by_loops(request, counts):
+                        tiling.add_count(level, loops, count)
                 case steps.FuseLoops(groups):
                     for _, names in groups:
                         whole = tuple(x for name in names for x in request.loops[name])

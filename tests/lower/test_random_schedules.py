@@ -82,6 +82,8 @@ def test_the_random_schedules_reach_every_mechanism():
             seen |= step.schedule.to_json().keys()
             seen |= {role.value for role in Role if step.schedule.size(role) > 1}
             seen |= {"overhang" for axis in nest.axes if axis.extent % axis.tile}
+            seen |= {"limit" for axis in nest.axes if axis.span > axis.tile}
             seen |= {"fewer workgroups than tiles" for axis in nest.parallel if axis.is_loop}
     assert seen >= {"overhang", "fewer workgroups than tiles", "pack", "broadcast", "stage", "halo"}
     assert seen >= {"workgroup", "subgroup", "invocation", "serial", "register", "vector", "peel"}
+    assert "limit" in seen

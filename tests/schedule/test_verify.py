@@ -24,6 +24,7 @@ LANES = axis("oc", subgroup=1, invocation=4)
         (Schedule((axis("oh", subgroup=2, invocation=3),)), "subgroup size of swiftshader, 4"),
         (Schedule((axis("oh", register=128), axis("ow", register=128))), "limit is 8192"),
         (Schedule((axis("kh", workgroup=2), axis("ic", workgroup=2))), "only one reduction"),
+        (Schedule((Axis(("oh",), (Factor(Role.SERIAL, 4),), 5),)), "limit=5 must be from 1 to 4"),
         (Schedule(pack=(0,)), "operand 0 must be a constant"),
         (Schedule(stage=(2,)), "no operand 2"),
         (Schedule(prefetch=True), "prefetch needs an operand"),
@@ -53,6 +54,8 @@ def test_a_schedule_survives_json():
         (axis(("oh", "ow"), workgroup=3, register=2), LANES), (1,), (0,), chain=True
     )
     assert Schedule.from_json(schedule.to_json()) == schedule
+    limited = Schedule((Axis(("oh",), (Factor(Role.SERIAL, 4),), limit=3),))
+    assert Schedule.from_json(limited.to_json()) == limited
 
 
 @pytest.mark.parametrize(
@@ -63,6 +66,7 @@ def test_a_schedule_survives_json():
         ({"axes": [{"factors": []}]}, r"axes\[0\].loops"),
         ({"axes": [{"loops": ["oh"], "factors": [["thread", 4]]}]}, r"axes\[0\].factors\[0\]"),
         ({"axes": [{"loops": ["oh"], "factors": [["register", 4.5]]}]}, "whole number"),
+        ({"axes": [{"loops": ["oh"], "limit": "3"}]}, r"axes\[0\].limit"),
         ({"pack": [True]}, "pack"),
         ({"peel": 1}, "peel"),
     ],

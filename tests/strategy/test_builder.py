@@ -67,7 +67,7 @@ def test_a_strategy_keeps_no_reference_to_its_arguments():
         (lambda: S.tile("workgroup", oh=2, anchr="matmul"), "whole numbers"),
         (lambda: S.tile("workgroup", [1], oh=2), "not both"),
         (lambda: S.tile("workgroup", oh=2, counts={"oh": 0}), "at least 1"),
-        (lambda: S.tile("invocation", oh=2, counts={"oh": 2}), "numbers of workgroups"),
+        (lambda: S.tile("register", oh=2, counts={"oh": 2}), "not for the register level"),
         (lambda: S.vectorize(oc=3), "2 or 4"),
         (lambda: S.promote([]), "at least one"),
         (lambda: S.promote([0, 0]), "once"),

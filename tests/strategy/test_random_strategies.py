@@ -37,6 +37,9 @@ def random_strategy(random, op, lanes):
     def anchor():
         return op.name if chance(0.5) else None
 
+    def some_counts():
+        return {name: random.randint(1, 3) for name in loops if chance(0.15)}
+
     strategy, loops = CodegenStrategy(), {loop.name: loop.is_reduction for loop in op.loops}
     order = random.sample(range(len(loops)), len(loops))
     strategy = strategy.interchange_if(chance(0.3), order, anchor())
@@ -50,15 +53,15 @@ def random_strategy(random, op, lanes):
     for level, share in (("register", 0.3), ("invocation", 0.7)):
         if chance(share):
             sizes = {name: size * random.choice([1, 1, 2, 3, 4]) for name, size in sizes.items()}
-            strategy = strategy.tile(level, sizes, anchor=anchor())
+            counts = some_counts() if level == "invocation" else {}
+            strategy = strategy.tile(level, sizes, counts=counts, anchor=anchor())
     if has_subgroups := chance(0.25):
         sizes[random.choice(list(sizes))] *= lanes
-        strategy = strategy.tile("subgroup", sizes, anchor=anchor())
-    sizes = {x: size * random.choice([1, 2, 3]) + chance(0.03) for x, size in sizes.items()}
-    counts = {name: random.randint(1, 3) for name in loops if chance(0.15)}
+        strategy = strategy.tile("subgroup", sizes, counts=some_counts(), anchor=anchor())
+    sizes = {x: size * random.choice([1, 2, 3]) + chance(0.15) for x, size in sizes.items()}
     tile_if = strategy.tile_and_fuse_if if chance(0.3) else strategy.tile_if
     return (
-        tile_if(chance(0.8), "workgroup", sizes, counts=counts, anchor=anchor())
+        tile_if(chance(0.8), "workgroup", sizes, counts=some_counts(), anchor=anchor())
         .vectorize_if(chance(0.5), anchor=anchor())
         .promote_if(chance(0.35), halo=chance(0.4), prefetch=chance(0.2), anchor=anchor())
         .broadcast_if(chance(0.7 if has_subgroups else 0.05), anchor=anchor())

@@ -98,6 +98,48 @@ def test_counts_distribute_cyclically_and_split_a_reduction(swiftshader):
     assert len(assert_right(swiftshader, split, layer()).dispatches) == 2
 
 
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        (S.tile("invocation", oh=1, counts={"oh": 8}), "oh[serial=3 invocation=8]"),
+        (WORKGROUP.tile("invocation", ow=1, counts={"ow": 4}), "ow[serial=2 invocation=4]"),
+        (WORKGROUP.tile("invocation", counts={"ow": 3}), "ow[serial=3 invocation=3 limit=8]"),
+        (WORKGROUP.tile("invocation", ow=3), "ow[invocation=3 register=3 limit=8]"),
+        (
+            S.tile("workgroup", counts={"oh": 2}).tile("invocation", oh=2, counts={"oh": 3}),
+            "oh[workgroup=2 invocation=3 register=2]",
+        ),
+        (
+            WORKGROUP.tile("subgroup", oh=1, counts={"oh": 3}),
+            "oh[serial=2 subgroup=3 limit=4]",
+        ),
+        (
+            S.tile("workgroup", ow=14).tile("subgroup", ow=7).tile("invocation", ow=1),
+            "ow[serial=2 subgroup=2 invocation=4 limit=14]",
+        ),
+        (
+            S.tile("workgroup", oc=16, oh=8, ow=8).tile("invocation", oc=1, oh=1, ow=1),
+            "oc[serial=4 invocation=4]",
+        ),
+        (
+            TILED.tile("reduction", ic=5).tile("invocation", ic=1, counts={"ic": 2}).pad(),
+            "ic[serial=3 invocation=2 limit=5]",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_invocations_and_subgroups_take_tiles_in_turn(swiftshader, strategy, expected):
+    graph = layer(19, 17)
+    assert expected in factors(strategy, graph).values()
+    assert_right(swiftshader, strategy, graph)
+
+
+def test_as_many_invocations_as_tiles_need_no_loop():
+    counted = TILED.tile("invocation", counts={"oc": 2, "oh": 4, "ow": 2})
+    assert only_step(counted).schedule == only_step(TILED).schedule
+    assert not only_step(counted).schedule.has(Role.SERIAL)
+
+
 def test_tile_and_fuse_recomputes_a_costly_producer(swiftshader):
     graph = layer(before=ops.tanh)
     assert len(steps(S.tile("workgroup", oh=4, ow=4), graph)) == 2
@@ -213,12 +255,14 @@ def test_a_step_that_applies_nowhere_says_why(strategy, graph, reason):
         (S.fuse_loops(m=["oh", "ow"]).tile("workgroup", oh=2), "has a loop 'oh'"),
         (S.fuse_loops(oc=["oh", "ow"]), "has a loop oc already"),
         (S.fuse_loops(m=["oh", "kh"]).tile("workgroup", m=2), "all parallel or all reductions"),
-        (WORKGROUP.tile("invocation", oh=3), "invocation tile oh=3 does not divide.* oh=4"),
         (TILED.tile("register", oc=8), "register tile oc=8 does not divide the invocation tile"),
         (WORKGROUP.tile("workgroup", oh=2), "two steps set workgroup for oh, to 4 and to 2"),
         (S.tile("reduction", oh=2), "oh is no reduction"),
-        (S.tile("workgroup", oh=32, ow=32).tile("invocation", oh=1, ow=1), "workgroup of 1024"),
-        (TILED.tile("subgroup", oh=4), "subgroup size of swiftshader, 4, not to 16"),
+        (S.tile("invocation", counts={"oh": 32, "ow": 32}), "workgroup of 1024"),
+        (
+            WORKGROUP.tile("subgroup", oh=4).tile("invocation", counts={"ow": 8}),
+            "subgroup size of swiftshader, 4, not to 8",
+        ),
         (TILED.vectorize(oh=2), "oh=1 is no multiple of 2"),
         (TILED.pad([0]), "operand 0 must be a constant"),
         (TILED.promote([2]), "no operand 2"),

@@ -18,7 +18,7 @@ def layer(height=16, width=16, window=(3, 3), padding=1, before=lambda x: x):
 
 
 def steps(strategy, graph=None, target=TARGET, **options):
-    return plan(graph or layer(), target, Options(False, strategy, **options)).steps
+    return plan(graph or layer(), target, Options(False, strategy, **options)).launches
 
 
 def only_step(strategy, graph=None, target=TARGET):

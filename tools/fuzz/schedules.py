@@ -99,7 +99,10 @@ def _axis(random: Random, loops: tuple[str, ...], sizes: dict[Role, int]) -> Axi
     middle = [Role.SUBGROUP, Role.INVOCATION, Role.REGISTER]
     random.shuffle(middle)
     order = (Role.WORKGROUP, Role.SERIAL, *middle, Role.VECTOR, Role.FRAGMENT)
-    return Axis(loops, tuple(Factor(role, sizes[role]) for role in order if role in sizes))
+    axis = Axis(loops, tuple(Factor(role, sizes[role]) for role in order if role in sizes))
+    if axis.span > 1 and random.random() < 0.15:
+        return replace(axis, limit=random.randint(axis.span // 2, axis.span - 1))
+    return axis
 
 
 def _with_fragments(random: Random, dispatch: Dispatch, target: Target) -> Schedule | None:
