@@ -23,6 +23,8 @@ FEATURES = frozenset(
         "float64",
         "float_controls",  # f32 NaN, infinity and signed zero survive the driver's optimiser
         "float_controls64",  # so do those of f64
+        "round_to_even16",  # f16 results are rounded to nearest even, and keep NaN and infinity
+        "denormals16",  # f16 denormals are not flushed to zero
         "subgroup_basic",
         "subgroup_ballot",  # includes broadcast
         "subgroup_shuffle",

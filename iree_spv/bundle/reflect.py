@@ -43,13 +43,21 @@ _FEATURE_OF_CAPABILITY = {
     67: "subgroup_clustered",
     4433: "storage16",
     4448: "storage8",
-    4466: None,  # SignedZeroInfNanPreserve: its execution modes tell the features.
+    4464: None,  # DenormPreserve: for this and the next two, execution modes tell the features.
+    4466: None,  # SignedZeroInfNanPreserve
+    4467: None,  # RoundingModeRTE
     5345: "memory_model",
     5346: "memory_model",
     6022: "cooperative_matrix",
 } | dict.fromkeys(range(6016, 6020), "integer_dot_product")
 
-_FEATURE_OF_MODE = {(4461, 32): "float_controls", (4461, 64): "float_controls64"}
+_DENORM_PRESERVE, _SPECIAL_VALUES_PRESERVE, _ROUND_TO_EVEN = 4459, 4461, 4462
+_FEATURE_OF_MODE: dict[tuple[int, ...], str] = {  # With the width of the floats.
+    (_SPECIAL_VALUES_PRESERVE, 32): "float_controls",
+    (_SPECIAL_VALUES_PRESERVE, 64): "float_controls64",
+    (_ROUND_TO_EVEN, 16): "round_to_even16",
+    (_DENORM_PRESERVE, 16): "denormals16",
+}
 
 _Operands = tuple[int, ...]
 
@@ -171,6 +179,8 @@ class _Module:
             )
         features = {name for it in capabilities if (name := _FEATURE_OF_CAPABILITY[it])}
         modes = {operands[1:] for operands in self.by_opcode[_EXECUTION_MODE]}
+        if any(it[0] in (_DENORM_PRESERVE, _ROUND_TO_EVEN) for it in modes - {*_FEATURE_OF_MODE}):
+            raise BundleError("sets rounding or denormals for f32 or f64: set them for f16 only")
         features |= {name for mode, name in _FEATURE_OF_MODE.items() if mode in modes}
         implied = {"memory_model"} if "cooperative_matrix" in features else set()
         return frozenset(features - implied)

@@ -75,6 +75,12 @@ _FEATURE_FIELDS = {
     "float64": ("shaderFloat64",),
     "float_controls": ("shaderSignedZeroInfNanPreserveFloat32",),
     "float_controls64": ("shaderSignedZeroInfNanPreserveFloat64",),
+    "round_to_even16": (
+        "shaderFloat16",
+        "shaderRoundingModeRTEFloat16",
+        "shaderSignedZeroInfNanPreserveFloat16",
+    ),
+    "denormals16": ("shaderFloat16", "shaderDenormPreserveFloat16"),
     "integer_dot_product": ("shaderIntegerDotProduct",),
     "memory_model": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
     "cooperative_matrix": (
@@ -83,6 +89,11 @@ _FEATURE_FIELDS = {
         "vulkanMemoryModel",
         "vulkanMemoryModelDeviceScope",
     ),
+}
+# Shaders set these for f16 alone, so the device must not tie them to the setting for f32.
+_INDEPENDENCE_FIELDS = {
+    "round_to_even16": "roundingModeIndependence",
+    "denormals16": "denormBehaviorIndependence",
 }
 _SUBGROUP_BITS = {
     "subgroup_basic": 0x1,
@@ -192,6 +203,8 @@ class PhysicalDevice:
     def _target(self, profile: Target, kind: str) -> Target:
         limits, compute = self.limits, vk.SHADER_STAGE_COMPUTE_BIT
         features = {name for name, needs in _FEATURE_FIELDS.items() if all(map(self.field, needs))}
+        tied = vk.SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        features -= {name for name, it in _INDEPENDENCE_FIELDS.items() if self.field(it) == tied}
         if self.field("supportedStages") & compute:
             operations = self.field("supportedOperations")
             features |= {name for name, bit in _SUBGROUP_BITS.items() if operations & bit}

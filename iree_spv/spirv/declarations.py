@@ -24,6 +24,11 @@ _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "float64": (("Float64",), ()),
     "float_controls": (("SignedZeroInfNanPreserve",), ("SPV_KHR_float_controls",)),
     "float_controls64": (("SignedZeroInfNanPreserve",), ("SPV_KHR_float_controls",)),
+    "round_to_even16": (
+        ("RoundingModeRTE", "SignedZeroInfNanPreserve"),
+        ("SPV_KHR_float_controls",),
+    ),
+    "denormals16": (("DenormPreserve",), ("SPV_KHR_float_controls",)),
     "subgroup_basic": (("GroupNonUniform",), ()),
     "subgroup_ballot": (("GroupNonUniformBallot",), ()),
     "subgroup_shuffle": (("GroupNonUniformShuffle",), ()),
@@ -36,7 +41,13 @@ _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
         ("SPV_KHR_cooperative_matrix", "SPV_KHR_vulkan_memory_model"),
     ),
 }
-FLOAT_CONTROLS = {32: "float_controls", 64: "float_controls64"}  # By the width of the floats.
+# Feature -> (a width of floats, execution modes). A module with such floats sets those it can.
+FLOAT_CONTROLS = {
+    "float_controls": (32, ("SignedZeroInfNanPreserve",)),
+    "float_controls64": (64, ("SignedZeroInfNanPreserve",)),
+    "round_to_even16": (16, ("RoundingModeRTE", "SignedZeroInfNanPreserve")),
+    "denormals16": (16, ("DenormPreserve",)),
+}
 _BUILTINS = {
     ir.INVOCATION_ID: "LocalInvocationIndex",
     ir.SUBGROUP_ID: "SubgroupId",
@@ -174,13 +185,13 @@ class Declarations:
 
     def sections(self) -> dict[str, list[str]]:
         """The lines so far, by title, in the order that SPIR-V demands."""
-        needs = dict.fromkeys(_FEATURES[feature] for feature in sorted(self.features))
+        needs = [_FEATURES[feature] for feature in sorted(self.features)]
         model = "Vulkan" if "cooperative_matrix" in self.features else "GLSL450"
         return {
             "What the device must offer": [
                 "OpCapability Shader",
-                *[f"OpCapability {name}" for names, _ in needs for name in names],
-                *[f'OpExtension "{name}"' for _, names in needs for name in names],
+                *dict.fromkeys(f"OpCapability {name}" for names, _ in needs for name in names),
+                *dict.fromkeys(f'OpExtension "{name}"' for _, names in needs for name in names),
                 '%glsl = OpExtInstImport "GLSL.std.450"',
                 f"OpMemoryModel Logical {model}",
             ],
@@ -188,9 +199,10 @@ class Declarations:
                 " ".join(['OpEntryPoint GLCompute %main "main"', *self.inputs]),
                 f"OpExecutionMode %main LocalSize {self.kernel.workgroup_size} 1 1",
                 *[
-                    f"OpExecutionMode %main SignedZeroInfNanPreserve {bits}"
-                    for bits, feature in FLOAT_CONTROLS.items()
+                    f"OpExecutionMode %main {mode} {bits}"
+                    for feature, (bits, modes) in FLOAT_CONTROLS.items()
                     if feature in self.features
+                    for mode in modes
                 ],
             ],
             "Bindings": self._bindings(),

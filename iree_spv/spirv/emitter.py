@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
@@ -26,6 +26,7 @@ from iree_spv.spirv.machine import View
 from iree_spv.target import MatrixShape, Target
 
 _ACQUIRE_RELEASE_SHARED = 0x108  # Memory semantics: AcquireRelease | WorkgroupMemory.
+_HALF_CONTROLS = {feature for feature, (bits, _) in FLOAT_CONTROLS.items() if bits == 16}
 _ALL_SIGNED = "|".join(f"Matrix{part}SignedComponentsKHR" for part in ("A", "B", "C", "Result"))
 
 
@@ -42,6 +43,8 @@ def emit(kernel: Kernel, target: Target) -> Module:
     emitter = _Emitter(place(legalise(kernel, target)), target)
     assembly = emitter.module()
     features, shapes = frozenset(emitter.declare.features), tuple(emitter.matrix_shapes)
+    if "float64" in features and features & _HALF_CONTROLS:  # AMD ties those of f64 to them.
+        return emit(kernel, replace(target, features=target.features - _HALF_CONTROLS))
     missing = [*sorted(features - target.features)]
     missing += [str(shape) for shape in shapes if shape not in target.matrix_shapes]
     if missing:
@@ -76,7 +79,7 @@ class _Emitter:
         signature = self.declare.define("%signature", f"OpTypeFunction {void}")
         self.block(self.kernel.body)
         start = [f"%main = OpFunction {void} None {signature}", "%entry = OpLabel"]
-        for bits, feature in FLOAT_CONTROLS.items():
+        for feature, (bits, _) in FLOAT_CONTROLS.items():
             if f"%f{bits}" in self.declare.definitions and feature in self.target.features:
                 self.declare.features.add(feature)
         sections = self.declare.sections()
@@ -247,6 +250,11 @@ class _Emitter:
                 pair = self.declare.define("%halves", f"OpTypeStruct {kind} {kind}")
                 product = self.result("product", f"OpUMulExtended {pair} {operands}")
                 return self.result("high", f"OpCompositeExtract {kind} {product} 1")
+            case "pack_halves":
+                wide, narrow = (self.declare.type(it, (2,)) for it in (DType.f32, DType.f16))
+                pair = self.result("pair", f"OpCompositeConstruct {wide} {operands}")
+                halves = self.result("halves", f"OpFConvert {narrow} {pair}")
+                return self.result("bits", f"OpBitcast {kind} {halves}")
             case "packed_dot":
                 self.declare.features.add("integer_dot_product")
                 return self.result(

@@ -7,6 +7,7 @@
 | `resize`      |           | an integer or a vector of them, cut or extended with zeros     |
 | `reinterpret` |           | a 64-bit scalar as a vector of two words, or the reverse       |
 | `high_product`|           | the upper 32 bits of an unsigned product                       |
+| `pack_halves` |           | two f32 as the two f16 of a word, as the device rounds them    |
 | `component`   |           | no value: the offset of (cell, lane) in an array of vectors    |
 | `bit_field`   |           | no value: a store that keeps (these bits) and sets (those)     |
 
@@ -31,6 +32,10 @@ class View(FlatArray):
 
 def glsl(name: str, *args: Expr) -> Expr:
     return node("glsl", args[0].dtype, args, name)
+
+
+def pack_halves(low: Expr, high: Expr) -> Expr:
+    return node("pack_halves", DType.i32, (low, high))
 
 
 def builtin(name: str) -> Expr:

@@ -1,8 +1,8 @@
 """Conversions. Each rounds once, to nearest even, and keeps denormals, infinities and NaN.
 
 Vulkan lets a driver's own narrowing conversions round towards zero, so those to f16 and bf16 are
-done on the bits. A wider source goes to f32 first by rounding to odd, which the second rounding
-cannot tell from the exact number.
+done on the bits, unless the target has `round_to_even16`. A wider source goes to f32 first by
+rounding to odd, which the second rounding cannot tell from the exact number.
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ from iree_spv.kernel import ir
 from iree_spv.spirv.legalise import pairs
 from iree_spv.spirv.legalise.notation import Term, integer, is_nan, split
 from iree_spv.spirv.legalise.registers import held, is_held, shifted_source, words
+from iree_spv.spirv.machine import pack_halves
 
 I32, F32 = DType.i32, DType.f32
 
 
-def rule(value: Expr, native64: bool) -> Expr | None:
+def rule(value: Expr, features: frozenset[str]) -> Expr | None:
     op, dtype, (operand,) = value.op, value.dtype, value.args
-    source = operand.dtype
+    source, native64 = operand.dtype, "int64" in features
     if DType.index in (source, dtype):
         return _through_i64(value, native64)
     if op == "bitcast":
@@ -37,7 +38,10 @@ def rule(value: Expr, native64: bool) -> Expr | None:
     x = Term(operand)
     if dtype.bits < 32:
         if dtype.is_float:
-            return held(dtype, _round(_to_odd_f32(op, x, native64), dtype))
+            x = _to_odd_f32(op, x, native64)
+            if dtype is DType.f16 and features >= {"float16", "round_to_even16"}:
+                return held(dtype, _round_natively(x, "denormals16" in features))
+            return held(dtype, _round(x, dtype))
         word = x if source is I32 else _unfolded(op, x, I32)
         return (word & 1).equals(1).expr if dtype is DType.i1 else held(dtype, word)
     if op == "extf" and operand.op == "truncf":  # Mesa cancels the pair unless they are kept apart.
@@ -96,6 +100,18 @@ def _widen(value: Expr, signed: bool) -> Term:
         return word & ((1 << dtype.bits) - 1)
     spare = 32 - dtype.bits
     return (source << (spare - shift) if shift <= spare else word << spare).apply("shrsi", spare)
+
+
+def _round_natively(x: Term, keeps_denormals: bool) -> Term:
+    """The bits of the f16 nearest to an f32, by the device's instruction.
+
+    A device may give a signed zero for a denormal. The last place of 0.5 is that of the f16
+    denormals, so `|x| + 0.5` has the missing bits at its end.
+    """
+    word = Term(pack_halves(x.expr, x.like(0).expr))
+    if keeps_denormals:
+        return word
+    return word | (abs(x) < 2.0**-14).pick((abs(x) + 0.5).cast("bitcast", I32), 0)
 
 
 def _round(x: Term, dtype: DType) -> Term:

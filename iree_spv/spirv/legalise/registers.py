@@ -14,6 +14,7 @@ from iree_spv.dtypes import DType
 from iree_spv.ir.expr import Expr, cast, from_bits, node, select
 from iree_spv.kernel import ir
 from iree_spv.spirv.legalise.notation import Term, integer, split
+from iree_spv.spirv.machine import pack_halves
 
 
 def is_held(dtype: DType, native64: bool) -> bool:
@@ -113,6 +114,8 @@ def pack(fields: Sequence[Term], bits: int) -> Term:
     if all(c.op == "select" and c.args[0] is choices[0].args[0] for c in choices):
         sides = [pack([Term(c.args[side]) for c in choices], bits).expr for side in (1, 2)]
         return Term(select(choices[0].args[0], *sides))
+    if bits == 16 and len(choices) == 2 and all(c.op == "pack_halves" for c in choices):
+        return Term(pack_halves(choices[0].args[0], choices[1].args[0]))
     placed = [(field & ((1 << bits) - 1)) << (n * bits) for n, field in enumerate(fields)]
     return reduce(Term.__or__, placed)
 
