@@ -1,21 +1,28 @@
-"""Link launches into a bundle: one shader per distinct kernel, packed weights, pooled memory."""
+"""Link launches into a bundle: one shader per distinct kernel, packed weights, few buffers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
+
 from iree_spv import spirv
 from iree_spv.bundle import model
-from iree_spv.bundle.model import Binding, Buffer, Bundle, Shader, padded_bytes
+from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, Shader, padded_bytes
+from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
+from iree_spv.flow import memory
 from iree_spv.flow.dispatch import Slot, Storage
-from iree_spv.flow.memory import Touch, assign_pools, find_barriers
+from iree_spv.flow.memory import Place, Touch, find_barriers
+from iree_spv.index import round_up
 from iree_spv.kernel.ir import Space
 from iree_spv.lower import Lowered, Packing
 from iree_spv.planner import Launch
 from iree_spv.target import Target
+
+_PORTABLE_ALLOCATION = 2**30  # Every Vulkan device allows an allocation of this many bytes.
 
 
 def link(
@@ -30,23 +37,20 @@ def link(
     slots = [
         [_slot(launch, source, packed) for source in launch.lowered.sources] for launch in launches
     ]
-    touches = list(map(_touches, launches, slots))
-    pools = assign_pools(touches)
-    barriers = find_barriers(touches, pools)
-    storages = dict.fromkeys([*ports, *(storage for own in touches for storage, _ in own)])
-    numbers = {storage: number for number, storage in enumerate(storages)}
-    buffers = tuple(_buffer(storage, pools.get(storage), target) for storage in storages)
+    buffers, places = _allocate(ports, slots, target)
+    touches = [
+        [
+            _touch(slot, places[slot.storage], buffer.space is Space.OUTPUT)
+            for slot, buffer in zip(own, launch.kernel.buffers, strict=True)
+        ]
+        for launch, own in zip(launches, slots, strict=True)
+    ]
+    barriers = find_barriers(touches)
     shaders = _shaders(launches, target, progress)
     dispatches = []
     for number, launch in enumerate(launches):
         bindings = [
-            Binding(
-                numbers[storage],
-                slot.start * storage.dtype.itemsize,
-                padded_bytes(slot.size * storage.dtype.itemsize),
-                writes,
-            )
-            for slot, (storage, writes) in zip(slots[number], touches[number], strict=True)
+            Binding(it.buffer, it.start, it.end - it.start, it.writes) for it in touches[number]
         ]
         dispatches.append(
             model.DispatchCommand(
@@ -62,7 +66,7 @@ def link(
                 launch.dispatch.flops,
             )
         )
-    return Bundle(function, target.name, buffers, tuple(dispatches))
+    return Bundle(function, target.name, tuple(buffers), tuple(dispatches))
 
 
 def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packing], Slot]) -> Slot:
@@ -77,20 +81,72 @@ def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packin
     return packed[slot, source]
 
 
-def _touches(launch: Launch, slots: Sequence[Slot]) -> list[Touch]:
-    pairs = zip(slots, launch.kernel.buffers, strict=True)
-    return [(slot.storage, buffer.space is Space.OUTPUT) for slot, buffer in pairs]
+def _touch(slot: Slot, place: Place, writes: bool) -> Touch:
+    itemsize = slot.storage.dtype.itemsize
+    start = place.offset + slot.start * itemsize
+    return Touch(place.arena, start, start + padded_bytes(slot.size * itemsize), writes)
 
 
-def _buffer(storage: Storage, pool: int | None, target: Target) -> Buffer:
-    s = storage
-    buffer = Buffer(s.name, s.kind, s.dtype, s.shape, s.unsigned, s.layout, s.data, pool)
-    if buffer.size_bytes > target.max_allocation:
+def _allocate(
+    ports: Sequence[Storage], slots: Sequence[Sequence[Slot]], target: Target
+) -> tuple[list[Buffer], dict[Storage, Place]]:
+    """The bundle's buffers, and each storage's place in them.
+
+    Each port is a buffer. The constants of one type share an arena, and so do all temporaries.
+    """
+    lives = memory.lifetimes([slot.storage for slot in own] for own in slots)
+    sizes = {storage: _aligned_size(storage, target) for storage in (*ports, *lives)}
+    buffers = [Buffer(it.name, it.kind, it.dtype, it.shape, it.unsigned) for it in ports]
+    places = {storage: Place(number, 0) for number, storage in enumerate(ports)}
+    groups: dict[DType | None, dict[Storage, int]] = {}
+    for storage in lives:
+        if storage not in places:
+            key = storage.dtype if storage.kind == "constant" else None
+            groups.setdefault(key, {})[storage] = sizes[storage]
+    capacity = min(target.max_allocation, _PORTABLE_ALLOCATION)
+    for key, group in groups.items():
+        if key is None:
+            placed = memory.place_by_lifetime(group, lives, capacity)
+        else:
+            placed = memory.place_in_sequence(group, capacity)
+        for arena in range(len(memory.arena_sizes(placed, group))):
+            offsets = {it: place.offset for it, place in placed.items() if place.arena == arena}
+            places |= {it: Place(len(buffers), offset) for it, offset in offsets.items()}
+            buffers.append(_arena(offsets))
+    return buffers, places
+
+
+def _aligned_size(storage: Storage, target: Target) -> int:
+    size = _bytes(storage)
+    if size > target.max_allocation:
         raise LimitError(
-            f"the {s.kind} {s.name!r} takes {buffer.size_bytes:,} bytes, but {target.name} "
+            f"the {storage.kind} {storage.name!r} takes {size:,} bytes, but {target.name} "
             f"allocates at most {target.max_allocation:,} at once; use a smaller batch or image"
         )
-    return buffer
+    return round_up(size, OFFSET_ALIGNMENT)
+
+
+def _bytes(storage: Storage) -> int:
+    return padded_bytes(storage.size * storage.dtype.itemsize)
+
+
+def _arena(offsets: Mapping[Storage, int]) -> Buffer:
+    """The buffer that holds these constants or temporaries, each at its offset in bytes."""
+    first, *others = offsets
+    if not others:
+        return Buffer(
+            first.name, first.kind, first.dtype, first.shape, False, first.layout, first.data
+        )
+    dtype = first.dtype if all(it.dtype is first.dtype for it in others) else DType.i8
+    length = max(offset + _bytes(it) for it, offset in offsets.items()) // dtype.itemsize
+    data = np.zeros(length, dtype.numpy) if first.kind == "constant" else None
+    for storage, offset in offsets.items():
+        if data is not None and storage.data is not None:
+            start = offset // dtype.itemsize
+            data[start : start + storage.size].reshape(storage.data.shape)[...] = storage.data
+    name = "temporaries" if data is None else f"{dtype} constants"
+    layout = f"{len(offsets)} tensors, at the offsets of their bindings"
+    return Buffer(name, first.kind, dtype, (length,), False, layout, data)
 
 
 def _shaders(

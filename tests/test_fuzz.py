@@ -23,7 +23,7 @@ AMPERE = load_target("nvidia-ampere")
 WITHOUT_BARRIERS = """
 from iree_spv import link
 from tools.fuzz import judges, worker
-link.find_barriers = lambda touches, pools: [False] * len(touches)
+link.find_barriers = lambda touches: [False] * len(touches)
 judges.verify = lambda bundle: None
 worker.examine = judges.judge
 worker.main("swiftshader", range(12))

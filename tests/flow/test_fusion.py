@@ -89,7 +89,7 @@ def test_temporaries_share_memory_and_equal_kernels_share_a_shader(swiftshader):
     for k in range(6):
         y = ops.conv2d(y, integers(4, 4, 1, 1, seed=k))
     bundle = check(swiftshader, graph_of(y))
-    assert [buffer.pool for buffer in temporaries(bundle)] == [0, 1, 0, 1, 0]
+    assert [buffer.size_bytes for buffer in temporaries(bundle)] == [512 + 400]
     assert len({dispatch.shader for dispatch in bundle.dispatches}) == 3
     assert [dispatch.barrier for dispatch in bundle.dispatches] == [False] + [True] * 5
 

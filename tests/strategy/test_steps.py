@@ -179,10 +179,11 @@ def test_pad_packs_the_filter_to_whole_tiles_at_compile_time(swiftshader):
     def sizes(strategy):
         bundle = assert_right(swiftshader, strategy, layer(5, 5))
         assert len(bundle.dispatches) == 1
-        return max(b.data.size for b in bundle.buffers if b.kind == "constant")
+        bindings = bundle.dispatches[0].bindings
+        return max(b.size for b in bindings if bundle.buffers[b.buffer].kind == "constant")
 
     strategy = S.tile("workgroup", oc=6, ic=3)
-    assert (sizes(strategy), sizes(strategy.pad())) == (16 * 8 * 9, 18 * 9 * 9)
+    assert (sizes(strategy), sizes(strategy.pad())) == (16 * 8 * 9 * 4, 18 * 9 * 9 * 4 + 8)
 
 
 def test_vectorize():
