@@ -16,7 +16,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
 from iree_spv.ir.graph import Graph
 from iree_spv.link import link
-from iree_spv.planner import Chooser, Launch
+from iree_spv.planner import Launch, Planner
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import distribute, fold
 from iree_spv.target import Target
@@ -86,14 +86,13 @@ def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | N
     if options.observer:
         options.observer("flow", "\n".join(map(str, flow.dispatches)))
     target = _as_assembled(target, flow)
-    choosers: list[Chooser] = []
-    if strategy:
-        choosers.append(("strategy", partial(strategy.schedule, target=target)))
-    planner = tuned.planner(target, choosers)
+    tuned.expect(flow.dispatches)
+    planner = Planner(target, tuned, strategy and partial(strategy.schedule, target=target))
     launches = tuple(
         launch for dispatch in flow.dispatches for launch in planner.launches(dispatch)
     )
-    tuned.warn_of_idle_files(launch.chosen_for for launch in launches)
+    tuned.expect(launch.chosen_for for launch in launches)
+    tuned.warn_of_idle_entries()
     if options.observer:
         for launch in launches:
             _show(launch, target, options.observer)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from iree_spv.choose.default import default_schedule
 from iree_spv.choose.rules import rule_schedules
+from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import (
@@ -22,9 +23,6 @@ from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import Nest, distribute, fold
 from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
-
-# A source's name, as bundles record it, and the schedule that it has for a dispatch, if any.
-Chooser = tuple[str, Callable[[Dispatch], Schedule | None]]
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
 
@@ -46,13 +44,14 @@ class Launch:
 
 @dataclass
 class Planner:
-    """Asks `choosers` in order, then the rules, then takes the default.
+    """Asks the strategy, then the tuned entries, then the rules, then takes the default.
 
-    A schedule that a chooser gave is followed or refused; an unfit rule yields to the next.
+    A schedule that the user gave is followed or refused; an unfit rule yields to the next.
     """
 
     target: Target
-    choosers: Sequence[Chooser] = ()
+    tuned: Tuned | None = None
+    strategy: Callable[[Dispatch], Schedule | None] | None = None
     _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
@@ -92,15 +91,28 @@ class Planner:
             ) from None
 
     def _choose(self, dispatch: Dispatch) -> list[Launch]:
-        for source, choose in self.choosers:
-            if (schedule := choose(dispatch)) is not None:
-                try:
-                    return self.apply(dispatch, schedule, source)
-                except ConfigError as error:
+        if self.strategy and (schedule := self.strategy(dispatch)) is not None:
+            try:
+                return self.apply(dispatch, schedule, "strategy")
+            except ConfigError as error:
+                raise ConfigError(
+                    f"{dispatch.title} cannot use the configuration from strategy "
+                    f"({schedule}): {error}"
+                ) from None
+        return self._by_entry(dispatch, self.tuned) if self.tuned else self.by_rule(dispatch)
+
+    def _by_entry(self, dispatch: Dispatch, tuned: Tuned) -> list[Launch]:
+        for offer in tuned.offers(dispatch):
+            try:
+                launches = self.apply(dispatch, offer.entry.schedule_for(dispatch), offer.source)
+            except ConfigError as error:
+                if offer.is_binding:
                     raise ConfigError(
-                        f"{dispatch.title} cannot use the configuration from {source} "
-                        f"({schedule}): {error}"
+                        f"{offer.place}: the schedule is illegal for {dispatch.title}: {error}"
                     ) from None
+            else:
+                tuned.accept(offer)
+                return launches
         return self.by_rule(dispatch)
 
     def _nest(self, dispatch: Dispatch, schedule: Schedule) -> Nest:

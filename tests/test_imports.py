@@ -12,22 +12,14 @@ from tests.support.programs import elementwise
 
 PACKAGE = Path(iree_spv.__file__).parent
 TIERS = [
-    "errors dtypes target",
-    "index",
-    "ir",
-    "reference",
-    "frontend rewrites ops",
-    "flow kernel",
-    "schedule",
-    "choose lower planner spirv strategy",
-    "bundle link compiler",
-    "runtime",
-    "api tuning onnx_backend",
-    "cli",
+    *("errors", "dtypes", "index", "schemas", "target"),
+    *("ir", "reference", "frontend", "ops", "rewrites"),
+    *("flow", "kernel", "schedule", "lower", "spirv", "choose", "planner", "strategy"),
+    *("bundle", "link", "compiler", "runtime", "api", "tuning", "onnx_backend", "cli"),
 ]
-TIER = {name: number for number, names in enumerate(TIERS) for name in names.split()}
-# These need no compiler: beyond the first tier, they import only what is listed.
-STANDALONE = {"bundle": {"bundle", "index"}, "runtime": {"bundle", "index", "runtime"}}
+TIER = {name: number for number, name in enumerate(TIERS)}
+# These need no compiler: beyond `target` and what precedes it, they import only what is listed.
+STANDALONE = {"bundle": {"bundle"}, "runtime": {"bundle", "runtime"}}
 
 
 def imported_parts(path):
@@ -52,7 +44,8 @@ def test_imports_run_one_way():
         assert home in TIER, f"give {home} a place in TIERS"
         for part in imported_parts(path):
             allowed = TIER[part] <= TIER[home]
-            if not allowed or (TIER[part] and part not in STANDALONE.get(home, TIER)):
+            is_basic = TIER[part] <= TIER["target"]
+            if not allowed or not (is_basic or part in STANDALONE.get(home, TIER)):
                 wrong.append(f"{path.relative_to(PACKAGE)} imports {part}")
     assert wrong == []
 
@@ -91,7 +84,7 @@ def test_running_a_bundle_needs_no_compiler(tmp_path, swiftshader):
     )
     assert "2x2xf32=[3" in modules
     parts = {name.split(".")[1] for name in modules if name.startswith("iree_spv.")}
-    assert {part for part in parts if TIER["frontend"] < TIER[part] < TIER["runtime"]} == {"bundle"}
+    assert {part for part in parts if TIER["rewrites"] < TIER[part] < TIER["runtime"]} == {"bundle"}
     assert "iree_spv.frontend.mlir" not in modules
 
 

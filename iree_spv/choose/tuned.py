@@ -2,6 +2,9 @@
 
 Among the entries of one kind for a signature and a target, the one measured on this very device
 wins, then one that names no device, then one from another device; among equals, the last.
+
+A signature changes with its dispatch's layouts and fused ops. So a user's entry whose signature
+the program no longer has, an orphan, serves the dispatches with its op and loop extents.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,10 +22,18 @@ from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Input, StructuredOp, producers
-from iree_spv.planner import Chooser, Planner
 from iree_spv.rewrites import ConvolutionShape
-from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target, launch_configs_directory
+
+
+@dataclass(frozen=True)
+class Offer:
+    """An entry that may serve a dispatch."""
+
+    source: str  # As bundles record it: "configs" or "shipped".
+    place: str  # Its file and position, for messages.
+    entry: Entry
+    is_binding: bool  # Made for this very dispatch and device, so an illegal schedule is an error.
 
 
 @dataclass
@@ -31,24 +42,35 @@ class Tuned:
 
     configs: Any
     target: Target
-    _asked: set[str] = field(default_factory=set)
+    _present: set[str] = field(default_factory=set)  # The signatures that the program has.
+    _adopted: set[str] = field(default_factory=set)  # Those of the orphans that found a dispatch.
 
     def __post_init__(self) -> None:
         self.files = user_files(self.configs)
         self.shipped = () if self.configs is False else _shipped_files(self.target.name)
         self.device = self.target.device
 
-    def planner(self, target: Target, first: Sequence[Chooser] = ()) -> Planner:
-        """A planner that asks the choosers `first`, and then these entries."""
-        planner = Planner(target)
-        sources = {"configs": self.files, "shipped": self.shipped}
-        own = [
-            (source, functools.partial(self._schedule, planner, source, files))
-            for source, files in sources.items()
-            if files
-        ]
-        planner.choosers = [*first, *own]
-        return planner
+    def expect(self, dispatches: Iterable[Dispatch]) -> None:
+        """Note dispatches of the program, whose entries are then no orphans."""
+        if self.files:
+            self._present.update(dispatch.signature for dispatch in dispatches)
+
+    def offers(self, dispatch: Dispatch) -> Iterator[Offer]:
+        """The entries to try for a dispatch, in order. Tell `accept` of the one that is used."""
+        for place, entry in self.matches(dispatch.signature, self.files):
+            is_foreign = self.device and entry.device not in ("", self.device)
+            yield Offer("configs", place, entry, not is_foreign)
+        orphans = self._ranked(
+            self.files, lambda e: e.signature not in self._present and e.describes(dispatch)
+        )
+        orphans.sort(key=lambda pair: set(dispatch.layers).isdisjoint(pair[1].layers))
+        for place, entry in orphans:
+            yield Offer("configs", place, entry, False)
+        for place, entry in self.matches(dispatch.signature, self.shipped):
+            yield Offer("shipped", place, entry, False)
+
+    def accept(self, offer: Offer) -> None:
+        self._adopted.add(offer.entry.signature)
 
     def winograd_tile(self, op: StructuredOp, shape: ConvolutionShape) -> int | None:
         """The variant that pays. `select_winograd` asks only where the user allowed Winograd."""
@@ -61,46 +83,46 @@ class Tuned:
 
     def matches(self, signature: str, files: Sequence[ConfigFile]) -> list[tuple[str, Entry]]:
         """The entries for a signature on this target, the best first, each with its place."""
-        self._asked.add(signature)
+        self._present.add(signature)
+        return self._ranked(files, lambda entry: entry.signature == signature)
+
+    def warn_of_idle_entries(self) -> None:
+        """Count the entries of each user's file that served nothing."""
+        applied = self._present | self._adopted
+        for file in self.files:
+            own = [entry for entry in file.entries if entry.target == self.target.name]
+            idle = [entry for entry in own if entry.signature not in applied]
+            if file.entries and len(idle) == len(own):
+                targets = ", ".join(sorted({entry.target for entry in file.entries}))
+                reason = (
+                    f"its {len(own)} for this target are for other shapes, layers or Winograd modes"
+                    if own
+                    else f"they are for {targets}, not {self.target.name}"
+                )
+                _warn(f"no entry of {file.name!r} applies: {reason}; run spv-tune on this one")
+                continue
+            # The tuner also keeps the schedules of the Winograd variants that lost.
+            decided = {x for e in own if e.winograd and e not in idle for x in e.layers}
+            idle = [entry for entry in idle if decided.isdisjoint(entry.layers)]
+            if idle:
+                _warn(
+                    f"{len(idle)} of the {len(own)} entries of {file.name!r} for "
+                    f"{self.target.name} no longer apply, the first being {idle[0].signature}: "
+                    "no dispatch has their op and extents, or their schedules are illegal there; "
+                    "if they were meant for this program, run spv-tune again"
+                )
+
+    def _ranked(
+        self, files: Sequence[ConfigFile], test: Callable[[Entry], bool]
+    ) -> list[tuple[str, Entry]]:
         found = [
             (f"{file.name!r}, entries[{number}]", entry)
             for file in files
             for number, entry in enumerate(file.entries)
-            if entry.signature == signature and entry.target == self.target.name
+            if entry.target == self.target.name and test(entry)
         ]
         rank = {"": 1} | ({self.device: 2} if self.device else {})
         return sorted(found, key=lambda pair: rank.get(pair[1].device, 0))[::-1]
-
-    def warn_of_idle_files(self, dispatches: Iterable[Dispatch]) -> None:
-        """A file that matches nothing is more likely a mistake than meant."""
-        signatures = self._asked | {dispatch.signature for dispatch in dispatches}
-        for file in self.files:
-            targets = sorted({entry.target for entry in file.entries})
-            own = {entry.signature for entry in file.entries if entry.target == self.target.name}
-            if file.entries and own.isdisjoint(signatures):
-                reason = (
-                    "they are for other shapes, layers or Winograd modes"
-                    if own
-                    else f"they are for {', '.join(targets)}, not {self.target.name}"
-                )
-                message = f"no entry of {file.name!r} applies: {reason}; run spv-tune on this one"
-                warnings.warn(message, CompileWarning, stacklevel=2)
-
-    def _schedule(
-        self, planner: Planner, source: str, files: Sequence[ConfigFile], dispatch: Dispatch
-    ) -> Schedule | None:
-        for place, entry in self.matches(dispatch.signature, files):
-            try:
-                schedule = entry.schedule_for(dispatch)
-                planner.apply(dispatch, schedule, source)  # The planner keeps what it lowered.
-                return schedule
-            except ConfigError as error:
-                is_foreign = self.device and entry.device not in ("", self.device)
-                if source != "shipped" and not is_foreign:  # Those were made for other limits.
-                    raise ConfigError(
-                        f"{place}: the schedule is illegal for {dispatch.title}: {error}"
-                    ) from None
-        return None
 
 
 def user_files(configs: Any) -> list[ConfigFile]:
@@ -129,4 +151,8 @@ def convolution_signature(op: StructuredOp, shape: ConvolutionShape) -> str:
 def _shipped_files(target: str) -> tuple[ConfigFile, ...]:
     """Each target has the file of its name, so a compilation reads no other."""
     paths = (launch_configs_directory() / "tuned").glob("*.json")
-    return tuple(read_file(path) for path in paths if path.stem == target)
+    return tuple(read_file(path, is_shipped=True) for path in paths if path.stem == target)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CompileWarning, stacklevel=3)

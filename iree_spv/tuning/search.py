@@ -99,7 +99,7 @@ class Search:
         default = default_schedule(dispatch, context.target)
         for positive in (False, True):  # Roots and logarithms of negative values check nothing.
             self._specimen = specimen = Specimen.of(dispatch, positive)
-            steps = list(context.tuned.planner(context.target).launches(specimen.dispatch))
+            steps = list(Planner(context.target, context.tuned).launches(specimen.dispatch))
             bundle = specimen.bundle("baseline", steps, context.target)
             self._baseline = plain = Subject(bundle, specimen.inputs, _BASELINE_PATIENCE)
             loads = [bench.load(self._baseline)]

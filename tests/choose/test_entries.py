@@ -72,6 +72,7 @@ def ship(monkeypatch, write):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.* no longer apply")  # Each program uses a part of the file.
 @pytest.mark.parametrize("name", PINNED)
 def test_a_released_file_still_applies(name):
     source, winograd = PINNED[name]
@@ -142,6 +143,28 @@ def test_a_file_that_serves_nothing_is_pointed_out(write, change, reason):
     assert len(caught) == 1
 
 
+def test_an_orphan_serves_its_op_and_extents_but_yields_to_an_exact_entry(write):
+    orphan = entry(3, signature="4x4x4-0", op="linalg.matmul")
+    with warnings.catch_warnings(action="error"):
+        assert chosen(configs=write(orphan)) == ("configs", 3)
+    with pytest.warns(CompileWarning, match="1 of the 2 entries"):
+        assert chosen(configs=write(entry(2), orphan)) == ("configs", 2)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"op": "linalg.generic"},
+        {"loops": (("rows", 4), ("columns", 4), ("depth", 5))},
+        {"schedule": Schedule((axis("columns", invocation=512),))},
+    ],
+)
+def test_an_orphan_that_does_not_fit_is_left_and_counted(write, change):
+    with pytest.warns(CompileWarning, match="its 1 for this target"):
+        found = chosen(configs=write(entry(signature="a", **{"op": "linalg.matmul"} | change)))
+    assert found[0] in ("rule", "default")
+
+
 @pytest.mark.filterwarnings("ignore::iree_spv.CompileWarning")
 @pytest.mark.parametrize(
     ("mode", "variant", "tile"),
@@ -172,6 +195,10 @@ def test_an_entry_never_turns_winograd_on_or_overrules_the_user(write, mode, var
         ('{"format_version": 1, "entries": [], "entries": []}', "twice"),
         ('{"format_version": 1, "entires": []}', "unknown field 'entires'"),
         ('{"format_version": 1, "entries": [{"signature": "a", "target": "b"}]}', r"\[0\].*either"),
+        (
+            '{"format_version": 1, "entries": [{"signature": "a", "target": "b", "winograd": 3}]}',
+            r"entries\[0\]\.winograd: 3 is not one of",
+        ),
     ],
     ids=lambda text: text[:20],
 )

@@ -1,0 +1,49 @@
+"""Check JSON that a user gave against its schema."""
+
+from __future__ import annotations
+
+import functools
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def first_fault(data: Any, schema: Path, definition: str = "") -> str | None:
+    """What is wrong with `data`, after the path of the field; None if it fits.
+
+    With `definition`, it is checked against that member of the schema's `$defs`.
+    """
+    faults = _validator(schema, definition).iter_errors(data)
+    # A misspelt field is both unknown and missing, and the former says more.
+    fault = min(faults, key=lambda it: it.validator != "additionalProperties", default=None)
+    if fault is None:
+        return None
+    field, message = fault.json_path.removeprefix("$").removeprefix("."), fault.message[-200:]
+    if fault.validator == "additionalProperties" and "properties" in fault.schema:
+        known = fault.schema["properties"]
+        unknown = next(name for name in fault.instance if name not in known)
+        message = f"unknown field {unknown[:80]!r}; there are {', '.join(known)}"
+    elif fault.validator == "oneOf" and all(
+        x.keys() == {"required"} for x in fault.validator_value
+    ):
+        names = [json.dumps(name) for x in fault.validator_value for name in x["required"]]
+        message = f"it must have either {' or '.join(names)}"
+    return f"{field[:200]}: {message}" if field else message
+
+
+@functools.cache
+def _validator(schema: Path, definition: str) -> Any:
+    import jsonschema  # Slow to import, and most compilations read no file of a user's.
+
+    standard = jsonschema.Draft202012Validator
+    # Stricter than the standard, which takes 1.0 for an integer and NaN for a number.
+    types = standard.TYPE_CHECKER.redefine_many(
+        {
+            "integer": lambda _, it: type(it) is int,
+            "number": lambda _, it: type(it) in (int, float) and abs(it) <= sys.float_info.max,
+        }
+    )
+    whole = json.loads(schema.read_bytes())
+    part = {"$defs": whole["$defs"], "$ref": f"#/$defs/{definition}"} if definition else whole
+    return jsonschema.validators.extend(standard, type_checker=types)(part)
