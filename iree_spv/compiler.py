@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 from iree_spv import rewrites, spirv
 from iree_spv.bundle.model import Bundle
 from iree_spv.choose.tuned import Tuned
-from iree_spv.errors import CompileWarning, ConfigError, InputError
+from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
 from iree_spv.ir.graph import Graph
@@ -25,7 +25,6 @@ if TYPE_CHECKING:  # Most compilations have no strategy, and need not load the p
     from iree_spv.strategy import CodegenStrategy
     from iree_spv.strategy.run import StrategyRun
 
-PRECISIONS = ("f32", "f16")
 Observer = Callable[[str, str], None]
 
 
@@ -46,6 +45,7 @@ class Options:
     precision: str = "f32"
     observer: Observer | None = None  # Is given each stage's name and text.
     progress: Callable[[int, int], None] | None = None
+    keep_f32: tuple[str, ...] = ()  # The labels of layers that `precision` does not apply to.
 
 
 @dataclass(frozen=True)
@@ -103,21 +103,22 @@ def rewrite(
     graph: Graph, options: Options, tuned: Tuned, strategy: Strategy | None = None
 ) -> Graph:
     """The graph passes. Winograd is selected before it is applied, and sees folded weights."""
-    if options.precision not in PRECISIONS:
-        raise InputError(f"precision must be {' or '.join(PRECISIONS)}, not {options.precision!r}")
+    precision, kept = options.precision, options.keep_f32
+    rewrites.check_precision(graph, precision, kept)
     choose_tile = tuned.winograd_tile
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),
         ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
         ("fold-constants", rewrites.fold_constants),
-        ("fold-scales", rewrites.fold_scales),
+        ("fold-scales", lambda g: rewrites.fold_scales(g, kept)),
         ("winograd", rewrites.apply_winograd),
     ]
     if strategy:
         passes.append(("strategy", strategy.rewrite))
-    if options.precision == "f16":
-        passes.append(("lower-precision", rewrites.lower_precision))
-    passes += [("normalize", rewrites.normalize), ("fold-constants", rewrites.fold_constants)]
+    passes.append(("normalize", rewrites.normalize))
+    if precision != "f32":
+        passes.append(("lower-precision", lambda g: rewrites.lower_precision(g, precision, kept)))
+    passes.append(("fold-constants", rewrites.fold_constants))
     for name, run in passes:
         graph = run(graph)
         if options.observer:

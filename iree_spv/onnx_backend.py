@@ -111,7 +111,7 @@ def _describe(name: str, array: np.ndarray[Any, Any]) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, code, array.shape)
 
 
-_OPTIONS = ("target", "configs", "strategy", "winograd", "precision", "shapes", "tuned")
+_OPTIONS = ("target", "configs", "strategy", "winograd", "precision", "keep_f32", "shapes", "tuned")
 
 is_compatible = Backend.is_compatible
 prepare = Backend.prepare

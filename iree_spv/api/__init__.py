@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -40,6 +40,7 @@ def compile(
     winograd: str | Callable[[Any], Any] = "annotated",
     *,
     precision: str = "f32",
+    keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
@@ -53,13 +54,14 @@ def compile(
     configs: files of tuned launch configurations.
     strategy: steps that decide how ops are compiled, ahead of every configuration.
     winograd: "annotated", "off", "all", "auto", or a predicate on a convolution's shape.
-    precision: "f16" lets an f32 program multiply in f16.
+    precision: "f16" gives an f32 program f16 operands; "f16-fast" also adds short runs in f16.
+    keep_f32: the names of layers that stay in f32 under either.
     shapes: the shapes of dynamic inputs, as a list or by name; else each call decides.
     first, last: the ONNX tensors at which to begin and end.
     tuned: False ignores the shipped configurations, so that the rules alone decide.
     """
     options = make_options(
-        configs, tuned, strategy=strategy, winograd=winograd, precision=precision
+        configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
     model = read(source, function, shapes, first, last)
     return compile_model(model, device, target, options, frontend.is_mlir(source))
@@ -121,12 +123,15 @@ def parameters_of(bundle: Bundle) -> list[Parameter]:
     ]
 
 
-def make_options(configs: Any, tuned: bool, **others: Any) -> Options:
+def make_options(configs: Any, tuned: bool, keep_f32: Any = (), **others: Any) -> Options:
     from iree_spv.compiler import Options
 
     if configs and not tuned:
         raise ConfigError("configurations are given, yet tuned ones are turned off: drop one")
-    return Options(configs=(configs or None) if tuned else False, **others)
+    if not isinstance(keep_f32, Iterable | None):
+        raise InputError(f"keep_f32 is {keep_f32!r}, but a list of layers' names was expected")
+    names = (keep_f32,) if isinstance(keep_f32, str) else tuple(keep_f32 or ())
+    return Options(configs=(configs or None) if tuned else False, keep_f32=names, **others)
 
 
 def choose_target(target: TargetChoice, device: DeviceChoice) -> Target:

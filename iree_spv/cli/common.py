@@ -157,16 +157,18 @@ winograd_option = click.option(
 )
 precision_option = click.option(
     "--precision",
-    type=click.Choice(["f32", "f16"]),
+    type=click.Choice(["f32", "f16", "f16-fast"]),
     default="f32",
-    help="f16 lets an f32 program multiply in f16.",
+    help="f16 gives an f32 program f16 operands; f16-fast also adds short runs of products in f16.",
 )
-# The parameters `configs`, `tuned`, `winograd` and `precision` of `api.make_options`.
+# The parameters of `api.make_options` that `compiler_options` gives.
+COMPILER_CHOICES = ("configs", "tuned", "winograd", "precision", "keep_f32")
 compiler_options = _together(
     click.option("--configs", multiple=True, metavar="FILE", help="Tuned launch configurations."),
     click.option("--no-tuned", "tuned", flag_value=False, default=True, help="Use rules alone."),
     winograd_option,
     precision_option,
+    click.option("--keep-f32", multiple=True, metavar="NAME", help="A layer that stays in f32."),
 )
 
 

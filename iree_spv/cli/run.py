@@ -18,7 +18,7 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Model, Parameter
 
-_NEED_A_SOURCE = ("shapes", "first", "last", "configs", "tuned", "winograd", "precision", "target")
+_NEED_A_SOURCE = ("shapes", "first", "last", "target", *common.COMPILER_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -103,13 +103,14 @@ def main(
     faults = _compare(results, expected, tolerance) if expected else []
     _write(results, outputs or ["" if examined or expected else "-"] * len(results))
     if check and job.model:
-        from iree_spv.cli.check import check_results, least_tolerance
+        from iree_spv.cli.check import Check, least_tolerance
 
-        def compile_part(part: Model) -> api.Program:
-            return _compile(part, None, **flags)
+        def recompile(model: Model, keep_f32: Sequence[str]) -> api.Program:
+            return _compile(model, None, **flags | {"keep_f32": keep_f32})
 
         least = least_tolerance(job.program, flags["precision"])
-        faults += check_results(job.model, job.arrays, results, tolerance, least, compile_part)
+        checker = Check(job.model, job.arrays, tolerance, least, recompile)
+        faults += checker.faults(results, flags["precision"], flags["keep_f32"])
     if profile or trace:
         timing.profile(job.program, job.arrays, trace)
     if benchmark:
@@ -148,7 +149,7 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
 
 
 def _compile(model: Model, progress: Any, **flags: Any) -> api.Program:
-    choices = {key: flags[key] for key in ("configs", "tuned", "winograd", "precision")}
+    choices = {key: flags[key] for key in common.COMPILER_CHOICES}
     options = api.make_options(**choices, progress=progress)
     return api.compile_model(model, flags["device"], flags["target"], options)
 

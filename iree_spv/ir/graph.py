@@ -109,7 +109,8 @@ class StructuredOp:
     attributes: Mapping[str, Any] = field(default_factory=dict)  # Never part of the meaning.
     label: str = ""  # The user's name for the layer: any text.
     location: str = ""  # For messages, such as "layer.mlir:3:8".
-    # With "f16" or "f16-fast", its f32 operands and results may be rounded to f16 in memory.
+    # Or "f16" or "f16-fast". An f32 tensor may be stored in f16 unless the op that makes it, or
+    # one that reads it, has "f32" here.
     precision: str = "f32"
 
     @property

@@ -17,6 +17,8 @@ from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import StructuredOp
 from iree_spv.ir.reduction import Reduction, match_reduction
 
+MAX_HALF_RUN = 32  # The most products that `Product.half_runs` lets a kernel add up in f16.
+
 _MULTIPLY = {"addf": "mulf", "addi": "muli"}
 _WIDENINGS = ("extf", "extsi", "extui")
 
@@ -101,7 +103,8 @@ def product_of(op: StructuredOp) -> Product | None:
 
 
 def _multiplicand(value: Expr) -> Multiplicand:
-    inner, guard, zero_point, widenings = value, TRUE, None, []
+    inner, guard, zero_point = value, TRUE, None
+    widenings: list[str] = []
     while inner.op != "arg":
         if inner.op in _WIDENINGS and (not widenings or inner.op == widenings[-1]):
             widenings.append(inner.op)

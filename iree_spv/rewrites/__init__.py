@@ -8,7 +8,7 @@ from iree_spv.rewrites.constants import fold_constants
 from iree_spv.rewrites.decomposition import decompose, decompose_op
 from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
 from iree_spv.rewrites.normal_form import normalize
-from iree_spv.rewrites.precision import lower_precision
+from iree_spv.rewrites.precision import check_precision, lower_precision
 from iree_spv.rewrites.scales import fold_scales
 from iree_spv.rewrites.winograd import ConvolutionShape, apply_winograd, winograd_op
 from iree_spv.rewrites.winograd_selection import WinogradMode, select_winograd
@@ -17,6 +17,7 @@ __all__ = [
     "ConvolutionShape",
     "WinogradMode",
     "apply_winograd",
+    "check_precision",
     "decompose",
     "decompose_op",
     "fold_constants",

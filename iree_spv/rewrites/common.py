@@ -9,7 +9,7 @@ from typing import TypeAlias
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Graph, Loop, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Graph, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import Product, product_of
 from iree_spv.ir.reduction import match_reduction
 
@@ -18,6 +18,12 @@ Replacement: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why t
 
 def rewrite_where_possible(graph: Graph, rule: Callable[[StructuredOp], Replacement]) -> Graph:
     return graph.rewrite(lambda op: None if isinstance(found := rule(op), str) else found)
+
+
+def labelled(tensor: Tensor, origin: StructuredOp) -> Tensor:
+    """A new op's result, with that op counted as a part of the layer that `origin` belongs to."""
+    assert isinstance(tensor, Result)
+    return replace(tensor.op, label=origin.label, location=origin.location).result
 
 
 def arguments(op: StructuredOp) -> tuple[Expr, ...]:

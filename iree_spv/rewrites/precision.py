@@ -1,69 +1,178 @@
-"""Give f32 sums of products f16 operands; the accumulator and the signature stay f32.
+"""Half precision: mark the ops that may use it, and give their sums of products f16 operands.
 
-Each operand is rounded by an op of its own, beneath any padding, so that the rounding can fuse
-with the producer and the padding with the sum.
+Accumulators and the signature stay f32. Each operand is rounded by an op of its own, beneath any
+padding, so that the rounding can fuse with the producer and the padding with the sum. An operand
+that would leave f16's range is first scaled by powers of two, and the sum is scaled back.
 """
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Sequence
+import difflib
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from iree_spv.dtypes import DType
-from iree_spv.errors import CompileWarning
+from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
+from iree_spv.index import Index
 from iree_spv.ir import build, expr
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Empty, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.product import MAX_HALF_RUN
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import arguments, contraction, is_elementwise
 from iree_spv.rewrites.constants import known_value
+from iree_spv.rewrites.half_range import CEILING, weight_exponents
+
+PRECISIONS = ("f32", "f16", "f16-fast")
 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between a pad and the sum.
+_WINOGRAD_GROWTH = 2  # The transforms of F(2,3) give at most 2**2 times their largest input.
 
 
-def lower_precision(graph: Graph) -> Graph:
+def check_precision(graph: Graph, precision: str, keep_f32: Collection[str]) -> None:
+    """Refuse an unknown precision, and a name that is no layer's."""
+    if precision not in PRECISIONS:
+        raise InputError(f"precision must be f32, f16 or f16-fast, not {precision!r}")
+    layers = list(dict.fromkeys(op.label for op in graph.ops if op.label))
+    for name in keep_f32:
+        if name not in layers:
+            close = difflib.get_close_matches(str(name), layers)
+            hint = f"similar are {close}" if close else f"the first are {layers[:5]}"
+            raise InputError(
+                f"keep_f32: there is no layer {name!r}; {hint if layers else 'none has a name'}"
+            )
+
+
+def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[str] = ()) -> Graph:
+    """Set `precision` on each op of a normalized graph that may use it, and narrow the products."""
     narrowed: dict[Tensor, Tensor] = {}
 
-    def narrow(tensor: Tensor) -> Tensor:
+    def narrow(tensor: Tensor, exponents: Array) -> Tensor:
+        if exponents.any():
+            return _marked(build.elementwise(_scaled_half, tensor, _powers(exponents)), precision)
         if tensor not in narrowed:
-            narrowed[tensor] = _narrow(tensor)
+            narrowed[tensor] = _narrow(tensor, precision)
         return narrowed[tensor]
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
-        product = contraction(op)
-        factors = product.plain_operands if product and product.stored is DType.f32 else ()
-        numbers = {f.attr for f in factors if op.result.dtype is DType.f32}
-        # Winograd's larger tiles would multiply f16's rounding error many times over.
-        if len(numbers) != 2 or (op.name == "winograd.multiply" and op.loops[0].extent > 4):
+        if op.label in keep_f32 or _needs_f32(op):
             return None
-        if any(_overflows(op.inputs[k].tensor) for k in numbers):
-            message = f"{op} stays in f32: a constant operand exceeds the range of f16"
-            warnings.warn(message, CompileWarning, stacklevel=2)
-            return None
+        op = replace(op, precision=precision)
+        if (exponents := _operand_exponents(op)) is None:
+            op = replace(op, precision="f16")  # Sums in f32 allow far larger weights.
+            exponents = _operand_exponents(op)
+        if not exponents:
+            return op.results
         inputs = tuple(
-            Access(narrow(access.tensor), access.indices) if k in numbers else access
+            Access(narrow(access.tensor, exponents[k]), access.indices)
+            if k in exponents
+            else access
             for k, access in enumerate(op.inputs)
         )
-        widened = {f: expr.convert(expr.arg(f.attr, DType.f16), DType.f32) for f in factors}
-        return replace(op, inputs=inputs, body=expr.substitute(op.body, values=widened)).results
+        widened = {
+            expr.arg(k, DType.f32): expr.convert(expr.arg(k, DType.f16), DType.f32)
+            for k in exponents
+        }
+        op = replace(op, inputs=inputs, body=expr.substitute(op.body, values=widened))
+        return [_scaled_back(op, exponents)]
 
     return graph.rewrite(rule)
 
 
-def _overflows(tensor: Tensor) -> bool:
-    if (value := known_value(tensor)) is None:
-        return False
-    sizes = np.abs(compact(value))
-    return bool(((sizes > np.finfo(np.float16).max) & np.isfinite(sizes)).any())
+def _needs_f32(op: StructuredOp) -> bool:
+    """Winograd's products cancel in the output transform, so they can be far larger than the
+    result, and must not be stored in f16. The larger tiles also magnify errors in the operands."""
+    is_large_tile = op.name == "winograd.multiply" and op.loops[0].extent > 4
+    return is_large_tile or op.name == "winograd.output"
 
 
-def _narrow(tensor: Tensor) -> Tensor:
+def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:
+    """For both operands of an f32 sum of products, the powers of two to scale their elements by.
+
+    None if the weights span too wide a range for products in f16.
+    """
+    product = contraction(op)
+    operands = [side.operand for side in product.sides if side.operand] if product else []
+    numbers = {e.attr for e in operands if e.dtype is op.result.dtype is DType.f32}
+    if len(numbers) != 2:
+        return {}
+    values = {k: known_value(op.inputs[k].tensor) for k in sorted(numbers)}
+    is_winograd = op.name == "winograd.multiply"
+    exponents = {
+        k: np.array(-_WINOGRAD_GROWTH * is_winograd) for k, value in values.items() if value is None
+    }
+    compensation = -int(sum(exponents.values()))  # With this on the weights, the sum needs none.
+    is_fast = op.precision == "f16-fast"
+    # No run of products can overflow if its weights add up to less than 1.
+    ceiling = 1 / MAX_HALF_RUN if is_fast else CEILING
+    preferred = None if is_fast and is_winograd else compensation
+    for k, value in values.items():
+        if value is not None:
+            axes = _channel_axes(op, op.inputs[k])
+            if (found := weight_exponents(compact(value), axes, ceiling, preferred)) is None:
+                return None
+            exponents[k] = found
+    return exponents
+
+
+def _channel_axes(op: StructuredOp, access: Access) -> list[int]:
+    """The axes of an operand along which each position feeds results of its own."""
+    parallel = {loop.name for loop in op.loops if not loop.is_reduction}
+    pairs = enumerate(zip(access.indices, access.tensor.shape, strict=True))
+    return [axis for axis, (index, n) in pairs if index.name in parallel and index.is_within(n)]
+
+
+def _scaled_back(op: StructuredOp, exponents: dict[int, Array]) -> Tensor:
+    """The sum of scaled operands, divided by their scales. Its initial value is added last."""
+    uniform = sum(int(e.item()) for e in exponents.values() if e.size == 1)
+    scales = [Access(_powers(np.array(-uniform)), ())] if uniform else []
+    for k, own in exponents.items():
+        if own.size > 1:
+            pairs = zip(op.inputs[k].indices, own.shape, strict=True)
+            scales.append(Access(_powers(-own), tuple(i if n > 1 else Index() for i, n in pairs)))
+    if not scales:
+        return op.result
+    start, shape = op.outputs[0], op.result.shape
+    zero = Access(build.splat(expr.const(0, DType.f32), shape), start.indices)
+    inputs = (start, Access(replace(op, outputs=(zero,)).result, start.indices), *scales)
+    initial, total, *factors = (expr.arg(k, DType.f32) for k in range(len(inputs)))
+    for factor in factors:
+        total = expr.apply("mulf", total, factor)
+    return replace(
+        op,
+        name="linalg.generic",
+        loops=tuple(loop for loop in op.loops if not loop.is_reduction),
+        inputs=inputs,
+        outputs=(Access(Empty(shape, DType.f32), start.indices),),
+        body=(expr.apply("addf", total, initial),),
+        attributes={},
+    ).result
+
+
+def _powers(exponents: Array) -> Tensor:
+    return build.constant(np.asarray(np.ldexp(np.float32(1), exponents), np.float32))
+
+
+def _half(value: Expr) -> Expr:
+    return expr.convert(value, DType.f16)
+
+
+def _scaled_half(value: Expr, scale: Expr) -> Expr:
+    return _half(expr.apply("mulf", value, scale))
+
+
+def _marked(tensor: Tensor, precision: str) -> Tensor:
+    assert isinstance(tensor, Result)
+    return replace(tensor.op, precision=precision).result
+
+
+def _narrow(tensor: Tensor, precision: str) -> Tensor:
     if not (isinstance(tensor, Result) and _is_padded(tensor)):
-        return build.elementwise(lambda value: expr.convert(value, DType.f16), tensor)
+        return _marked(build.elementwise(_half, tensor), precision)
     op = tensor.op
-    inputs = tuple(Access(_narrow(access.tensor), access.indices) for access in op.inputs)
+    inputs = tuple(Access(_narrow(a.tensor, precision), a.indices) for a in op.inputs)
     output = Access(Empty(tensor.shape, DType.f16), op.outputs[0].indices)
     halves = {old: expr.arg(old.attr, DType.f16) for old in arguments(op)}
     body = expr.substitute(op.body, values=halves)

@@ -36,14 +36,15 @@ _MAX_SPELLED_OUT = 1 << 27  # Elements; a splat takes a few bytes, whatever its 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between the sum and the scale.
 
 
-def fold_scales(graph: Graph) -> Graph:
+def fold_scales(graph: Graph, spared: Container[str] = ()) -> Graph:
+    """Fold where that is possible, but for the ops whose label is in `spared`."""
     users = Counter(tensor for op in graph.ops for tensor in set(op.tensors))
     users.update(port.tensor for port in graph.results)
     shared = {tensor for tensor, count in users.items() if count > 1}
     originals = iter(graph.ops)
 
     def rule(op: StructuredOp) -> Sequence[Tensor]:
-        found = fold_scales_op(op, shared)
+        found = "it is spared" if op.label in spared else fold_scales_op(op, shared)
         results = op.results if isinstance(found, str) else found
         pairs = zip(next(originals).results, results, strict=True)
         shared.update([new for old, new in pairs if old in shared])

@@ -22,7 +22,13 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Empty, Graph, Loop, StructuredOp, Tensor
-from iree_spv.rewrites.common import Replacement, contraction, is_permutation, substitute_access
+from iree_spv.rewrites.common import (
+    Replacement,
+    contraction,
+    is_permutation,
+    labelled,
+    substitute_access,
+)
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd_matrices import POINTS, Matrix, transforms
 
@@ -171,7 +177,7 @@ def _whole_tiles(op: StructuredOp, parts: ConvolutionLoops, values: Mapping[str,
     for reach in (direct.indices, indices):
         high = [index.high + 1 - extent for index, extent in zip(reach, image.shape, strict=True)]
         if any(high):
-            image = build.pad(image, [0] * len(high), high, zero)
+            image = labelled(build.pad(image, [0] * len(high), high, zero), op)
     return Access(image, indices)
 
 
@@ -192,7 +198,7 @@ def _crop(op: StructuredOp, parts: ConvolutionLoops, tiled: Tensor, m: int) -> T
         total = expr.apply("addf", value, expr.convert(start, value.dtype)) if start else value
         return expr.convert(total, dtype)
 
-    return build.compute("linalg.generic", shape, reads, body)
+    return labelled(build.compute("linalg.generic", shape, reads, body), op)
 
 
 def _sum(
@@ -214,8 +220,7 @@ def _sum(
     zero = build.splat(expr.const(-0.0 if coefficient else 0.0, dtype))
     output = _at(build.fill(zero, [loop.extent for loop in parallel]), *parallel)
     loops = (*parallel, *(replace(loop, is_reduction=True) for loop in reductions))
-    made = StructuredOp(name, loops, tuple(inputs), (output,), (update,))
-    return replace(made, label=op.label, location=op.location).result
+    return labelled(StructuredOp(name, loops, tuple(inputs), (output,), (update,)).result, op)
 
 
 def _coefficient(op: StructuredOp, matrix: Matrix, *positions: tuple[Loop, Loop]) -> Expr:

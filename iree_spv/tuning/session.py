@@ -50,6 +50,7 @@ def tune(
     winograd: str | Callable[[Any], Any] = "annotated",
     max_error: float = MAX_ERROR,
     precision: str = "f32",
+    keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
@@ -84,7 +85,7 @@ def tune(
     files, store = user_files(configs), Store(output)
     entries = Tuned([*files, store.found], target)
     entries.shipped = entries.shipped if tuned else ()
-    options = compiler.Options(winograd=winograd, precision=precision)
+    options = api.make_options(None, True, keep_f32, winograd=winograd, precision=precision)
     with contextlib.closing(Bench(opened, began + budget * _GRACE)) as bench:
         context = Context(
             target, entries, bench, store, from_default, max_unrolled, began, began + budget
@@ -117,7 +118,9 @@ class _Session:
         is_auto = self.options.winograd == "auto"
         for choice in find_choices(self.graph, context) if is_auto else ():
             if time.monotonic() - context.began < _PREPARATION * (context.end - context.began):
-                choice.prepare(self._launches_with, self.options.precision, max_error)
+                is_kept = choice.op.label in self.options.keep_f32
+                precision = "f32" if is_kept else self.options.precision
+                choice.prepare(self._launches_with, precision, max_error)
                 self.choices.append(choice)
         while (left := context.end - time.monotonic()) > 0 and (stakes := self._stakes()):
             # Each dispatch's share of the budget follows its share of the time.
