@@ -14,6 +14,7 @@ from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch, Slot, Storage, Write, read, read_offsets, reads
 from iree_spv.flow.fuse import form_groups
 from iree_spv.flow.group import Group, Output
+from iree_spv.flow.guards import with_guards_in_operands
 from iree_spv.index import Index, strides, weighted_sum
 from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
@@ -53,7 +54,7 @@ def form_dispatches(graph: Graph, target: Target) -> Flow:
             places[copied] = places[number]
         else:
             needed.append(group)
-    dispatches = [_dispatch(group, places) for group in needed]
+    dispatches = [with_guards_in_operands(_dispatch(group, places)) for group in needed]
     return Flow(
         tuple(places[port.tensor].storage for port in graph.inputs),
         tuple(places[number].storage for number in range(len(graph.results))),
