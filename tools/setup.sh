@@ -31,6 +31,7 @@ has() {
       [[ -x $VENV/bin/pip ]] || exists 'usr/share/python-wheels/pip-*.whl' ||
         "$(find_python)" -m ensurepip --version &>/dev/null ;;
     libvulkan1) exists "usr/lib/$TRIPLE/libvulkan.so.1" || exists 'usr/lib*/libvulkan.so.1' ;;
+    libegl1) exists "usr/lib/$TRIPLE/libEGL.so.1" ;;
     spirv-tools) hash spirv-as spirv-val 2>/dev/null ;;
     chromium-common) exists "$SWIFTSHADER" || [[ -e $ROOT/.deps/no-chromium-common ]] ;;
     mesa-vulkan-drivers) exists 'usr/share/vulkan/icd.d/lvp_icd*.json' ;;

@@ -2,6 +2,8 @@ import dataclasses
 import json
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +11,10 @@ import pytest
 import iree_spv
 from tests.support import fake_contenders, needs
 from tools import drivers
-from tools.bench import contenders, layers, race
+from tools.bench import cases, contenders, kit, layers, ncnn_net, race
 from tools.bench.layers import Layer
+from tools.bench.model import Model
+from tools.bench.networks import NETWORKS
 
 SMALL = Layer("small", (7, 9), 4, 8, (3, 2), (1, 0), stride=2, dilation=2)
 
@@ -87,11 +91,63 @@ def test_benchmark_beside_both_peers(tmp_path):
     assert row["ratio"] > 0
 
 
-def test_gpu_check_on_a_software_driver(tmp_path):
-    needs.module("ncnn")
-    flags = ["--quick", "--driver", needs.driver("swiftshader"), "-o", tmp_path / "report"]
-    report = run_tool("gpu_check", *flags)
-    assert list(report["cases"].values()) == ["right"] * 2
-    (row,) = report["layers"]
-    assert row["entries"]["iree_spv"]["device_seconds"] > 0
-    assert report["means"]["f16, batch 32"]["ncnn"] > 0
+def test_gpu_check_with_pytorch_on_the_cpu_in_place_of_cuda(tmp_path):
+    needs.module("ncnn"), needs.module("torch")
+    flags = ["--quick", "--driver", needs.driver("swiftshader"), "--torch-device=cpu"]
+    report = run_tool("gpu_check", *flags, "--only=layers*", "-o", tmp_path / "report")
+    (row,) = report["rows"]
+    assert row["entries"]["iree_spv"]["matrix_units"] is False
+    assert row["entries"]["cuDNN"]["error"] < 2e-3
+    assert min(report["means"]["layers_f16_32"].values()) > 0
+
+
+@pytest.mark.parametrize("name", cases.UNITS)
+def test_each_unit_case_runs_on_its_unit(name, monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", needs.driver("lavapipe"))
+    assert cases.check(name, "0") == {"outcome": "right", "unit_ran": True}
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "upscaler", "detector"])
+def test_the_peers_compute_the_networks(name, tmp_path):
+    ncnn, torch = needs.module("ncnn"), needs.module("torch")
+    from tools.bench import torch_net
+
+    (tmp_path / "net.onnx").write_bytes(NETWORKS[name].build((32, 64)).SerializeToString())
+    model = Model(tmp_path / "net.onnx")
+    runner = torch_net.Runner(model, "cpu", torch.channels_last, fused=False)
+    assert layers.relative_error(runner.call(), model.answer()) < 1e-5
+    ncnn_net.write_model(model.path, tmp_path / "net")
+    net = ncnn.Net()
+    net.opt.use_vulkan_compute = net.opt.use_fp16_storage = net.opt.use_bf16_storage = False
+    net.load_param(str(tmp_path / "net.param")), net.load_model(str(tmp_path / "net.bin"))
+    with net.create_extractor() as extractor:
+        extractor.input(net.input_names()[0], ncnn.Mat(model.image[0]).clone())
+        result = np.array(extractor.extract(net.output_names()[0])[1])
+    assert layers.relative_error(result[None], model.answer()) < 1e-4
+
+
+def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
+    needs.module("onnxruntime"), needs.program("pip")
+    driver, bare = needs.driver("lavapipe"), tmp_path / "bare python"
+    kit.pack(tmp_path / "the kit", None)
+    venv.create(bare, symlinks=True)
+    for part in Path(np.__file__).parents[1].glob("numpy*"):
+        (next(bare.glob("lib/*/site-packages")) / part.name).symlink_to(part)
+
+    def run(*words):
+        command = [tmp_path / "the kit" / "run", *words]
+        settings = {"PATH": f"{bare}/bin:/usr/bin:/bin", "VK_DRIVER_FILES": driver}
+        done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    assert "cuDNN is left out: the device is not NVIDIA's" in run("--quick")
+    report = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert report["cases"]["f16_matrices"] == {"outcome": "right", "unit_ran": True}
+    assert report["versions"]["spirv-as"] >= "2026"
+    (row,) = report["rows"]
+    assert row["entries"]["iree_spv"]["matrix_units"] is True
+    assert row["entries"]["ncnn"]["seconds"] > 0
+    assert "--budget" in run("spv-tune", "--help")
+    with pytest.raises(iree_spv.Error, match="not an empty folder"):
+        kit.pack(tmp_path / "the kit", None)

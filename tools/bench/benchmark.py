@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import sys
 import tempfile
@@ -17,7 +16,7 @@ import numpy as np
 from iree_spv.cli import common
 from tools.bench import contenders, layers, race, report
 from tools.bench.contenders import OURS, Settings, Workload
-from tools.bench.model import Model
+from tools.bench.model import Model, network
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -25,8 +24,11 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @common.command("tools/benchmark")
 @report.driver_option
 @click.option("--layers", "files", type=FILE, multiple=True, help="Like tools/layers.json.")
-@click.option("--only", multiple=True, metavar="NAME", help="Layers by name; * and commas work.")
-@click.option("--model", type=FILE, help="An ONNX residual network, instead of layers.")
+@click.option(
+    "--only", multiple=True, metavar="NAME", help="Layers or networks; * and commas work."
+)
+@click.option("--networks", is_flag=True, help="The five networks, instead of layers.")
+@click.option("--model", type=FILE, help="An ONNX file of the networks' ops, instead of layers.")
 @common.winograd_option
 @click.option("--no-tuned", is_flag=True, help="Use the rules alone.")
 @click.option("--no-peers", is_flag=True, help="Time this project alone.")
@@ -37,6 +39,7 @@ def main(
     driver: str | None,
     files: Sequence[Path],
     only: Sequence[str],
+    networks: bool,
     model: Path | None,
     winograd: str,
     no_tuned: bool,
@@ -50,11 +53,27 @@ def main(
     `ratio` is the faster peer's median time over this project's. `error` is the largest error
     over the largest value of a float64 answer, or of onnxruntime's for a model.
     """
-    groups = {"model": [Model(model)]} if model else _groups(files, only)
+    if bool(files) + networks + bool(model) > 1:
+        raise click.UsageError("give only one of --layers, --networks and --model")
     device = report.choose_device(driver)
+    groups: dict[str, Sequence[Workload]]
+    if networks:
+        from tools.bench.networks import NETWORKS
+
+        folder = Path(click.get_current_context().with_resource(tempfile.TemporaryDirectory()))
+        wanted, for_gpu = report.matching(list(NETWORKS), only), device.kind != "software"
+        groups = {"networks": [network(name, folder, for_gpu) for name in wanted]}
+    else:
+        groups = {"model": [Model(model)]} if model else _layers(files, only)
     settings = Settings(device.name, winograd, not no_tuned)
-    names = [OURS] if no_peers else [OURS, "ncnn"] if model else [OURS, "ncnn", "IREE"]
-    result = {**report.describe_machine(device), "settings": settings, "groups": {}}
+    peers = ["ncnn", "cuDNN"] if model or networks else ["ncnn", "IREE"]
+    names, absent = report.contenders_among([] if no_peers else peers, settings)
+    result = {
+        **report.describe_machine(device),
+        "settings": settings,
+        "absent": absent,
+        "groups": {},
+    }
     for title, workloads in groups.items():
         group = result["groups"][title] = {}
         if not compile_times:
@@ -71,17 +90,12 @@ def main(
     raise click.exceptions.Exit(any(row["entries"][OURS].seconds is None for row in raced))
 
 
-def _groups(files: Sequence[Path], only: Sequence[str]) -> dict[str, Sequence[Workload]]:
-    patterns = ",".join(only or ["*"]).split(",")
+def _layers(files: Sequence[Path], only: Sequence[str]) -> dict[str, Sequence[Workload]]:
     try:
         groups = {it.stem: layers.load(it) for it in files or (layers.MAIN, layers.OTHER_FORMS)}
     except (ValueError, TypeError, KeyError) as error:
         raise click.UsageError(f"--layers takes a file like tools/layers.json: {error!r}") from None
-    names = [layer.name for group in groups.values() for layer in group]
-    for pattern in patterns:
-        if not fnmatch.filter(names, pattern):
-            raise click.UsageError(f"no layer is like {pattern!r}: choose from {', '.join(names)}")
-    wanted = {name for pattern in patterns for name in fnmatch.filter(names, pattern)}
+    wanted = report.matching([layer.name for group in groups.values() for layer in group], only)
     groups = {title: [it for it in group if it.name in wanted] for title, group in groups.items()}
     return {title: group for title, group in groups.items() if group}
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
+import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +22,7 @@ from tools.bench.model import Model
 Workload: TypeAlias = Layer | Model
 
 OURS = "iree_spv"
+_TIMED_SECONDS = 0.01  # Of device time between two timestamps.
 IREE_FLAGS = ("--iree-hal-target-device=vulkan",)
 
 
@@ -31,6 +35,9 @@ class Settings:
     device: str  # Its whole name, by which each contender finds it.
     winograd: str = "annotated"
     tuned: bool = True
+    configs: tuple[str, ...] = ()
+    half_precision: str = "f16"  # The mode in which this project runs f16 workloads.
+    torch_device: str = "cuda"
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,11 @@ class Ready:
     device_seconds: Callable[[], float] | None = None  # One run by the device's own clock.
     flops: int = 0
     note: str = ""
+    matrix_units: bool | None = None  # Whether any kernel uses them, where that is known.
+
+
+if "GPU_CHECK_TORCH" in os.environ:  # Last, so that it adds PyTorch and replaces nothing.
+    sys.path.append(os.environ["GPU_CHECK_TORCH"])
 
 
 def program_path(name: str) -> str:
@@ -56,19 +68,31 @@ def _channels_first(workload: Workload, array: Array) -> Array:
 def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready:
     is_layer = isinstance(workload, Layer)
     image = workload.in_layout(workload.image) if isinstance(workload, Layer) else workload.image
-    program = iree_spv.compile(
-        workload.mlir() if isinstance(workload, Layer) else workload.path,
-        device=settings.device,
-        winograd=settings.winograd,
-        tuned=settings.tuned,
-        shapes=[image.shape],
-    )
+    with warnings.catch_warnings(record=True) as heard:
+        program = iree_spv.compile(
+            workload.mlir() if isinstance(workload, Layer) else workload.path,
+            device=settings.device,
+            configs=settings.configs,
+            winograd=settings.winograd,
+            precision=settings.half_precision if workload.dtype == "f16" else "f32",
+            tuned=settings.tuned,
+            shapes=[image.shape],
+        )
+
+    def device_seconds() -> float:
+        executable, arrays = program._prepare([image])
+        once = executable.device_seconds(arrays, 1)
+        repeats = min(int(_TIMED_SECONDS / once), 200)
+        return executable.device_seconds(arrays, repeats) if repeats > 1 else once
+
+    notes = [f"{len(program.dispatches)} dispatches"] * (not is_layer)
     return Ready(
         lambda: program(image),
         lambda result: _channels_first(workload, result),
-        lambda: sum(program.profile(image)),
+        device_seconds,
         sum(dispatch.flops for dispatch in program.dispatches),
-        "" if is_layer else f"{len(program.dispatches)} dispatches",
+        "; ".join([*notes, *(str(warning.message) for warning in heard)]),
+        any(dispatch.shader.matrix_shapes for dispatch in program.dispatches),
     )
 
 
@@ -131,40 +155,33 @@ def prepare_iree(workload: Workload, settings: Settings, scratch: Path) -> Ready
 def prepare_cudnn(workload: Workload, settings: Settings, scratch: Path) -> Ready:
     import torch
 
-    assert isinstance(workload, Layer)
-    layer, half = workload, workload.dtype == "f16"
-    if not torch.cuda.is_available() or torch.cuda.get_device_name() != settings.device:
+    from tools.bench import torch_net
+
+    is_seen = torch.cuda.is_available() and torch.cuda.get_device_name() == settings.device
+    if settings.torch_device == "cuda" and not is_seen:
         raise Failure(f"PyTorch does not see {settings.device} through CUDA")
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    layout = torch.channels_last if half else torch.contiguous_format  # Its faster one for each.
-    host = torch.from_numpy(layer.image).contiguous(memory_format=layout)
-    image, bias = host.cuda(), torch.from_numpy(layer.bias).cuda()
-    weights = torch.from_numpy(layer.weights).contiguous(memory_format=layout).cuda()
-
-    def convolve(x: Any) -> Any:
-        steps = (layer.stride, layer.pad, layer.dilation, layer.groups)
-        return torch.nn.functional.conv2d(x, weights, bias, *steps).relu_()
-
-    def device_seconds() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(10):  # So that the device is not left waiting for Python.
-            convolve(image)
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / 10
-
-    return Ready(lambda: convolve(host.cuda()).cpu().numpy(), lambda result: result, device_seconds)
+    runner = torch_net.fastest(workload, settings.torch_device)
+    return Ready(runner.call, lambda result: result, runner.device_seconds, note=runner.note)
 
 
-def run(command: list[str], text: str = "") -> None:
+def absence(name: str, settings: Settings) -> str | None:
+    """Why a peer cannot take part at all, if it cannot."""
+    module = {"ncnn": "ncnn", "IREE": "iree", "cuDNN": "torch"}[name]
+    if name == "cuDNN" and settings.torch_device == "cuda" and "NVIDIA" not in settings.device:
+        return "the device is not NVIDIA's"
+    return None if importlib.util.find_spec(module) else f"the package {module} is not installed"
+
+
+def run(command: list[str], text: str = "") -> str:
     try:
         done = subprocess.run(command, input=text, capture_output=True, text=True, timeout=120)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Failure(str(error)) from None
     if done.returncode:
         lines = [line for line in done.stderr.splitlines() if line and "warning" not in line]
+        lines = lines[-1:] if "Traceback" in done.stderr else lines
         raise Failure(lines[0] if lines else f"{command[0]} ended with status {done.returncode}")
+    return done.stdout
 
 
 PREPARE = {OURS: prepare_ours, "ncnn": prepare_ncnn, "IREE": prepare_iree, "cuDNN": prepare_cudnn}

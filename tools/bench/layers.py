@@ -75,9 +75,14 @@ class Layer:
         """An image or an answer as the MLIR function has it."""
         return np.ascontiguousarray(np.moveaxis(array, 1, -1) if self.channels_last else array)
 
+    def checked_part(self, batch: Array) -> Array:
+        """The first image and the last: answers for a whole batch would take minutes."""
+        return batch[:: max(len(batch) - 1, 1)]
+
     def answer(self) -> Array:
-        """The result in float64, as one matrix product per tap of the window."""
-        image = np.pad(self.image.astype(float), [(0, 0), (0, 0), *((p, p) for p in self.pad)])
+        """`checked_part` of the result in float64, as one matrix product per tap of the window."""
+        image = self.checked_part(self.image).astype(float)
+        image = np.pad(image, [(0, 0), (0, 0), *((p, p) for p in self.pad)])
         weights = self.weights.astype(float).reshape(self.groups, -1, *self.weights.shape[1:])
         total = self.bias.astype(float).reshape(self.groups, -1, 1)
         for tap in np.ndindex(self.kernel):
@@ -85,9 +90,9 @@ class Layer:
                 slice(k * self.dilation, k * self.dilation + n * self.stride, self.stride)
                 for k, n in zip(tap, self.output_size, strict=True)
             ]
-            seen = image[:, :, *window].reshape(self.batch, self.groups, weights.shape[2], -1)
+            seen = image[:, :, *window].reshape(len(image), self.groups, weights.shape[2], -1)
             total = total + weights[..., *tap] @ seen
-        result: Array = np.maximum(total, 0).reshape(self.batch, self.cout, *self.output_size)
+        result: Array = np.maximum(total, 0).reshape(len(image), self.cout, *self.output_size)
         return result
 
     def mlir(self) -> str:

@@ -5,33 +5,61 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tools.bench.layers import Array
 
+STORED_ANSWERS = Path(__file__).parent / "answers"  # An offline kit has these, for onnxruntime.
+_STORED_STEP = 61  # Every so many elements are kept; a prime, so that every column is met.
+
 
 @dataclass(frozen=True)
 class Model:
     path: Path
-    dtype = "f32"
+    dtype: str = "f32"  # With "f16" every contender may use half precision inside.
+    stored: Path | None = None  # What `store_answer` wrote.
 
     @property
     def name(self) -> str:
         return self.path.stem
 
-    def _session(self) -> Any:
-        import onnxruntime
-
-        return onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
-
     @cached_property
     def image(self) -> Array:
         """Seeded; a symbolic dimension is 1."""
-        shape = [n if isinstance(n, int) else 1 for n in self._session().get_inputs()[0].shape]
+        import onnx
+
+        axes = onnx.load(self.path).graph.input[0].type.tensor_type.shape.dim
+        shape = [axis.dim_value or 1 for axis in axes]
         return np.random.default_rng(0).standard_normal(shape, np.float32)
 
     def answer(self) -> Array:
-        session = self._session()
+        """What `checked_part` of a result should be, by onnxruntime in f32."""
+        if self.stored:
+            return np.asarray(np.load(self.stored), float)
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
         return np.asarray(session.run(None, {session.get_inputs()[0].name: self.image})[0], float)
+
+    def checked_part(self, result: Array) -> Array:
+        return _sample(result) if self.stored else result
+
+    def store_answer(self, path: Path) -> None:
+        np.save(path, _sample(self.answer()).astype(np.float32))
+
+
+def _sample(result: Array) -> Array:
+    return result.reshape(-1)[:: _STORED_STEP if result.size > 2**16 else 1]
+
+
+def network(name: str, folder: Path, for_gpu: bool = False, dtype: str = "f32") -> Model:
+    """One of the benchmark's networks, written to `folder` unless it is there."""
+    import onnx
+
+    from tools.bench.networks import NETWORKS
+
+    path, stored = folder / f"{name}.onnx", STORED_ANSWERS / f"{name}.npy"
+    if not path.exists():
+        onnx.save(NETWORKS[name].build(NETWORKS[name].gpu_size if for_gpu else None), path)
+    return Model(path, dtype, stored if for_gpu and stored.exists() else None)

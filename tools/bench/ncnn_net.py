@@ -17,9 +17,9 @@ from tools.bench.layers import Array, Layer
 class _Node:
     kind: str
     inputs: list[str]
-    output: str
-    shape: Sequence[int]  # Of the output, without the batch.
-    parameters: dict[int, int] = field(default_factory=dict)
+    outputs: list[str]
+    shape: Sequence[int]  # Of each output, without the batch.
+    parameters: dict[int, Any] = field(default_factory=dict)
     weights: list[Array] = field(default_factory=list)
 
 
@@ -43,12 +43,12 @@ def write_layer(layer: Layer, stem: Path) -> None:
         layer.weights, layer.groups, [layer.dilation] * each, [layer.stride] * each, layer.pad
     )
     shape, weights = (layer.cout, *layer.output_size), [layer.weights, layer.bias]
-    image = _Node("Input", [], "in", layer.image.shape[1:])
-    _write([image, _Node(kind, ["in"], "out", shape, {**parameters, 9: 1}, weights)], stem)
+    image = _Node("Input", [], ["in"], layer.image.shape[1:])
+    _write([image, _Node(kind, ["in"], ["out"], shape, {**parameters, 9: 1}, weights)], stem)
 
 
 def write_model(path: Path, stem: Path) -> None:
-    """Translate the ops of a residual network; any other op is refused."""
+    """Translate the ops of the benchmark's networks; any other op is refused."""
     import onnx
 
     graph = onnx.shape_inference.infer_shapes(onnx.load(path)).graph
@@ -58,14 +58,14 @@ def write_model(path: Path, stem: Path) -> None:
         for it in (*graph.input, *graph.value_info, *graph.output)
     }
     uses = Counter(name for op in graph.node for name in op.input)
-    nodes = [_Node("Input", [], graph.input[0].name, shapes[graph.input[0].name])]
+    nodes = [_Node("Input", [], [graph.input[0].name], shapes[graph.input[0].name])]
     for op in graph.node:
         given: dict[str, Any] = {a.name: onnx.helper.get_attribute_value(a) for a in op.attribute}
         data = [constants[name] for name in op.input if name in constants]
-        inputs = [name for name in op.input if name not in constants]
-        node = _Node("", inputs, op.output[0], shapes[op.output[0]])
-        maker = next(it for it in nodes if it.output == inputs[0])
-        fuses = bool(maker.weights) and uses[maker.output] == 1 and 9 not in maker.parameters
+        inputs = [name for name in op.input if name and name not in constants]
+        node = _Node("", inputs, list(op.output), shapes[op.output[0]])
+        maker = next(it for it in nodes if inputs[0] in it.outputs)
+        fuses = len(maker.weights) == 2 and uses[inputs[0]] == 1 and 9 not in maker.parameters
         strides, pads = given.get("strides", [1, 1]), given.get("pads", [0] * 4)[:2]
         match op.op_type:
             case "Conv":
@@ -81,7 +81,29 @@ def write_model(path: Path, stem: Path) -> None:
                 maker.weights = [(weights.T * scale).T, (bias - mean) * scale + shift]
             case "Relu" if fuses:
                 maker.parameters[9] = 1
-            case "Relu" | "Flatten":
+            case "Clip" if fuses:
+                maker.parameters |= {9: 3, -23310: f"2,{float(data[0]):e},{float(data[1]):e}"}
+            case "Mul" if (
+                nodes[-1].kind == "Sigmoid" and inputs == nodes[-1].inputs + nodes[-1].outputs
+            ):
+                node.kind, node.inputs = "Swish", nodes.pop().inputs
+            case "PRelu":
+                node.kind, node.parameters, node.weights = "PReLU", {0: data[0].size}, data
+            case "Concat" if given["axis"] == 1:
+                node.kind = "Concat"
+            case "Split" if given["axis"] == 1 and len(set(data[0])) == 1:
+                node.kind = "Slice"
+                node.parameters = {-23300: ",".join(map(str, [len(data[0]), *data[0]]))}
+            case "Resize" if given["mode"] == b"nearest":
+                node.kind, node.parameters = (
+                    "Interp",
+                    {0: 1, 1: f"{data[0][2]:e}", 2: f"{data[0][3]:e}"},
+                )
+            case "DepthToSpace" if given.get("mode") == b"CRD":
+                node.kind, node.parameters = "PixelShuffle", {0: given["blocksize"]}
+            case "Identity" if uses[inputs[0]] == 1:
+                pass
+            case "Relu" | "Flatten" | "Sigmoid":
                 node.kind = op.op_type.replace("Relu", "ReLU")
             case "Add" if not data:
                 node.kind = "BinaryOp"
@@ -95,7 +117,7 @@ def write_model(path: Path, stem: Path) -> None:
         if node.kind:
             nodes.append(node)
         else:
-            maker.output = node.output
+            maker.outputs = node.outputs
     _write(nodes, stem)
 
 
@@ -113,20 +135,18 @@ def _write(nodes: Sequence[_Node], stem: Path) -> None:
         lines.append(" ".join(map(str, words)))
 
     for number, node in enumerate(nodes):
-        blob, inputs = f"blob{number}", [copies[name].pop() for name in node.inputs]
-        add(
-            node.kind,
-            inputs,
-            [blob],
-            node,
-            " ".join(f"{k}={n}" for k, n in node.parameters.items()),
-        )
-        copies[node.output] = [blob]
-        if uses[node.output] > 1:
-            copies[node.output] = [f"{blob}_{k}" for k in range(uses[node.output])]
-            add("Split", [blob], copies[node.output], node)
-        if node.weights:  # Four zero bytes say that the weights are plain f32.
-            data += [bytes(4), *(array.astype(np.float32).tobytes() for array in node.weights)]
+        inputs = [copies[name].pop() for name in node.inputs]
+        outputs = [f"blob{number}_{k}" for k in range(len(node.outputs))]
+        parameters = " ".join(f"{key}={value}" for key, value in node.parameters.items())
+        add(node.kind, inputs, outputs, node, parameters)
+        for name, blob in zip(node.outputs, outputs, strict=True):
+            copies[name] = [blob]
+            if uses[name] > 1:
+                copies[name] = [f"{blob}_{k}" for k in range(uses[name])]
+                add("Split", [blob], copies[name], node)
+        # Four zero bytes before a layer's weights and bias say that they are plain f32.
+        data += [bytes(4)] * (len(node.weights) == 2)
+        data += [array.astype(np.float32).tobytes() for array in node.weights]
     stem.with_suffix(".param").write_text(
         "\n".join(["7767517", f"{len(lines)} {blobs}", *lines, ""])
     )

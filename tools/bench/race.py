@@ -12,7 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class Entry:
     peak_bytes: int | None = None  # Of its process, so far.
     flops: int = 0
     note: str = ""
+    matrix_units: bool | None = None
 
 
 def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
@@ -75,7 +76,8 @@ def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: 
                 first, result = _timed(ready.call)
                 entry = Entry(first, prepare_seconds=time.perf_counter() - start)
                 entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
-                pipe.send((entry, ready.answer(result)))
+                entry.matrix_units = ready.matrix_units
+                pipe.send((entry, request[0].checked_part(ready.answer(result))))
             elif request == "call":
                 pipe.send(warm(ready.call))
             else:
@@ -135,7 +137,7 @@ def race(
     field: Sequence[Contender], workload: Workload, settings: Settings, seconds: float, rounds: int
 ) -> dict[str, Entry]:
     """Check each answer, then call in turns, each contender for about `seconds` in all."""
-    expected = workload.answer()
+    expected = replace(workload).answer()  # A copy, or its arrays would be sent too.
     entries: dict[str, Entry] = {}
     turns: dict[Contender, int] = {}
     for contender in field:
