@@ -39,6 +39,10 @@ def softplus(x: Scalar) -> Scalar:
     return relu(x) + (-abs(x)).call("exp").call("log1p")
 
 
+def softsign(x: Scalar) -> Scalar:
+    return x / (abs(x) + 1)
+
+
 def mish(x: Scalar) -> Scalar:
     return x * softplus(x).call("tanh")
 

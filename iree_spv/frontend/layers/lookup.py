@@ -12,7 +12,6 @@ from iree_spv.frontend.layers.value import (
     Value,
     broadcast_shapes,
     check_shape,
-    known,
     require,
 )
 from iree_spv.index import Index
@@ -76,22 +75,16 @@ def from_the_front(position: Scalar, extent: int) -> Scalar:
     return (position + extent).where(position < 0, position)
 
 
-def check_positions(x: Value, axis: int, positions: Value) -> None:
-    """Refuse positions that are known while compiling and lie outside the axis."""
-    require(not positions.dtype.is_float, f"positions must be integers, not {positions.type}")
-    data = known(positions)
-    if data is not None and data.size:
-        low, high = int(data.min()), int(data.max())
-        fits = -x.shape[axis] <= low and high < x.shape[axis]
-        require(fits, f"positions from {low} to {high} do not fit axis {axis} of {x}")
+def check_alongside(x: Value, positions: Value, axis: int) -> None:
+    pairs = enumerate(zip(positions.shape, x.shape, strict=False))
+    fits = positions.rank == x.rank and all(n <= m or k == axis for k, (n, m) in pairs)
+    require(fits, f"the positions {positions} do not fit {x} beside axis {axis}")
 
 
 def take_along(x: Value, positions: Value, axis: int) -> Value:
     """NumPy's `take_along_axis`; the positions may be shorter than `x` along the other axes."""
     axis = x.axis(axis)
-    pairs = enumerate(zip(positions.shape, x.shape, strict=False))
-    fits = positions.rank == x.rank and all(n <= m or k == axis for k, (n, m) in pairs)
-    require(fits, f"the positions {positions} do not fit {x} beside axis {axis}")
+    check_alongside(x, positions, axis)
     require(x.tensor.size or not positions.tensor.size, f"{x} has no element to take")
     here = build.point(positions.shape)
 

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from iree_spv.dtypes import DType
+from iree_spv.dtypes import Array, DType
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, broadcast_shapes, check_shape, require, same_type
+from iree_spv.frontend.layers.value import (
+    Value,
+    broadcast_shapes,
+    check_shape,
+    known,
+    require,
+    same_type,
+)
 from iree_spv.index import Index, as_index, maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant
+from iree_spv.ir.graph import Access
 
 
 def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
@@ -66,6 +74,21 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return values[0].holding(build.concat(parts, axis) if len(parts) > 1 else parts[0])
 
 
+def stack(values: Sequence[Value], axis: int) -> Value:
+    """Concatenate along a new axis."""
+    require(values, "there is nothing to stack")
+    at = values[0].filled(0, [1] * (values[0].rank + 1)).axis(axis)
+    return concat([reshape(x, [*x.shape[:at], 1, *x.shape[at:]]) for x in values], at)
+
+
+def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    axis = x.axis(axis)
+    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
+    require(fits, f"axis {axis} of {x} cannot be split into parts of sizes {list(sizes)}")
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [take(x, {axis: range(start, end)}) for start, end in edges]
+
+
 def take(x: Value, ranges: Mapping[int, range]) -> Value:
     """Keep these positions of these axes."""
     whole = [range(extent) for extent in x.shape]
@@ -76,20 +99,28 @@ def take(x: Value, ranges: Mapping[int, range]) -> Value:
     return x.holding(build.extract_slice(x.tensor, offsets, [len(r) for r in kept], steps))
 
 
+def check_positions(x: Value, axis: int, positions: Value) -> Array | None:
+    """The positions if they are known while compiling; then they must lie inside the axis."""
+    require(not positions.dtype.is_float, f"positions must be integers, not {positions.type}")
+    data = known(positions) if positions.tensor.size else None
+    if data is not None:
+        low, high = int(data.min()), int(data.max())
+        fits = -x.shape[axis] <= low and high < x.shape[axis]
+        require(fits, f"positions from {low} to {high} do not fit axis {axis} of {x}")
+    return data
+
+
 def gather(x: Value, positions: Value, axis: int) -> Value:
     """NumPy's `take`. Negative positions count from the end; those out of range are refused
-    if they are constant, and else clamped."""
+    if they are known while compiling, and else clamped."""
     axis = x.axis(axis)
-    require(not positions.dtype.is_float, f"positions must be integers, not {positions.type}")
+    fixed = check_positions(x, axis, positions)
     shape = (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
     require(x.shape[axis] or 0 in shape, f"axis {axis} of {x} has no element to take")
     here, end = build.point(shape), axis + positions.rank
-    if isinstance(positions.tensor, Constant) and positions.tensor.size:
-        low, high = int(positions.tensor.data.min()), int(positions.tensor.data.max())
-        fits = -x.shape[axis] <= low and high < x.shape[axis]
-        require(fits, f"positions from {low} to {high} do not fit axis {axis} of {x}")
-        if low == high:
-            return view(x, shape, [*here[:axis], as_index(low % x.shape[axis]), *here[end:]])
+    if fixed is not None and fixed.min() == fixed.max():
+        only = as_index(int(fixed.min()) % x.shape[axis])
+        return view(x, shape, [*here[:axis], only, *here[end:]])
 
     def body(element: Expr) -> Expr:
         position = Scalar(element, positions.unsigned).to(DType.i32)

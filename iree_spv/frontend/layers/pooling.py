@@ -112,7 +112,7 @@ def _divide(total: Value, counts: Sequence[Array]) -> Value:
     """Divide by the number of elements in each window, given along each spatial axis."""
     uniform, varying = 1, []
     for axis, count in enumerate(counts, 2):
-        if (count == count[0]).all():
+        if len(np.unique(count)) == 1:
             uniform *= int(count[0])
         else:
             varying.append(movement.along(constant(count.astype(total.numpy)), axis, total.rank))

@@ -18,6 +18,7 @@ class Window:
     dilation: int = 1
     low: int = 0
     high: int = 0
+    may_overhang: bool = False  # On an axis that is too short, it then takes one place or none.
 
     def __post_init__(self) -> None:
         for name in ("size", "stride", "dilation"):
@@ -34,7 +35,10 @@ class Window:
         count = (padded - self.span + (self.stride - 1) * ceil_mode) // self.stride + 1
         if ceil_mode and (count - 1) * self.stride >= self.low + extent:
             count -= 1
-        require(count > 0, f"a window that spans {self.span} does not fit an extent of {padded}")
+        if self.may_overhang and self.span > padded:
+            count = 1 - (self.span - padded) // self.stride
+        fits = count > 0 or (self.may_overhang and not count)
+        require(fits, f"a window that spans {self.span} does not fit an extent of {padded}")
         return count
 
     def reach(self, extent: int, ceil_mode: bool = False) -> int:

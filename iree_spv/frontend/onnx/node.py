@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,16 +12,27 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from iree_spv.dtypes import Array
+from iree_spv.dtypes import Array, DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend.layers.value import Value, check_table
+from iree_spv.frontend.layers.value import Value, check_table, known
 from iree_spv.frontend.onnx import protos
-from iree_spv.ir.graph import Constant
+from iree_spv.ir.graph import producers
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused.
 
-Convert: TypeAlias = Callable[..., Value | Sequence[Value]]
+
+@dataclass(frozen=True)
+class TensorSequence:
+    """ONNX's sequence. Its length is known while compiling, so the graph holds only its items."""
+
+    items: tuple[Value, ...]
+    dtype: DType
+    unsigned: bool
+
+
+Datum: TypeAlias = Value | TensorSequence
+Convert: TypeAlias = Callable[..., Datum | Sequence[Datum]]
 Function = TypeVar("Function", bound=Convert)
 
 
@@ -32,7 +44,8 @@ class Converter:
     static: tuple[str, ...]  # The inputs, by the schema's names, whose contents it needs.
 
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, Converter] = {}  # By `op_name`.
+_DECLARED: dict[str, OpSchema] = {}
 
 
 def converts(*ops: str, static: Sequence[str] = ()) -> Callable[[Function], Function]:
@@ -41,6 +54,50 @@ def converts(*ops: str, static: Sequence[str] = ()) -> Callable[[Function], Func
         return function
 
     return register
+
+
+def declare(
+    op: str,
+    inputs: Mapping[str, str],
+    types: Mapping[str, Sequence[str]],
+    attributes: Mapping[str, Any],
+) -> str:
+    """Give a schema to an op of another domain, such as "com.microsoft.Gelu"; returns `op`.
+
+    `inputs` maps each name to a key of `types`, whose lists hold names such as "float". A name
+    that ends in "?" is optional, and one that ends in "*" repeats. An attribute is given by its
+    default, or by its `OpSchema.AttrType` if it has none. The op has one output.
+    """
+    domain, _, name = op.rpartition(".")
+    option, formal = OpSchema.FormalParameterOption, OpSchema.FormalParameter
+    options = {"?": option.Optional, "*": option.Variadic}
+    _DECLARED[op] = OpSchema(
+        name,
+        domain,
+        1,
+        inputs=[
+            formal(
+                x.rstrip("?*"),
+                kind,
+                param_option=options.get(x[-1], option.Single),
+                is_homogeneous=False,
+            )
+            for x, kind in inputs.items()
+        ],
+        outputs=[formal("Y", next(iter(types)))],
+        type_constraints=[(k, [f"tensor({t})" for t in own], "") for k, own in types.items()],
+        attributes=[
+            OpSchema.Attribute(key, given, required=False)
+            if isinstance(given, OpSchema.AttrType)
+            else OpSchema.Attribute(key, onnx.helper.make_attribute(key, given))
+            for key, given in attributes.items()
+        ],
+    )
+    return op
+
+
+def op_name(domain: str, op: str) -> str:
+    return op if domain in ("", "ai.onnx") else f"{domain}.{op}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +112,7 @@ class Node:
 
     @property
     def converter(self) -> Converter:
-        return CONVERTERS[self.schema.name]
+        return CONVERTERS[op_name(self.schema.domain, self.schema.name)]
 
     @property
     def formals(self) -> list[OpSchema.FormalParameter]:
@@ -74,13 +131,13 @@ def label(proto: onnx.NodeProto) -> str:
     return protos.text(proto.name or next(filter(None, proto.output), proto.op_type))
 
 
-def find_schema(proto: onnx.NodeProto, opset: int, supported: Collection[str]) -> OpSchema | str:
+def find_schema(proto: onnx.NodeProto, opset: int) -> OpSchema | str:
     """The schema of a supported op, else the name under which to refuse it."""
-    op, domain = protos.text(proto.op_type), protos.text(proto.domain)
-    if domain not in ("", "ai.onnx"):
-        return f"{domain}.{op}"
-    if op not in supported:
+    op = op_name(protos.text(proto.domain), protos.text(proto.op_type))
+    if op not in CONVERTERS:
         return op
+    if op in _DECLARED:
+        return _DECLARED[op]
     if onnx.defs.has(op, opset):
         schema = onnx.defs.get_schema(op, opset)
         is_superseded = (
@@ -91,7 +148,12 @@ def find_schema(proto: onnx.NodeProto, opset: int, supported: Collection[str]) -
     return f"{op} of opset {opset}"
 
 
-def read_node(proto: onnx.NodeProto, schema: OpSchema, folder: Path | None) -> Node:
+def read_node(
+    proto: onnx.NodeProto,
+    schema: OpSchema,
+    folder: Path | None,
+    read_graph: Callable[[onnx.GraphProto], object],
+) -> Node:
     attributes = {}
     for given in proto.attribute:
         declared = schema.attributes.get(given.name)
@@ -101,7 +163,10 @@ def read_node(proto: onnx.NodeProto, schema: OpSchema, folder: Path | None) -> N
         kind: Any = declared.type
         if int(kind) != given.type:
             raise SourceError(f"the attribute {given.name!r} must be of type {kind.name.lower()}")
-        attributes[given.name] = protos.attribute(given, folder)
+        is_graph = given.type == onnx.AttributeProto.GRAPH
+        attributes[given.name] = (
+            read_graph(given.g) if is_graph else protos.attribute(given, folder)
+        )
     for name, declared in schema.attributes.items():
         if declared.required and name not in attributes:
             raise SourceError(f"the attribute {name!r} is missing")
@@ -129,7 +194,7 @@ class Call:
     """
 
     node: Node
-    values: Mapping[str, Value]
+    values: Mapping[str, Datum]
     asked: set[str] = field(default_factory=set)
 
     @property
@@ -147,9 +212,12 @@ class Call:
             return self.node.attributes[name]
         if name in self.node.static_inputs:
             value = self.values[self.node.static_inputs[name]]
-            assert isinstance(value.tensor, Constant)
-            check_table(value.tensor.size, f"the input {name!r}")
-            return value.tensor.data.view(value.numpy)
+            assert isinstance(value, Value)
+            sizes = [math.prod(x.extent for x in op.loops) for op in producers([value.tensor])]
+            check_table(max([value.tensor.size, *sizes]), f"the input {name!r}")
+            contents = known(value)
+            assert contents is not None  # The arguments that it depends on decide shapes.
+            return contents
         declared = self.node.schema.attributes.get(name)
         if declared is not None and declared.default_value.type:
             return protos.attribute(declared.default_value, None)
@@ -177,12 +245,12 @@ class Call:
     def wants(self, output: int) -> bool:
         return any(self.node.outputs[output:])
 
-    def convert(self) -> dict[str, Value]:
+    def convert(self) -> dict[str, Datum]:
         """The node's results by name."""
         inputs = [self.values[name] if name else None for name in self.node.inputs]
         self._check_types(inputs)
         made = self.node.converter.convert(self, *inputs)
-        results = [made] if isinstance(made, Value) else made
+        results = [made] if isinstance(made, Value | TensorSequence) else made
         if unread := sorted(self.node.attributes.keys() - self.asked):
             raise SourceError(f"the attribute {unread[0]!r} is not supported")
         if extra := [name for name in self.node.outputs[len(results) :] if name]:
@@ -190,15 +258,20 @@ class Call:
         pairs = zip(self.node.outputs, results, strict=False)
         return {name: value for name, value in pairs if name}
 
-    def _check_types(self, inputs: Sequence[Value | None]) -> None:
+    def _check_types(self, inputs: Sequence[Datum | None]) -> None:
         bound: dict[str, str] = {}
         for formal, value in zip(self.node.formals, inputs, strict=True):
             if value is None:
                 continue
             given = protos.schema_type(value.dtype, value.unsigned)
+            given = given if isinstance(value, Value) else f"seq({given})"
             if given not in formal.types:
                 allowed = ", ".join(sorted(formal.types))
                 raise SourceError(f"the input {formal.name!r} is a {given}, not one of {allowed}")
-            if bound.setdefault(formal.type_str, given) != given:
+            is_mixed = (
+                formal.option == OpSchema.FormalParameterOption.Variadic
+                and not formal.is_homogeneous
+            )
+            if not is_mixed and bound.setdefault(formal.type_str, given) != given:
                 first = bound[formal.type_str]
                 raise SourceError(f"the input {formal.name!r} is a {given}, but others are {first}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import AttributeProto, TensorProto
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.errors import SourceError
+from iree_spv.errors import InputError, SourceError
 from iree_spv.ir.model import Parameter
 
 ELEMENT_TYPES: dict[int, tuple[DType, bool]] = {
@@ -26,7 +28,23 @@ ELEMENT_TYPES: dict[int, tuple[DType, bool]] = {
         for unsigned in (False, True)
     },
 }
+FAILURES = (  # What the onnx package's passes raise.
+    RuntimeError,
+    ValueError,
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+)
 _CODES = {element: code for code, element in ELEMENT_TYPES.items()}
+
+
+@contextmanager
+def at(place: str, blames_inputs: bool = True) -> Iterator[None]:
+    """Put the place before a message. Unless inputs can be to blame, a fault is the model's."""
+    try:
+        yield
+    except (InputError, SourceError) as error:
+        kind = type(error) if blames_inputs else SourceError
+        raise kind(f"{place}: {error}" if place else str(error)) from None
 
 
 def load(path: Path) -> onnx.ModelProto:
@@ -92,6 +110,8 @@ def attribute(proto: AttributeProto, folder: Path | None) -> Any:
     match proto.type:
         case AttributeProto.STRING:
             return text(proto.s)
+        case AttributeProto.STRINGS:
+            return [text(string) for string in proto.strings]
         case AttributeProto.TENSOR:
             return array(proto.t, folder)
         case (

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from iree_spv import reference
+from iree_spv.errors import SourceError
 from tests.support.onnx_models import model, node, run_onnxruntime, run_reference, specialize
 
 RNG = np.random.default_rng(0)
@@ -90,11 +91,32 @@ def test_random_convolutions():
         assert_agrees(op, 22, [weight, floats(1, 2, 3, 4)], group=group, **window)
 
 
-def test_same_padding_with_a_stride_beyond_the_window():
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_with_a_stride_beyond_the_window_is_refused(mode):
     x, weight = floats([[1, 2]]), floats([[10]])
-    nodes = [node("ConvTranspose", "x,w", strides=[3], auto_pad="SAME_UPPER")]
-    (y,) = run_reference(model(nodes, {"x": x}, {"w": weight}), [x])
-    assert y.tolist() == [[[10, 0, 0, 20, 0, 0]]]
+    nodes = [node("ConvTranspose", "x,w", strides=[3], auto_pad=mode)]
+    with pytest.raises(SourceError, match=r"a padding of -2.*state pads and output_padding"):
+        run_reference(model(nodes, {"x": x}, {"w": weight}), [x])
+    assert_agrees("ConvTranspose", 21, [weight], x, strides=[3], output_padding=[2])
+
+
+def test_an_empty_auto_pad_is_not_set():
+    weight = RNG.normal(size=(4, 4, 3, 3)).astype(np.float32)
+    for op, constants in (("Conv", [weight]), ("ConvTranspose", [weight]), ("MaxPool", [])):
+        assert_agrees(op, 17, constants, auto_pad="", kernel_shape=[3, 3])
+    assert_agrees("Conv", 17, [weight], auto_pad="", pads=[1, 0, 2, 1])
+
+
+@pytest.mark.parametrize("opset", [11, 19])
+@pytest.mark.parametrize(
+    ("sizes", "strides"), [([7, 8], [7, 8]), ([8, 3], [3, 2]), ([2, 9], [1, 3]), ([7, 2], [1, 1])]
+)
+def test_pool_windows_larger_than_the_input(opset, sizes, strides):
+    window = {"kernel_shape": sizes, "strides": strides, "pads": [1, 0, 0, 0]}
+    for ceil_mode, counts_padding in itertools.product((0, 1), (0, 1)):
+        window["ceil_mode"] = ceil_mode
+        assert_agrees("MaxPool", opset, outputs="y,at", **window)
+        assert_agrees("AveragePool", opset, count_include_pad=counts_padding, **window)
 
 
 def test_random_pools():

@@ -18,6 +18,14 @@ from iree_spv.errors import Error  # noqa: E402
 from iree_spv.frontend.onnx.converters import CONVERTERS  # noqa: E402
 from tests.support.onnx_models import run_reference  # noqa: E402
 
+# Those of the sequences are in test_control.py.
+WITHOUT_A_CASE = {
+    "SequenceEmpty",
+    "SequenceAt",
+    "SequenceErase",
+    "SequenceLength",
+    "ConcatFromSequence",
+}
 FINE = ("passed", "type", "setting")
 UNSUPPORTED_TYPE = re.compile(r"the type \w+ is not supported|only tensors are supported|f64")
 UNSUPPORTED_SETTING = re.compile("training_mode|dilations with ceil_mode and count_include_pad")
@@ -30,7 +38,12 @@ def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         every = collect_testcases(None)
-    return [c for c in every if all(node.op_type in CONVERTERS for node in c.model.graph.node)]
+    return [case for case in every if op_types(case.model.graph) <= set(CONVERTERS)]
+
+
+def op_types(graph):
+    branches = [given.g for node in graph.node for given in node.attribute]
+    return {node.op_type for node in graph.node}.union(*map(op_types, branches))
 
 
 def single_nodes(cases):
@@ -91,7 +104,9 @@ def on(device):
 
 
 def test_every_op_has_a_case(cases):
-    assert {node.op_type for case in cases for node in case.model.graph.node} == set(CONVERTERS)
+    standard = {op for op in CONVERTERS if "." not in op}
+    untested = standard.difference(*[op_types(case.model.graph) for case in cases])
+    assert untested == WITHOUT_A_CASE
 
 
 def test_through_the_reference(cases):

@@ -60,7 +60,7 @@ def test_the_manual_lists_the_supported_ops():
 
     page = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text()
     rows = re.findall(r"^\|.*?\|(.*)\|$", page.split("## Ops")[1].split("\n## ")[0], re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == set(CONVERTERS)
+    assert set(re.findall(r"`([\w.]+)`", " ".join(rows))) == set(CONVERTERS)
 
 
 def test_every_op_carries_its_nodes_name():
@@ -147,7 +147,8 @@ def test_external_data(tmp_path):
         ([node("Sqrt", "n")], 21, r"tensor\(int64\), not one of"),
         ([node("Add", "x,x")], 6, "Add of opset 6"),
         ([node("Relu", "x")], 999, "its opset is 999"),
-        ([node("Relu", "z")], 21, "uses 'z', which nothing before it makes"),
+        ([node("Relu", "z")], 21, "uses 'z', which nothing makes"),
+        ([node("Add", "x,z"), node("Relu", "y", "z")], 21, "a cycle, on which node 'y'"),
         ([node("Relu", "x"), node("Relu", "x")], 21, "makes 'y', which exists already"),
         ([node("Relu", "x", "z")], 21, "there is no tensor 'y'"),
         ([node("Cast", "x", to=17)], 21, "the type float8e4m3fn is not supported"),

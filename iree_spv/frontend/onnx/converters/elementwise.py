@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic, activations and casts."""
+"""Arithmetic, logic, activations and casts."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from iree_spv.frontend.layers import activations, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, constant
 from iree_spv.frontend.onnx import protos
-from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.frontend.onnx.node import Call, Datum, converts
 
 # Ops that are one scalar operation, folded over the inputs where there are several.
 _OPERATIONS = {
@@ -27,8 +27,6 @@ _OPERATIONS = {
     "Sum": "add",
     "Round": "roundeven",
 }
-_RELATIONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt"}
-_RELATIONS |= {"GreaterOrEqual": "ge"}
 
 
 def _is_infinite(x: Scalar, negative: int, positive: int) -> Scalar:
@@ -63,7 +61,7 @@ def _power(base: Scalar, exponent: Scalar) -> Scalar:
 
 
 # A formula takes the elements of the inputs, then the attributes named after it.
-_FORMULAS: dict[str, tuple[Callable[..., Scalar], *tuple[str, ...]]] = {
+FORMULAS: dict[str, tuple[Callable[..., Scalar], *tuple[str, ...]]] = {
     "Abs": (abs,),
     "Neg": (operator.neg,),
     "Sign": (_sign,),
@@ -88,7 +86,7 @@ _FORMULAS: dict[str, tuple[Callable[..., Scalar], *tuple[str, ...]]] = {
     "HardSigmoid": (activations.hardsigmoid, "alpha", "beta"),
     "HardSwish": (activations.hardswish,),
     "Softplus": (activations.softplus,),
-    "Softsign": (lambda x: x / (abs(x) + 1),),
+    "Softsign": (activations.softsign,),
     "Mish": (activations.mish,),
     "Shrink": (_shrink, "bias", "lambd"),
 }
@@ -102,14 +100,9 @@ def operation(call: Call, *inputs: Value) -> Value:
     return apply(lambda *xs: reduce(lambda a, b: a.call(name, b), xs), *inputs)
 
 
-@converts(*_RELATIONS)
-def comparison(call: Call, left: Value, right: Value) -> Value:
-    return apply(lambda a, b: a.compare(_RELATIONS[call.op], b), left, right)
-
-
-@converts(*_FORMULAS)
+@converts(*FORMULAS)
 def formula(call: Call, *inputs: Value) -> Value:
-    function, *names = _FORMULAS[call.op]
+    function, *names = FORMULAS[call.op]
     return apply(lambda *xs: function(*xs, *map(call.get, names)), *inputs)
 
 
@@ -139,7 +132,7 @@ def convert(call: Call, x: Value, like: Value | None = None) -> Value:
 
 
 @converts("Identity")
-def identity(call: Call, x: Value) -> Value:
+def identity(call: Call, x: Datum) -> Datum:
     return x
 
 

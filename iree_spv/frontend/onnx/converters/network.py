@@ -15,7 +15,7 @@ from iree_spv.frontend.layers.window import Window, check_image
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
 
-_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 def _stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
@@ -25,7 +25,7 @@ def _stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Win
     sizes = call.integers("kernel_shape", sizes, rank)
     strides, dilations = (call.integers(x, [1] * rank, rank) for x in ("strides", "dilations"))
     pads = call.integers("pads", [0] * 2 * rank, 2 * rank)
-    is_automatic = call.choice("auto_pad", _AUTO_PADS) != "NOTSET"
+    is_automatic = call.choice("auto_pad", _AUTO_PADS) not in ("NOTSET", "")
     require(not (is_automatic and any(pads)), "pads and auto_pad cannot both be given")
     require(min(pads) >= 0, f"pads must not be negative: {pads}")
     return list(map(Window, sizes, strides, dilations, pads[:rank], pads[rank:]))
@@ -55,15 +55,26 @@ def conv_transpose(call: Call, x: Value, weight: Value, bias: Value | None = Non
         full = (x.shape[axis] - 1) * window.stride + window.span + extra
         if wanted or mode.startswith("SAME"):
             excess = full - (wanted[axis] if wanted else x.shape[axis] * window.stride)
+            require(
+                wanted or excess >= 0,
+                f"auto_pad={mode!r} needs a padding of {excess}, as the stride exceeds the kernel. "
+                "ONNX defines no negative padding, and its reference and onnxruntime disagree; "
+                "state pads and output_padding instead",
+            )
             window = window.padded_by(max(excess, 0), mode == "SAME_UPPER")
             extra -= min(excess, 0)
         windows.append(replace(window, high=window.high - extra))
     return convolution.transposed_convolution(x, weight, bias, windows, call.get("group"))
 
 
+def _pool_windows(call: Call, x: Value) -> list[Window]:
+    """onnxruntime counts places by a division that truncates, so a window may exceed the input."""
+    return [replace(window, may_overhang=True) for window in _windows(call, x)]
+
+
 @converts("MaxPool")
 def max_pool(call: Call, x: Value) -> list[Value]:
-    windows, column_major = _windows(call, x), call.choice("storage_order", (0, 1), 0)
+    windows, column_major = _pool_windows(call, x), call.choice("storage_order", (0, 1), 0)
     maxima = pooling.pool(x, windows, "max", bool(call.get("ceil_mode")))
     if not call.wants(1):
         return [maxima]
@@ -73,7 +84,10 @@ def max_pool(call: Call, x: Value) -> list[Value]:
 @converts("AveragePool")
 def average_pool(call: Call, x: Value) -> Value:
     ceil_mode, counts_padding = bool(call.get("ceil_mode")), bool(call.get("count_include_pad"))
-    windows = _windows(call, x)
+    windows = _pool_windows(call, x)
+    if call.version < 19 and not ceil_mode:  # Then onnxruntime counts an overhang as padding.
+        extents = zip(windows, x.shape[2:], strict=True)
+        windows = [replace(w, high=max(w.high, w.reach(n))) for w, n in extents]
     overhangs = (w.reach(n, ceil_mode) > w.high for w, n in zip(windows, x.shape[2:], strict=True))
     if counts_padding and any(w.dilation > 1 for w in windows) and any(overhangs):
         # Without dilations, models come from frameworks that leave the overhang out. So do we.
@@ -165,6 +179,15 @@ def layer_norm(call: Call, x: Value, scale: Value, bias: Value | None = None) ->
     require(result.shape == x.shape, f"the scale and the bias must broadcast to {x}")
     dtype, _ = protos.element_type(call.get("stash_type"))
     return [result, *[cast(statistic, dtype) for statistic in statistics]]
+
+
+@converts("LpNormalization")
+def lp_norm(call: Call, x: Value) -> Value:
+    is_euclidean = call.choice("p", (1, 2)) == 2
+    terms = apply(lambda a: a * a if is_euclidean else abs(a), widened(x))
+    total = algebra.reduce(terms, [call.get("axis")], "add")
+    norm = apply(lambda element: element.call("sqrt"), total) if is_euclidean else total
+    return apply(lambda a, b: (a / b).where(b.compare("ne", 0), 0), x, norm)
 
 
 @converts("LRN")

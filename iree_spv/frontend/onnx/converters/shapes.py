@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 
 import numpy as np
@@ -124,10 +123,8 @@ def split(call: Call, x: Value, *_: Value | None) -> list[Value]:
     extent = x.shape[axis]
     most = -(-extent // count)
     sizes = call.integers("split") or [min(most, max(extent - k * most, 0)) for k in range(count)]
-    fits = len(sizes) == count and sum(sizes) == extent and min(sizes) >= 0
-    require(fits, f"axis {axis} of {x} cannot be split into {count} parts of sizes {sizes}")
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [movement.take(x, {axis: range(start, end)}) for start, end in edges]
+    require(len(sizes) == count, f"it has {count} outputs, but the sizes {sizes}")
+    return movement.split(x, axis, sizes)
 
 
 @converts("Slice", static=["starts", "ends", "axes", "steps"])

@@ -1,0 +1,115 @@
+"""Gathers, scatters, sorting and scans: ops whose reads or writes depend on positions."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from iree_spv.dtypes import DType
+from iree_spv.frontend.layers import lookup, movement, scanning, scattering, sorting
+from iree_spv.frontend.layers.scalar import Scalar, spell
+from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
+from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.ir import build, expr
+
+
+@converts("GatherElements")
+def gather_elements(call: Call, x: Value, positions: Value) -> Value:
+    axis = x.axis(call.get("axis"))
+    movement.check_positions(x, axis, positions)
+    return lookup.take_along(x, positions, axis)
+
+
+@converts("GatherND")
+def gather_nd(call: Call, x: Value, points: Value) -> Value:
+    batch = call.get("batch_dims", 0)
+    fits = 0 <= batch < points.rank and points.shape[:batch] == x.shape[:batch]
+    require(fits, f"{x} and the indices {points} do not share {batch} batch axes")
+    require(points.shape[-1], f"the indices {points} have no coordinates")
+    return lookup.take_points(x, _coordinates(x, points, batch), batch)
+
+
+@converts("ScatterND")
+def scatter_nd(call: Call, x: Value, points: Value, updates: Value) -> Value:
+    require(points.rank, "the indices need at least one axis")
+    if points.shape[-1]:
+        return _scatter(call, x, _coordinates(x, points), updates)
+    # A point without coordinates stands for the whole tensor.
+    whole = movement.reshape(x, [1, *x.shape])
+    return movement.squeeze(
+        _scatter(call, whole, [points.filled(0, points.shape[:-1])], updates), [0]
+    )
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(call: Call, x: Value, positions: Value, updates: Value) -> Value:
+    axis = x.axis(call.get("axis"))
+    lookup.check_alongside(x, positions, axis)
+    movement.check_positions(x, axis, positions)
+    coordinates = [lookup.iota(positions.shape, number) for number in range(x.rank)]
+    coordinates[axis] = positions
+    return _scatter(call, x, coordinates, updates)
+
+
+@converts("TopK", static=["K"])
+def top_k(call: Call, x: Value, *_: Value) -> list[Value]:
+    call.skip("sorted")  # Without it, any order will do.
+    (k,) = call.integers("k" if call.version < 10 else "K", count=1)
+    values, positions = sorting.top_k(x, k, call.get("axis"), bool(call.get("largest", 1)))
+    return [values, cast(positions, DType.i64)]
+
+
+@converts("CumSum", "CumProd", static=["axis"])
+def cumulative(call: Call, x: Value, _: Value) -> Value:
+    op, neutral = ("add", 0) if call.op == "CumSum" else ("mul", 1)
+    axis = x.axis(call.integers("axis", count=1)[0])
+    order = {axis: range(x.shape[axis])[:: -1 if call.get("reverse") else 1]}
+    terms = movement.take(widened(x), order)
+    if call.get("exclusive"):
+        shift = [int(number == axis) for number in range(x.rank)]
+        terms = movement.pad(terms, shift, [-n for n in shift], terms.filled(neutral))
+    totals = scanning.scan(terms, axis, _combiner(op, terms))
+    return cast(movement.take(totals, order), x.dtype, x.unsigned)
+
+
+@converts("Trilu")
+def triangle(call: Call, x: Value, k: Value | None = None) -> Value:
+    require(x.rank >= 2, f"{x} is no matrix")
+    *_, row, column = build.point(x.shape)
+    relation = "ge" if call.get("upper") else "le"
+
+    def element(own: Scalar, diagonal: Scalar) -> list[Scalar]:
+        nearby = diagonal.clamp(-x.shape[-2], x.shape[-1]).to(DType.i32)
+        return [own.where(lookup.at(column - row).compare(relation, nearby), 0)]
+
+    diagonal = movement.reshape(k, ()) if k else Value(build.splat(expr.const(0, DType.i32)))
+    return lookup.generate(x.shape, element, [x, diagonal])[0]
+
+
+def _coordinates(x: Value, points: Value, first: int = 0) -> list[Value]:
+    """The columns of the last axis of `points`, which index the axes of `x` from `first` on."""
+    count = points.shape[-1]
+    require(first + count <= x.rank, f"the indices {points} have too many coordinates for {x}")
+    columns = [movement.squeeze(part, [-1]) for part in movement.split(points, -1, [1] * count)]
+    for axis, column in enumerate(columns, first):
+        movement.check_positions(x, axis, column)
+    return columns
+
+
+def _scatter(call: Call, x: Value, coordinates: list[Value], updates: Value) -> Value:
+    op = call.choice("reduction", ("none", "add", "mul", "max", "min", "mean"), "none")
+    if op == "none":
+        return scattering.scatter(x, coordinates, updates)
+    wide = widened(x)
+    combine = _combiner("add" if op == "mean" else op, wide)
+    result = scattering.scatter(wide, coordinates, widened(updates), combine)
+    if op == "mean":
+        ones = wide.filled(1, x.shape), wide.filled(1, updates.shape)
+        counts = scattering.scatter(ones[0], coordinates, ones[1], combine)
+        result = apply(Scalar.__truediv__, result, counts)
+    return cast(result, x.dtype, x.unsigned)
+
+
+def _combiner(op: str, x: Value) -> scanning.Combiner:
+    if x.dtype is DType.i1:
+        return partial(expr.apply, "ori" if op in ("add", "max") else "andi")
+    return partial(expr.apply, spell(op, x.dtype, x.unsigned))

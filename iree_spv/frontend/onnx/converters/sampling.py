@@ -1,0 +1,135 @@
+"""GridSample, and AffineGrid, which makes its grids."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from iree_spv.dtypes import DType
+from iree_spv.frontend.layers import lookup, movement
+from iree_spv.frontend.layers.scalar import Scalar, computing_type
+from iree_spv.frontend.layers.value import (
+    Value,
+    apply,
+    cast,
+    check_shape,
+    check_table,
+    constant,
+    require,
+    widened,
+)
+from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.ir import build
+
+_MODES = ("nearest", "linear", "cubic", "bilinear", "bicubic")
+_CUBIC_A = -0.75
+_MAX_TAPS = 64  # Each is a load in the kernel's code.
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How one spatial axis of the image is sampled."""
+
+    extent: int
+    mode: str
+    padding: str
+    aligns_corners: bool
+
+    def taps(self, normalized: Scalar) -> list[tuple[Scalar, Scalar]]:
+        """The position, as i32, and the weight of each element that a coordinate takes in."""
+        if self.aligns_corners:
+            x = (normalized + 1) * 0.5 * (self.extent - 1)
+        else:
+            x = ((normalized + 1) * self.extent - 1) * 0.5
+        if self.mode == "nearest":
+            return [(self._position(x.call("roundeven")), x.like(1))]
+        if self.mode == "linear" and self.padding == "border":
+            x = x.clamp(0, self.extent - 1)
+        floor = x.call("floor")
+        t = x - floor
+        weights = {0: -t + 1, 1: t}
+        if self.mode == "cubic":
+            weights = {-1: _far(t + 1), 0: _near(t), 1: _near(-t + 1), 2: _far(-t + 2)}
+        return [(self._position(floor + offset), weight) for offset, weight in weights.items()]
+
+    def _position(self, whole: Scalar) -> Scalar:
+        """Only with padding by zeros may the position lie outside."""
+        if self.padding == "reflection":
+            # The mirrors stand on the outer pixels if corners are aligned, else on their edges.
+            period = max(2 * (self.extent - self.aligns_corners), 1)
+            position = abs(whole.where(whole > -0.5, whole + int(not self.aligns_corners)))
+            position = position.call("minnumf", 2**30).to(DType.i32).call("rem", period)
+            return position.call("min", -position + (period - (not self.aligns_corners)))
+        margin = int(self.padding == "zeros")
+        inside = whole.call("maxnumf", -margin).call("minnumf", self.extent - 1 + margin)
+        return inside.to(DType.i32)
+
+
+def _near(distance: Scalar) -> Scalar:
+    return (distance * (_CUBIC_A + 2) - (_CUBIC_A + 3)) * distance * distance + 1
+
+
+def _far(distance: Scalar) -> Scalar:
+    return (distance - 1) * (distance - 2) * (distance - 2) * _CUBIC_A
+
+
+@converts("GridSample")
+def grid_sample(call: Call, x: Value, grid: Value) -> Value:
+    mode, rank = call.choice("mode", _MODES).removeprefix("bi"), x.rank - 2
+    padding = call.choice("padding_mode", ("zeros", "border", "reflection"))
+    fits = (
+        rank > 0 and grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], rank)
+    )
+    require(fits, f"the grid {grid} does not fit the image {x}")
+    require(mode == "nearest" or x.dtype.is_float, f"mode={mode!r} is not supported for {x.type}")
+    require(all(x.shape[2:]), f"{x} has no element to sample")
+    count = {"nearest": 1, "linear": 2, "cubic": 4}[mode] ** rank
+    require(count <= _MAX_TAPS, f"it would weigh {count} elements, more than {_MAX_TAPS}")
+    axes = [_Axis(n, mode, padding, bool(call.get("align_corners"))) for n in x.shape[2:]]
+    shape = [*x.shape[:2], *grid.shape[1:-1]]
+    batch, channel, *place = build.point(shape)
+
+    def element(image: lookup.Table, points: lookup.Table) -> list[Scalar]:
+        def term(taps: Sequence[tuple[Scalar, Scalar]]) -> Scalar:
+            positions, weights = zip(*taps, strict=True)
+            value = image[batch, channel, *positions]
+            if padding == "zeros":
+                for position, axis in zip(positions, axes, strict=True):
+                    value = value.where(position.to(DType.i32, unsigned=True) < axis.extent, 0)
+            if mode == "nearest":
+                return value
+            return value.widened() * reduce(Scalar.__mul__, weights).to(computing_type(x.dtype))
+
+        # A point's coordinates run from the last axis to the first.
+        point = [points[batch, *place, rank - 1 - k].widened() for k in range(rank)]
+        terms = map(term, itertools.product(*map(_Axis.taps, axes, point)))
+        return [reduce(Scalar.__add__, terms).to(x.dtype, x.unsigned)]
+
+    return lookup.generate(shape, element, tables=[x, grid])[0]
+
+
+@converts("AffineGrid", static=["size"])
+def affine_grid(call: Call, theta: Value, _: Value) -> Value:
+    size = call.integers("size")
+    rank = len(size) - 2
+    require(rank in (2, 3), f"size must hold 4 or 5 numbers, not {size}")
+    require(theta.shape == (size[0], rank, rank + 1), f"theta {theta} does not fit the size {size}")
+    check_shape([size[0], *size[2:], rank])
+    wide, bases = widened(theta), []
+    for axis, extent in enumerate(size[2:], 1):
+        check_table(extent, f"the positions along axis {axis + 1}")
+        edge = 1 if call.get("align_corners") else 1 - 1 / max(extent, 1)
+        base = constant(np.linspace(-edge, edge, extent).astype(wide.numpy))
+        bases.append(movement.along(base, axis, rank + 2))
+    parts = movement.split(wide, 2, [1] * (rank + 1))
+    columns = [movement.reshape(part, [size[0], *[1] * rank, rank]) for part in parts]
+
+    def moved(*scalars: Scalar) -> Scalar:
+        products = map(Scalar.__mul__, scalars[:rank], scalars[rank + 1 :])
+        return sum(products, scalars[rank])
+
+    return cast(apply(moved, *columns, *bases[::-1]), theta.dtype)
