@@ -6,7 +6,7 @@ from functools import partial
 
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import lookup, movement, scanning, scattering, sorting
-from iree_spv.frontend.layers.scalar import Scalar, spell
+from iree_spv.frontend.layers.scalar import Scalar, computing_type, spell
 from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
@@ -99,14 +99,23 @@ def _scatter(call: Call, x: Value, coordinates: list[Value], updates: Value) -> 
     op = call.choice("reduction", ("none", "add", "mul", "max", "min", "mean"), "none")
     if op == "none":
         return scattering.scatter(x, coordinates, updates)
-    wide = widened(x)
-    combine = _combiner("add" if op == "mean" else op, wide)
-    result = scattering.scatter(wide, coordinates, widened(updates), combine)
     if op == "mean":
-        ones = wide.filled(1, x.shape), wide.filled(1, updates.shape)
-        counts = scattering.scatter(ones[0], coordinates, ones[1], combine)
-        result = apply(Scalar.__truediv__, result, counts)
+        return _scatter_mean(x, coordinates, updates)
+    wide = widened(x)
+    result = scattering.scatter(wide, coordinates, widened(updates), _combiner(op, wide))
     return cast(result, x.dtype, x.unsigned)
+
+
+def _scatter_mean(x: Value, coordinates: list[Value], updates: Value) -> Value:
+    """The old element counts as one term. The mean of integers is rounded down."""
+    require(x.dtype is not DType.i1, "booleans have no mean")
+    dtype = computing_type(x.dtype) if x.dtype.is_float else DType.i64
+    old, new = (cast(value, dtype, x.unsigned) for value in (x, updates))
+    add = _combiner("add", old)
+    totals = scattering.scatter(old, coordinates, new, add)
+    counts = scattering.scatter(old.filled(1, x.shape), coordinates, new.filled(1, new.shape), add)
+    divide = "div" if x.dtype.is_float or x.unsigned else "floordivsi"
+    return cast(apply(lambda a, b: a.call(divide, b), totals, counts), x.dtype, x.unsigned)
 
 
 def _combiner(op: str, x: Value) -> scanning.Combiner:
