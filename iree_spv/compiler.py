@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from iree_spv import rewrites, spirv
 from iree_spv.bundle.model import Bundle
@@ -14,7 +14,10 @@ from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
+from iree_spv.flow.verify import verify_dispatches
+from iree_spv.ir import verify
 from iree_spv.ir.graph import Graph
+from iree_spv.kernel.verify import verify_kernel
 from iree_spv.link import link
 from iree_spv.planner import Launch, Planner
 from iree_spv.schedule.model import Schedule
@@ -25,6 +28,7 @@ if TYPE_CHECKING:  # Most compilations have no strategy, and need not load the p
     from iree_spv.strategy import CodegenStrategy
     from iree_spv.strategy.run import StrategyRun
 
+_Made = TypeVar("_Made")
 Observer = Callable[[str, str], None]
 
 
@@ -83,6 +87,7 @@ def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
 def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | None) -> Plan:
     tuned = Tuned(options.configs, target)
     flow = form_dispatches(rewrite(graph, options, tuned, strategy), target)
+    _verify("flow", verify_dispatches, flow.dispatches)
     if options.observer:
         options.observer("flow", "\n".join(map(str, flow.dispatches)))
     target = _as_assembled(target, flow)
@@ -91,6 +96,9 @@ def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | N
     launches = tuple(
         launch for dispatch in flow.dispatches for launch in planner.launches(dispatch)
     )
+    _verify("splitting", verify_dispatches, [launch.dispatch for launch in launches])
+    for launch in launches:
+        _verify("lowering", verify_kernel, launch.kernel)
     tuned.expect(launch.chosen_for for launch in launches)
     tuned.warn_of_idle_entries()
     if options.observer:
@@ -121,9 +129,16 @@ def rewrite(
     passes.append(("fold-constants", rewrites.fold_constants))
     for name, run in passes:
         graph = run(graph)
+        _verify(name, verify.verify_graph, graph)
         if options.observer:
             options.observer(name, str(graph))
     return graph
+
+
+def _verify(stage: str, check: Callable[[_Made], None], made: _Made) -> None:
+    if verify.is_enabled():
+        with verify.inside(f"after {stage}"):
+            check(made)
 
 
 def _run_of(strategy: object) -> StrategyRun:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from iree_spv.ir import verify
 from tests.support import needs
 from tools import drivers
 
@@ -24,6 +25,7 @@ def pytest_configure(config):
     # conda-forge's spirv-tools come first: Debian's do not know cooperative matrices.
     folders = [Path(sys.executable).parent, drivers.MESA / "bin", os.environ["PATH"]]
     os.environ["PATH"] = os.pathsep.join(map(str, folders))
+    os.environ[verify.VARIABLE] = "1"
     drivers.preload()
 
 

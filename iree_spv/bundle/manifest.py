@@ -18,6 +18,7 @@ from iree_spv.bundle.requirements import requirements_of
 from iree_spv.bundle.verify import verify
 from iree_spv.dtypes import DType
 from iree_spv.errors import BundleError
+from iree_spv.index import round_up
 from iree_spv.target import MatrixShape
 
 FORMAT = "iree_spv bundle"
@@ -44,7 +45,7 @@ def weight_offsets(bundle: Bundle) -> dict[int, int]:
 
 
 def _slot_bytes(buffer: Buffer) -> int:
-    return -(-buffer.size_bytes // OFFSET_ALIGNMENT) * OFFSET_ALIGNMENT
+    return round_up(buffer.size_bytes, OFFSET_ALIGNMENT)
 
 
 def file_contents(bundle: Bundle) -> dict[str, Chunks]:

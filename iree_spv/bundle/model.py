@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
+from iree_spv.index import round_up
 from iree_spv.target import MatrixShape
 
 SIZE_ALIGNMENT = 16  # Shaders may touch a buffer in whole vectors and words.
@@ -17,7 +18,7 @@ OFFSET_ALIGNMENT = 256  # The most that Vulkan lets a device ask of a binding's 
 
 
 def padded_bytes(size: int) -> int:
-    return max(-(-size // SIZE_ALIGNMENT), 1) * SIZE_ALIGNMENT
+    return round_up(max(size, 1), SIZE_ALIGNMENT)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ from iree_spv.bundle.model import Binding, Buffer, Bundle, DispatchCommand, Shad
 from iree_spv.bundle.reflect import reflect
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
+from iree_spv.index import round_up
 
 _MOST_BINDINGS = 1024
 
@@ -44,7 +45,7 @@ def wrap_module(
         unsigned, pool = array.dtype.kind == "u", index if writes else None
         inputs.append(Buffer(f"binding {number}", "input", dtype, array.shape, unsigned, pool=pool))
         # No more than whole words, since a shader can ask for the length of a binding.
-        bindings[number] = Binding(index, 0, -(-array.nbytes // 4) * 4, writes)
+        bindings[number] = Binding(index, 0, round_up(array.nbytes, 4), writes)
     outputs = [replace(buffer, kind="output") for buffer in inputs if buffer.pool is not None]
     stem = re.sub(r"^(?![A-Za-z_])|[^A-Za-z0-9_]", "_", name)[:100]
     shader = Shader(

@@ -1,17 +1,7 @@
 """Interned scalar expressions, shared by op bodies and kernels.
 
 Equal expressions are one object, so `is` compares them and repeated work merges by itself. The
-builders here fold only what is exact. Besides the operations of `semantics`, there are:
-
-| op         | attr             | value                                                       |
-|------------|------------------|-------------------------------------------------------------|
-| `const`    | the bit pattern  | a literal                                                   |
-| `arg`      | a number         | the element of that operand of the op: inputs, then outputs |
-| `position` | an `Index`       | the index, as i32                                           |
-| `within`   | `(Index, extent)`| whether `0 <= index < extent`                               |
-| `extract`  | a number         | the element of that table of the op at `args`, clamped      |
-
-`flow` and `kernel` add operations of their own through `node`.
+builders here fold only what is exact. `operations` lists what `op` and `attr` can be.
 """
 
 from __future__ import annotations
@@ -25,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.index import Index, as_index
+from iree_spv.index import Index, as_index, ceil_div
 from iree_spv.ir import semantics
 
 
@@ -38,6 +28,19 @@ class Expr:
     args: tuple[Expr, ...]
     attr: Any
     shape: tuple[int, ...]
+
+    @property
+    def number(self) -> int:
+        """Which operand, table, slot, accumulator or component the operation names."""
+        assert isinstance(self.attr, int), self.op
+        return self.attr
+
+    @property
+    def index(self) -> Index:
+        """The index of a `position` or a `within`."""
+        index = self.attr[0] if self.op == "within" else self.attr
+        assert isinstance(index, Index), self.op
+        return index
 
     @property
     def array(self) -> Array:
@@ -108,7 +111,7 @@ def index_of(value: Expr) -> Index | None:
     """Undo `position`; None for a value that depends on data."""
     if value.op == "const":
         return as_index(value.value)
-    return value.attr if value.op == "position" else None
+    return value.index if value.op == "position" else None
 
 
 def within(index: Index, extent: int) -> Expr:
@@ -120,7 +123,7 @@ def within(index: Index, extent: int) -> Expr:
     for step in sorted({abs(c) for _, c in index.terms} - {1}, reverse=True):
         fine = index % step
         if all(term in index.terms for term in fine.terms):
-            most, least = (-((fine_part - extent) // step) for fine_part in (fine.low, fine.high))
+            most, least = (ceil_div(extent - part, step) for part in (fine.low, fine.high))
             if most == least:
                 return within(index // step, most)
     return node("within", DType.i1, (), (index, extent))
@@ -254,9 +257,9 @@ def transform(roots: Sequence[Expr], change: Callable[[Expr], Expr | None]) -> t
 def substitute_index(leaf: Expr, indices: Mapping[str, Index]) -> Expr:
     """Replace the index variables of a `position` or `within`; other nodes stay."""
     if leaf.op == "position":
-        return position(leaf.attr.substitute(indices))
+        return position(leaf.index.substitute(indices))
     if leaf.op == "within":
-        return within(leaf.attr[0].substitute(indices), leaf.attr[1])
+        return within(leaf.index.substitute(indices), leaf.attr[1])
     return leaf
 
 
@@ -277,8 +280,7 @@ def substitute(
 
 def indices_in(roots: Iterable[Expr]) -> list[Index]:
     """The index of each `position` and `within`."""
-    leaves = [e for e in walk(roots) if e.op in ("position", "within")]
-    return [e.attr if e.op == "position" else e.attr[0] for e in leaves]
+    return [e.index for e in walk(roots) if e.op in ("position", "within")]
 
 
 def index_variables(roots: Iterable[Expr]) -> frozenset[str]:
@@ -294,7 +296,7 @@ def describe(roots: Sequence[Expr]) -> list[str]:
         if e.op == "const":
             names[e] = f"{e.array}:{e.dtype}"
         elif e.op == "within":
-            names[e] = f"(0 <= {e.attr[0]} < {e.attr[1]})"
+            names[e] = f"(0 <= {e.index} < {e.attr[1]})"
         elif not e.args:
             names[e] = f"({e.attr})" if e.op == "position" else f"{e.op}{e.attr}"
         else:

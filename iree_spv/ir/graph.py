@@ -135,7 +135,7 @@ class StructuredOp:
     @cached_property
     def used_arguments(self) -> frozenset[int]:
         """The numbers of the operands whose elements the body uses."""
-        return frozenset(e.attr for e in walk(self.body) if e.op == "arg")
+        return frozenset(e.number for e in walk(self.body) if e.op == "arg")
 
     def with_tensors(self, new: Mapping[Tensor, Tensor]) -> StructuredOp:
         """The same op on other tensors of the same types."""

@@ -83,7 +83,7 @@ class Domain:
     def axes_of(self, *roots: Expr) -> Axes:
         """The loops along which the expressions may vary."""
         axes = self.axes_named(expr.index_variables(roots))
-        for k in (node.attr for node in expr.walk(roots) if node.op == "arg"):
+        for k in (node.number for node in expr.walk(roots) if node.op == "arg"):
             if k in self.views:
                 axes |= {axis for axis, n in enumerate(self.views[k].shape) if n > 1}
             else:
@@ -134,18 +134,18 @@ class Domain:
         match node.op:
             case "const":
                 return node.array
-            case "arg" if node.attr in self.views:
-                return part(self.views[node.attr], box)
+            case "arg" if node.number in self.views:
+                return part(self.views[node.number], box)
             case "arg":
                 counters = self.counters(box)
-                indices = [i.evaluate(counters) for i in self.op.operands[node.attr].indices]
-                return _gather(self.arrays[node.attr], indices)
+                indices = [i.evaluate(counters) for i in self.op.operands[node.number].indices]
+                return _gather(self.arrays[node.number], indices)
             case "extract":
-                return _gather(self.tables[node.attr], operands)
+                return _gather(self.tables[node.number], operands)
             case "position":
-                return np.asarray(node.attr.evaluate(self.counters(box))).astype(np.int32)
+                return np.asarray(node.index.evaluate(self.counters(box))).astype(np.int32)
             case "within":
-                index = np.asarray(node.attr[0].evaluate(self.counters(box)))
+                index = np.asarray(node.index.evaluate(self.counters(box)))
                 return np.asarray((index >= 0) & (index < node.attr[1]))
             case "bitcast":
                 bits = operands[0].astype(node.args[0].dtype.numpy)

@@ -95,8 +95,8 @@ def _evaluate(domain: _Outputs) -> list[Array]:
 def _map(domain: _Outputs, k: int) -> Array:
     """A result of which each element is written at most once."""
     access, update = domain.op.outputs[k], domain.op.body[k]
-    if update.op == "arg" and update.attr in domain.views:
-        value = domain.views[update.attr]
+    if update.op == "arg" and update.number in domain.views:
+        value = domain.views[update.number]
     else:
         axes = domain.axes_of(update)
         value = np.empty(domain.shape(axes), held_as(update.dtype, domain.precise).numpy)

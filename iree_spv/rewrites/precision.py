@@ -95,7 +95,7 @@ def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:
     """
     product = contraction(op)
     operands = [side.operand for side in product.sides if side.operand] if product else []
-    numbers = {e.attr for e in operands if e.dtype is op.result.dtype is DType.f32}
+    numbers = {e.number for e in operands if e.dtype is op.result.dtype is DType.f32}
     if len(numbers) != 2:
         return {}
     values = {k: known_value(op.inputs[k].tensor) for k in sorted(numbers)}
@@ -174,7 +174,7 @@ def _narrow(tensor: Tensor, precision: str) -> Tensor:
     op = tensor.op
     inputs = tuple(Access(_narrow(a.tensor, precision), a.indices) for a in op.inputs)
     output = Access(Empty(tensor.shape, DType.f16), op.outputs[0].indices)
-    halves = {old: expr.arg(old.attr, DType.f16) for old in arguments(op)}
+    halves = {old: expr.arg(old.number, DType.f16) for old in arguments(op)}
     body = expr.substitute(op.body, values=halves)
     return replace(op, inputs=inputs, outputs=(output,), body=body).result
 

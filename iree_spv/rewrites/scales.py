@@ -120,7 +120,7 @@ def _chain_to_sum(op: StructuredOp, number: int, shared: Container[Tensor]) -> C
             return chain if source.dtype in (DType.f32, DType.f64) else None
         if len(op.body) > 1 or op.body[0].op != "arg" or not is_elementwise(op):
             break
-        number = op.body[0].attr
+        number = op.body[0].number
     return None
 
 
@@ -151,7 +151,7 @@ def _affine_part(
     fixed: set[Expr] = set()
     forms = {x: (one, zero)}
     for node in expr.walk(op.body):
-        if node.attr in constants if node.op == "arg" else fixed.issuperset(node.args):
+        if node.number in constants if node.op == "arg" else fixed.issuperset(node.args):
             fixed.add(node)
         elif node.args and all(operand in forms or operand in fixed for operand in node.args):
             first, last = node.args[0], node.args[-1]
@@ -181,7 +181,7 @@ def _scale_sum(op: StructuredOp, scale: Array, shift: Array) -> Tensor | str:
     left, right = product.left.value, product.right.value
     for factor, other in ((right, left), (left, right)):
         if factor.op == "arg" and factor not in expr.walk([other]):
-            access = op.inputs[factor.attr]
+            access = op.inputs[factor.number]
             is_per_channel = {index.name for index in access.indices}.issuperset(channels)
             if is_per_channel and (weights := known_value(access.tensor)) is not None:
                 break
@@ -212,7 +212,7 @@ def _scale_sum(op: StructuredOp, scale: Array, shift: Array) -> Tensor | str:
         initial = build.compute("linalg.generic", shape, reads, lambda value: value)
     name = access.tensor.name if isinstance(access.tensor, Constant) else ""
     inputs = list(op.inputs)
-    inputs[factor.attr] = Access(build.constant(scaled, name), access.indices)
+    inputs[factor.number] = Access(build.constant(scaled, name), access.indices)
     return replace(op, inputs=tuple(inputs), outputs=(Access(initial, output.indices),)).result
 
 

@@ -80,7 +80,7 @@ def convolution_shape(op: StructuredOp) -> ConvolutionShape | str:
         return f"it is no convolution: {parts}"
     product = contraction(op)
     operands = product.plain_operands if product and product.guard is expr.TRUE else ()
-    if {operand.attr for operand in operands} != {0, 1} or not op.result.dtype.is_float:
+    if {operand.number for operand in operands} != {0, 1} or not op.result.dtype.is_float:
         return "it is no floating-point sum of products of the image and the filter"
     if (window := _extents(op, parts.filter)) != [3, 3]:
         return f"its window is {'x'.join(map(str, window))}, not 3x3"

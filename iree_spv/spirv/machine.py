@@ -1,15 +1,4 @@
-"""What a legal kernel is made of, beyond the kernel IR: the words between legaliser and emitter.
-
-| op            | attr      | value                                                          |
-|---------------|-----------|----------------------------------------------------------------|
-| `builtin`     | its name  | an id of the invocation, subgroup or workgroup                 |
-| `glsl`        | its name  | an instruction of GLSL.std.450, as the driver computes it      |
-| `resize`      |           | an integer or a vector of them, cut or extended with zeros     |
-| `reinterpret` |           | a 64-bit scalar as a vector of two words, or the reverse       |
-| `high_product`|           | the upper 32 bits of an unsigned product                       |
-| `pack_halves` |           | two f32 as the two f16 of a word, as the device rounds them    |
-| `component`   |           | no value: the offset of (cell, lane) in an array of vectors    |
-| `bit_field`   |           | no value: a store that keeps (these bits) and sets (those)     |
+"""What a legal kernel is made of, beyond the kernel IR; `ir/operations.py` lists its operations.
 
 The first value that a legal loop carries is its counter.
 """

@@ -17,6 +17,7 @@ from random import Random
 from iree_spv.dtypes import DType
 from iree_spv.frontend.mlir import print_mlir
 from iree_spv.index import Index
+from iree_spv.ir import verify
 from iree_spv.ir.graph import StructuredOp
 from iree_spv.runtime import Device, open_device
 from iree_spv.target import Target, load_target, target_names
@@ -124,4 +125,5 @@ def _record(seed: int, outcome: str, detail: str) -> None:
 
 if __name__ == "__main__":
     faulthandler.enable()
+    os.environ[verify.VARIABLE] = "1"
     main(sys.argv[1], [int(seed) for seed in sys.argv[2:]])

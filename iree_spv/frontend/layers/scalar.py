@@ -1,8 +1,7 @@
-"""Scalar expressions with a sign and with operators, so that an op's body reads as its formula."""
+"""Formulas on a user's values, which check their types."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,27 +9,10 @@ import numpy as np
 from iree_spv.dtypes import DType
 from iree_spv.errors import InputError
 from iree_spv.ir import expr, semantics
-from iree_spv.ir.expr import Expr
+from iree_spv.ir.formula import Formula
+from iree_spv.ir.formula import spell as spell
 
 Operand: TypeAlias = "Scalar | float"
-
-# The op for floats, for signed integers and for unsigned ones.
-_SPELLINGS = {
-    "add": ("addf", "addi", "addi"),
-    "sub": ("subf", "subi", "subi"),
-    "mul": ("mulf", "muli", "muli"),
-    "div": ("divf", "divsi", "divui"),
-    "rem": ("remf", "remsi", "remui"),
-    "max": ("maximumf", "maxsi", "maxui"),
-    "min": ("minimumf", "minsi", "minui"),
-    "pow": ("powf", "ipowi", "ipowi"),
-}
-
-
-def spell(op: str, dtype: DType, unsigned: bool) -> str:
-    """MLIR's name for an op such as "max" on a type; a name that is MLIR's already stays."""
-    kind = 0 if dtype.is_float else 2 if unsigned or dtype is DType.i1 else 1
-    return _SPELLINGS[op][kind] if op in _SPELLINGS else op
 
 
 def type_name(dtype: DType, unsigned: bool) -> str:
@@ -45,16 +27,8 @@ def computing_type(dtype: DType) -> DType:
     return DType.f32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
-@dataclass(frozen=True)
-class Scalar:
-    """One element. A Python number beside it takes its type; integer `/` truncates."""
-
-    expr: Expr
-    unsigned: bool = False
-
-    @property
-    def dtype(self) -> DType:
-        return self.expr.dtype
+class Scalar(Formula):
+    """One element of a user's tensor. Operands that do not fit together are an `InputError`."""
 
     def like(self, other: Operand) -> Scalar:
         """`other`, which must have this type or be a Python number."""
@@ -67,28 +41,17 @@ class Scalar:
         return other
 
     def call(self, op: str, *others: Operand) -> Scalar:
-        """Apply an op of `semantics`, or one that `spell` knows."""
         name = spell(op, self.dtype, self.unsigned)
         if self.dtype.is_float != (name in semantics.FLOAT_OPS):
             wanted = "an integer" if self.dtype.is_float else "a float"
             raise InputError(f"{op} needs {wanted} type, not {self._type}")
-        operands = [self.like(other).expr for other in others]
-        return Scalar(expr.apply(name, self.expr, *operands), self.unsigned)
-
-    def compare(self, relation: str, other: Operand) -> Scalar:
-        """One of eq, ne, lt, le, gt and ge. With a NaN, only ne holds."""
-        if self.dtype.is_float:
-            prefix = "u" if relation == "ne" else "o"
-        else:
-            prefix = "" if relation in ("eq", "ne") else "u" if self._has_no_sign else "s"
-        return Scalar(expr.compare(prefix + relation, self.expr, self.like(other).expr))
+        return super().call(op, *others)
 
     def where(self, condition: Scalar, otherwise: Operand) -> Scalar:
         """This value where the condition holds, else the other."""
         if condition.dtype is not DType.i1:
             raise InputError(f"a condition must be boolean, not {condition._type}")
-        chosen = expr.select(condition.expr, self.expr, self.like(otherwise).expr)
-        return Scalar(chosen, self.unsigned)
+        return super().where(condition, otherwise)
 
     def to(self, dtype: DType, unsigned: bool = False) -> Scalar:
         """Convert as C does."""
@@ -100,38 +63,8 @@ class Scalar:
     def widened(self) -> Scalar:
         return self.to(computing_type(self.dtype), self.unsigned)
 
-    def clamp(self, low: Operand, high: Operand) -> Scalar:
-        return self.call("max", low).call("min", high)
-
-    def __add__(self, other: Operand) -> Scalar:
-        return self.call("add", other)
-
-    def __sub__(self, other: Operand) -> Scalar:
-        return self.call("sub", other)
-
-    def __mul__(self, other: Operand) -> Scalar:
-        return self.call("mul", other)
-
-    def __truediv__(self, other: Operand) -> Scalar:
-        return self.call("div", other)
-
-    def __rtruediv__(self, other: float) -> Scalar:
-        return self.like(other) / self
-
-    def __neg__(self) -> Scalar:
-        return self.call("negf") if self.dtype.is_float else self.like(0) - self
-
     def __abs__(self) -> Scalar:
-        return self if self._has_no_sign else self.call("absf" if self.dtype.is_float else "absi")
-
-    def __lt__(self, other: Operand) -> Scalar:
-        return self.compare("lt", other)
-
-    def __gt__(self, other: Operand) -> Scalar:
-        return self.compare("gt", other)
-
-    def __invert__(self) -> Scalar:
-        return self.call("xori", Scalar(expr.const(-1, self.dtype), self.unsigned))
+        return self if self._has_no_sign else super().__abs__()
 
     def _holds(self, number: float) -> bool:
         low = 0 if self._has_no_sign else -(1 << self.dtype.bits - 1)

@@ -12,10 +12,12 @@ from dataclasses import replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
-from iree_spv.ir import semantics
+from iree_spv.ir import semantics, verify
 from iree_spv.ir.expr import Expr, apply, const, node, position
+from iree_spv.ir.operations import Stage
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Carried, For, If, Kernel, Let, MatrixStore, Statement, Store
+from iree_spv.kernel.verify import verify_kernel
 from iree_spv.spirv.legalise import casts, floats, integers, registers
 from iree_spv.spirv.legalise.indices import Indices, counter_variable
 from iree_spv.spirv.legalise.memory import Memory
@@ -28,9 +30,12 @@ _VECTOR_ARITHMETIC = ("addf", "mulf", "addi", "muli", "multiply_add")
 
 def legalise(kernel: Kernel, target: Target) -> Kernel:
     try:
-        return replace(kernel, body=_Legaliser(kernel, target).block(kernel.body))
+        legal = replace(kernel, body=_Legaliser(kernel, target).block(kernel.body))
     except LimitError as error:
         raise LimitError(f"kernel {kernel.name}: {error}") from None
+    if verify.is_enabled():
+        verify_kernel(legal, Stage.MACHINE)
+    return legal
 
 
 class _Legaliser:

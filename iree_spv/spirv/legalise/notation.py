@@ -1,4 +1,4 @@
-"""Python's operators on expressions, so that the rules read as formulas."""
+"""Formulas on the device's words, and the small ones that many rules share."""
 
 from __future__ import annotations
 
@@ -9,31 +9,21 @@ from typing import TypeAlias
 from iree_spv.dtypes import DType
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
+from iree_spv.ir.formula import Formula
 from iree_spv.kernel.ir import element
 from iree_spv.spirv import machine
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
-    """An expression. A number beside it takes its type; integers compare and shift unsigned."""
+class Term(Formula):
+    """A formula on the device's words. Integers compare and shift unsigned."""
 
-    expr: Expr
+    unsigned: bool = True
 
-    @property
-    def dtype(self) -> DType:
-        return self.expr.dtype
-
-    def like(self, other: Operand) -> Term:
-        return other if isinstance(other, Term) else Term(expr.const(other, self.dtype))
-
-    def apply(self, op: str, *others: Operand) -> Term:
-        return Term(expr.apply(op, self.expr, *[self.like(other).expr for other in others]))
+    apply = Formula.call
 
     def glsl(self, name: str, *others: Operand) -> Term:
         return Term(machine.glsl(name, self.expr, *[self.like(other).expr for other in others]))
-
-    def compare(self, predicate: str, other: Operand) -> Term:
-        return Term(expr.compare(predicate, self.expr, self.like(other).expr))
 
     def cast(self, op: str, dtype: DType) -> Term:
         return Term(expr.cast(op, self.expr, dtype))
@@ -42,70 +32,10 @@ class Term:
         """`chosen if self else otherwise`; one of the two must be a Term."""
         model = chosen if isinstance(chosen, Term) else otherwise
         assert isinstance(model, Term)
-        return Term(expr.select(self.expr, model.like(chosen).expr, model.like(otherwise).expr))
-
-    def _arithmetic(self, stem: str, other: Operand) -> Term:
-        return self.apply(stem + ("f" if self.dtype.is_float else "i"), other)
-
-    def _relation(self, name: str, other: Operand) -> Term:
-        return self.compare(("o" if self.dtype.is_float else "u") + name, other)
+        return model.like(chosen).where(self, otherwise)
 
     def equals(self, other: Operand) -> Term:
-        return self.compare("oeq" if self.dtype.is_float else "eq", other)
-
-    def __add__(self, other: Operand) -> Term:
-        return self._arithmetic("add", other)
-
-    def __sub__(self, other: Operand) -> Term:
-        return self._arithmetic("sub", other)
-
-    def __rsub__(self, other: float) -> Term:
-        return self.like(other) - self
-
-    def __mul__(self, other: Operand) -> Term:
-        return self._arithmetic("mul", other)
-
-    def __truediv__(self, other: Operand) -> Term:
-        return self.apply("divf", other)
-
-    def __rtruediv__(self, other: float) -> Term:
-        return self.like(other) / self
-
-    def __neg__(self) -> Term:
-        return self.apply("negf") if self.dtype.is_float else 0 - self
-
-    def __abs__(self) -> Term:
-        return self.apply("absf" if self.dtype.is_float else "absi")
-
-    def __and__(self, other: Operand) -> Term:
-        return self.apply("andi", other)
-
-    def __or__(self, other: Operand) -> Term:
-        return self.apply("ori", other)
-
-    def __xor__(self, other: Operand) -> Term:
-        return self.apply("xori", other)
-
-    def __invert__(self) -> Term:
-        return self ^ -1
-
-    def __lshift__(self, other: Operand) -> Term:
-        return self.apply("shli", other)
-
-    def __rshift__(self, other: Operand) -> Term:
-        return self.apply("shrui", other)
-
-    def __lt__(self, other: Operand) -> Term:
-        return self._relation("lt", other)
-
-    def __le__(self, other: Operand) -> Term:
-        return self._relation("le", other)
-
-    def __gt__(self, other: Operand) -> Term:
-        return self._relation("gt", other)
-
-    def __ge__(self, other: Operand) -> Term:
-        return self._relation("ge", other)
+        return self.compare("eq", other)
 
     def __bool__(self) -> bool:
         raise TypeError("a Term has no truth value until the kernel runs")
