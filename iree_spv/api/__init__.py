@@ -28,6 +28,12 @@ __all__ = ["Program", "compile", "load"]
 TargetChoice: TypeAlias = Target | str | os.PathLike[str] | None
 
 COMPILER_LOCK = threading.RLock()  # Expressions are interned in tables that all threads share.
+if hasattr(os, "register_at_fork"):  # A fork waits, or its child would get half a compilation.
+    os.register_at_fork(
+        before=COMPILER_LOCK.acquire,
+        after_in_parent=COMPILER_LOCK.release,
+        after_in_child=COMPILER_LOCK.release,
+    )
 
 
 def compile(

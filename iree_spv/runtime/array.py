@@ -11,7 +11,7 @@ from iree_spv.bundle.model import padded_bytes
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.runtime.device import Device
-from iree_spv.runtime.lifetime import Lifetime, copy
+from iree_spv.runtime.lifetime import Lifetime
 
 
 class DeviceArray:
@@ -47,8 +47,8 @@ class DeviceArray:
             with Lifetime.temporary(self.device) as lifetime:
                 stage = lifetime.buffer(self.buffer.size, "download")
                 with lifetime.record() as commands:
-                    copy(commands, self.buffer, stage, stage.size)
-                lifetime.submit(lifetime.submission(commands), [self])
+                    commands.copy(self.buffer, stage, stage.size)
+                lifetime.submit(commands, [self])
                 return stage.read(self.shape, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

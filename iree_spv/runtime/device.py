@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import threading
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import drivers, vk
+from iree_spv.runtime.commands import WORK_PER_CORE
 from iree_spv.runtime.memory import CACHED, LOCAL, VISIBLE, Allocator
 from iree_spv.runtime.physical import PhysicalDevice
 
-if TYPE_CHECKING:
-    from iree_spv.runtime.lifetime import Lifetime
+_CLOSED = "is closed: open it and load the program again"
 
 _lock = threading.Lock()
 _open: dict[tuple[PhysicalDevice, bool | None, bool], Device] = {}
+
+
+class Tenant(Protocol):
+    """What holds Vulkan objects of a device, and must release them before the device closes."""
+
+    def is_busy(self) -> bool: ...
+
+    def release(self, wait: bool = False) -> None: ...
 
 
 class Device:
@@ -48,8 +57,12 @@ class Device:
         unified = LOCAL | VISIBLE | CACHED
         direct = any(flags & unified == unified for flags in self.allocator.flags)
         self.staging = (self.info.kind == "discrete" or not direct) if staging is None else staging
-        self.lifetimes: set[Lifetime] = set()
-        self.abandoned: set[Lifetime] = set()  # Released while their work was still running.
+        # The work that one submission may have. No watchdog guards a software driver.
+        self.budget = (
+            math.inf if self.info.kind == "software" else WORK_PER_CORE * self.target.cores
+        )
+        self.lifetimes: set[Tenant] = set()
+        self.abandoned: set[Tenant] = set()  # Released while their work was still running.
         self.unusable: str | None = None  # Why, and what to do.
 
     def check_usable(self) -> None:
@@ -57,23 +70,32 @@ class Device:
         if self.unusable:
             raise DeviceError(f"{self.name} {self.unusable}")
 
+    def is_busy(self) -> bool:
+        """Whether the driver is at work for this process, running or compiling shaders."""
+        return not vk.forked() and any(lifetime.is_busy() for lifetime in list(self.lifetimes))
+
     def close(self) -> None:
         """Releases the device with every program and array on it, once their work has ended."""
+        self.unusable = _CLOSED
+        if vk.forked():
+            return
         with _lock:
-            self.unusable = "is closed: open it and load the program again"
-            if self.handle is None or vk.forked():
+            if self.handle is None:
                 return
             for lifetime in list(self.lifetimes):
                 lifetime.release(wait=True)
             self.allocator.close()
-            vk.call("vkDestroyDevice", self.handle, None)
-            self.handle = None
+            handle, self.handle = self.handle, None
+            vk.call("vkDestroyDevice", handle, None)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is KeyboardInterrupt and self.is_busy():  # The user does not want to wait.
+            self.unusable = _CLOSED
+        else:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
@@ -103,5 +125,5 @@ def open_device(
 def _close_idle_devices() -> None:
     """Work that Ctrl-C or a daemon thread left running must not hold up the exit."""
     for device in list(_open.values()):
-        if not (vk.forked() or any(lifetime.is_busy() for lifetime in list(device.lifetimes))):
+        if not device.is_busy():
             device.close()

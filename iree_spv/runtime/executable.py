@@ -17,8 +17,9 @@ from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError, InputError
 from iree_spv.runtime import vk
 from iree_spv.runtime.array import DeviceArray
+from iree_spv.runtime.commands import Recording
 from iree_spv.runtime.device import Device
-from iree_spv.runtime.lifetime import Lifetime, barrier, copy
+from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer, Use
 from iree_spv.runtime.pipelines import prepare_launches
 
@@ -47,7 +48,7 @@ class Executable:
         self.device = device
         self.bundle = bundle
         self._lifetime = Lifetime(device, self)
-        self._submissions: dict[bool, vk.Handle] = {}  # With and without timestamps.
+        self._recordings: dict[bool, Recording] = {}  # With and without timestamps.
         try:
             with self._lifetime:
                 self._memory = self._allocate()
@@ -95,18 +96,17 @@ class Executable:
 
         Unlike `profile` it has no timestamp between dispatches, each of which drains a GPU.
         """
-        lifetime, stage = self._lifetime, vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-        with lifetime:
+        with self._lifetime:
             self._execute(self._timeable(arrays), [], timed=False)
-            with lifetime.record(lifetime.scratch) as commands:
-                vk.call("vkCmdResetQueryPool", commands, self._timestamps, 0, 2)
-                vk.call("vkCmdWriteTimestamp", commands, stage, self._timestamps, 0)
+            with self._lifetime.record() as commands:
+                commands.add("ResetQueryPool", self._timestamps, 0, 2)
+                commands.timestamp(self._timestamps, 0)
                 for number, launch in [*enumerate(self._launches)] * repeats:
                     if number == 0 or launch.dispatch.barrier:
-                        barrier(commands)
+                        commands.barrier()
                     launch.record(commands)
-                vk.call("vkCmdWriteTimestamp", commands, stage, self._timestamps, 1)
-            lifetime.submit(lifetime.submission(commands))
+                commands.timestamp(self._timestamps, 1)
+            self._lifetime.submit(commands)
             return self._intervals(1)[0] / repeats
 
     def poison(self) -> None:
@@ -114,10 +114,10 @@ class Executable:
         placed = zip(self._memory, self.bundle.buffers, strict=True)
         written = {memory for memory, buffer in placed if buffer.kind in ("output", "temporary")}
         with self._lifetime:
-            with self._lifetime.record(self._lifetime.scratch) as commands:
+            with self._lifetime.record() as commands:
                 for memory in written - {port.memory for port in self._inputs}:
-                    vk.call("vkCmdFillBuffer", commands, memory.handle, 0, memory.size, _POISON)
-            self._lifetime.submit(self._lifetime.submission(commands))
+                    commands.add("FillBuffer", memory.handle, 0, memory.size, _POISON)
+            self._lifetime.submit(commands)
 
     def close(self) -> None:
         """Releases the device's memory now, without waiting for the garbage collector."""
@@ -188,7 +188,7 @@ class Executable:
         return checked
 
     def _execute(self, arrays: Sequence[Argument], results: list[DeviceArray], timed: bool) -> None:
-        """One submission. With no `results` to fill, the outputs are left for the host."""
+        """With no `results` to fill, the outputs are left for the host."""
         lifetime, sources, resident = self._lifetime, [], list(results)
         for port, array in zip(self._inputs, arrays, strict=True):
             if isinstance(array, DeviceArray):
@@ -198,43 +198,38 @@ class Executable:
                 port.host.write(array)
                 sources.append(port.host)
         sinks = [array.buffer for array in results] or [port.host for port in self._outputs]
-        submission = None if resident else self._submissions.get(timed)
-        if submission is None:
-            with lifetime.record(lifetime.scratch if resident else None) as commands:
+        commands = None if resident else self._recordings.get(timed)
+        if commands is None:
+            with lifetime.record(keep=not resident) as commands:
                 self._record(commands, sources, sinks, timed)
-            submission = lifetime.submission(commands)
             if not resident:
-                self._submissions[timed] = submission
-        lifetime.submit(submission, resident)
+                self._recordings[timed] = commands
+        lifetime.submit(commands, resident)
 
     def _record(
         self,
-        commands: vk.Handle,
+        commands: Recording,
         sources: list[DeviceBuffer],
         sinks: list[DeviceBuffer],
         timed: bool,
     ) -> None:
-        def stamp(number: int) -> None:
-            if timed:
-                stage = vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-                vk.call("vkCmdWriteTimestamp", commands, stage, self._timestamps, number)
-
         for port, source in zip(self._inputs, sources, strict=True):
             if source is not port.memory:
-                copy(commands, source, port.memory, port.buffer.size_bytes)
+                commands.copy(source, port.memory, port.buffer.size_bytes)
+        commands.barrier(everything=True)
         if timed:
-            vk.call("vkCmdResetQueryPool", commands, self._timestamps, 0, len(self._launches) + 1)
-        barrier(commands, everything=True)
-        stamp(0)
+            commands.add("ResetQueryPool", self._timestamps, 0, len(self._launches) + 1)
+            commands.timestamp(self._timestamps, 0)
         for number, launch in enumerate(self._launches):
             if number and (timed or launch.dispatch.barrier):
-                barrier(commands)
+                commands.barrier()
             launch.record(commands)
-            stamp(number + 1)
-        barrier(commands, everything=True)
+            if timed:
+                commands.timestamp(self._timestamps, number + 1)
+        commands.barrier(everything=True)
         for port, sink in zip(self._outputs, sinks, strict=True):
             if sink is not port.memory:
-                copy(commands, port.memory, sink, port.buffer.size_bytes)
+                commands.copy(port.memory, sink, port.buffer.size_bytes)
 
 
 def _check_device(device: Device, bundle: Bundle) -> None:
@@ -242,7 +237,7 @@ def _check_device(device: Device, bundle: Bundle) -> None:
     needs = requirements_of(bundle)
     size = needs.subgroup_size if needs.subgroup_size in physical.subgroup_sizes else None
     target = dataclasses.replace(
-        device.target,
+        physical.offered,
         subgroup_size=size or device.target.subgroup_size,
         max_invocations=physical.max_invocations(size),
     )

@@ -7,15 +7,19 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import numpy as np
 
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import vk
+from iree_spv.runtime.commands import Recording
 from iree_spv.runtime.device import Device
 from iree_spv.runtime.memory import DeviceBuffer, Use
+
+T = TypeVar("T")
 
 _WAIT_SLICE = 50_000_000  # Nanoseconds. Python sees Ctrl-C only between waits.
 _STAGING_BYTES = 2**24
@@ -36,9 +40,11 @@ class Lifetime:
         self._releases: list[Callable[[], object]] = []
         self._released = False
         self._in_flight: object = None  # While work may be running: all that it must outlive.
-        device.lifetimes.add(self)
+        self._jobs: Sequence[Future[Any]] = ()
+        self._scratch: list[vk.Handle] = []
         self._finalizer = weakref.finalize(owner, self.release)
         self._finalizer.atexit = False  # type: ignore[misc, unused-ignore]
+        device.lifetimes.add(self)  # Last: Ctrl-C must not leave the device half a lifetime.
 
     def __enter__(self) -> None:
         vk.check_process()  # A thread of the parent may have held the lock.
@@ -59,7 +65,7 @@ class Lifetime:
         if not self._lock.acquire(blocking=False):
             return True
         try:
-            return not self._has_finished(0)
+            return any(job.running() for job in self._jobs) or not self._has_finished(0)
         except DeviceError:
             return self._in_flight is not None
         finally:
@@ -72,6 +78,7 @@ class Lifetime:
         with self._lock:
             self._released = True
             self._finalizer.detach()
+            self._cancel_jobs()
             if wait:
                 with contextlib.suppress(DeviceError):
                     self._wait()
@@ -111,41 +118,36 @@ class Lifetime:
             queueFamilyIndex=self.device.physical.queue_family,
         )
 
-    @functools.cached_property
-    def scratch(self) -> vk.Handle:
-        """A command buffer to record anew for each use."""
-        return self._new_commands()
+    def record(self, keep: bool = False) -> Recording:
+        """Unless it is to be kept, the recording lasts only until the next one that is not."""
+        return Recording(self._command_buffers([] if keep else self._scratch), self.device.budget)
 
-    def _new_commands(self) -> vk.Handle:
+    def _command_buffers(self, known: list[vk.Handle]) -> Iterator[vk.Handle]:
+        """The known ones, and then new ones, which join them."""
+        yield from list(known)
         info = vk.struct(
             "VkCommandBufferAllocateInfo", commandPool=self._command_pool, commandBufferCount=1
         )
-        return vk.get("VkCommandBuffer", "vkAllocateCommandBuffers", self.device.handle, info)
+        while True:
+            handle = self.device.handle
+            known.append(vk.get("VkCommandBuffer", "vkAllocateCommandBuffers", handle, info))
+            yield known[-1]
 
-    @contextlib.contextmanager
-    def record(self, commands: vk.Handle = None) -> Iterator[vk.Handle]:
-        """Records commands whose writes all later commands and the host will see."""
-        commands = commands or self._new_commands()
-        vk.call("vkBeginCommandBuffer", commands, vk.struct("VkCommandBufferBeginInfo"))
-        try:
-            yield commands
-            barrier(commands, everything=True)
-        finally:
-            vk.call("vkEndCommandBuffer", commands)
-
-    def submission(self, commands: vk.Handle) -> vk.Handle:
-        return vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=[commands])
-
-    def submit(self, submission: vk.Handle, uses: Sequence[object] = ()) -> None:
+    def submit(self, recording: Recording, uses: Sequence[object] = ()) -> None:
         """Runs the commands to their end. `uses` own other memory that the commands touch."""
         device, fence = self.device, self._fence
+        *earlier, last = recording.submissions
         vk.call("vkResetFences", device.handle, 1, [fence])
         with device.queue_lock:
             try:
                 # Set first: Ctrl-C is most likely to arrive just as the call returns.
                 self._in_flight = uses
-                vk.call("vkQueueSubmit", device.queue, 1, submission, fence)
+                for submission in earlier:  # Drivers may merge the submissions of one call.
+                    vk.call("vkQueueSubmit", device.queue, 1, submission, None)
+                vk.call("vkQueueSubmit", device.queue, 1, last, fence)
             except vk.VulkanError as error:
+                with contextlib.suppress(vk.VulkanError):  # The earlier ones may be running.
+                    vk.call("vkQueueWaitIdle", device.queue)
                 self._fail(error)
                 raise
             except BaseException:
@@ -156,7 +158,44 @@ class Lifetime:
                 raise
         self._wait()
 
+    def in_background(self, jobs: Sequence[Callable[[], T]], threads: int) -> Iterator[T]:
+        """The results of calls to the driver, in order.
+
+        Such a call cannot be interrupted. After Ctrl-C, those that have begun run on
+        unawaited, and this lifetime is busy until they end.
+        """
+        futures: list[Future[T]] = [Future() for _ in jobs]
+        pending = iter(list(zip(futures, jobs, strict=True)))
+
+        def work() -> None:
+            for future, job in pending:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(job())
+                    except BaseException as error:
+                        future.set_exception(error)
+
+        self._jobs = futures
+        try:
+            for _ in range(min(threads, len(jobs))):
+                # Not an executor's threads, for which Python waits as it exits.
+                threading.Thread(target=work, daemon=True).start()
+            for future in futures:
+                yield future.result()
+        except Exception:
+            self._cancel_jobs()
+            self._wait()
+            raise
+        self._jobs = ()
+
+    def _cancel_jobs(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+
     def _wait(self) -> None:
+        for job in self._jobs:
+            if job.running():
+                job.exception()  # Returns when the job has ended.
         while not self._has_finished(_WAIT_SLICE):
             pass
 
@@ -196,9 +235,9 @@ class Lifetime:
                 for start in range(0, buffer.size, size):
                     count = min(size, buffer.size - start)
                     stage.write(data[start : start + count])
-                    with lifetime.record(lifetime.scratch) as commands:
-                        copy(commands, stage, buffer, count, start)
-                    lifetime.submit(lifetime.submission(commands), [self])
+                    with lifetime.record() as commands:
+                        commands.copy(stage, buffer, count, start)
+                    lifetime.submit(commands, [self])
 
     @staticmethod
     @contextlib.contextmanager
@@ -209,24 +248,3 @@ class Lifetime:
                 yield lifetime
         finally:
             lifetime.release()
-
-
-def barrier(commands: vk.Handle, everything: bool = False) -> None:
-    """Orders dispatches, or with `everything` also copies and the host's reads."""
-    before = after = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
-    writes = vk.ACCESS_SHADER_WRITE_BIT
-    reads = vk.ACCESS_SHADER_READ_BIT
-    if everything:
-        before |= vk.PIPELINE_STAGE_TRANSFER_BIT
-        after = before | vk.PIPELINE_STAGE_HOST_BIT
-        writes |= vk.ACCESS_TRANSFER_WRITE_BIT
-        reads |= vk.ACCESS_TRANSFER_READ_BIT | vk.ACCESS_HOST_READ_BIT
-    memory = vk.struct("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=reads | writes)
-    vk.call("vkCmdPipelineBarrier", commands, before, after, 0, 1, memory, 0, None, 0, None)
-
-
-def copy(
-    commands: vk.Handle, source: DeviceBuffer, to: DeviceBuffer, size: int, at: int = 0
-) -> None:
-    region = vk.struct("VkBufferCopy", dstOffset=at, size=size)
-    vk.call("vkCmdCopyBuffer", commands, source.handle, to.handle, 1, region)

@@ -13,13 +13,13 @@ from iree_spv.target import COMPONENT_TYPES, MatrixShape, Target, load_target
 KINDS = ("discrete", "integrated", "virtual", "software", "other")  # Best first.
 _KIND_OF_TYPE = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _NEWEST_VERSION = (1, 3)  # What the instance asks for.
-_NVIDIA, _APPLE = 0x10DE, 0x106B
+_NVIDIA, _INTEL, _QUALCOMM, _APPLE = 0x10DE, 0x8086, 0x5143, 0x106B
 _VENDOR_PROFILES = {
     _NVIDIA: "nvidia-ampere",
     0x1002: "amd-rdna3",
-    0x8086: "intel-arc",
+    _INTEL: "intel-arc",
     0x13B5: "arm-valhall",
-    0x5143: "qualcomm-adreno",
+    _QUALCOMM: "qualcomm-adreno",
     _APPLE: "apple-m",
 }
 
@@ -57,6 +57,7 @@ _PROPERTY_STRUCTS = {
     "DriverProperties": "VK_KHR_driver_properties",
     "FloatControlsProperties": "VK_KHR_shader_float_controls",
     "SubgroupSizeControlProperties": "VK_EXT_subgroup_size_control",
+    "ShaderIntegerDotProductProperties": "VK_KHR_shader_integer_dot_product",
     "Maintenance4Properties": "VK_KHR_maintenance4",
     "CooperativeMatrixPropertiesKHR": "VK_KHR_cooperative_matrix",
     "ShaderSMBuiltinsPropertiesNV": "VK_NV_shader_sm_builtins",
@@ -149,7 +150,8 @@ class PhysicalDevice:
         driver = " ".join(vk.text(label) for label in labels if label).strip()
         release = _version(self._properties.driverVersion)
         profile = load_target(nearest_profile(self._properties.vendorID, name, release))
-        target = self._target(profile, kind)
+        self.offered = self._target(profile, kind)  # What bundles are checked against.
+        target = self._worth_using(self.offered, kind)
         self.info = DeviceInfo(name, kind, driver, ".".join(map(str, self.version)), target)
 
     @staticmethod
@@ -235,6 +237,27 @@ class PhysicalDevice:
             matrix_shapes=self._matrices() if "cooperative_matrix" in features else (),
         )
 
+    def _worth_using(self, offered: Target, kind: str) -> Target:
+        """The target to compile for: without what the device offers but does badly."""
+        features, shapes = set(offered.features), offered.matrix_shapes
+        # A GPU emulates them on packed bytes, at more cost than plain integer multiply-adds.
+        if kind != "software" and not self.field("integerDotProduct4x8BitPackedSignedAccelerated"):
+            features.discard("integer_dot_product")
+        if not self._has_sound_matrix_units():
+            features.discard("cooperative_matrix")
+            shapes = ()
+        return dataclasses.replace(offered, features=frozenset(features), matrix_shapes=shapes)
+
+    def _has_sound_matrix_units(self) -> bool:
+        """False where ggml or ncnn refuse them, having found them slow or broken."""
+        vendor = self._properties.vendorID
+        if self.field("driverID") in (vk.DRIVER_ID_AMD_PROPRIETARY, vk.DRIVER_ID_AMD_OPEN_SOURCE):
+            # AMD's own drivers offer them on every GPU. They came with this, in RDNA 3.
+            return bool(self.field("integerDotProduct4x8BitPackedMixedSignednessAccelerated"))
+        if vendor == _INTEL:
+            return bool(self.field("minSubgroupSize") >= 16)  # Xe2 and later, not Arc A.
+        return bool(vendor != _QUALCOMM)
+
     def _matrices(self) -> tuple[MatrixShape, ...]:
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         offers = vk.get_all_extension(
@@ -272,13 +295,16 @@ def _processors() -> int:
 
 
 def _queue_family(handle: vk.Handle) -> tuple[int, int]:
-    """The first family that computes, with timestamps if possible, and its timestamps' bits."""
+    """The best family that computes, and the bits of its timestamps.
+
+    Work on a queue without graphics does not stall the desktop.
+    """
     families = vk.get_all(
         "VkQueueFamilyProperties", "vkGetPhysicalDeviceQueueFamilyProperties", handle
     )
-    computing = [
-        (index, family.timestampValidBits)
+    ranked = sorted(
+        (not family.timestampValidBits, family.queueFlags & vk.QUEUE_GRAPHICS_BIT, index)
         for index, family in enumerate(families)
         if family.queueFlags & vk.QUEUE_COMPUTE_BIT
-    ]
-    return min(computing, key=lambda family: not family[1], default=(-1, 0))
+    )
+    return next(((index, families[index].timestampValidBits) for *_, index in ranked), (-1, 0))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from iree_spv.bundle.model import DispatchCommand, Shader
 from iree_spv.runtime import vk
+from iree_spv.runtime.commands import Recording, Slab, slabs
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
 
@@ -25,12 +26,18 @@ class BoundDispatch:
     pipeline: vk.Handle
     layout: vk.Handle
     descriptors: vk.Handle
+    slabs: Sequence[Slab]
 
-    def record(self, commands: vk.Handle) -> None:
+    def record(self, commands: Recording) -> None:
         point, sets = vk.PIPELINE_BIND_POINT_COMPUTE, [self.descriptors]
-        vk.call("vkCmdBindPipeline", commands, point, self.pipeline)
-        vk.call("vkCmdBindDescriptorSets", commands, point, self.layout, 0, 1, sets, 0, None)
-        vk.call("vkCmdDispatch", commands, *self.dispatch.workgroup_count)
+        for slab in self.slabs:
+            commands.reserve(slab.work)
+            commands.add("BindPipeline", point, self.pipeline)
+            commands.add("BindDescriptorSets", point, self.layout, 0, 1, sets, 0, None)
+            if any(slab.base):
+                commands.add("DispatchBase", *slab.base, *slab.count)
+            else:
+                commands.add("Dispatch", *slab.count)
 
 
 def prepare_launches(
@@ -45,18 +52,21 @@ def prepare_launches(
     set_layouts, layouts = {}, {}
     for count in set(counts.values()):
         set_layouts[count], layouts[count] = create_layouts(lifetime, count)
+    device = lifetime.device
+    parts = {it: slabs(it, device.target.cores, device.budget) for it in dispatches}
+    flags = {it.shader: vk.PIPELINE_CREATE_DISPATCH_BASE_BIT for it in parts if parts[it][1:]}
+    # The largest go first, so that no thread is left alone with one at the end.
+    shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
+    jobs = [
+        functools.partial(create_pipeline, lifetime, it, layouts[counts[it]], flags.get(it, 0))
+        for it in shaders
+    ]
     pipelines = {}
-    threads = ThreadPoolExecutor(min(_COMPILE_THREADS, os.cpu_count() or 1))
-    try:
-        # The largest go first, so that no thread is left alone with one at the end.
-        shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
-        made = threads.map(lambda it: create_pipeline(lifetime, it, layouts[counts[it]]), shaders)
-        for shader, pipeline in zip(shaders, made, strict=True):
-            pipelines[shader] = pipeline
-            if progress:
-                progress(len(pipelines), len(shaders))
-    finally:
-        threads.shutdown(cancel_futures=True)
+    made = lifetime.in_background(jobs, min(_COMPILE_THREADS, os.cpu_count() or 1))
+    for shader, pipeline in zip(shaders, made, strict=True):
+        pipelines[shader] = pipeline
+        if progress:
+            progress(len(pipelines), len(shaders))
     size = vk.struct(
         "VkDescriptorPoolSize",
         type=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
@@ -70,7 +80,9 @@ def prepare_launches(
         count = len(dispatch.bindings)
         descriptors = _descriptors(lifetime, pool, set_layouts[count], dispatch, buffers)
         launches.append(
-            BoundDispatch(dispatch, pipelines[dispatch.shader], layouts[count], descriptors)
+            BoundDispatch(
+                dispatch, pipelines[dispatch.shader], layouts[count], descriptors, parts[dispatch]
+            )
         )
     return launches
 

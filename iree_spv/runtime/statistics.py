@@ -6,6 +6,7 @@ spills and occupancy.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,7 +72,8 @@ def compile_shader(
         flags |= vk.PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
     with Lifetime.temporary(device) as lifetime:
         _, layout = create_layouts(lifetime, len(dispatch.bindings))
-        pipeline = create_pipeline(lifetime, dispatch.shader, layout, flags)
+        job = functools.partial(create_pipeline, lifetime, dispatch.shader, layout, flags)
+        (pipeline,) = lifetime.in_background([job], 1)
         whole = vk.struct("VkPipelineInfoKHR", pipeline=pipeline)
         if not _enumerate(device, "Properties", "Properties", whole):
             return None

@@ -28,8 +28,8 @@ COMMON = {
     "activeComputeUnitCount": 96,
     "shaderCoreCount": 12,
 }
-# Queue flags and timestamp bits: one that only copies, one without timestamps, one with.
-FAMILIES = [(4, 64), (7, 0), (6, 36)]
+# Queue flags and timestamp bits. They only copy; lack timestamps; also draw; only compute.
+FAMILIES = [(4, 64), (6, 0), (7, 64), (6, 36)]
 # M, N, K, the types of A, B, C and the result, and whether sums saturate.
 MATRICES = [
     (16, 16, 16, 0, 0, 1, 1, 0),
@@ -102,7 +102,7 @@ def test_profile_cores_and_subgroups(gpu, vendor, name, sizes, extension, expect
     device = gpu(vendor, name, sizes, [f"VK_{extension}"])
     it = device.info.target
     assert (it.name, it.cores, it.subgroup_size, it.max_invocations) == expected
-    assert (device.queue_family, device.timestamp_bits, it.max_buffer_range) == (2, 36, 2**31)
+    assert (device.queue_family, device.timestamp_bits, it.max_buffer_range) == (3, 36, 2**31)
     assert not (it.measured or it.matrix_shapes or device.extensions)
 
 
@@ -121,6 +121,46 @@ def test_matrices_are_the_signed_ones_that_wrap_and_need_full_subgroups(gpu):
     )
     target = gpu(*nvidia, computeFullSubgroups=0).info.target
     assert target.subgroup_size == 32 and "cooperative_matrix" not in target.features
+
+
+@pytest.mark.parametrize(
+    ("vendor", "sizes", "driver", "is_rdna3", "is_used"),
+    [
+        (0x1002, (32, 64, 64), "AMD_PROPRIETARY", 0, False),
+        (0x1002, (32, 64, 64), "AMD_OPEN_SOURCE", 0, False),
+        (0x1002, (32, 64, 64), "AMD_PROPRIETARY", 1, True),
+        (0x1002, (32, 64, 64), "MESA_RADV", 0, True),
+        (0x8086, (8, 32, 32), "INTEL_PROPRIETARY_WINDOWS", 1, False),
+        (0x8086, (16, 32, 32), "INTEL_OPEN_SOURCE_MESA", 1, True),
+        (0x5143, (64, 64, 128), "QUALCOMM_PROPRIETARY", 1, False),
+    ],
+)
+def test_slow_or_broken_matrix_units_are_not_compiled_for(
+    gpu, vendor, sizes, driver, is_rdna3, is_used
+):
+    fields = {"driverID": getattr(vk, f"DRIVER_ID_{driver}")}
+    fields["integerDotProduct4x8BitPackedMixedSignednessAccelerated"] = is_rdna3
+    device = gpu(vendor, "GPU", sizes, ["VK_KHR_cooperative_matrix"], **fields)
+    target = device.info.target
+    assert bool(target.matrix_shapes) == ("cooperative_matrix" in target.features) == is_used
+    assert device.offered.matrix_shapes  # A bundle that has them still loads.
+
+
+@pytest.mark.parametrize("is_fast", [0, 1])
+def test_packed_dot_products_are_compiled_for_only_where_they_are_accelerated(gpu, is_fast):
+    fields = {"integerDotProduct4x8BitPackedSignedAccelerated": is_fast}
+    device = gpu(0x10DE, "GPU", (32, 32, 32), shaderIntegerDotProduct=1, **fields)
+    assert ("integer_dot_product" in device.info.target.features) == is_fast
+    assert "integer_dot_product" in device.offered.features
+
+
+@pytest.mark.parametrize(("independence", "is_offered"), [(0, True), (1, True), (2, False)])
+def test_controls_of_f16_count_only_if_they_leave_f32_alone(gpu, independence, is_offered):
+    controls = ("round_to_even16", "denormals16")
+    fields = {field: 1 for name in controls for field in physical._FEATURE_FIELDS[name]}
+    fields |= {"roundingModeIndependence": independence, "denormBehaviorIndependence": independence}
+    features = gpu(0x8086, "GPU", (16, 16, 16), **fields).info.target.features
+    assert [name in features for name in controls] == [is_offered] * 2
 
 
 @pytest.mark.parametrize("scope", [0, 1])

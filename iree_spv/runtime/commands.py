@@ -1,0 +1,112 @@
+"""Records commands, cut into submissions that each end long before a GPU's watchdog fires.
+
+amdgpu and Windows reset a GPU whose submission runs for two seconds. Work is counted in
+arithmetic operations, and a device states how many of them one submission may have.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iree_spv.bundle.model import DispatchCommand
+from iree_spv.index import ceil_div
+from iree_spv.runtime import vk
+from iree_spv.runtime.memory import DeviceBuffer
+
+WORK_PER_CORE = 2**31  # Of one submission: under a second at 3 GFLOP/s, as on the slowest GPUs.
+_WORK_PER_BYTE = 4
+
+
+@dataclass(frozen=True)
+class Slab:
+    """A box of a dispatch's workgroups, which one command launches."""
+
+    base: tuple[int, ...]
+    count: tuple[int, ...]
+    work: float
+
+
+def slabs(dispatch: DispatchCommand, cores: int, budget: float) -> list[Slab]:
+    """The dispatch, cut along its longest side into parts that each keep to `budget` if they can.
+
+    A part with fewer workgroups than there are cores would end no sooner. A shader that a user
+    wrote states no operations and stays whole, which it must if it reads the workgroup count.
+    """
+    count = dispatch.workgroup_count
+    workgroups = math.prod(count)
+    work: float = dispatch.flops + _WORK_PER_BYTE * sum(it.size for it in dispatch.bindings)
+    work *= cores / min(max(workgroups, 1), cores)  # Idle cores do not help.
+    if work <= budget or not (dispatch.flops and workgroups):
+        return [Slab((0, 0, 0), count, work)]
+    length = max(count)
+    axis = count.index(length)
+    step = max(int(length * budget / work), ceil_div(length * cores, workgroups))
+    return [
+        Slab(
+            tuple(start * (side == axis) for side in range(3)),
+            (*count[:axis], end - start, *count[axis + 1 :]),
+            work * (end - start) / length,
+        )
+        for start, end in itertools.pairwise([*range(0, length, step), length])
+    ]
+
+
+class Recording:
+    """Command buffers to submit one by one. All later commands and the host see their writes."""
+
+    def __init__(self, blank: Iterator[vk.Handle], budget: float) -> None:
+        self.submissions: list[vk.Handle] = []
+        self._blank = blank
+        self._budget = budget
+        self._begin()
+
+    def __enter__(self) -> Recording:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+    def add(self, command: str, *arguments: object) -> None:
+        vk.call(f"vkCmd{command}", self._commands, *arguments)
+
+    def reserve(self, work: float) -> None:
+        """Begins a new submission if this one has no room for the work that is added next."""
+        if self._work and self._work + work > self._budget:
+            self._end()
+            self._begin()
+        self._work += work
+
+    def barrier(self, everything: bool = False) -> None:
+        """Orders dispatches, or with `everything` also copies and the host's reads."""
+        before = after = vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
+        writes = vk.ACCESS_SHADER_WRITE_BIT
+        reads = vk.ACCESS_SHADER_READ_BIT
+        if everything:
+            before |= vk.PIPELINE_STAGE_TRANSFER_BIT
+            after = before | vk.PIPELINE_STAGE_HOST_BIT
+            writes |= vk.ACCESS_TRANSFER_WRITE_BIT
+            reads |= vk.ACCESS_TRANSFER_READ_BIT | vk.ACCESS_HOST_READ_BIT
+        memory = vk.struct("VkMemoryBarrier", srcAccessMask=writes, dstAccessMask=reads | writes)
+        self.add("PipelineBarrier", before, after, 0, 1, memory, 0, None, 0, None)
+
+    def copy(self, source: DeviceBuffer, to: DeviceBuffer, size: int, at: int = 0) -> None:
+        region = vk.struct("VkBufferCopy", dstOffset=at, size=size)
+        self.add("CopyBuffer", source.handle, to.handle, 1, region)
+
+    def timestamp(self, pool: vk.Handle, number: int) -> None:
+        self.add("WriteTimestamp", vk.PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, pool, number)
+
+    def _begin(self) -> None:
+        self._commands, self._work = next(self._blank), 0.0
+        vk.call("vkResetCommandBuffer", self._commands, 0)  # Ctrl-C may have left it half done.
+        vk.call("vkBeginCommandBuffer", self._commands, vk.struct("VkCommandBufferBeginInfo"))
+
+    def _end(self) -> None:
+        self.barrier(everything=True)
+        vk.call("vkEndCommandBuffer", self._commands)
+        self.submissions.append(
+            vk.struct("VkSubmitInfo", commandBufferCount=1, pCommandBuffers=[self._commands])
+        )
