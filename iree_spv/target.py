@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
+from iree_spv.schemas import first_fault
 
 FEATURES = frozenset(
     (
@@ -38,6 +39,18 @@ FEATURES = frozenset(
     )
 )
 COMPONENT_TYPES = {DType.f16: 0, DType.f32: 1, DType.i8: 3, DType.i32: 5}  # VkComponentTypeKHR
+QUIRKS = frozenset(
+    (
+        "serial_subgroups",  # a core runs one subgroup at a time, and hides no latency
+        "few_registers",  # only a few sums stay in registers through their steps
+        "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
+        "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
+    )
+)
+# Those of the driver for which each family of rules was written.
+_USUAL_QUIRKS = {"gpu": frozenset(), "swiftshader": QUIRKS - {"scalar_moves"}, "lavapipe": QUIRKS}
+SCHEMA_PATH = Path(__file__).with_name("target.schema.json")
+_MOST_PROFILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -76,6 +89,11 @@ class Target:
     features: frozenset[str] = frozenset()
     matrix_shapes: tuple[MatrixShape, ...] = ()
     device: str = field(default="", compare=False)  # Its own name; a profile has none.
+    quirks: frozenset[str] | None = None  # From QUIRKS. None stands for those usual with `rules`.
+
+    def has_quirk(self, name: str) -> bool:
+        assert name in QUIRKS, name
+        return name in (_USUAL_QUIRKS[self.rules] if self.quirks is None else self.quirks)
 
 
 def launch_configs_directory() -> Path:
@@ -100,81 +118,30 @@ def load_target(name: str | os.PathLike[str]) -> Target:
         )
     try:
         with path.open("rb") as file:
-            return _parse_profile(json.loads(file.read(_MOST_PROFILE_BYTES)))
+            fields = json.loads(file.read(_MOST_PROFILE_BYTES))
+        if not shipped:  # The tests check those, and the schema's library is slow to import.
+            _check_profile(fields)
+        return _parse_profile(fields)
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"target {str(name)!r} cannot be read as JSON: {error}") from None
     except ConfigError as error:
         raise ConfigError(f"target {str(name)!r}: {error}") from None
 
 
-_Test = Callable[[Any], bool]
-
-
-def _at_least(least: int) -> _Test:
-    return lambda value: type(value) is int and least <= value < 2**64
-
-
-def _list_of(test: _Test) -> _Test:
-    return lambda value: isinstance(value, list) and all(map(test, value))
-
-
-def _is_matrix_shape(entry: Any) -> bool:
-    if not isinstance(entry, dict) or entry.keys() != {"m", "n", "k", "operand", "accumulator"}:
-        return False
-    types = (entry["operand"], entry["accumulator"])
-    known = types in (("f16", "f16"), ("f16", "f32"), ("f32", "f32"), ("i8", "i32"))
-    return known and all(_at_least(1)(entry[side]) and entry[side] <= 256 for side in "mnk")
-
-
-_MOST_PROFILE_BYTES = 2**20
-_RULES = ("gpu", "swiftshader", "lavapipe")
-_LEAST = {
-    "cores": 1,
-    "max_invocations": 1,
-    "max_shared_bytes": 0,
-    "max_bindings": 2,
-    "max_buffer_range": 256,
-    "max_allocation": 256,
-}
-# Each field of a profile: its test, and in words what passes it.
-_FIELDS: dict[str, tuple[_Test, str]] = {
-    "format_version": (lambda it: it == 1 and type(it) is int, "1, the newest that is known"),
-    "name": (lambda it: isinstance(it, str) and it.isprintable() and it != "", "a line of text"),
-    "description": (lambda it: isinstance(it, str), "text"),
-    "measured": (lambda it: isinstance(it, bool), "true or false"),
-    "rules": (lambda it: it in _RULES, f"one of {', '.join(_RULES)}"),
-    "subgroup_size": (
-        lambda it: it is None or (type(it) is int and it in (1, 2, 4, 8, 16, 32, 64, 128)),
-        "null or a power of two up to 128",
-    ),
-    "max_workgroup_count": (
-        lambda it: _list_of(_at_least(1))(it) and len(it) == 3,
-        "three positive integers",
-    ),
-    "max_loop_trips": (lambda it: it is None or _at_least(1)(it), "null or a positive integer"),
-    "features": (
-        _list_of(lambda it: isinstance(it, str) and it in FEATURES),
-        f"a list drawn from {', '.join(sorted(FEATURES))}",
-    ),
-    "matrix_shapes": (
-        _list_of(_is_matrix_shape),
-        'a list of items like {"m": 16, "n": 16, "k": 16, "operand": "f16", "accumulator": "f32"}',
-    ),
-} | {name: (_at_least(least), f"an integer of {least} or more") for name, least in _LEAST.items()}
+def _check_profile(fields: Any) -> None:
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if type(version) is int and version > 1:  # Its other fields may well be unknown here.
+        raise ConfigError(f"format_version is {version}, but 1 is the newest that is known")
+    if fault := first_fault(fields, SCHEMA_PATH):
+        raise ConfigError(fault)
 
 
 def _parse_profile(fields: Any) -> Target:
-    if not isinstance(fields, dict) or not fields.keys() >= {"format_version", "name"}:
-        raise ConfigError('a profile is a JSON object with at least "format_version" and "name"')
-    for name, value in sorted(fields.items(), key=lambda item: item[0] != "format_version"):
-        if name not in _FIELDS:
-            raise ConfigError(f"unknown field {name[:80]!r}: the fields are {', '.join(_FIELDS)}")
-        test, expected = _FIELDS[name]
-        if not test(value):
-            raise ConfigError(f"{name} must be {expected}, not {json.dumps(value)[:200]}")
     del fields["format_version"]
     fields["features"] = frozenset(fields.get("features", ()))
     fields["matrix_shapes"] = tuple(map(MatrixShape.from_json, fields.get("matrix_shapes", ())))
+    if "quirks" in fields:
+        fields["quirks"] = frozenset(fields["quirks"])
     if "max_workgroup_count" in fields:
         fields["max_workgroup_count"] = tuple(fields["max_workgroup_count"])
     target = Target(**fields)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -14,6 +13,7 @@ from iree_spv.bundle.model import Bundle, DispatchCommand
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
+from iree_spv.locks import ProcessLock
 
 if TYPE_CHECKING:  # Compiling for a target never loads the runtime.
     from iree_spv import runtime
@@ -52,7 +52,7 @@ class Program:
         self._device = device
         self._signless = signless
         self._progress = progress
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
         self._closed = False
         self._cache: dict[object, _Specialization] = {}  # The latest used comes last.
         if not any(p.decides_shapes or None in p.shape for p in parameters):

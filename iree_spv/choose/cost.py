@@ -127,7 +127,7 @@ def cuts(schedule: Schedule) -> list[Cut]:
 def run_time(found: Estimate, target: Target) -> Number:
     total = found.work.priced(PRICES[target.rules])
     each, load = total / found.workgroups, found.workgroups / target.cores
-    if target.rules != "gpu":
+    if target.has_quirk("serial_subgroups"):
         return each * np.ceil(load)
     # A GPU's core overlaps several workgroups, so a ragged last round costs it about half of one.
     rounds = np.maximum(load + 0.5, 1)

@@ -104,12 +104,13 @@ def _matrix_products(
     for m in sorted(offered, key=lambda m: -m.m * m.n * m.k)[:1]:
         blocks = itertools.product((1, 2, 4), (1, 2), (1, 2, 4), (1, 2))
         # A software driver expands each matrix operation in line, and compiles that very slowly.
-        for down, across, tall, wide in blocks if target.rules == "gpu" else [(2, 2, 1, 1)]:
+        is_inlined = target.has_quirk("inlined_matrices")
+        for down, across, tall, wide in [(2, 2, 1, 1)] if is_inlined else blocks:
             sides = [
                 axis(rows, subgroup=down, register=tall, fragment=m.m),
                 axis(columns, subgroup=across, register=wide, fragment=m.n),
             ]
-            role = "register" if target.rules == "gpu" else "serial"
+            role = "serial" if is_inlined else "register"
             steps = {role: max(32 // m.k, 1), "fragment": m.k}
             yield from _products(shape, target, sides, steps, operands)
 

@@ -72,7 +72,7 @@ class Tiling:
         tiled = Schedule(tuple(map(self._with_factors, cuts)))
         # Software drivers have few registers; a chain keeps one sum in them through its steps.
         unrolls = any(is_reduction(self.dispatch, x) and x.size(*UNROLLED) > 1 for x in tiled.axes)
-        is_plain = self.target.rules != "gpu" and not self.has("fragment")
+        is_plain = self.target.has_quirk("few_registers") and not self.has("fragment")
         return replace(tiled, chain=unrolls and is_plain)
 
     def has(self, level: str) -> bool:

@@ -40,7 +40,7 @@ class Prospect:
     def of(dispatch: Dispatch, schedule: Schedule, target: Target) -> Prospect:
         features: defaultdict[object, float] = defaultdict(float)
         # These only group the same code differently; a processor runs subgroups one by one.
-        minor = (Role.SERIAL,) if target.rules == "gpu" else (Role.SERIAL, Role.SUBGROUP)
+        minor = [Role.SERIAL] + [Role.SUBGROUP] * target.has_quirk("serial_subgroups")
         for place, axis in enumerate(schedule.axes):
             features["place", axis.loops[-1]] = place / 3
             features["fused", axis.loops[-1]] = len(axis.loops) / 2

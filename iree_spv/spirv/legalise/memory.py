@@ -29,7 +29,7 @@ class Memory:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.features = target.features
         self.native64 = "int64" in target.features
-        self.in_pairs = target.rules == "lavapipe" and self.native64
+        self.in_pairs = target.has_quirk("scalar_moves") and self.native64
         self.shared: dict[str, View] = {}
         if kernel.shared:
             accesses = list(_accesses(kernel))
