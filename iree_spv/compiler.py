@@ -92,7 +92,9 @@ def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | N
         options.observer("flow", "\n".join(map(str, flow.dispatches)))
     target = _as_assembled(target, flow)
     tuned.expect(flow.dispatches)
-    planner = Planner(target, tuned, strategy and partial(strategy.schedule, target=target))
+    planner = Planner(
+        target, tuned, partial(strategy.schedule, target=target) if strategy else None
+    )
     launches = tuple(
         launch for dispatch in flow.dispatches for launch in planner.launches(dispatch)
     )

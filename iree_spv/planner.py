@@ -17,11 +17,12 @@ from iree_spv.flow.split import (
     halve,
     share_reduction,
 )
+from iree_spv.flow.unfuse import without_pools
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import Nest, distribute, fold
-from iree_spv.schedule.verify import verify
+from iree_spv.schedule.verify import holds_windows, verify
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
@@ -29,7 +30,7 @@ _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trip
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """One launch. `chosen_for` is the dispatch before its reduction was shared out, if it was."""
+    """One launch. `chosen_for` is the dispatch before it was cut up for its schedule."""
 
     dispatch: Dispatch
     schedule: Schedule
@@ -62,6 +63,12 @@ class Planner:
         """The launches for a dispatch under one schedule; a ConfigError if it is illegal."""
         verify(dispatch, schedule, self.target)
         parts = max((axis.step for axis in self._nest(dispatch, schedule).reduction), default=1)
+        if parts == 1 and not holds_windows(dispatch, schedule):
+            unpooled, *pools = without_pools(dispatch)
+            if exceeds_buffer_range(unpooled, self.target):
+                raise ConfigError("the results before pooling exceed the target's buffer range")
+            first = Launch(unpooled, schedule, source, self._lower(unpooled, schedule), dispatch)
+            return [first, *(launch for pool in pools for launch in self.by_rule(pool))]
         if parts == 1:
             return [Launch(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
         partial, final = share_reduction(dispatch, parts)

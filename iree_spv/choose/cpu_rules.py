@@ -16,13 +16,15 @@ from iree_spv.choose import cost
 from iree_spv.choose.cost import Cut
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import Footprint, footprint
-from iree_spv.index import ceil_div
+from iree_spv.index import ceil_div, round_up
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.target import Target
 
 _CALLS = 2000  # The driver's compile time is weighed against this many runs.
 _MAX_COMPILE = 0.75e9  # Nanoseconds.
 _MAX_UNROLL = 32
+_FEW_UNROLLS = 12  # The search prices every combination, so beyond this many factors per axis
+_SMALL_UNROLL = 8  # it skips the larger ones that neither fill vectors nor divide the extent.
 _TILED_AXES = 3
 _REDUCTION_AXES = 4
 _CACHE_LINE = 64  # Elements that one workgroup should write in a row, lest cores share lines.
@@ -149,12 +151,20 @@ def _unrolls(shape: Footprint, run: Loops, lanes: int, is_tiled: bool) -> list[i
     if not shape.pinned.isdisjoint(run):
         return [extent]
     sizes = range(1, min(extent, _MAX_UNROLL if is_tiled else 1) + 1)
+    if run and (window := shape.pooled.get(run[-1])):  # An invocation pools what it holds.
+        return sorted({round_up(n, window) for n in _evenly(extent, sizes, lanes)})
     if not run or run[0] in shape.reductions:  # An overhang costs guards, so it is a last resort.
         whole = [n for n in sizes if extent % n == 0]
         return whole if len(whole) > 2 else sorted({*whole, *(n for n in sizes if n in (4, 8))})
+    return _evenly(extent, sizes, lanes)
+
+
+def _evenly(extent: int, sizes: range, lanes: int) -> list[int]:
+    """Of the sizes that need equally many tiles, the least; thinned out where there are many."""
     even = [n for n in sizes if n == ceil_div(extent, ceil_div(extent, n))]
-    kept = [n for n in even if n <= 8 or n % 4 == 0 or extent % n == 0 or len(even) <= 12]
-    return sorted({*kept, *(n + n % 2 for n in kept if lanes > 1 and n > 1)})  # Even, for vectors.
+    if len(even) > _FEW_UNROLLS:
+        even = [n for n in even if n <= _SMALL_UNROLL or n % 4 == 0 or extent % n == 0]
+    return sorted({*even, *(n + n % 2 for n in even if lanes > 1 and n > 1)})  # Even, for vectors.
 
 
 def _widest(shape: Footprint, run: Loops, lanes: Loops) -> int:

@@ -51,7 +51,9 @@ class Entry:
         return self.op == op and self._has_extents_of(dispatch)
 
     def _has_extents_of(self, dispatch: Dispatch) -> bool:
-        return [extent for _, extent in self.loops] == list(dispatch.extents.values())
+        unpadded = dispatch.extents | dict(dispatch.real_extents)
+        own = [extent for _, extent in self.loops]
+        return own in (list(dispatch.extents.values()), list(unpadded.values()))
 
     def schedule_for(self, dispatch: Dispatch) -> Schedule:
         """The schedule in the dispatch's own names for the loops."""

@@ -10,7 +10,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -82,13 +82,39 @@ class Accumulator:
 
 
 @dataclass(frozen=True)
+class Pool:
+    """`term`, combined over a window of the parallel loops.
+
+    The window gives some loops a size each. Windows start at the multiples of those sizes.
+    """
+
+    window: tuple[tuple[str, int], ...]
+    combiner: str
+    term: Expr
+
+
+@dataclass(frozen=True)
 class Write:
-    """What each point of the parallel loops stores once the reductions are done."""
+    """What each point of the parallel loops stores once the reductions are done.
+
+    With a pool, only the first point of each window stores, and `value` is made from `pooled`.
+    """
 
     slot: int
     offset: Index
     value: Expr
     guard: Expr = TRUE
+    pool: Pool | None = None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.value, self.guard, *([self.pool.term] if self.pool else [])]
+
+    def stride(self, loop: str) -> int:
+        """How far apart the stores of a loop's first point and of its next one lie."""
+        size = dict(self.pool.window).get(loop, 1) if self.pool else 1
+        offset = self.offset.substitute({loop: variable(loop, 2) * size}) if size > 1 else None
+        return (offset or self.offset).stride(loop)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +128,8 @@ class Dispatch:
     operands: tuple[Operand, ...]
     accumulators: tuple[Accumulator, ...]
     writes: tuple[Write, ...]
+    # For the loops that go on over the padding of a layout, their extents without it.
+    real_extents: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -119,6 +147,14 @@ class Dispatch:
     @cached_property
     def extents(self) -> dict[str, int]:
         return {loop.name: loop.extent for loop in self.loops}
+
+    @cached_property
+    def windows(self) -> dict[str, int]:
+        """For each loop that a write pools along, the aligned run that holds whole windows."""
+        found: dict[str, int] = {}
+        for name, size in (pair for w in self.writes if w.pool for pair in w.pool.window):
+            found[name] = math.lcm(size, found.get(name, 1))
+        return found
 
     @property
     def parallel_loops(self) -> tuple[Loop, ...]:
@@ -158,15 +194,16 @@ class Dispatch:
 
     @property
     def flops(self) -> int:
-        """Operations of the reduction, or one per element where there is none."""
-        return self.parallel_size * self.reduction_size * (2 if self.product else 1)
+        """Operations of the reduction, or one per element where there is none; none for padding."""
+        extents = [min(n, self.real_extents.get(name, n)) for name, n in self.extents.items()]
+        return math.prod(extents) * (2 if self.product else 1)
 
     @property
     def loop_expressions(self) -> list[Expr]:
         """Every expression that is a function of the loops, operands included."""
         found = [operand.element for operand in self.operands]
         found += [e for a in self.accumulators for e in (a.initial, a.update)]
-        return found + [e for write in self.writes for e in (write.value, write.guard)]
+        return found + [e for write in self.writes for e in write.expressions]
 
     def map_expressions(self, change: Callable[[Expr], Expr]) -> Dispatch:
         return replace(
@@ -176,7 +213,13 @@ class Dispatch:
                 Accumulator(change(a.initial), change(a.update)) for a in self.accumulators
             ),
             writes=tuple(
-                replace(w, value=change(w.value), guard=change(w.guard)) for w in self.writes
+                replace(
+                    w,
+                    value=change(w.value),
+                    guard=change(w.guard),
+                    pool=w.pool and replace(w.pool, term=change(w.pool.term)),
+                )
+                for w in self.writes
             ),
         )
 
@@ -210,6 +253,7 @@ class Dispatch:
 
         body = [e for a in self.accumulators for e in (a.initial, a.update)]
         body += [write.value for write in self.writes]
+        body += [write.pool.term for write in self.writes if write.pool]
         facts = [
             [[loop.extent, loop.is_reduction] for loop in self.loops],
             [accesses([operand.element]) for operand in self.operands],
@@ -238,6 +282,9 @@ class Dispatch:
         for k, a in enumerate(self.accumulators):
             parts.append((f"accumulator{k} (initial, update)", [a.initial, a.update]))
         for w in self.writes:
+            if w.pool:
+                window = ", ".join(f"{name}={size}" for name, size in w.pool.window)
+                parts.append((f"pool by {w.pool.combiner} over {window}", [w.pool.term]))
             parts.append((f"write {w.slot}[{w.offset}] (value, guard)", [w.value, w.guard]))
         for heading, roots in parts:
             lines += [heading + ":", *(f"  {line}" for line in expr.describe(roots))]
@@ -251,6 +298,11 @@ def coordinate(axis: int, extent: int) -> Index:
 
 def accumulator(number: int, dtype: DType) -> Expr:
     return expr.node("accumulator", dtype, (), number)
+
+
+def pooled(dtype: DType) -> Expr:
+    """In a write with a pool: the terms of the window, combined."""
+    return expr.node("pooled", dtype)
 
 
 def read(slot: int, dtype: DType, offset: Expr) -> Expr:

@@ -60,6 +60,7 @@ class Footprint:
     others: tuple[Reach, ...]  # Reads outside the reduction.
     writes: tuple[Reach, ...]
     pinned: frozenset[str]  # Short loops that select coefficients, which fold once unrolled.
+    pooled: dict[str, int]  # Loops whose unroll factor must be a multiple of a pool's window.
     accumulators: int
     step_work: int  # Instructions per point of the reduction.
     result_work: int  # Instructions per point of the parallel loops.
@@ -75,6 +76,7 @@ class Footprint:
         """The loops, with neighbours fused where that costs no division and loses no reuse."""
         accesses = [a for a in self.operands + self.others + self.writes if not a.can_pack]
         apart = self.pinned.union(
+            self.pooled,
             *(access.guarded for access in accesses),
             *({window.output, window.tap} for window in self.windows),
         )
@@ -110,7 +112,7 @@ def footprint(dispatch: Dispatch) -> Footprint:
 def in_storage_order(dispatch: Dispatch) -> tuple[str, ...]:
     """The parallel loops that iterate, from the slowest in the first result to the fastest."""
     names = [loop.name for loop in dispatch.parallel_loops if loop.extent > 1]
-    return tuple(sorted(names, key=lambda name: -dispatch.writes[0].offset.stride(name)))
+    return tuple(sorted(names, key=lambda name: -dispatch.writes[0].stride(name)))
 
 
 def can_pack(dispatch: Dispatch, operand: int) -> bool:
@@ -129,6 +131,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
     ]
     updates = [accumulator.update for accumulator in dispatch.accumulators]
     results = [a.initial for a in dispatch.accumulators] + [w.value for w in dispatch.writes]
+    results += [write.pool.term for write in dispatch.writes if write.pool]
     reductions = [loop.name for loop in dispatch.reduction_loops if loop.name in wide]
     if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
         reductions.sort(key=lambda name: -free[0].offset.stride(name))
@@ -141,6 +144,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
         tuple(_reach(e, wide) for e in reads(results)),
         tuple(Reach(w.offset.variables & wide, 1, w.offset) for w in dispatch.writes),
         pinned,
+        dispatch.windows,
         len(dispatch.accumulators),
         1 if dispatch.product or pinned else _work(updates),
         _work(results),

@@ -1,18 +1,21 @@
 """Decide which ops share a dispatch.
 
 Ops are visited from the results back. Each joins the groups that read it, or starts its own and so
-gets a buffer. Afterwards no group has more than one reduction op or more bindings than allowed.
+gets a buffer. Then `flow.merge` joins whole groups. No group has more bindings than allowed.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from iree_spv.errors import LimitError
+from iree_spv.flow.concat import Part, find_parts, is_in_place, mark_concats
 from iree_spv.flow.footprint import CHEAP_OPS
 from iree_spv.flow.group import Group, has_reduction, is_stored
+from iree_spv.flow.half import half_tensors, is_half_product, is_rounding
+from iree_spv.flow.merge import merge_groups
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Graph, Result, StructuredOp, Tensor
@@ -27,9 +30,63 @@ _MAX_SMALL_OPS = 32  # until it has this many ops.
 _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memory.
 
 
-def form_groups(graph: Graph, target: Target) -> list[Group]:
-    """The groups that compute a normalized graph, in an order in which they can run."""
-    graph = graph.rewrite(lambda op: _fit_bindings(op, target))
+@dataclass(frozen=True)
+class Fused:
+    """The groups that compute a graph, in an order in which they can run."""
+
+    groups: Sequence[Group]
+    parts: Mapping[Tensor, Part]  # The tensors that are stored inside a concat,
+    results: Mapping[Tensor, int]  # those that are stored in a result's buffer,
+    half: frozenset[Tensor]  # and the f32 ones that are stored in f16.
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return self.parts[tensor].whole if tensor in self.parts else tensor
+
+    def bindings(self, group: Group) -> int:
+        results = {o.destination for o in group.outputs if isinstance(o.destination, int)}
+        read, written = (set(map(self.whole, own)) for own in (group.sites, group.stored))
+        return len(read) + len(written) + len(results)
+
+
+def fuse(graph: Graph, target: Target) -> Fused:
+    """Group the ops of a normalized graph."""
+    graph = mark_concats(graph).rewrite(lambda op: _fit_bindings(op, target))
+    parts = find_parts(graph)
+    fused = Fused((), parts, {}, half_tensors(graph, parts))
+    groups, results = _without_result_copies(_form_groups(graph, fused, target), graph, parts)
+
+    def fits(group: Group) -> bool:
+        return fused.bindings(group) <= target.max_bindings and group.complexity <= _MAX_COMPLEXITY
+
+    groups = merge_groups(groups, parts, fits)
+    needed = {*parts, *results, *(tensor for group in groups for tensor in group.sites)}
+    live = [
+        [o for o in g.outputs if o.destination in needed or isinstance(o.destination, int)]
+        for g in groups
+    ]
+    groups = [replace(group, outputs=tuple(own)) for group, own in zip(groups, live, strict=True)]
+    return replace(fused, groups=groups, results=results)
+
+
+def _without_result_copies(
+    groups: Sequence[Group], graph: Graph, parts: Mapping[Tensor, Part]
+) -> tuple[list[Group], dict[Tensor, int]]:
+    """A result that has a buffer anyway is written once, straight to the result's own."""
+    stored = {t for group in groups for t in group.stored} | {p.whole for p in parts.values()}
+    results: dict[Tensor, int] = {}
+    needed = []
+    for group in groups:
+        number = group.outputs[0].destination
+        copied = graph.results[number].tensor if isinstance(number, int) and not group.ops else None
+        if copied in stored and copied not in results and copied not in parts:
+            assert copied is not None and isinstance(number, int)
+            results[copied] = number
+        else:
+            needed.append(group)
+    return needed, results
+
+
+def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Group]:
     after_reduction = _after_reduction(graph)
     groups: list[Group] = []
     readers: dict[Tensor, set[int]] = {}
@@ -43,21 +100,27 @@ def form_groups(graph: Graph, target: Target) -> list[Group]:
         if port.tensor.size:
             place(len(groups), Group.storing({number: port.tensor}))
     for op in reversed(graph.ops):
+        if is_in_place(op):
+            continue
         numbers = sorted({n for result in op.results for n in readers.get(result, ())})
         numbers = [n for n in numbers if any(r in groups[n].sites for r in op.results)]
         old = [groups[n] for n in numbers]
-        new = _join(op, old, op in after_reduction) if old else []
-        if new is not None and all(_fits(*pair, target) for pair in zip(new, old, strict=True)):
+        parts = [result for result in op.results if result in fused.parts]
+        new = None if parts else _join(op, old, op in after_reduction, fused.half) if old else []
+        pairs = zip(new or (), old, strict=False)
+        if new is not None and all(_fits(*pair, fused, target) for pair in pairs):
             for number, group in zip(numbers, new, strict=True):
                 place(number, group)
             continue
-        needed = [r for r in op.results if any(r in group.sites for group in old)]
-        for group in _own_groups(op, needed, target):
+        needed = [r for r in op.results if r in parts or any(r in g.sites for g in old)]
+        for group in _own_groups(op, needed, fused, target):
             place(len(groups), group)
     return groups[::-1]
 
 
-def _join(op: StructuredOp, readers: list[Group], after_reduction: bool) -> list[Group] | None:
+def _join(
+    op: StructuredOp, readers: list[Group], after_reduction: bool, half: frozenset[Tensor]
+) -> list[Group] | None:
     """The readers with the op fused in, where that is possible and pays."""
     if op.attributes.get(_KEEP):
         return None
@@ -69,7 +132,7 @@ def _join(op: StructuredOp, readers: list[Group], after_reduction: bool) -> list
         return None
     loads = [op.operands[k].tensor for k in op.used_arguments] + list(op.tables)
     one_load = sum(is_stored(tensor) and tensor.size > 1 for tensor in loads) <= 1
-    work = _work(op)
+    work = 0 if is_rounding(op) and loads[0] in half else _work(op)  # The store rounds it.
     evaluations = sum(
         math.prod(x.extent for x in g.loops if repeated or not x.is_reduction)
         for g, _, repeated in {(g, site.indices, site.repeated) for g, site in sites}
@@ -82,11 +145,23 @@ def _join(op: StructuredOp, readers: list[Group], after_reduction: bool) -> list
         # What follows a reduction is better done once, as that reduction's epilogue.
         or (not after_reduction and (evaluations <= 2 * size or (one_load and work <= _CHEAP_WORK)))
     )
-    return [group.inline(op) for group in readers] if pays else None
+    joined = [group.inline(op) for group in readers] if pays else None
+    if joined and (product := _rescaled_product(op, half)):
+        return joined if len(joined) == 1 and joined[0].with_root(product) else None
+    return joined
 
 
-def _fits(new: Group, old: Group, target: Target) -> bool:
-    if new.bindings > target.max_bindings:
+def _rescaled_product(op: StructuredOp, half: frozenset[Tensor]) -> StructuredOp | None:
+    """A product that the op scales, and whose sums may be out of f16's range until it has."""
+    scaled = [
+        e.args[0].attr for e in expr.walk(op.body) if e.op == "mulf" and e.args[0].op == "arg"
+    ]
+    sources = [tensor for k in scaled if (tensor := op.operands[k].tensor) in half]
+    return next((t.op for t in sources if isinstance(t, Result) and is_half_product(t.op)), None)
+
+
+def _fits(new: Group, old: Group, fused: Fused, target: Target) -> bool:
+    if fused.bindings(new) > target.max_bindings:
         return False
     is_small = new.complexity <= old.complexity + _SMALL_GROWTH and len(old.ops) < _MAX_SMALL_OPS
     return new.complexity <= _MAX_COMPLEXITY or is_small or not old.ops
@@ -105,7 +180,7 @@ def _work(op: StructuredOp) -> int:
 
 
 def _after_reduction(graph: Graph) -> set[StructuredOp]:
-    """The ops that read a reduction about one to one, directly or through others of their kind."""
+    """Reductions and their elementwise consumers, such as bias and ReLU after a convolution."""
     found: set[StructuredOp] = set()
     for op in graph.ops:
         sources = [op.operands[k].tensor for k in op.used_arguments]
@@ -117,12 +192,14 @@ def _after_reduction(graph: Graph) -> set[StructuredOp]:
     return found
 
 
-def _own_groups(op: StructuredOp, results: Sequence[Result], target: Target) -> list[Group]:
+def _own_groups(
+    op: StructuredOp, results: Sequence[Result], fused: Fused, target: Target
+) -> list[Group]:
     together = Group.computing(op, results)
-    if together.bindings <= target.max_bindings:
+    if fused.bindings(together) <= target.max_bindings:
         return [together]
     apart = [Group.computing(op, [result]) for result in results]
-    if (needed := max(group.bindings for group in apart)) > target.max_bindings:
+    if (needed := max(map(fused.bindings, apart))) > target.max_bindings:
         raise LimitError(
             f"{op} needs {needed} buffers in one kernel, but {target.name} binds at most "
             f"{target.max_bindings}; split the op into several with fewer operands"
@@ -132,6 +209,8 @@ def _own_groups(op: StructuredOp, results: Sequence[Result], target: Target) -> 
 
 def _fit_bindings(op: StructuredOp, target: Target) -> Sequence[Tensor] | None:
     """Copy operands of one type into one buffer until the op alone fits the target's bindings."""
+    if is_in_place(op):
+        return None
     while True:
         inputs = [a.tensor for k, a in enumerate(op.inputs) if k in op.used_arguments]
         inputs = sorted(dict.fromkeys(filter(is_stored, inputs)), key=lambda tensor: tensor.size)

@@ -5,19 +5,22 @@ A group's expressions read tensors with `element`. Taking in a producer replaces
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Accumulator, Operand, accumulator, coordinate
+from iree_spv.flow.dispatch import Accumulator, Operand, Pool, accumulator, coordinate
 from iree_spv.flow.invert import invert
-from iree_spv.index import Index
+from iree_spv.index import Index, variable
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import Constant, Empty, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
+
+STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has selected.
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class Output:
     indices: tuple[Index, ...]
     value: Expr
     guard: Expr = TRUE
+    pool: Pool | None = None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [self.value, self.guard, *([self.pool.term] if self.pool else [])]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Output:
+        pool = self.pool and replace(self.pool, term=change(self.pool.term))
+        return replace(self, value=change(self.value), guard=change(self.guard), pool=pool)
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,37 @@ class Group:
         outputs = [Output(key, here, element(tensor, here)) for key, tensor in tensors.items()]
         return Group(build.parallel_loops(shape), tuple(outputs))
 
+    @property
+    def name(self) -> str:
+        """An ASCII identifier, after the root or else the first op."""
+        op = self.root or (self.ops[-1] if self.ops else None)
+        return re.sub(r"\W", "_", op.name.removeprefix("linalg.") if op else "copy", flags=re.ASCII)
+
+    @property
+    def is_selected(self) -> bool:
+        """Whether a strategy may have asked for something of the op whose loops these are."""
+        return any(STRATEGY in op.attributes for op in ([self.root] if self.root else self.ops[:1]))
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        return {loop.name: loop.extent for loop in self.loops}
+
+    @property
+    def running(self) -> tuple[Expr, ...]:
+        return tuple(accumulator(k, a.initial.dtype) for k, a in enumerate(self.accumulators))
+
+    @property
+    def stored(self) -> list[Tensor]:
+        """The tensors that the group stores for other groups to read."""
+        return [o.destination for o in self.outputs if isinstance(o.destination, Tensor)]
+
+    @property
+    def loop_expressions(self) -> list[Expr]:
+        """Every expression that is a function of the loops, operands included."""
+        found = [operand.element for operand in self.operands]
+        found += [e for a in self.accumulators for e in (a.initial, a.update)]
+        return found + [e for output in self.outputs for e in output.expressions]
+
     @cached_property
     def sites(self) -> dict[Tensor, list[Read]]:
         found: dict[Tensor, list[Read]] = {}
@@ -70,10 +113,6 @@ class Group:
                     found.setdefault(e.attr, []).append(Read(e, repeated))
         return found
 
-    @property
-    def bindings(self) -> int:
-        return len(self.sites) + len(self.outputs)
-
     @cached_property
     def complexity(self) -> int:
         """About how much code one point takes: a unit per operation and per term of an index."""
@@ -81,7 +120,7 @@ class Group:
         return len(nodes) + sum(e.attr.key.count("*") for e in nodes if e.op == "position")
 
     def _parts(self) -> Iterator[tuple[list[Expr], bool]]:
-        once = [e for output in self.outputs for e in (output.value, output.guard)]
+        once = [e for output in self.outputs for e in output.expressions]
         yield once + [a.initial for a in self.accumulators], False
         yield [a.update for a in self.accumulators], True
         for operand in self.operands:
@@ -94,19 +133,53 @@ class Group:
             for result in op.results
             for site in self.sites.get(result, ())
         }
+        inlined = self.map_expressions(lambda e: expr.substitute([e], values=values)[0])
+        return replace(inlined, ops=(*self.ops, op))
 
-        def change(e: Expr) -> Expr:
-            return expr.substitute([e], values=values)[0]
-
+    def map_expressions(self, change: Callable[[Expr], Expr]) -> Group:
         return replace(
             self,
-            ops=(*self.ops, op),
-            outputs=tuple(replace(o, value=change(o.value)) for o in self.outputs),
+            outputs=tuple(output.mapped(change) for output in self.outputs),
             operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
             accumulators=tuple(
                 Accumulator(change(a.initial), change(a.update)) for a in self.accumulators
             ),
         )
+
+    def with_extents(self, extents: Mapping[str, int], old: Mapping[str, Index]) -> Group:
+        """The group with other extents for some loops; `old` gives these in terms of the new."""
+
+        def moved(indices: Sequence[Index]) -> tuple[Index, ...]:
+            return tuple(index.substitute(old) for index in indices)
+
+        mapped = self.map_expressions(lambda e: expr.substitute([e], old)[0])
+        return replace(
+            mapped,
+            loops=tuple(replace(x, extent=extents.get(x.name, x.extent)) for x in self.loops),
+            outputs=tuple(replace(o, indices=moved(o.indices)) for o in mapped.outputs),
+            operands=tuple(replace(o, indices=moved(o.indices)) for o in mapped.operands),
+        )
+
+    def extended(self, extents: Mapping[str, int]) -> Group:
+        """The group with longer loops. The added points of parallel loops store nothing."""
+        longer = {name: variable(name, n) for name, n in extents.items() if n > self.extents[name]}
+        if not longer:
+            return self
+        parallel = [x for x in self.loops if x.name in longer and not x.is_reduction]
+        inside = [expr.within(longer[loop.name], loop.extent) for loop in parallel]
+        group = self.with_extents(extents, longer)
+        outputs = [replace(o, guard=expr.all_of([o.guard, *inside])) for o in group.outputs]
+        return replace(group, outputs=tuple(outputs))
+
+    def can_extend(self, output: Output, axis: int) -> bool:
+        """Whether one loop runs along all of an output's axis, and has no other part in where and
+        whether it is stored."""
+        name, tensor = output.indices[axis].name, output.destination
+        others = [index for k, index in enumerate(output.indices) if k != axis]
+        used = expr.index_variables([output.guard]).union(*(i.variables for i in others))
+        windows = {loop for o in self.outputs if o.pool for loop, _ in o.pool.window}
+        is_whole = isinstance(tensor, Tensor) and self.extents.get(name or "") == tensor.shape[axis]
+        return is_whole and name not in used | windows
 
     def with_root(self, op: StructuredOp) -> Group | None:
         """Move the group into the loops of a reduction that it reads, if it reads it one to one."""

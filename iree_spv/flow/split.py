@@ -55,12 +55,13 @@ def share_reduction(dispatch: Dispatch, parts: int) -> tuple[Dispatch, Dispatch]
         operands=tuple(operands),
         accumulators=tuple(sums),
     )
-    return _trimmed(partial), _trimmed(final)
+    return trimmed(partial), trimmed(final)
 
 
 def halve(dispatch: Dispatch, loop: Loop) -> tuple[Dispatch, Dispatch]:
     """The two halves of a loop. Those of a reduction hand their accumulators on through memory."""
-    middle = loop.extent // 2
+    window = dispatch.windows.get(loop.name, 1)
+    middle = max(loop.extent // 2 // window, 1) * window
     first, second = (
         _restrict(dispatch, loop, start, extent)
         for start, extent in ((0, middle), (middle, loop.extent - middle))
@@ -75,15 +76,17 @@ def halve(dispatch: Dispatch, loop: Loop) -> tuple[Dispatch, Dispatch]:
         for (slot, value), a in zip(numbered, second.accumulators, strict=True)
     )
     return (
-        _trimmed(replace(first, slots=slots, writes=saves)),
-        _trimmed(replace(second, slots=slots, accumulators=resumed)),
+        trimmed(replace(first, slots=slots, writes=saves)),
+        trimmed(replace(second, slots=slots, accumulators=resumed)),
     )
 
 
 def halvable_loops(dispatch: Dispatch) -> list[Loop]:
     """Where the order of a reduction matters, only its outermost loop can be cut."""
     reductions = [loop for loop in dispatch.reduction_loops if loop.extent > 1]
-    parallel = [loop for loop in dispatch.parallel_loops if loop.extent > 1]
+    parallel = [
+        x for x in dispatch.parallel_loops if x.extent >= 2 * dispatch.windows.get(x.name, 1)
+    ]
     return parallel + (reductions if dispatch.reductions else reductions[:1])
 
 
@@ -143,7 +146,7 @@ def _windowed(dispatch: Dispatch, target: Target) -> Dispatch:
     return _rebind(dispatch, slots, range(len(slots)), shifts)
 
 
-def _trimmed(dispatch: Dispatch) -> Dispatch:
+def trimmed(dispatch: Dispatch) -> Dispatch:
     """Drop the slots that are no longer touched."""
     roots = dispatch.loop_expressions + [operand.value for operand in dispatch.operands]
     used = {e.attr for e in reads(roots)} | {w.slot for w in dispatch.writes}
@@ -183,9 +186,13 @@ def _scratch(dispatch: Dispatch, copies: int) -> tuple[tuple[Slot, ...], Index]:
     shape = (copies, dispatch.parallel_size)
     name = f"{dispatch.written_storage.name} (partial)"
     added = [Slot.whole(Storage(name, "temporary", e.dtype, shape)) for e in dispatch.running]
-    loops = sorted(dispatch.parallel_loops, key=lambda x: -dispatch.writes[0].offset.stride(x.name))
-    here = linearize([loop.index for loop in loops], [loop.extent for loop in loops])
-    return (*dispatch.slots, *added), here
+    return (*dispatch.slots, *added), in_result_order(dispatch)
+
+
+def in_result_order(dispatch: Dispatch) -> Index:
+    """A point's number among those of the parallel loops, nested as in the first result."""
+    loops = sorted(dispatch.parallel_loops, key=lambda x: -dispatch.writes[0].stride(x.name))
+    return linearize([loop.index for loop in loops], [loop.extent for loop in loops])
 
 
 def _fresh(name: str, dispatch: Dispatch) -> str:

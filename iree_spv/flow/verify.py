@@ -27,7 +27,7 @@ def _verify(dispatch: Dispatch) -> list[Storage]:
     nodes = verify_expressions(dispatch.loop_expressions, Stage.DISPATCH)
     verify_variables(nodes, (), loop_names(dispatch.loops))
     once = [a.initial for a in dispatch.accumulators]
-    once += [e for write in dispatch.writes for e in (write.value, write.guard)]
+    once += [e for write in dispatch.writes for e in write.expressions]
     offsets = [write.offset for write in dispatch.writes]
     verify_variables(expr.walk(once), offsets, {PART, *loop_names(dispatch.parallel_loops)})
 
@@ -50,6 +50,8 @@ def _verify(dispatch: Dispatch) -> list[Storage]:
         dtype = write.value.dtype
         expect((write.slot, dtype) in slots, f"there is no slot {write.slot} of {dtype} to write")
         expect(write.guard.dtype is DType.i1, "a write's guard is no condition")
+        is_pooled = any(e.op == "pooled" for e in expr.walk([write.value]))
+        expect(write.pool is not None or not is_pooled, "a write without a pool uses its value")
         storage = dispatch.slots[write.slot].storage
         expect(
             storage.kind in ("output", "temporary"),

@@ -298,7 +298,9 @@ def describe(roots: Sequence[Expr]) -> list[str]:
         elif e.op == "within":
             names[e] = f"(0 <= {e.index} < {e.attr[1]})"
         elif not e.args:
-            names[e] = f"({e.attr})" if e.op == "position" else f"{e.op}{e.attr}"
+            names[e] = (
+                f"({e.attr})" if e.op == "position" else f"{e.op}{'' if e.attr is None else e.attr}"
+            )
         else:
             names[e] = f"%{len(lines)}"
             op = e.op if e.attr is None else f"{e.op} {e.attr}"

@@ -64,6 +64,7 @@ OPERATIONS: dict[str, Operation] = {
     # Built by flow/.
     "element_of": Operation(Stage.GROUP, None, Tensor),  # The tensor's element at indices.
     "accumulator": Operation(_FUSED, 0, int),  # The running value of that reduction.
+    "pooled": Operation(_FUSED, 0),  # The terms of a pool's window, combined.
     "read": Operation(Stage.DISPATCH | Stage.TEMPLATE, 1, int),  # A slot's element at an offset.
     # Built by lower/memory.py.
     "fetch": Operation(Stage.TEMPLATE, 1, (Memory, int)),  # A `load`, perhaps out of range.

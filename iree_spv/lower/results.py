@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from functools import partial, reduce
 
-from iree_spv.flow.dispatch import PART
-from iree_spv.index import Index
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import PART, Pool, pooled
+from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Statement
@@ -28,8 +31,8 @@ def write_results(
     dispatch, nest = scope.dispatch, scope.nest
     names = list(places[0])
 
-    def source(row: Sequence[Expr]) -> Source:
-        table = {tuple(p[name] for name in names): v for p, v in zip(places, row, strict=True)}
+    def source(row: Sequence[Expr], own: Sequence[Point] = places) -> Source:
+        table = {tuple(p[name] for name in names): v for p, v in zip(own, row, strict=True)}
         return lambda point: table[tuple([point[name] for name in names])]
 
     sources = dict(zip(dispatch.running, map(source, totals), strict=True))
@@ -47,14 +50,46 @@ def write_results(
     inside += [expr.within(digit.index, 1) for digit in spread_digits(nest)]
     part = {PART: next((axis.first for axis in nest.reduction if axis.step > 1), Index())}
     statements: list[Statement] = []
+
+    def template(value: Expr) -> Source:
+        tiled = scope.tiled(expr.substitute([value], values=joined)[0])
+        return scope.template(tiled, dict(sources), digits, vectors)
+
     for write in dispatch.writes:
-        value = scope.tiled(expr.substitute([write.value], values=joined)[0])
+        storing = places
+        if write.pool:
+            windows, term = _windows(scope, write.pool, places), template(write.pool.term)
+            combine = partial(expr.apply, write.pool.combiner)
+            storing = [window[0] for window in windows]
+            combined = [reduce(combine, map(term, window)) for window in windows]
+            sources[pooled(write.pool.term.dtype)] = source(combined, storing)
         statements += stores(
             scope.buffer(write.slot),
             scope.place(write.offset.substitute(nest.point | part)),
-            scope.template(value, sources, digits, vectors),
+            template(write.value),
             scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, digits),
-            places,
+            storing,
             vectors,
         )
     return statements
+
+
+def _windows(scope: Scope, pool: Pool, places: Sequence[Point]) -> list[list[Point]]:
+    """The places grouped into the pool's windows, each with its first point first."""
+    sizes = dict(pool.window)
+    axes = scope.nest.parallel
+    spans = [max(sizes.get(loop.name, 1) for loop in axis.loops) for axis in axes]
+    coordinates = [scope.place(axis.coordinate) for axis in axes]
+    held = {}
+    for place in places:
+        values = {name: as_index(value) for name, value in place.items()}
+        held[tuple(index.substitute(values) for index in coordinates)] = place
+    steps = list(itertools.product(*map(range, spans)))
+    windows = [
+        [held.get(tuple(map(Index.__add__, first, step))) for step in steps]
+        for first in held
+        if all(index % span == Index() for index, span in zip(first, spans, strict=True))
+    ]
+    if len(windows) * len(steps) != len(held) or any(None in window for window in windows):
+        raise ConfigError("an invocation's results do not make up whole windows of the pool")
+    return [[place for place in window if place is not None] for window in windows]

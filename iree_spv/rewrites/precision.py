@@ -188,7 +188,7 @@ def _is_padded(tensor: Tensor) -> bool:
         sources = arguments(op)[: len(op.inputs)]
         if op.body[0].op == "select" and op.body[0].args[1:] == sources:
             reads_data = any(e.op in ("arg", "extract") for e in expr.walk(op.body[0].args[:1]))
-            return is_elementwise(op) and not reads_data
+            return is_elementwise(op) and not reads_data and op.name != "tensor.concat"
         if op.body != sources or not is_elementwise(op):
             break
         tensor = op.inputs[0].tensor

@@ -5,6 +5,7 @@ What depends on the kernel's layout, shared memory and bindings, is checked wher
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 
@@ -38,6 +39,25 @@ def is_reduction(dispatch: Dispatch, axis: Axis) -> bool:
 
 def extent(dispatch: Dispatch, axis: Axis) -> int:
     return math.prod(dispatch.extents[name] for name in axis.loops)
+
+
+def holds_windows(dispatch: Dispatch, schedule: Schedule) -> bool:
+    """Whether each invocation has whole windows of the dispatch's pools among its accumulators.
+
+    If not, the schedule is still legal, and the planner gives the pools dispatches of their own.
+    """
+    for name, size in dispatch.windows.items():
+        axis = next((axis for axis in schedule.axes if name in axis.loops), Axis((name,)))
+        wide = [loop for loop in axis.loops if dispatch.extents[loop] > 1]
+        if wide[-1] != name or (len(wide) > 1 and dispatch.extents[name] % size):
+            return False
+        inner = itertools.takewhile(
+            lambda factor: factor.role in (Role.REGISTER, Role.VECTOR) or factor.size == 1,
+            reversed(axis.factors),
+        )
+        if math.prod(factor.size for factor in inner) % size or axis.tile % size:
+            return False
+    return not (dispatch.windows and schedule.has(Role.FRAGMENT))
 
 
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:

@@ -5,7 +5,7 @@ import pytest
 
 from iree_spv import ops
 from iree_spv.dtypes import DType
-from iree_spv.flow.fuse import form_groups
+from iree_spv.flow.fuse import fuse
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Graph, Input, Port
 from iree_spv.target import load_target
@@ -103,6 +103,6 @@ def test_a_long_chain_is_cut_so_that_fusing_it_takes_linear_time():
     x = ops.input((8,))
     for _ in range(400):
         x = ops.relu(x * 1.5)
-    groups = form_groups(graph_of(x), load_target("swiftshader"))
+    groups = fuse(graph_of(x), load_target("swiftshader")).groups
     assert len(groups) > 1
     assert max(group.complexity for group in groups) <= 600

@@ -279,7 +279,7 @@ def test_an_illegal_step_is_refused(strategy, reason):
 
 def test_without_tiles_a_step_refines_the_rule_and_the_rest_keep_theirs(swiftshader):
     x = ops.conv2d(ops.input((1, 8, 9, 9)), integers(8, 8, 3, 3))
-    graph = kernels.graph_of(ops.max_pool2d(x, 2))
+    graph = kernels.graph_of(ops.max_pool2d(x, 3, 2))
     before, after = steps(None, graph), steps(S.promote([0], anchor="conv_2d_nchw_fchw"), graph)
     assert before[0].schedule.stage == ()
     assert after[0].schedule == replace(before[0].schedule, stage=(0,), broadcast=())

@@ -1,0 +1,64 @@
+"""Choose the f32 tensors that are stored in f16, should they get a buffer.
+
+These are the activations of ops that are marked as half precision: what comes from a product with
+f16 operands, and what such a product is going to round anyway. Sums that are not layers' results,
+such as a variance, stay in f32, and so does whatever an f32 op makes or reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from iree_spv.dtypes import DType
+from iree_spv.flow.concat import Part
+from iree_spv.flow.group import has_reduction
+from iree_spv.ir import expr
+from iree_spv.ir.graph import Graph, StructuredOp, Tensor
+from iree_spv.ir.product import product_of
+
+_SELECTIONS = ("arg", "select", "maximumf", "minimumf", "maxnumf", "minnumf")
+
+
+def half_tensors(graph: Graph, parts: Mapping[Tensor, Part]) -> frozenset[Tensor]:
+    half = [op for op in graph.ops if op.precision != "f32"]
+    if not half:
+        return frozenset()
+    found: set[Tensor] = set()
+    for op in half:
+        passes_on = not has_reduction(op) or _only_selects(op)
+        if is_half_product(op) or (passes_on and not found.isdisjoint(_sources(op))):
+            found.update(op.results)
+    rounded: set[Tensor] = set()
+    exact = {port.tensor for port in graph.results}
+    for op in reversed(graph.ops):
+        if is_rounding(op) or (_only_selects(op) and not rounded.isdisjoint(op.results)):
+            rounded.update(_sources(op))
+        if op.precision == "f32":
+            exact.update(op.tensors, op.results)
+    found = {t for op in half for t in op.results if t in found or t in rounded}
+    found = {t for t in found - exact if t.dtype is DType.f32}
+    # The parts of a concat share one buffer, and so one type.
+    mixed = {part.whole for t, part in parts.items() if t not in found or part.whole not in found}
+    return frozenset(t for t in found - mixed if t not in parts or parts[t].whole not in mixed)
+
+
+def is_rounding(op: StructuredOp) -> bool:
+    """Whether the op does nothing but round its input from f32 to f16."""
+    return bool(op.inputs) and op.body == (expr.convert(expr.arg(0, DType.f32), DType.f16),)
+
+
+def is_half_product(op: StructuredOp) -> bool:
+    product = product_of(op) if op.precision != "f32" and has_reduction(op) else None
+    operands = [side.operand for side in product.sides] if product else [None]
+    return all(operand and operand.dtype is DType.f16 for operand in operands)
+
+
+def _only_selects(op: StructuredOp) -> bool:
+    """Whether each result is one of the elements read, so that rounding commutes with the op."""
+    floats = [e for e in expr.walk(op.body) if e.dtype.is_float and e.op != "const"]
+    compares = any(e.op == "cmpf" for e in expr.walk(op.body))
+    return not compares and all(e.op in _SELECTIONS for e in floats)
+
+
+def _sources(op: StructuredOp) -> list[Tensor]:
+    return [op.operands[k].tensor for k in op.used_arguments]

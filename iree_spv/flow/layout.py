@@ -1,0 +1,195 @@
+"""Layouts, and the pass that gives each stored tensor of a graph its layout and stored type.
+
+Arguments, results and constants are row-major. A temporary has its channels innermost if a
+convolution made it, and otherwise follows the temporary that it was made from, so a network keeps
+one layout between its edges. The parts of a concat are boxes in the layout of the whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from iree_spv.dtypes import DType
+from iree_spv.flow.dispatch import Storage, coordinate
+from iree_spv.flow.fuse import Fused
+from iree_spv.flow.group import Group, Output
+from iree_spv.index import Index, linearize, round_up
+from iree_spv.ir import expr
+from iree_spv.ir.classify import ConvolutionLoops, classify_loops
+from iree_spv.ir.graph import Constant, Graph, Port, Tensor
+from iree_spv.ir.product import product_of
+from iree_spv.target import Target
+
+_VECTOR_BYTES = 16  # The widest load of a GPU.
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's elements lie in a storage: an index per storage axis, over `coordinate`s.
+
+    For a tensor of the shape (n, c, h, w):
+
+    | Layout                 | `shape`            | `indices`                 |
+    |------------------------|--------------------|---------------------------|
+    | Channels last          | n, h, w, c         | n, h, w, c                |
+    | With 5 channels padded | n, h, w, 8         | n, h, w, c                |
+    | A part of a concat     | n, h, w, 32 + c    | n, h, w, 32 + c           |
+    | In blocks of 4         | n, c / 4, h, w, 4  | n, c // 4, h, w, c % 4    |
+    """
+
+    shape: tuple[int, ...]
+    indices: tuple[Index, ...]
+
+    @staticmethod
+    def ordered(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
+        """The tensor's own axes, from the slowest to the fastest; by default row-major."""
+        axes = range(len(shape)) if order is None else order
+        return Layout(tuple(shape[k] for k in axes), tuple(coordinate(k, shape[k]) for k in axes))
+
+    @cached_property
+    def _flat(self) -> Index:
+        return linearize(self.indices, self.shape)
+
+    def offset(self, indices: Sequence[Index]) -> Index:
+        """The position in the storage of the tensor's element at `indices`."""
+        return self._flat.substitute(_by_coordinate(indices))
+
+    def stride(self, axis: int) -> int:
+        """How far apart neighbours along one of the tensor's axes lie, if it is not blocked."""
+        return self._flat.coefficient(coordinate(axis, 1).name or "")
+
+    def box(self, origin: Sequence[int], shape: Sequence[int]) -> Layout:
+        """The layout of the part of the tensor that starts at `origin`."""
+        shifted = [coordinate(k, extent) + origin[k] for k, extent in enumerate(shape)]
+        moved = (index.substitute(_by_coordinate(shifted)) for index in self.indices)
+        return replace(self, indices=tuple(moved))
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self.indices))}] of the source's tensor"
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Where a tensor lies. Its storage's type may be narrower than its own."""
+
+    storage: Storage
+    layout: Layout
+    # An axis and an extent: up to there, the tensor is followed by zeros along that axis.
+    padding: tuple[int, int] | None = None
+
+    @staticmethod
+    def of_constant(tensor: Constant) -> Placed:
+        storage = Storage(tensor.name, "constant", tensor.dtype, tensor.shape, tensor.data)
+        return Placed(storage, Layout.ordered(tensor.shape))
+
+
+Places = dict[int | Tensor, Placed]  # Results go by their numbers.
+
+
+def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
+    """The place of every tensor that the groups read or store, apart from constants."""
+    places: Places = {port.tensor: _port(port, True) for port in graph.inputs}
+    places |= {number: _port(port, False) for number, port in enumerate(graph.results)}
+    places |= {tensor: places[number] for tensor, number in fused.results.items()}
+    stores: dict[Tensor, list[tuple[Group, Output]]] = {}
+    minor: dict[Tensor, list[int]] = {}  # The axes of each temporary that go innermost.
+
+    def layout_so_far(tensor: Tensor) -> Layout | None:
+        whole = fused.whole(tensor)
+        return _with_innermost(whole.shape, minor[whole]) if whole in minor else None
+
+    for group in fused.groups:
+        loop = _minor_loop(group, layout_so_far)
+        for output in group.outputs:
+            if isinstance(output.destination, Tensor):
+                whole = fused.whole(output.destination)
+                stores.setdefault(whole, []).append((group, output))
+                if whole not in places and not minor.get(whole):
+                    minor[whole] = [k for k, i in enumerate(output.indices) if loop in i.variables]
+    operands = {fused.whole(t) for group in fused.groups if group.root for t in group.sites}
+    for whole, axes in minor.items():
+        dtype = DType.f16 if whole in fused.half else whole.dtype
+        layout, padding = _with_innermost(whole.shape, axes), None
+        if target.rules == "gpu" and whole in operands and len(axes) == 1:
+            padding = _padding(whole, axes[0], dtype, stores[whole], fused)
+        if padding:
+            layout = replace(layout, shape=(*layout.shape[:-1], padding[1]))
+        words = "row-major" if layout == Layout.ordered(whole.shape) else str(layout)
+        name = _name(*stores[whole][-1])
+        storage = Storage(name, "temporary", dtype, layout.shape, layout=words)
+        places[whole] = Placed(storage, layout, padding)
+    for tensor, part in fused.parts.items():
+        outer, padding = places[part.whole], None
+        if outer.padding and _is_last(tensor, outer.padding[0], fused):
+            axis, extent = outer.padding
+            padding = (axis, extent - part.origin[axis])
+        places[tensor] = Placed(outer.storage, outer.layout.box(part.origin, tensor.shape), padding)
+    return places
+
+
+def _by_coordinate(indices: Sequence[Index]) -> dict[str, Index]:
+    return {coordinate(axis, 1).name or "": index for axis, index in enumerate(indices)}
+
+
+def _port(port: Port, is_input: bool) -> Placed:
+    tensor = port.tensor
+    storage = Storage(
+        port.name,
+        "input" if is_input else "output",
+        tensor.dtype,
+        tensor.shape,
+        unsigned=port.unsigned,
+    )
+    return Placed(storage, Layout.ordered(tensor.shape))
+
+
+def _name(group: Group, output: Output) -> str:
+    """A temporary is called after the layer that makes it."""
+    made = [op for op in group.ops if output.destination in op.results]
+    return next((op.label for op in (*made, *group.ops) if op.label), group.name)
+
+
+def _with_innermost(shape: Sequence[int], axes: Sequence[int]) -> Layout:
+    return Layout.ordered(shape, [*(k for k in range(len(shape)) if k not in axes), *axes])
+
+
+def _minor_loop(group: Group, layout_of: Callable[[Tensor], Layout | None]) -> str | None:
+    """The loop that should run along memory in what the group stores."""
+    wide = {loop.name for loop in group.loops if loop.extent > 1 and not loop.is_reduction}
+    roles = classify_loops(group.root) if group.root and product_of(group.root) else None
+    if isinstance(roles, ConvolutionLoops):
+        # The phases of a transposed convolution index only its filter, yet are no channels.
+        spatial = [i for i in group.outputs[0].indices if i.variables & {*roles.output_image}]
+        phases = frozenset().union(*(index.variables for index in spatial))
+        channels = [name for name in roles.depth + roles.output_channel if name in wide - phases]
+        return channels[-1] if channels else None
+    for e in expr.walk(group.loop_expressions):
+        layout = layout_of(e.attr) if e.op == "element_of" else None
+        indices = [index for arg in e.args if layout and (index := expr.index_of(arg)) is not None]
+        if layout and len(indices) == len(e.args):
+            offset = layout.offset(indices)
+            return next((name for name in sorted(wide) if offset.coefficient(name) == 1), None)
+    return None
+
+
+def _is_last(tensor: Tensor, axis: int, fused: Fused) -> bool:
+    """Whether a tensor ends, along an axis, where the concat that holds it does."""
+    start = fused.parts[tensor].origin[axis] if tensor in fused.parts else 0
+    return start + tensor.shape[axis] == fused.whole(tensor).shape[axis]
+
+
+def _padding(
+    whole: Tensor, axis: int, dtype: DType, stores: Sequence[tuple[Group, Output]], fused: Fused
+) -> tuple[int, int] | None:
+    """Narrow channels are padded to whole vectors, if their producers can write the zeros."""
+    extent = round_up(whole.shape[axis], _VECTOR_BYTES // dtype.itemsize)
+    if dtype not in (DType.f16, DType.i8) or extent == whole.shape[axis]:
+        return None
+    for group, output in stores:
+        tensor = output.destination
+        assert isinstance(tensor, Tensor)
+        if _is_last(tensor, axis, fused) and not group.can_extend(output, axis):
+            return None
+    return axis, extent

@@ -1,0 +1,214 @@
+"""Merge whole groups: a consumer that fusion left apart becomes further stores of its producer.
+
+| The consumer                                  | Becomes                                        |
+|-----------------------------------------------|------------------------------------------------|
+| Reads each element once, as a slice or a cast | Another store                                  |
+| Repeats elements, as nearest upsampling does  | A store per repetition                         |
+| Is a pool whose windows do not overlap        | A store of each window's combined values       |
+| Copies a part of a concat, as its neighbour   | Another store of that neighbour                |
+
+A tensor that nothing reads afterwards is no longer stored. An op that a strategy selected keeps
+its own dispatch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from iree_spv.flow.concat import Part
+from iree_spv.flow.dispatch import Pool, pooled
+from iree_spv.flow.group import Group, Output
+from iree_spv.flow.invert import Inverse, invert
+from iree_spv.index import Index, Quotient, ceil_div, variable
+from iree_spv.ir import expr
+from iree_spv.ir.classify import ConvolutionLoops, classify_loops
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import Tensor
+from iree_spv.ir.reduction import match_reduction
+
+_MAX_OUTPUTS = 32
+_MAX_REPETITIONS = 4  # Each is a store in the producer's unrolled epilogue.
+_MAX_WINDOW = 16  # Points; one invocation must hold them all.
+
+
+def merge_groups(
+    groups: Sequence[Group], parts: Mapping[Tensor, Part], fits: Callable[[Group], bool]
+) -> list[Group]:
+    """`groups` are in running order. A merged group runs where its first member did."""
+    done: list[Group] = []
+    writer: dict[Tensor, int] = {}  # The last group so far that stores the tensor, or a part of it.
+    copiers: dict[object, int] = {}
+
+    def last_writer(tensor: Tensor) -> int:
+        whole = parts[tensor].whole if tensor in parts else tensor
+        return writer.get(tensor, writer.get(whole, -1))
+
+    for group in groups:
+        # Everything that the group reads is there by the time that this one runs.
+        number = max(map(last_writer, group.sites), default=-1)
+        produced = [tensor for tensor in group.sites if last_writer(tensor) == number]
+        merged = _into_producer(group, done[number], produced) if number >= 0 else None
+        kind = _kind_of_copy(group, parts)
+        if merged is None and kind and copiers.get(kind, -1) > number:
+            number = copiers[kind]
+            merged = _side_by_side(done[number], group)
+        if merged and len(merged.outputs) <= _MAX_OUTPUTS and fits(merged):
+            done[number] = merged
+        else:
+            number = copiers[kind] = len(done)
+            done.append(group)
+        for tensor in group.stored:
+            writer[tensor] = number
+            if tensor in parts:
+                writer[parts[tensor].whole] = max(number, writer.get(parts[tensor].whole, -1))
+    return done
+
+
+def _into_producer(group: Group, producer: Group, produced: Sequence[Tensor]) -> Group | None:
+    """The producer with the group's stores too. `produced` is what the group reads of it."""
+    if group.is_selected or (producer.is_selected and not producer.root):
+        return None
+    sources = {t: [o for o in producer.outputs if o.destination is t] for t in produced}
+    if any(len(outputs) != 1 for outputs in sources.values()):
+        return None
+    stores = {tensor: outputs[0] for tensor, outputs in sources.items()}
+    if group.root:
+        added = _as_pool(group, stores) if producer.root else None
+    else:
+        added = _as_stores(group, stores) or _as_repeated_stores(group, stores)
+    if added is None:
+        return None
+    return replace(producer, outputs=(*producer.outputs, *added), ops=(*group.ops, *producer.ops))
+
+
+def _inverse(
+    group: Group, roots: Sequence[Expr], stores: Mapping[Tensor, Output]
+) -> tuple[Inverse, dict[Expr, Expr]] | None:
+    """The group's loops in terms of the producer's, and the value of each read of the producer.
+
+    None unless, at each of its points, the group reads what one point of the producer stores.
+    """
+    found, values = [], {}
+    for e in expr.walk(roots):
+        if e.op == "element_of" and e.attr in stores:
+            store, indices = stores[e.attr], [expr.index_of(index) for index in e.args]
+            known = [index for index in indices if index is not None]
+            if len(known) < len(indices):
+                return None
+            inverse = invert(group.loops, known, e.attr.shape, store.indices)
+            found.append((inverse, store.guard, store.pool))
+            values[e] = store.value
+    if not found or found[0][0] is None or any(other != found[0] for other in found):
+        return None
+    inverse, guard, _ = found[0]
+    assert inverse is not None
+    return Inverse(inverse.point, expr.all_of([guard, inverse.guard])), values
+
+
+def _as_stores(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
+    if (found := _inverse(group, [output.value for output in group.outputs], stores)) is None:
+        return None
+    inverse, values = found
+    pool = next(iter(stores.values())).pool
+    return [replace(_moved(output, inverse, values), pool=pool) for output in group.outputs]
+
+
+def _as_repeated_stores(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
+    """`out[i] = f(x[i // 2])` is `out[2 * j] = f(x[j])` and `out[2 * j + 1] = f(x[j])`."""
+    indices = [i for t in stores for site in group.sites[t] for i in site.indices or ()]
+    periods = {
+        atom.operand.name: atom.divisor
+        for index in indices
+        for atom, _ in index.terms
+        if isinstance(atom, Quotient) and atom.operand.name
+    }
+    if not 1 < math.prod(periods.values()) <= _MAX_REPETITIONS:
+        return None
+    added = [_as_stores(phase, stores) for phase in _phases(group, periods)]
+    return None if None in added else [output for outputs in added for output in outputs or ()]
+
+
+def _phases(group: Group, periods: Mapping[str, int]) -> Iterator[Group]:
+    """The group once for each remainder of some loops by their periods."""
+    for remainders in itertools.product(*map(range, periods.values())):
+        extents, old = {}, {}
+        for (name, period), remainder in zip(periods.items(), remainders, strict=True):
+            extents[name] = ceil_div(group.extents[name] - remainder, period)
+            old[name] = variable(name, extents[name]) * period + remainder
+        yield group.with_extents(extents, old)
+
+
+def _as_pool(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
+    taps = [loop for loop in group.loops if loop.is_reduction and loop.extent > 1]
+    is_small = 1 < math.prod(loop.extent for loop in taps) <= _MAX_WINDOW
+    if not (group.root and is_small and len(group.accumulators) == 1):
+        return None
+    (accumulator,), (total,) = group.accumulators, group.running
+    form = match_reduction(accumulator.update, total, (total,))
+    is_plain = all(output.pool is None for output in (*stores.values(), *group.outputs))
+    if not (form and is_plain and isinstance(classify_loops(group.root), ConvolutionLoops)):
+        return None
+    if any(not site.repeated for tensor in stores for site in group.sites[tensor]):
+        return None
+    elements = {expr.arg(k, o.value.dtype): o.element for k, o in enumerate(group.operands)}
+    (term,) = expr.substitute([form.term], values=elements)
+    if (found := _inverse(group, [term], stores)) is None:
+        return None
+    inverse, values = found
+    if (window := _window(inverse, {loop.name: loop.extent for loop in taps})) is None:
+        return None
+    pool = Pool(window, form.combiner, expr.substitute([term], inverse.point, values)[0])
+    result = pooled(total.dtype)
+    if accumulator.initial is not form.identity:
+        result = expr.apply(form.combiner, accumulator.initial, result)
+    finished = [
+        replace(output, value=expr.substitute([output.value], values={total: result})[0])
+        for output in group.outputs
+    ]
+    return [replace(_moved(output, inverse, {}), pool=pool) for output in finished]
+
+
+def _window(inverse: Inverse, taps: Mapping[str, int]) -> tuple[tuple[str, int], ...] | None:
+    """The producer's loops that the taps run along, if each window is an aligned run of them."""
+    window: dict[str, int] = {}
+    split: dict[str, Index] = {}
+    for tap, size in taps.items():
+        if len(names := inverse.point[tap].variables) != 1 or not names.isdisjoint(window):
+            return None
+        (name,) = names
+        window[name] = size
+        split[name] = variable(f"{name}.window", 2**30 // size) * size + variable(tap + ".", size)
+    inside = {tap + "." for tap in taps}
+    for loop, index in inverse.point.items():
+        moved = index.substitute(split)
+        expected = variable(loop + ".", taps[loop]) if loop in taps else None
+        if moved != expected if expected else not moved.variables.isdisjoint(inside):
+            return None
+    is_uniform = expr.index_variables(expr.substitute([inverse.guard], split)).isdisjoint(inside)
+    return tuple(window.items()) if is_uniform else None
+
+
+def _moved(output: Output, inverse: Inverse, values: Mapping[Expr, Expr]) -> Output:
+    value, guard = expr.substitute([output.value, output.guard], inverse.point, values)
+    indices = tuple(index.substitute(inverse.point) for index in output.indices)
+    return Output(output.destination, indices, value, expr.all_of([inverse.guard, guard]))
+
+
+def _kind_of_copy(group: Group, parts: Mapping[Tensor, Part]) -> object:
+    """Equal for groups without a reduction that fill parts of one concat, of about one size."""
+    wholes = {parts[t].whole if t in parts else None for t in group.stored}
+    if group.root or group.is_selected or len(wholes) != 1 or None in wholes:
+        return None
+    return wholes.pop(), tuple((loop.name, loop.extent.bit_length()) for loop in group.loops)
+
+
+def _side_by_side(first: Group, second: Group) -> Group | None:
+    """One group over the larger extents, which does the work of both."""
+    if first.root:
+        return None
+    extents = {name: max(extent, second.extents[name]) for name, extent in first.extents.items()}
+    first, second = first.extended(extents), second.extended(extents)
+    return replace(first, outputs=first.outputs + second.outputs, ops=second.ops + first.ops)
