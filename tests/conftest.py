@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,10 @@ def pytest_configure(config):
     folders = [Path(sys.executable).parent, drivers.MESA / "bin", os.environ["PATH"]]
     os.environ["PATH"] = os.pathsep.join(map(str, folders))
     os.environ[verify.VARIABLE] = "1"
+    # Fixtures that outlive a test must not reach the user's cache either.
+    cache = tempfile.TemporaryDirectory(prefix="cache-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["XDG_CACHE_HOME"] = cache.name
     drivers.preload()
 
 
@@ -33,6 +38,14 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[t for t in items if "exhaustive" in t.keywords])
         items[:] = [test for test in items if "exhaustive" not in test.keywords]
+
+
+@pytest.fixture(autouse=True)
+def cache_home(monkeypatch):
+    """Each test begins with an empty cache of its own."""
+    with tempfile.TemporaryDirectory(prefix="cache-", ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("XDG_CACHE_HOME", folder)
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

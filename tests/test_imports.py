@@ -12,10 +12,10 @@ from tests.support.programs import elementwise
 
 PACKAGE = Path(iree_spv.__file__).parent
 TIERS = [
-    *("errors", "dtypes", "index", "locks", "schemas", "target"),
+    *("errors", "cache", "dtypes", "index", "locks", "schemas", "target"),
     *("ir", "reference", "frontend", "ops", "rewrites"),
     *("flow", "kernel", "schedule", "lower", "spirv", "choose", "planner", "strategy"),
-    *("bundle", "link", "compiler", "runtime", "api", "tuning", "onnx_backend", "cli"),
+    *("bundle", "link", "patching", "compiler", "runtime", "api", "tuning", "onnx_backend", "cli"),
 ]
 TIER = {name: number for number, name in enumerate(TIERS)}
 # These need no compiler: beyond `target` and what precedes it, they import only what is listed.

@@ -140,7 +140,7 @@ need_venv() {
 need_python() {
   python3 -c 'import importlib.util, sys
 sys.exit(sys.version_info < (3, 11) or not all(map(importlib.util.find_spec, sys.argv[1:])))' \
-    click jsonschema ml_dtypes numpy rich vulkan "${@:2}" 2>/dev/null || need_venv "$1"
+    click jsonschema ml_dtypes numpy platformdirs rich vulkan "${@:2}" 2>/dev/null || need_venv "$1"
 }
 
 # Debian's lavapipe, spirv-tools and validation layer are too old for cooperative matrices.

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import iree_spv
 from iree_spv import frontend
 from iree_spv.api import arguments
-from iree_spv.api.program import DeviceChoice, Program
-from iree_spv.bundle import storage
+from iree_spv.api.program import Built, DeviceChoice, Program
+from iree_spv.bundle import patches, storage
 from iree_spv.bundle.model import Bundle
 from iree_spv.dtypes import Array
 from iree_spv.errors import ConfigError, InputError
@@ -21,6 +21,7 @@ from iree_spv.target import Target, load_target
 
 if TYPE_CHECKING:
     from iree_spv.compiler import Options
+    from iree_spv.patching import PatchedModel
     from iree_spv.strategy import CodegenStrategy
 
 __all__ = ["Program", "compile", "load"]
@@ -51,6 +52,8 @@ def compile(
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     tuned: bool = True,
+    patch: Sequence[int] | int | None = None,
+    cache: bool = True,
 ) -> Program:
     """Compile a path (.mlir, .onnx), MLIR text, an `onnx.ModelProto` or a graph from `ops`.
 
@@ -65,19 +68,23 @@ def compile(
     shapes: the shapes of dynamic inputs, as a list or by name; else each call decides.
     first, last: the ONNX tensors at which to begin and end.
     tuned: False ignores the shipped configurations, so that the rules alone decide.
+    patch: compile for one patch of this size, and run larger images patch by patch.
+    cache: False neither reads nor writes the cache on disk.
     """
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
     model = read(source, function, shapes, first, last)
-    return compile_model(model, device, target, options, frontend.is_mlir(source))
+    return compile_model(model, device, target, options, frontend.is_mlir(source), patch, cache)
 
 
-def load(directory: str | os.PathLike[str], device: DeviceChoice = None) -> Program:
+def load(
+    directory: str | os.PathLike[str], device: DeviceChoice = None, *, cache: bool = True
+) -> Program:
     """The program that `Program.save` or `spv-compile` wrote. Nothing is compiled."""
     if not isinstance(directory, str | os.PathLike):
         raise InputError(f"directory is {directory!r}, but a bundle's path was expected")
-    return from_bundle(storage.load(directory), device)
+    return from_bundle(storage.load(directory), device, cache=cache)
 
 
 def read(
@@ -101,26 +108,44 @@ def compile_model(
     target: TargetChoice,
     options: Options,
     signless: bool = True,
+    patch: Sequence[int] | int | None = None,
+    cache: bool = True,
 ) -> Program:
-    from iree_spv.compiler import compile_graph
+    from iree_spv import compiler
+    from iree_spv.api import cached
 
     if target is None:
         device = iree_spv.open_device(device)
     chosen = choose_target(target, device)
+    compile_graph = cached.compile_graph if cache else compiler.compile_graph
+    patched = None if patch is None else for_patch(model, patch)
 
     def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
         with COMPILER_LOCK:
-            return compile_graph(model.specialize(shapes, contents), chosen, options)
+            if patched is None:
+                return compile_graph(model.specialize(shapes, contents), chosen, options)
+            graph, patching = patched.specialize(shapes, contents)
+            return replace(compile_graph(graph, chosen, options), patching=patching)
 
-    return Program(model.name, model.parameters, build, device, signless, options.progress)
+    parameters, images = (patched or model).parameters, patched.images if patched else None
+    return Program(model.name, parameters, build, device, signless, options.progress, cache, images)
+
+
+def for_patch(model: Model, patch: Sequence[int] | int) -> PatchedModel:
+    from iree_spv.patching import PatchedModel
+
+    with COMPILER_LOCK:
+        return PatchedModel(model, patch)
 
 
 def from_bundle(
-    bundle: Bundle, device: DeviceChoice, progress: Callable[[int, int], None] | None = None
+    bundle: Bundle,
+    device: DeviceChoice,
+    progress: Callable[[int, int], None] | None = None,
+    cache: bool = True,
 ) -> Program:
-    return Program(
-        bundle.function, parameters_of(bundle), lambda *_: bundle, device, True, progress
-    )
+    settings = (device, True, progress, cache, patches.images_of(bundle))
+    return Program(bundle.function, parameters_of(bundle), Built(bundle), *settings)
 
 
 def parameters_of(bundle: Bundle) -> list[Parameter]:

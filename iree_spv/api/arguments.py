@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from iree_spv.bundle.patches import Images
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
@@ -38,6 +39,26 @@ def check_count(function: str, parameters: Sequence[Parameter], count: int) -> N
         listed = ", ".join(f"{p.name!r}: {declared_type(p)}" for p in parameters)
         wanted = f"{len(parameters)} input{'s' * (len(parameters) != 1)}"
         raise InputError(f"{function!r} takes {wanted} ({listed}), but got {count}")
+
+
+def in_order(
+    function: str, parameters: Sequence[Parameter], inputs: Sequence[Any], named: Mapping[str, Any]
+) -> list[Any]:
+    """The inputs by position, followed by those that were given by name."""
+    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+        named = {**inputs[0], **named}
+        inputs = []
+    names = [parameter.name for parameter in parameters]
+    for name in named:
+        if names.count(name) != 1:
+            raise InputError(f"{function!r} has no input {name!r}: its inputs are {names}")
+        if name in names[: len(inputs)]:
+            raise InputError(f"input {name!r} is given twice: by position and by name")
+    rest = names[len(inputs) :] if named else []
+    if missing := [name for name in rest if name not in named]:
+        raise InputError(f"{function!r} also needs the inputs {missing}")
+    check_count(function, parameters, len(inputs) + len(rest))
+    return [*inputs, *(named[name] for name in rest)]
 
 
 def check_shape(position: int, parameter: Parameter, shape: Shape) -> None:
@@ -130,6 +151,15 @@ def with_shapes(parameters: Sequence[Parameter], shapes: Shapes) -> tuple[Parame
         check_shape(position, parameter, tuple(shape))
         result[position] = replace(parameter, shape=tuple(map(int, shape)))
     return tuple(result)
+
+
+def of_any_size(parameters: Sequence[Parameter], images: Images) -> list[Parameter]:
+    """The parameters with the axes open along which images are cut into patches."""
+    result = list(parameters)
+    for position, axes in images.items():
+        shape = [None if axis in axes else n for axis, n in enumerate(result[position].shape)]
+        result[position] = replace(result[position], shape=tuple(shape))
+    return result
 
 
 def fixed_shapes(parameters: Sequence[Parameter]) -> list[Shape]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from iree_spv.api import arguments
 from iree_spv.bundle import storage
-from iree_spv.bundle.model import Bundle, DispatchCommand
+from iree_spv.bundle.model import Bundle, DispatchCommand, Patching
+from iree_spv.bundle.patches import Images
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
@@ -22,12 +24,23 @@ MAX_SPECIALIZATIONS = 8  # Each holds its own weights and buffers on the device.
 
 DeviceChoice: TypeAlias = "runtime.Device | str | int | os.PathLike[str] | None"
 Build: TypeAlias = Callable[[Sequence[Shape], Mapping[int, Array]], Bundle]
+Runner: TypeAlias = "runtime.Executable | runtime.PatchedExecutable"
+
+
+@dataclass(frozen=True)
+class Built:
+    """A `Build` that has its bundle already."""
+
+    bundle: Bundle
+
+    def __call__(self, shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
+        return self.bundle
 
 
 @dataclass
 class _Specialization:
     bundle: Bundle
-    executable: runtime.Executable | None = None
+    executable: Runner | None = None
 
     def release(self) -> None:
         if self.executable is not None:
@@ -45,33 +58,39 @@ class Program:
         device: DeviceChoice,
         signless: bool = True,
         progress: Callable[[int, int], None] | None = None,
+        cache: bool = True,
+        images: Images | None = None,
     ) -> None:
+        """Along the axes of `images`, the parameters have the extents of one patch."""
         self.name = name
         self._parameters = tuple(parameters)
+        self._images = images or {}
+        self._accepted = arguments.of_any_size(parameters, self._images)
         self._build = build
         self._device = device
         self._signless = signless
         self._progress = progress
+        self._cache = cache
         self._lock = ProcessLock()
         self._closed = False
-        self._cache: dict[object, _Specialization] = {}  # The latest used comes last.
-        if not any(p.decides_shapes or None in p.shape for p in parameters):
+        self._specializations: dict[object, _Specialization] = {}  # The latest used comes last.
+        if self._is_static:
             self._specialize(arguments.fixed_shapes(parameters), {})
 
-    def __call__(self, *inputs: Any, on_device: bool = False) -> Any:
-        """Run on arrays. One result comes as an array, any other number as a tuple.
+    def __call__(self, /, *inputs: Any, on_device: bool = False, **named: Any) -> Any:
+        """Run on arrays, given in order or by name. Several results come as a tuple.
 
         With `on_device` the results are `DeviceArray`s, which any call takes as inputs.
         """
         with self._lock:
-            executable, arrays = self._prepare(inputs)
+            executable, arrays = self._prepare(inputs, named)
             results = executable.run(arrays, on_device=on_device)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def profile(self, *inputs: Any) -> list[float]:
+    def profile(self, /, *inputs: Any, **named: Any) -> list[float]:
         """Run once, and return the seconds that each of `dispatches` took on the device."""
         with self._lock:
-            executable, arrays = self._prepare(inputs)
+            executable, arrays = self._prepare(inputs, named)
             return list(executable.profile(arrays))
 
     @property
@@ -87,6 +106,11 @@ class Program:
     def dispatches(self) -> tuple[DispatchCommand, ...]:
         """The kernel launches in order; with dynamic shapes, those of the latest call."""
         return self._bundle.dispatches
+
+    @property
+    def patching(self) -> Patching | None:
+        """With `patch`: its `size`, the `stride` in which images grow, and the `step` it moves."""
+        return self._bundle.patching if self._images else None
 
     def save(self, directory: str | os.PathLike[str], *, c_header: bool = False) -> None:
         """Write a bundle; with dynamic shapes, for those of the latest call.
@@ -106,8 +130,8 @@ class Program:
         """Release the device memory and pipelines now. The program cannot be used afterwards."""
         with self._lock:
             self._closed = True
-            while self._cache:
-                self._cache.popitem()[1].release()
+            while self._specializations:
+                self._specializations.popitem()[1].release()
 
     def __enter__(self) -> Self:
         return self
@@ -116,29 +140,52 @@ class Program:
         self.close()
 
     def __repr__(self) -> str:
-        return (
-            f"<Program {self.name!r}({', '.join(map(arguments.declared_type, self._parameters))})>"
-        )
+        return f"<Program {self.name!r}({', '.join(map(arguments.declared_type, self._accepted))})>"
+
+    def __copy__(self) -> Program:
+        """A copy shares the compiled code, and gets its own memory on the device."""
+        with self._lock:
+            self._check_open()
+            return self._remake(Built(self._bundle) if self._is_static else self._build)()
+
+    def __deepcopy__(self, memo: object) -> Program:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self._is_static:
+            raise InputError(
+                f"the program {self.name!r} compiles when it is called, so it cannot be pickled: "
+                "compile it with shapes=, or compile its source in the other process"
+            )
+        return self._remake(Built(self._bundle)), ()
+
+    def _remake(self, build: Build) -> Callable[[], Program]:
+        settings = (self._device, self._signless, None, self._cache, self._images)
+        return functools.partial(type(self), self.name, self._parameters, build, *settings)
+
+    @property
+    def _is_static(self) -> bool:
+        return not any(p.decides_shapes or None in p.shape for p in self._parameters)
 
     @property
     def _bundle(self) -> Bundle:
         with self._lock:
             self._check_open()
-            if not self._cache:
+            if not self._specializations:
                 self._specialize(arguments.fixed_shapes(self._parameters), {})
-            return next(reversed(self._cache.values())).bundle
+            return next(reversed(self._specializations.values())).bundle
 
     def _check_open(self) -> None:
         if self._closed:
             raise InputError(f"the program {self.name!r} is closed: compile or load it again")
 
-    def _prepare(self, inputs: Sequence[Any]) -> tuple[runtime.Executable, list[Any]]:
+    def _prepare(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Runner, list[Any]]:
         from iree_spv import runtime
 
         self._check_open()
-        arguments.check_count(self.name, self._parameters, len(inputs))
+        inputs = arguments.in_order(self.name, self._accepted, inputs, named)
         arrays, contents = list(inputs), {}
-        for position, (parameter, value) in enumerate(zip(self._parameters, inputs, strict=True)):
+        for position, (parameter, value) in enumerate(zip(self._accepted, inputs, strict=True)):
             if isinstance(value, runtime.DeviceArray):
                 arguments.check_shape(position, parameter, value.shape)
                 arguments.check_type(position, parameter, value.dtype, signless=False)
@@ -149,17 +196,29 @@ class Program:
                 contents[position] = arguments.to_array(
                     position, parameter, value, self._signless
                 ).copy()
-        entry = self._specialize([array.shape for array in arrays], contents)
+        shapes = [
+            tuple(
+                given if fixed is None else fixed
+                for fixed, given in zip(parameter.shape, array.shape, strict=True)
+            )
+            for parameter, array in zip(self._parameters, arrays, strict=True)
+        ]
+        entry = self._specialize(shapes, contents)
         if entry.executable is None:
-            entry.executable = runtime.Executable(self.device, entry.bundle, self._progress)
+            bundle, cache = entry.bundle, self._cache
+            entry.executable = runtime.Executable(self.device, bundle, self._progress, cache)
+            if bundle.patching:
+                entry.executable = runtime.PatchedExecutable(entry.executable, bundle.patching)
         return entry.executable, arrays
 
     def _specialize(
         self, shapes: Sequence[Shape], contents: Mapping[int, Array]
     ) -> _Specialization:
         key = (*shapes, *(array.tobytes() for array in contents.values()))
-        entry = self._cache.pop(key, None) or _Specialization(self._build(shapes, contents))
-        self._cache[key] = entry
-        if len(self._cache) > MAX_SPECIALIZATIONS:
-            self._cache.pop(next(iter(self._cache))).release()
+        entry = self._specializations.pop(key, None) or _Specialization(
+            self._build(shapes, contents)
+        )
+        self._specializations[key] = entry
+        if len(self._specializations) > MAX_SPECIALIZATIONS:
+            self._specializations.pop(next(iter(self._specializations))).release()
         return entry

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from iree_spv.bundle.manifest import FORMAT_VERSION, WEIGHTS, file_contents, weight_offsets
 from iree_spv.bundle.model import Bundle
 from iree_spv.bundle.requirements import LIMITS, requirements_of
+from iree_spv.errors import BundleError
 from iree_spv.target import COMPONENT_TYPES, FEATURES
 
 _DECLARATIONS = """\
@@ -50,6 +51,8 @@ struct bundle_matrix_shape { uint32_t m, n, k, operand, accumulator; };
 
 def c_header(bundle: Bundle) -> str:
     """A header for C99 or C++. Each table ends with an unused entry, as C has no empty arrays."""
+    if bundle.patching:
+        raise BundleError("bundle.h cannot describe patches: write a C package (--c-package NAME)")
     needs, buffers = requirements_of(bundle), bundle.buffers
     groups, offsets = bundle.allocations(), weight_offsets(bundle)
     allocations = {index: number for number, group in enumerate(groups) for index in group}

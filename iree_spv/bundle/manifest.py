@@ -13,7 +13,17 @@ from typing import Any
 
 import numpy as np
 
-from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, DispatchCommand, Shader
+from iree_spv.bundle.model import (
+    OFFSET_ALIGNMENT,
+    Binding,
+    Buffer,
+    Bundle,
+    CutAxis,
+    CutPort,
+    DispatchCommand,
+    Patching,
+    Shader,
+)
 from iree_spv.bundle.requirements import requirements_of
 from iree_spv.bundle.verify import verify
 from iree_spv.dtypes import DType
@@ -23,6 +33,7 @@ from iree_spv.target import MatrixShape
 
 FORMAT = "iree_spv bundle"
 FORMAT_VERSION = 1
+PATCHED_VERSION = 2  # Only for bundles with patches, which a reader of version 1 would run wrongly.
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
@@ -71,7 +82,7 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
     shaders = {shader: index for index, shader in enumerate(bundle.shaders)}
     manifest = {
         "format": FORMAT,
-        "format_version": FORMAT_VERSION,
+        "format_version": PATCHED_VERSION if bundle.patching else FORMAT_VERSION,
         "function": bundle.function,
         "target": bundle.target,
         "requirements": requirements_of(bundle),
@@ -86,6 +97,7 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
             for shader in shaders
         ],
         "dispatches": [_fields(it) | {"shader": shaders[it.shader]} for it in bundle.dispatches],
+        **({"patching": bundle.patching} if bundle.patching else {}),
         "files": files,
     }
     return seal(_plain(manifest))
@@ -154,20 +166,9 @@ def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
         raise BundleError(
             "the shaders are not those that the dispatches use, in order of first use"
         )
-    shaders = [_shader(entry, file) for entry in manifest["shaders"]]
-    dispatches = tuple(_dispatch(entry, shaders) for entry in manifest["dispatches"])
-    buffers = [_buffer(entry) for entry in manifest["buffers"]]
-    bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches)
-    if offsets := weight_offsets(bundle):
-        size = sum(_slot_bytes(buffers[index]) for index in offsets)
-        weights = file(WEIGHTS, size)
-        for index, offset in offsets.items():
-            buffer = buffers[index]
-            if len(weights) != size or math.prod(filter(None, buffer.shape)) > 2**48:
-                raise BundleError(f"{WEIGHTS} does not fit the constants")
-            data = np.ndarray(buffer.shape, buffer.dtype.numpy, weights, offset)
-            buffers[index] = dataclasses.replace(buffer, data=data)
-        bundle = dataclasses.replace(bundle, buffers=tuple(buffers))
+    if (manifest["format_version"] == PATCHED_VERSION) != ("patching" in manifest):
+        raise BundleError(f"only a bundle with patches has format version {PATCHED_VERSION}")
+    bundle = _bundle(manifest, file)
     verify(bundle)
     # Other programs trust what the manifest derives: sizes, offsets, file names, requirements.
     derived = json.loads(encode(bundle, manifest["files"]))
@@ -177,15 +178,43 @@ def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
     return bundle
 
 
+def to_parts(bundle: Bundle) -> dict[str, Chunks]:
+    """Every file, for a store that checks them itself."""
+    return file_contents(bundle) | {MANIFEST: [encode(bundle, {})]}
+
+
+def from_parts(parts: Mapping[str, bytes]) -> Bundle:
+    """Undoes `to_parts`, and checks nothing."""
+    return _bundle(json.loads(parts[MANIFEST]), lambda name, _: parts[name])
+
+
+def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
+    shaders = [_shader(entry, file) for entry in manifest["shaders"]]
+    dispatches = tuple(_dispatch(entry, shaders) for entry in manifest["dispatches"])
+    buffers = [_buffer(entry) for entry in manifest["buffers"]]
+    patching = _patching(manifest["patching"]) if "patching" in manifest else None
+    bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches, patching)
+    if offsets := weight_offsets(bundle):
+        size = sum(_slot_bytes(buffers[index]) for index in offsets)
+        weights = file(WEIGHTS, size)
+        for index, offset in offsets.items():
+            buffer = buffers[index]
+            if len(weights) != size or math.prod(filter(None, buffer.shape)) > 2**48:
+                raise BundleError(f"{WEIGHTS} does not fit the constants")
+            data = np.ndarray(buffer.shape, buffer.dtype.numpy, weights, offset)
+            buffers[index] = dataclasses.replace(buffer, data=data)
+    return dataclasses.replace(bundle, buffers=tuple(buffers))
+
+
 def _parse(text: bytes) -> Json:
     try:
         manifest = json.loads(text)
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BundleError(f"{MANIFEST} is not the manifest of a bundle")
         version = manifest.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if isinstance(version, int) and version > PATCHED_VERSION:
             raise BundleError(
-                f"it has format version {version}, and this release reads up to {FORMAT_VERSION} "
+                f"it has format version {version}, and this release reads up to {PATCHED_VERSION} "
                 "(a newer iree_spv would read it)"
             )
         if manifest.get("checksum") != _checksum(manifest):
@@ -219,6 +248,16 @@ def _validator() -> Any:
 def _buffer(entry: Json) -> Buffer:
     fields = {name: entry[name] for name in ("name", "kind", "unsigned", "layout", "pool")}
     return Buffer(dtype=DType(entry["dtype"]), shape=tuple(entry["shape"]), **fields)
+
+
+def _patching(entry: Json) -> Patching:
+    ports = [
+        CutPort(port["buffer"], tuple(CutAxis(**it) for it in port["axes"]))
+        for port in entry["ports"]
+    ]
+    return Patching(
+        tuple(entry["size"]), tuple(entry["stride"]), tuple(entry["step"]), tuple(ports)
+    )
 
 
 def _shader(entry: Json, file: Callable[[str, int], bytes]) -> Shader:

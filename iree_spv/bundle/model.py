@@ -100,6 +100,33 @@ class DispatchCommand:
         return self.shader.workgroup_size
 
 
+@dataclass(frozen=True)
+class CutAxis:
+    """An axis of a buffer that runs along an axis of the image."""
+
+    axis: int
+    growth: int  # Elements per stride of the image.
+    margin: int  # A result's last elements, which are wrong unless the image ends with the patch.
+
+
+@dataclass(frozen=True)
+class CutPort:
+    """An input or output buffer that holds one patch of a whole tensor."""
+
+    buffer: int
+    axes: tuple[CutAxis, ...]  # One for each axis of the patch.
+
+
+@dataclass(frozen=True)
+class Patching:
+    """How a bundle covers an image. Sizes count the image's elements along each cut axis."""
+
+    size: tuple[int, ...]  # Of a patch. An image is this large, plus any number of strides.
+    stride: tuple[int, ...]
+    step: tuple[int, ...]  # From one patch to the next.
+    ports: tuple[CutPort, ...]  # The images among the inputs, and every output, in order.
+
+
 @dataclass(frozen=True, eq=False)
 class Bundle:
     """A whole function. Its arguments and results are the input and output buffers, in order."""
@@ -108,6 +135,7 @@ class Bundle:
     target: str
     buffers: tuple[Buffer, ...]
     dispatches: tuple[DispatchCommand, ...]
+    patching: Patching | None = None
 
     @property
     def shaders(self) -> tuple[Shader, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from iree_spv.bundle.model import OFFSET_ALIGNMENT, Bundle, DispatchCommand, Shader
+from iree_spv.bundle.model import OFFSET_ALIGNMENT, Bundle, DispatchCommand, Patching, Shader
 from iree_spv.bundle.reflect import Interface, reflect
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES
@@ -33,6 +33,8 @@ def verify(bundle: Bundle) -> None:
     for dispatch in bundle.dispatches:
         _verify_bindings(bundle, dispatch, interfaces[dispatch.shader])
     _verify_barriers(bundle)
+    if bundle.patching:
+        _verify_patching(bundle, bundle.patching)
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -76,6 +78,30 @@ def _verify_bindings(bundle: Bundle, dispatch: DispatchCommand, interface: Inter
             writes or number not in interface.written, f"{what} is written but does not say so"
         )
         _require(not writes or buffer.kind != "constant", f"{what} writes a constant")
+
+
+def _verify_patching(bundle: Bundle, patching: Patching) -> None:
+    """The patches read inside the images, and fill every result."""
+    kinds = [buffer.kind for buffer in bundle.buffers]
+    inputs, numbers = kinds.count("input"), [port.buffer for port in patching.ports]
+    images = sorted({number for number in numbers if number < inputs})
+    outputs = [number for number, kind in enumerate(kinds) if kind == "output"]
+    in_order = set(kinds[:inputs]) == {"input"} and numbers == images + outputs
+    _require(in_order and bool(images), "the patches must cut some inputs and every output")
+    ranks = {len(it) for it in (patching.size, patching.stride, patching.step)}
+    ranks |= {len(it) for port in patching.ports for it in (port.axes, {a.axis for a in port.axes})}
+    _require(len(ranks) == 1, "the patches differ in their number of axes")
+    for port in patching.ports:
+        buffer = bundle.buffers[port.buffer]
+        fault = f"the patches do not fit buffer {buffer.name!r}"
+        grid = zip(patching.size, patching.stride, patching.step, strict=True)
+        for it, (size, stride, step) in zip(port.axes, grid, strict=True):
+            _require(it.axis < len(buffer.shape) and step % stride == 0, fault)
+            extent = buffer.shape[it.axis]
+            if buffer.kind == "input":
+                _require((extent, it.growth, it.margin) == (size, stride, 0), fault)
+            else:
+                _require(step // stride * it.growth <= extent - it.margin, fault)
 
 
 def _verify_barriers(bundle: Bundle) -> None:

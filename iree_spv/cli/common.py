@@ -33,6 +33,15 @@ class _Command(click.Command):
         finally:
             gc.freeze()  # Or Python would walk every module's objects as it ends.
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Of an option that takes one value, click would silently keep the last."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            is_single = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if is_single and given.count(option) > 1:
+                raise click.UsageError(f"{option.opts[-1]} is given twice: give it once", ctx)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> None:
         thresholds = gc.get_threshold()
         gc.set_threshold(100_000)  # The compiler makes many small objects, and few cycles.
@@ -111,6 +120,12 @@ def _parse_shapes(
     return shapes or None
 
 
+def _parse_patch(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
+    if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}([x,][1-9][0-9]{0,8}){0,2}", text):
+        raise click.BadParameter(f"{text!r} is not like 256x256, or 4096 for one axis")
+    return None if text is None else tuple(map(int, re.findall("[0-9]+", text)))
+
+
 def _parse_device(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
     """IREE's `vulkan` and `vulkan://1` mean the best device and device 1."""
     return None if text in (None, "vulkan", "vulkan://") else str(text).removeprefix("vulkan://")
@@ -148,6 +163,15 @@ device_option = click.option(
 )
 target_option = click.option(
     "--target", metavar="NAME", help="A target profile or its file, instead of the device's own."
+)
+patch_option = click.option(
+    "--patch",
+    callback=_parse_patch,
+    metavar="HxW",
+    help="Compile for one patch, and run larger images patch by patch.",
+)
+cache_option = click.option(
+    "--no-cache", "cache", flag_value=False, default=True, help="Leave the cache on disk alone."
 )
 winograd_option = click.option(
     "--winograd",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,11 @@ import click
 
 from iree_spv import api
 from iree_spv.api import arguments
+from iree_spv.bundle import patches
+from iree_spv.bundle.model import Patching
+from iree_spv.bundle.patches import spell
 from iree_spv.cli import common
+from iree_spv.ir.model import Parameter
 
 
 @common.command("spv-compile")
@@ -19,6 +24,8 @@ from iree_spv.cli import common
 @common.device_option
 @common.source_options
 @common.compiler_options
+@common.patch_option
+@common.cache_option
 @click.option("--c-header", is_flag=True, help="Add bundle.h, for a C program.")
 @click.option("--report", is_flag=True, help="Print what each kernel asks of the device.")
 @click.option("--print-ir-after-all", is_flag=True, help="Print every stage to stderr.")
@@ -31,6 +38,8 @@ def main(
     shapes: arguments.Shapes | None,
     first: tuple[str, ...],
     last: tuple[str, ...],
+    patch: tuple[int, ...] | None,
+    cache: bool,
     c_header: bool,
     report: bool,
     print_ir_after_all: bool,
@@ -45,18 +54,34 @@ def main(
     if target and device:
         raise click.UsageError("give --target or --device, not both")
     model = api.read(file, function, shapes, first, last)
-    fixed = arguments.fixed_shapes(model.parameters)
+    patched = api.for_patch(model, patch) if patch else None
+    fixed = arguments.fixed_shapes((patched or model).parameters)
     chosen = api.choose_target(target, device)
     with common.progress("compiling") as progress:
         observer = _print_stage if print_ir_after_all else None
         options = api.make_options(**choices, observer=observer, progress=progress)
-        program = api.compile_model(model, None, chosen, options)
+        program = api.compile_model(model, None, chosen, options, patch=patch, cache=cache)
     if report:
         from iree_spv.cli.report import print_report
 
         print_report(model.specialize(fixed, {}), chosen, api.make_options(**choices))
+        if program.patching:
+            _print_patches(program.patching, model.parameters)
     if output:
         program.save(output, c_header=c_header)
+
+
+def _print_patches(patching: Patching, parameters: Sequence[Parameter]) -> None:
+    click.echo(
+        f"Patches of {spell(patching.size)} lie {spell(patching.step)} apart, and images grow in "
+        f"strides of {spell(patching.stride)}.\n"
+        f"Repeated work: {patches.repeated_share(patching):.0%} on a very large image."
+    )
+    port = patching.ports[0]
+    size = tuple(parameters[port.buffer].shape[it.axis] or 0 for it in port.axes)
+    if all(n >= least for n, least in zip(size, patching.size, strict=True)):
+        share, count = patches.repeated_share(patching, size), patches.count(patching, size)
+        click.echo(f"Repeated work at {spell(size)}: {share:.0%}, in {count} patch(es).")
 
 
 def _print_stage(stage: str, text: str) -> None:

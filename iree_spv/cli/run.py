@@ -12,13 +12,13 @@ import click
 
 from iree_spv import api, frontend
 from iree_spv.api import arguments
-from iree_spv.bundle import storage
+from iree_spv.bundle import patches, storage
 from iree_spv.cli import common, timing, values
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Model, Parameter
 
-_NEED_A_SOURCE = ("shapes", "first", "last", "target", *common.COMPILER_CHOICES)
+_NEED_A_SOURCE = ("shapes", "first", "last", "target", "patch", *common.COMPILER_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | N
 @common.target_option
 @common.source_options
 @common.compiler_options
+@common.patch_option
+@common.cache_option
 def main(
     path: Path | None,
     module: Path | None,
@@ -106,7 +108,7 @@ def main(
         from iree_spv.cli.check import Check, least_tolerance
 
         def recompile(model: Model, keep_f32: Sequence[str]) -> api.Program:
-            return _compile(model, None, **flags | {"keep_f32": keep_f32})
+            return _compile(model, None, **flags | {"keep_f32": keep_f32, "patch": None})
 
         least = least_tolerance(job.program, flags["precision"])
         checker = Check(job.model, job.arrays, tolerance, least, recompile)
@@ -127,7 +129,13 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
     if not (is_shader or path.is_dir()):
         model = api.read(path, *(flags[key] for key in ("function", "shapes", "first", "last")))
         signless = frontend.is_mlir(path)
-        arrays = _read_inputs(model.name, model.parameters, flags["inputs"], may_invent, signless)
+        parameters, images = model.parameters, None
+        if flags["patch"]:
+            patched = api.for_patch(model, flags["patch"])
+            images = patched.images
+            if not model.is_static:  # Inputs that are made up get the patch's size.
+                parameters = patched.parameters
+        arrays = _read_inputs(model.name, parameters, images, flags["inputs"], may_invent, signless)
         return _Job(_compile(model, progress, **flags), arrays, model)
     context = click.get_current_context()
     for option in context.command.params:
@@ -144,14 +152,17 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
     bundle = storage.load(path)
     if flags["function"] not in (None, bundle.function):
         raise InputError(f"{path} holds {bundle.function!r} alone, not {flags['function']!r}")
-    arrays = _read_inputs(bundle.function, api.parameters_of(bundle), flags["inputs"], may_invent)
-    return _Job(api.from_bundle(bundle, flags["device"], progress), arrays)
+    parameters, images = tuple(api.parameters_of(bundle)), patches.images_of(bundle)
+    arrays = _read_inputs(bundle.function, parameters, images, flags["inputs"], may_invent)
+    return _Job(api.from_bundle(bundle, flags["device"], progress, flags["cache"]), arrays)
 
 
 def _compile(model: Model, progress: Any, **flags: Any) -> api.Program:
     choices = {key: flags[key] for key in common.COMPILER_CHOICES}
     options = api.make_options(**choices, progress=progress)
-    return api.compile_model(model, flags["device"], flags["target"], options)
+    return api.compile_model(
+        model, flags["device"], flags["target"], options, patch=flags["patch"], cache=flags["cache"]
+    )
 
 
 def _shader_job(path: Path, texts: Sequence[str], count: Any, device: str | None) -> _Job:
@@ -165,12 +176,15 @@ def _shader_job(path: Path, texts: Sequence[str], count: Any, device: str | None
         spirv.validate(module)
     arrays = [values.parse(text) for text in texts]
     bundle = wrap_module(module, arrays, count, name=path.stem)
-    return _Job(api.from_bundle(bundle, runtime.open_device(device, robust=True)), arrays)
+    return _Job(
+        api.from_bundle(bundle, runtime.open_device(device, robust=True), cache=False), arrays
+    )
 
 
 def _read_inputs(
     function: str,
     parameters: Sequence[Parameter],
+    images: patches.Images | None,
     texts: Sequence[str],
     may_invent: bool,
     signless: bool = True,
@@ -179,6 +193,7 @@ def _read_inputs(
     if may_invent and not texts:
         pairs = zip(parameters, arguments.fixed_shapes(_batches_of_one(parameters)), strict=True)
         return [values.seeded(parameter, shape, k) for k, (parameter, shape) in enumerate(pairs)]
+    parameters = arguments.of_any_size(parameters, images or {})
     arguments.check_count(function, parameters, len(texts))
     return [
         arguments.to_array(position, parameter, values.parse(text, parameter), signless)

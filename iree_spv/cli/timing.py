@@ -13,6 +13,7 @@ from typing import TypeVar
 import click
 
 from iree_spv.api import Program
+from iree_spv.bundle import patches
 from iree_spv.bundle.model import DispatchCommand
 from iree_spv.cli import common
 from iree_spv.dtypes import Array
@@ -35,6 +36,12 @@ def _rate(flops: int, seconds: float) -> str:
     return f"{flops / seconds / 1e9:.1f}" if flops and seconds else "-"
 
 
+def _runs_per_call(program: Program, arrays: Sequence[Array]) -> int:
+    if (patching := program.patching) is None:
+        return 1
+    return patches.count(patching, patches.image_size(patching, [it.shape for it in arrays]))
+
+
 def benchmark(program: Program, arrays: Sequence[Array]) -> None:
     def call() -> float:
         start = time.perf_counter()
@@ -43,6 +50,7 @@ def benchmark(program: Program, arrays: Sequence[Array]) -> None:
 
     times = _sample(call)
     median, flops = statistics.median(times), sum(it.flops for it in program.dispatches)
+    flops *= _runs_per_call(program, arrays)
     click.echo(
         f"{median * 1e3:.3f} ms per call, NumPy in to NumPy out (median of {len(times)}, fastest "
         f"{min(times) * 1e3:.3f} ms), {_rate(flops, median)} GFLOP/s on {program.device.name}"
@@ -53,8 +61,10 @@ def profile(program: Program, arrays: Sequence[Array], trace: str | None) -> Non
     runs = _sample(lambda: program.profile(*arrays))
     times = [statistics.median(column) for column in zip(*runs, strict=True)]
     timed, total = list(zip(program.dispatches, times, strict=True)), sum(times)
+    repeats = _runs_per_call(program, arrays)
 
     def figures(flops: int, seconds: float) -> list[str]:
+        flops *= repeats
         return [f"{seconds * 1e3:.3f}", _rate(flops, seconds), f"{seconds / (total or 1):.0%}"]
 
     rows = [

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import math
 import os
 import threading
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import drivers, vk
@@ -31,7 +32,10 @@ class Tenant(Protocol):
 class Device:
     """Made by `open_device`."""
 
-    def __init__(self, physical: PhysicalDevice, staging: bool | None, robust: bool) -> None:
+    def __init__(
+        self, physical: PhysicalDevice, staging: bool | None, robust: bool, selector: Any = None
+    ) -> None:
+        self._reopen = functools.partial(open_device, selector, staging=staging, robust=robust)
         self.physical = physical
         self.info = physical.info
         self.name = physical.info.name
@@ -97,6 +101,10 @@ class Device:
         else:
             self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle repeats the request that opened it."""
+        return self._reopen, ()
+
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
 
@@ -117,7 +125,7 @@ def open_device(
     key = (drivers.select(selector), staging, robust)
     with _lock:
         if key not in _open or _open[key].unusable:
-            _open[key] = Device(*key)
+            _open[key] = Device(*key, selector)
         return _open[key]
 
 

@@ -41,9 +41,16 @@ class Executable:
     """Any thread may call it; the calls take turns."""
 
     def __init__(
-        self, device: Device, bundle: Bundle, progress: Callable[[int, int], None] | None = None
+        self,
+        device: Device,
+        bundle: Bundle,
+        progress: Callable[[int, int], None] | None = None,
+        cache: bool = False,
     ) -> None:
-        """`progress(done, total)` hears of each shader that the driver has compiled."""
+        """`progress(done, total)` hears of each shader that the driver has compiled.
+
+        With `cache`, the driver's machine code is kept on disk for later processes.
+        """
         _check_device(device, bundle)
         self.device = device
         self.bundle = bundle
@@ -57,7 +64,7 @@ class Executable:
                 placed = zip(self._memory, bundle.buffers, strict=True)
                 self._lifetime.upload([(at, it.data) for at, it in placed if it.data is not None])
                 self._launches = prepare_launches(
-                    self._lifetime, bundle.dispatches, self._memory, progress
+                    self._lifetime, bundle.dispatches, self._memory, progress, cache
                 )
         except BaseException:
             self.close()

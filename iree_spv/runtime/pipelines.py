@@ -14,6 +14,7 @@ from iree_spv.runtime import vk
 from iree_spv.runtime.commands import Recording, Slab, slabs
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
+from iree_spv.runtime.pipeline_cache import PipelineCache
 
 _COMPILE_THREADS = 4  # A driver's compiler can take hundreds of megabytes for one shader.
 
@@ -45,6 +46,7 @@ def prepare_launches(
     dispatches: Sequence[DispatchCommand],
     buffers: Sequence[DeviceBuffer],
     progress: Callable[[int, int], None] | None,
+    cache: bool = False,
 ) -> list[BoundDispatch]:
     if not dispatches:
         return []
@@ -57,16 +59,17 @@ def prepare_launches(
     flags = {it.shader: vk.PIPELINE_CREATE_DISPATCH_BASE_BIT for it in parts if parts[it][1:]}
     # The largest go first, so that no thread is left alone with one at the end.
     shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
-    jobs = [
-        functools.partial(create_pipeline, lifetime, it, layouts[counts[it]], flags.get(it, 0))
-        for it in shaders
-    ]
+    known = PipelineCache(lifetime, shaders) if cache else None
+    create = functools.partial(create_pipeline, lifetime, cache=known and known.handle)
+    jobs = [functools.partial(create, it, layouts[counts[it]], flags.get(it, 0)) for it in shaders]
     pipelines = {}
     made = lifetime.in_background(jobs, min(_COMPILE_THREADS, os.cpu_count() or 1))
     for shader, pipeline in zip(shaders, made, strict=True):
         pipelines[shader] = pipeline
         if progress:
             progress(len(pipelines), len(shaders))
+    if known:
+        known.store()
     size = vk.struct(
         "VkDescriptorPoolSize",
         type=vk.DESCRIPTOR_TYPE_STORAGE_BUFFER,
@@ -104,7 +107,7 @@ def create_layouts(lifetime: Lifetime, count: int) -> tuple[vk.Handle, vk.Handle
 
 
 def create_pipeline(
-    lifetime: Lifetime, shader: Shader, layout: vk.Handle, flags: int = 0
+    lifetime: Lifetime, shader: Shader, layout: vk.Handle, flags: int = 0, cache: vk.Handle = None
 ) -> vk.Handle:
     physical = lifetime.device.physical
     words = vk.ffi.from_buffer("uint32_t[]", np.frombuffer(shader.spirv, "<u4").astype(np.uint32))
@@ -126,7 +129,7 @@ def create_pipeline(
         pName=shader.entry_point,
     )
     info = vk.struct("VkComputePipelineCreateInfo", flags=flags, stage=stage, layout=layout)
-    arguments = (lifetime.device.handle, None, 1, info, None)
+    arguments = (lifetime.device.handle, cache, 1, info, None)
     return lifetime.own("Pipeline", vk.get("VkPipeline", "vkCreateComputePipelines", *arguments))
 
 

@@ -1,6 +1,20 @@
 """From a kernel to SPIR-V: legalise, place, emit assembly, then assemble and validate it."""
 
 from iree_spv.spirv.emitter import Module, emit
-from iree_spv.spirv.tools import assemble, supports_cooperative_matrix, tool_versions, validate
+from iree_spv.spirv.tools import (
+    assemble,
+    supports_cooperative_matrix,
+    tool_digests,
+    tool_versions,
+    validate,
+)
 
-__all__ = ["Module", "assemble", "emit", "supports_cooperative_matrix", "tool_versions", "validate"]
+__all__ = [
+    "Module",
+    "assemble",
+    "emit",
+    "supports_cooperative_matrix",
+    "tool_digests",
+    "tool_versions",
+    "validate",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
@@ -50,6 +51,20 @@ def validate(binary: bytes) -> None:
 def tool_versions() -> dict[str, str | None]:
     """The version of each program that compiling needs; None for one that does not run."""
     return {name: _version(name) for name in ("spirv-as", "spirv-val")}
+
+
+def tool_digests() -> list[str]:
+    """What tells one build of the programs from another."""
+    return [_digest(name, _find(name)) for name in ("spirv-as", "spirv-val")]
+
+
+@cache
+def _digest(name: str, path: str | None) -> str:
+    """The version counts too: the program may be a script, or keep its code in a library."""
+    try:
+        return hashlib.sha256(_run(name, "--version") + Path(path or "").read_bytes()).hexdigest()
+    except (ToolError, OSError):
+        return "unusable"
 
 
 def supports_cooperative_matrix() -> bool:

@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -124,7 +126,7 @@ def test_signed_integers_of_onnx_refuse_unsigned_arrays(swiftshader):
 
 def test_each_shape_is_compiled_once_and_the_oldest_goes(swiftshader, compiled, monkeypatch):
     monkeypatch.setattr(program_module, "MAX_SPECIALIZATIONS", 2)
-    program = iree_spv.compile(elementwise("?"), device=swiftshader)
+    program = iree_spv.compile(elementwise("?"), device=swiftshader, cache=False)
     with pytest.raises(InputError, match="shapes="):
         _ = program.dispatches
     for size in (1, 2, 1, 3, 1, 2):
@@ -191,3 +193,38 @@ def test_arguments_of_the_wrong_kind_are_errors():
         iree_spv.load(None)
     with pytest.raises(InputError, match="a name was expected"):
         iree_spv.compile(elementwise(), 3)
+
+
+def test_inputs_may_be_given_by_name(swiftshader):
+    program = iree_spv.compile(
+        model([node("Sub", "a.1,self")], {"a.1": X, "self": X}), device=swiftshader
+    )
+    feed = {"self": X, "a.1": 3 * X}
+    for result in (program(**feed), program(feed), program(3 * X, self=X)):
+        assert (result == 2 * X).all()
+    for inputs, named, words in [
+        ((X,), {"b": X}, "no input 'b'"),
+        ((X,), {"a.1": X}, "given twice"),
+        ((), {"self": X}, r"also needs the inputs \['a.1'\]"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            program(*inputs, **named)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))]
+)
+def test_a_copy_outlives_its_original(swiftshader, duplicate):
+    with iree_spv.compile(elementwise(), device=swiftshader) as program:
+        program(X, X)
+        other = duplicate(program)
+    assert (other(X, X) == 2 * X).all() and other.device is swiftshader
+    with pytest.raises(InputError, match="closed"):
+        duplicate(program)
+
+
+def test_a_program_with_open_shapes_is_copied_but_not_pickled(swiftshader):
+    program = iree_spv.compile(elementwise("?x2"), device=swiftshader)
+    assert (copy.deepcopy(program)(X, X) == 2 * X).all()
+    with pytest.raises(InputError, match=r"cannot be pickled: .* shapes="):
+        pickle.dumps(program)

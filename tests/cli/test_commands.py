@@ -44,6 +44,12 @@ def spv_run(line, status=0):
     return invoke(run_command, line, status)
 
 
+@pytest.mark.parametrize("command", [compile_command, run_command])
+@pytest.mark.parametrize("flag", ["--target", "--device", "--function"])
+def test_an_option_of_one_value_is_given_once(command, flag):
+    assert f"{flag} is given twice" in invoke(command, f"add.mlir {flag} a {flag}=b", 2).stderr
+
+
 def spv_compile(line, status=0):
     return invoke(compile_command, line, status)
 

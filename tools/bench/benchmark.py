@@ -137,6 +137,7 @@ def _time_compilers(
             Path(source).write_text(workload.mlir())
         np.save(f"{scratch}/x.npy", image)
         flags = [source, f"--winograd={settings.winograd}", *["--no-tuned"] * (not settings.tuned)]
+        flags.append("--no-cache")
         flags.append(f"--shape={'x'.join(map(str, image.shape))}")
         ours, iree = [sys.executable, "-m"], contenders.program_path("iree-compile")
         files = [f"--input=@{scratch}/x.npy", f"--output=@{scratch}/y.npy"]

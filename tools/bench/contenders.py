@@ -76,6 +76,7 @@ def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready
             winograd=settings.winograd,
             precision=settings.half_precision if workload.dtype == "f16" else "f32",
             tuned=settings.tuned,
+            cache=False,
             shapes=[image.shape],
         )
 

@@ -59,7 +59,9 @@ def calls(device: str | None, count: int) -> list[float]:
 def cycles(device: str | None, count: int) -> list[float]:
     def step(number: int) -> None:
         x, weights = np.ones((1, 257 + 2 * number), np.float32), np.array([[2], [3]], np.float32)
-        program = iree_spv.compile(ops.matmul(weights, ops.input(x.shape)), device=device)
+        program = iree_spv.compile(
+            ops.matmul(weights, ops.input(x.shape)), device=device, cache=False
+        )
         assert program(x)[-1, -1] == 3
         if number % 2:  # The others are left to the garbage collector.
             program.close()

@@ -1,0 +1,230 @@
+"""From a model and a patch's size to the graph of one patch, and the grid that patches follow."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from iree_spv.bundle.model import CutAxis, CutPort, Patching
+from iree_spv.bundle.patches import Images, nearest_sizes, spell
+from iree_spv.dtypes import Array
+from iree_spv.errors import Error, InputError
+from iree_spv.index import round_up
+from iree_spv.ir.graph import Graph
+from iree_spv.ir.model import Model, Shape
+from iree_spv.patching.dependence import Dependence, Uncuttable
+
+Extent = TypeVar("Extent", int, int | None)
+
+# When a patch does not fit, multiples of these are tried, to learn which sizes do.
+_COMMON_STRIDES = (2**8, 2**8 * 3 * 5)
+
+
+class PatchedModel:
+    """A model that takes images of any size, and is compiled for `patch`."""
+
+    def __init__(self, model: Model, patch: object) -> None:
+        sizes: list[Any] = list(patch) if isinstance(patch, Sequence) else [patch]
+        if not 1 <= len(sizes) <= 3 or not all(
+            isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) > 0
+            for n in sizes
+        ):
+            raise InputError(f"patch is {patch!r}, but 1 to 3 positive extents were expected")
+        self._model = model
+        self._patch = tuple(map(int, sizes))
+        self.images = _find_images(model, self._patch)
+        self.parameters = tuple(  # With the patch's extents.
+            replace(it, shape=_resized(it.shape, self.images.get(position), self._patch))
+            for position, it in enumerate(model.parameters)
+        )
+
+    def specialize(
+        self, shapes: Sequence[Shape], contents: Mapping[int, Array]
+    ) -> tuple[Graph, Patching]:
+        network, patch = _Network(self._model, self.images, shapes, contents), self._patch
+        try:
+            graph, found = network.examine(patch)
+        except Error as error:
+            raise network.explain(patch, error) from None
+        strides = tuple(it.stride for it in found)
+        if network.on_stride(found) or any(it.size < it.least_size for it in found):
+            raise network.refuse(patch, found)
+        ports = [
+            CutPort(position, tuple(map(CutAxis, axes, strides, [0] * len(axes))))
+            for position, axes in self.images.items()
+        ]
+        for number, port in enumerate(graph.results):
+            tracks = [(it.results[number][1], it.stride) for it in found]
+            if len({track.axis for track, _ in tracks}) < len(tracks):
+                raise Uncuttable(f"the result {port.name!r}", "mixes the image's axes")
+            axes = [CutAxis(it.axis, int(it.scale * stride), it.after) for it, stride in tracks]
+            ports.append(CutPort(len(graph.inputs) + number, tuple(axes)))
+        return graph, Patching(patch, strides, tuple(it.step for it in found), tuple(ports))
+
+
+@dataclass(frozen=True)
+class _Network:
+    """The model at any size of its images."""
+
+    model: Model
+    images: Images
+    shapes: Sequence[Shape]
+    contents: Mapping[int, Array]
+
+    @property
+    def declared(self) -> tuple[int | None, ...]:
+        position, axes = next(iter(self.images.items()))
+        return tuple(self.model.parameters[position].shape[axis] for axis in axes)
+
+    def graph(self, size: Shape) -> Graph:
+        shapes = [_resized(it, self.images.get(k), size) for k, it in enumerate(self.shapes)]
+        graph = self.model.specialize(shapes, self.contents)
+        if [port.tensor.shape for port in graph.inputs] != shapes:
+            raise InputError("its shapes are fixed")
+        return graph
+
+    def follow(self, graph: Graph, size: Shape, axis: int) -> Dependence:
+        images = {graph.inputs[k].tensor: axes[axis] for k, axes in self.images.items()}
+        return Dependence(graph, images, size[axis])
+
+    def examine(self, size: Shape) -> tuple[Graph, list[Dependence]]:
+        """The graph at this size, having checked that its layers do the same at larger ones."""
+        graph = self.graph(size)
+        found = [self.follow(graph, size, axis) for axis in range(len(size))]
+        for axis, own in enumerate(found):
+            extents = {
+                own.size + own.stride,
+                own.size + own.stride + round_up(own.size, own.stride),
+            }
+            declared = self.declared[axis] or 0
+            if declared > own.size and (declared - own.size) % own.stride == 0:
+                extents.add(declared)
+            for extent in sorted(extents):
+                larger = _resized(size, [axis], [extent])
+                try:
+                    other = self.graph(larger)
+                except Error as error:
+                    if size == self.declared:  # A source of one size says nothing of others.
+                        continue
+                    raise InputError(f"it does not take {spell(larger)}: {error}") from None
+                for a, b in itertools.zip_longest(
+                    own.layers, self.follow(other, larger, axis).layers
+                ):
+                    if not (a and b and a.is_like(b)):
+                        raise Uncuttable((a or b).op, "changes with the size of the image")
+        return graph, found
+
+    def try_to_examine(self, size: Shape) -> list[Dependence] | None:
+        try:
+            return self.examine(size)[1]
+        except Error:
+            return None
+
+    def on_stride(self, found: Sequence[Dependence]) -> list[Dependence] | None:
+        """For a size off the stride, the analysis at the next multiple, if the network takes it.
+
+        One without padding may not. Others do, and a patch off the stride would tie them to images
+        that are off it too.
+        """
+        aligned = tuple(round_up(it.size, it.stride) for it in found)
+        return self.try_to_examine(aligned) if any(it.size % it.stride for it in found) else None
+
+    def explain(self, patch: Shape, error: Error) -> Error:
+        """Why the patch failed. A larger one shows the stride, and layers without tiny extents."""
+        for stride in _COMMON_STRIDES:
+            try:
+                larger = tuple(round_up(n + 1, stride) + stride for n in patch)
+                return self.refuse(patch, self.examine(larger)[1], cause=error)
+            except Uncuttable as reason:
+                return reason
+            except Error:
+                continue
+        if isinstance(error, Uncuttable):
+            return error
+        remedy = "choose a patch of a size that the network takes"
+        if None not in self.declared:
+            remedy = f"leave its size open in the source, or use the patch {spell(self.declared)}"
+        return InputError(f"the network does not fit a patch of {spell(patch)}: {error}; {remedy}")
+
+    def refuse(
+        self, patch: Shape, found: Sequence[Dependence], cause: Error | None = None
+    ) -> Error:
+        """The error for a patch that does not work, given the analysis at any size."""
+        found = self.on_stride(found) or found
+        least, strides = self._smallest_patch(found), [it.stride for it in found]
+        if any(n < bound for n, bound in zip(patch, least, strict=True)):
+            overlap = spell([it.size - it.step for it in found])
+            fault = f"is too small for the receptive field, as neighbours overlap by {overlap}"
+        elif any((n - it.size) % it.stride for n, it in zip(patch, found, strict=True)):
+            fault = f"is off the network's stride of {spell(strides)}"
+        else:
+            return InputError(f"a patch of {spell(patch)} fails: {cause}; choose a larger one")
+        remedy = nearest_sizes(patch, least, strides)
+        if patch == self.declared:
+            remedy += ", if the source leaves its size open"
+        return InputError(f"a patch of {spell(patch)} {fault}; {remedy}")
+
+    def _smallest_patch(self, found: Sequence[Dependence]) -> Shape:
+        """Beyond the margins, each layer needs a few elements to be told from a global one."""
+        for extra in (0, 1, 2, 4, 8, 16, 32):
+            size = tuple(it.least_size + extra * it.stride for it in found)
+            if self.try_to_examine(size):
+                return size
+        return tuple(it.least_size for it in found)
+
+
+def _find_images(model: Model, patch: Shape) -> Images:
+    """The axes are an input's last ones, or those before its channels.
+
+    Open dimensions decide which, then those equal to the patch, then the layers themselves.
+    """
+    shapes, rank = [parameter.shape for parameter in model.parameters], len(patch)
+
+    def axes_of(position: int, after: int) -> tuple[int, ...]:
+        return tuple(range(len(shapes[position]) - rank - after, len(shapes[position]) - after))
+
+    def extents(position: int, after: int) -> tuple[int | None, ...]:
+        axes = axes_of(position, after)
+        return tuple(shapes[position][axis] for axis in axes) if axes[0] >= 0 else ()
+
+    def merit(choice: tuple[int, int]) -> tuple[int, ...]:
+        position, own = choice[0], extents(*choice)
+        narrowest = min(n or max(patch) for n in own)  # Channels are few, as a rule.
+        return (len(shapes[position]), own.count(None), own == patch, -position, narrowest)
+
+    def with_equal_extents(leader: int, after: int) -> Images:
+        """Other inputs of the same size are images too; a mask may lack the channels."""
+        return {
+            position: axes_of(position, layout)
+            for position, shape in enumerate(shapes)
+            for layout in (0, after)
+            if extents(position, layout) == extents(leader, after)
+            and len(shape) >= min(len(shapes[leader]), 2)
+        }
+
+    choices = [it for it in itertools.product(range(len(shapes)), (0, 1)) if extents(*it)]
+    if not choices:
+        raise InputError(f"the patch {spell(patch)} has more axes than any input: give fewer")
+    choices.sort(key=merit, reverse=True)
+    candidates = [with_equal_extents(*it) for it in choices if it[0] == choices[0][0]]
+    if model.is_static:
+        fixed = [tuple(n or 0 for n in shape) for shape in shapes]
+        graph = model.specialize(fixed, {})
+        for images in candidates:
+            network = _Network(model, images, fixed, {})
+            with contextlib.suppress(Uncuttable):
+                for axis in range(rank):
+                    network.follow(graph, tuple(n or 0 for n in network.declared), axis)
+                return images
+    return candidates[0]
+
+
+def _resized(
+    shape: Sequence[Extent], axes: Sequence[int] | None, size: Sequence[int]
+) -> tuple[Extent, ...]:
+    new = dict(zip(axes, size, strict=True)) if axes else {}
+    return tuple(new.get(axis, extent) for axis, extent in enumerate(shape))
