@@ -75,6 +75,7 @@ OPERATIONS: dict[str, Operation] = {
     "vector": Operation(_LOWERED, None),
     "element": Operation(_LOWERED, 1, int),  # That component of a vector.
     "multiply_add": Operation(_LOWERED, 3),
+    "relaxed": Operation(_LOWERED, 2, str),  # That operation, which a driver may fuse or reorder.
     "packed_dot": Operation(_LOWERED, 2),
     "subgroup_broadcast": Operation(_LOWERED, 1, int),  # From that lane.
     "subgroup_shuffle_xor": Operation(_LOWERED, 1, int),  # From the lane at that mask.

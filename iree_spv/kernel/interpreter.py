@@ -1,7 +1,8 @@
 """Runs a kernel without a device, and traps what a driver might forgive.
 
 It works at any subgroup size, and is as strict as Vulkan: only a barrier orders one invocation's
-use of shared memory after another's, even within a subgroup.
+use of shared memory after another's, even within a subgroup, and a division is two units in the
+last place off.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir, lockstep
 from iree_spv.kernel.ir import Barrier, FlatArray, For, If, Kernel, Let, MatrixStore, Space, Store
 from iree_spv.kernel.placement import place
+from iree_spv.kernel.rounding import settle_rounding
 
 _NOBODY, _SEVERAL = -1, -2
 
@@ -47,7 +49,7 @@ def _run(kernel: Kernel, arrays: Sequence[Array]) -> list[_Memory]:
     outputs = [memory for buffer, memory in storage.items() if buffer.space is Space.OUTPUT]
     for memory, array in zip(inputs, arrays, strict=True):
         memory.data[: array.size] = array.ravel().view(memory.data.dtype)
-    body = place(kernel).body
+    body = place(settle_rounding(kernel)).body
     with np.errstate(all="ignore"):
         for number, workgroup in enumerate(itertools.product(*map(range, kernel.workgroup_count))):
             _Workgroup(kernel, storage, workgroup, number).run(body)

@@ -120,6 +120,7 @@ class Barrier:
 
 
 Statement: TypeAlias = Let | Store | MatrixStore | For | If | Barrier
+RELAXABLE = ("addf", "subf", "mulf")
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,11 @@ def element(source: Expr, number: int) -> Expr:
 def multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
     """`left * right + addend` in f32, fused or not, whichever is faster."""
     return node("multiply_add", addend.dtype, (left, right, addend), None, addend.shape)
+
+
+def relaxed(value: Expr) -> Expr:
+    """An operation of `RELAXABLE` that the driver may fuse with another, or reorder."""
+    return node("relaxed", value.dtype, value.args, value.op, value.shape)
 
 
 def packed_dot(left: Expr, right: Expr) -> Expr:

@@ -43,6 +43,10 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
             return operands[0][:, value.attr]
         case "multiply_add":
             return np.asarray(operands[0] * operands[1] + operands[2])
+        case "relaxed":
+            return semantics.evaluate(value.attr, value.dtype, operands)
+        case "divf" if value.dtype.bits >= 32:
+            return _roughened(semantics.evaluate("divf", value.dtype, operands), operands[1])
         case "packed_dot":
             return np.asarray((operands[0].astype(np.int32) * operands[1]).sum(-1, np.int32))
         case "subgroup_broadcast" | "subgroup_shuffle_xor":
@@ -59,3 +63,11 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
         case "select" if value.shape and not value.args[0].shape:
             operands = [operands[0][:, None], *operands[1:]]
     return semantics.evaluate(value.op, value.dtype, operands, value.attr or "")
+
+
+def _roughened(quotient: Array, divisor: Array) -> Array:
+    """Two units in the last place off, as Vulkan allows: down or up, by the divisor's bits."""
+    bits = divisor.view(f"u{divisor.itemsize}")
+    towards = np.where(bits % 3 == 0, np.inf, -np.inf).astype(quotient.dtype)
+    rough = np.nextafter(np.nextafter(quotient, towards), towards)
+    return np.where(np.isfinite(quotient) & np.isfinite(rough) & (quotient != 0), rough, quotient)

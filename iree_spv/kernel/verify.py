@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from iree_spv.dtypes import DType
-from iree_spv.ir.expr import Expr
 from iree_spv.ir.operations import Stage
 from iree_spv.ir.verify import expect, inside, verify_expressions, verify_variables
 from iree_spv.kernel import ir
-from iree_spv.kernel.ir import For, Kernel, Space, Statement, Store
+from iree_spv.kernel.ir import For, Kernel, Space, Store
+from iree_spv.kernel.traversal import expressions
 
 
 def verify_kernel(kernel: Kernel, stage: Stage = Stage.KERNEL) -> None:
@@ -22,7 +20,7 @@ def verify_kernel(kernel: Kernel, stage: Stage = Stage.KERNEL) -> None:
     spaces = {array.name: array.space for array in kernel.buffers + kernel.shared}
     with inside(f"kernel {kernel.name}"):
         expect(len(spaces) == len(kernel.buffers + kernel.shared), "two arrays have one name")
-        nodes = verify_expressions([e for s in statements for e in _expressions(s)], stage)
+        nodes = verify_expressions([e for s in statements for e in expressions(s)], stage)
         verify_variables(nodes, [x.start for x in loops], ids + [x.counter.name for x in loops])
         variables = {value.variable for value in carried}
         for e in nodes:
@@ -40,10 +38,3 @@ def verify_kernel(kernel: Kernel, stage: Stage = Stage.KERNEL) -> None:
             expect(store.guard.dtype is DType.i1, "a store's guard is no condition")
             fits = stage is Stage.MACHINE or store.value.dtype is store.buffer.dtype
             expect(fits, f"{name} of {store.buffer.dtype} is given {store.value.dtype}")
-
-
-def _expressions(statement: Statement) -> Iterator[Expr]:
-    """Those of the statement itself, and not of its body."""
-    carried = statement.carried if isinstance(statement, For) else ()
-    for part in (statement, *carried):
-        yield from (field for field in vars(part).values() if isinstance(field, Expr))

@@ -267,7 +267,7 @@ class _Emitter:
                 self.matrix_shapes[shape] = None
                 signs = "" if value.dtype.is_float else f" {_ALL_SIGNED}"
                 return self.result("mma", f"OpCooperativeMatrixMulAddKHR {kind} {operands}{signs}")
-        name = self.result(op, f"{opcode(value)} {kind} {operands}")
+        name = self.result(attr if op == "relaxed" else op, f"{opcode(value)} {kind} {operands}")
         if op in ("addf", "subf", "mulf", "divf"):
             self.exact.append(name)
         return name

@@ -56,4 +56,4 @@ def opcode(value: Expr) -> str:
         return f"Op{value.attr[:-2].upper() or 'I'}{_RELATIONS[value.attr[-2:]]}"
     if value.dtype is DType.i1 and value.op in _LOGICAL:
         return _LOGICAL[value.op]
-    return _OPCODES[value.op]
+    return _OPCODES[value.attr if value.op == "relaxed" else value.op]

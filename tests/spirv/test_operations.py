@@ -17,8 +17,8 @@ from tests.kernel import examples as k
 
 COUNT = 4096
 EXACT = {"addf", "subf", "mulf", "remf", "negf", "absf", "copysign", "ceil", "floor", "trunc"}
-EXACT |= {"round", "roundeven", "maximumf", "minimumf", "maxnumf", "minnumf"}
-IN_F64 = (EXACT | {"divf", "sqrt", "rsqrt", "fma"}) - {"remf"}
+EXACT |= {"divf", "round", "roundeven", "maximumf", "minimumf", "maxnumf", "minnumf"}
+IN_F64 = (EXACT | {"sqrt", "rsqrt", "fma"}) - {"remf"}
 TOLERANCE = {DType.f16: 2**-10, DType.bf16: 2**-7, DType.f32: 1e-6, DType.f64: 1e-15}
 
 

@@ -17,6 +17,7 @@ from iree_spv.ir.expr import Expr, apply, const, node, position
 from iree_spv.ir.operations import Stage
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Carried, For, If, Kernel, Let, MatrixStore, Statement, Store
+from iree_spv.kernel.rounding import settle_rounding
 from iree_spv.kernel.verify import verify_kernel
 from iree_spv.spirv.legalise import casts, floats, integers, registers
 from iree_spv.spirv.legalise.indices import Indices, counter_variable
@@ -29,6 +30,7 @@ _VECTOR_ARITHMETIC = ("addf", "mulf", "addi", "muli", "multiply_add")
 
 
 def legalise(kernel: Kernel, target: Target) -> Kernel:
+    kernel = settle_rounding(kernel)
     try:
         legal = replace(kernel, body=_Legaliser(kernel, target).block(kernel.body))
     except LimitError as error:
@@ -126,6 +128,8 @@ class _Legaliser:
             return registers.move(value, self.native64)
         if value.shape and op in _VECTOR_ARITHMETIC:
             return None
+        if op == "relaxed":
+            return floats.rule(value) if value.dtype.bits == 16 and not value.shape else None
         if op in semantics.FLOAT_OPS or op == "cmpf":
             return floats.rule(value)
         if op in semantics.ARITHMETIC or op == "cmpi":

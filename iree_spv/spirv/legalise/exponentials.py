@@ -31,7 +31,7 @@ def scale(x: Term, exponent: Term) -> Term:
     """`x * 2**exponent`, in two steps so that each factor is a normal number."""
     half = exponent.apply("shrsi", 1)
     first, second = (((n + 127) * 2**23).cast("bitcast", F32) for n in (half, exponent - half))
-    return x * first * second
+    return (x.strict() * first).loose() * second
 
 
 def _clamp(x: Term, low: float, high: float) -> Term:
@@ -45,13 +45,14 @@ def _upper_half(x: Term) -> Term:
 
 def _scaled_exp(rest: Term, doublings: Term) -> Term:
     """`exp(rest) * 2**doublings` for a small `rest`."""
-    return scale(rest * polynomial(rest, _EXPM1) + 1, doublings.cast("fptosi", I32))
+    return scale(polynomial(rest, (1, *_EXPM1)), doublings.cast("fptosi", I32))
 
 
 def _exp_of_sum(high: Term, low: Term) -> Term:
     """`exp(high + low)`, with more digits in the argument than one f32 has."""
-    doublings = ((high + low) * (1 / _LN2)).apply("roundeven")
-    return _scaled_exp(high - doublings * _LN2_HIGH - doublings * _LN2_LOW + low, doublings)
+    doublings = ((high.loose() + low) * (1 / _LN2)).apply("roundeven").loose()
+    rest = high.strict() - doublings * _LN2_HIGH - doublings * _LN2_LOW  # In just this order.
+    return _scaled_exp(rest.loose() + low, doublings)
 
 
 def _exp(x: Term) -> Term:
@@ -65,7 +66,7 @@ def _exp2(x: Term) -> Term:
 
 
 def _expm1(x: Term) -> Term:
-    return (abs(x) < 0.35).pick(x * polynomial(x, _EXPM1), _exp(x) - 1)
+    return (abs(x) < 0.35).pick(x.loose() * polynomial(x, _EXPM1), _exp(x).loose() - 1)
 
 
 def _decompose(x: Term) -> tuple[Term, Term]:
@@ -129,8 +130,8 @@ def _cbrt(x: Term) -> Term:
 
 
 def _tanh(x: Term) -> Term:
-    grown = _expm1(abs(x) * 2)
-    return (abs(x) > 9.1).pick(1, grown / (grown + 2)).apply("copysign", x)
+    grown = _expm1(abs(x).loose() * 2)
+    return (abs(x) > 9.1).pick(1, grown / (grown.loose() + 2)).apply("copysign", x)
 
 
 def _hyperbolic(x: Term, moderate: Term) -> Term:
@@ -165,14 +166,14 @@ def _atanh(x: Term) -> Term:
 
 def _erfc_of_magnitude(x: Term) -> Term:
     bounded = abs(x).apply("minimumf", 10.19)
-    t, high = 2 / (bounded + 2), _upper_half(bounded)
+    t, high = 2 / (bounded.loose() + 2), _upper_half(bounded).loose()
     bell = _exp_of_sum(0 - high * high, (high - bounded) * (high + bounded))
     return is_nan(x).pick(x, t * polynomial(t - 0.5, _ERFC + _ERFC_LAST) * bell)
 
 
 def _erf(x: Term) -> Term:
-    far = (1 - _erfc_of_magnitude(x)).apply("copysign", x)
-    return (abs(x) < 1).pick(x * polynomial(x * x, (*_ERF, _ERF_LAST)), far)
+    far = (1 - _erfc_of_magnitude(x).loose()).apply("copysign", x)
+    return (abs(x) < 1).pick(x.loose() * polynomial(x.loose() * x, (*_ERF, _ERF_LAST)), far)
 
 
 def _erfc(x: Term) -> Term:

@@ -51,7 +51,8 @@ def _narrow(value: Expr) -> Expr:
     args = [cast("extf", operand, DType.f32) for operand in value.args]
     if op == "cmpf":
         return compare(value.attr, *args)
-    return cast("truncf", apply(op, *args), dtype)
+    wide = node(op, DType.f32, tuple(args), value.attr) if op == "relaxed" else apply(op, *args)
+    return cast("truncf", wide, dtype)
 
 
 def _is_zero(value: Expr) -> bool:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from iree_spv.dtypes import DType
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.formula import Formula
+from iree_spv.kernel import ir
 from iree_spv.kernel.ir import element
 from iree_spv.spirv import machine
 
@@ -37,8 +38,24 @@ class Term(Formula):
     def equals(self, other: Operand) -> Term:
         return self.compare("eq", other)
 
+    def strict(self) -> Term:
+        return Term(self.expr)
+
+    def loose(self) -> Term:
+        """The same value, as the start of a formula whose last digits do not matter."""
+        return _Loose(self.expr)
+
     def __bool__(self) -> bool:
         raise TypeError("a Term has no truth value until the kernel runs")
+
+
+class _Loose(Term):
+    """Its sums and products, and theirs in turn, are `relaxed`."""
+
+    def call(self, op: str, *others: Self | float) -> Self:
+        result = super().call(op, *others).expr
+        is_new = result.op in ir.RELAXABLE and self.expr in result.args
+        return type(self)(ir.relaxed(result) if is_new else result)
 
 
 Operand: TypeAlias = Term | float
@@ -56,7 +73,7 @@ def polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     """Horner's rule; the constant term comes first."""
     result = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        result = result * x + coefficient
+        result = Term(ir.multiply_add(result.expr, x.expr, x.like(coefficient).expr))
     return result
 
 

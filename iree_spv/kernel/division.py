@@ -1,0 +1,78 @@
+"""Correctly rounded quotients, from a division that may be wrong by 2.5 units in the last place.
+
+Vulkan allows that much, and GPUs multiply by a reciprocal, so that `floor(41 / 41)` is 0. Vulkan's
+`Fma` need not be fused either, so the remainder of the estimate is found without it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from iree_spv.dtypes import DType
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.formula import Formula
+
+_I32, _F32 = DType.i32, DType.f32
+_ONE = 2**23  # The leading digit of an f32's significand.
+_MARGIN = 8  # Units in the last place: more than the estimate can be too large by.
+
+
+def rounded_quotient(dividend: Expr, divisor: Expr) -> Expr:
+    """Zeros, denormals, infinities and NaN, as operands or as the result, are the device's."""
+    dtype = dividend.dtype
+    if dtype.bits == 16:  # f32 has more than twice the digits, so rounding again changes nothing.
+        wide = [expr.cast("extf", operand, _F32) for operand in (dividend, divisor)]
+        return expr.cast("truncf", rounded_quotient(*wide), dtype)
+    a, b = Formula(dividend), Formula(divisor)
+    if divisor.op == "const":
+        fraction, exponent = math.frexp(divisor.value)
+        if abs(fraction) == 0.5 and abs(exponent) < 126:  # Its reciprocal is exact.
+            return (a * (1 / float(divisor.value))).expr
+    return (_single(a, b) if dtype is _F32 else _double(a, b)).expr
+
+
+def _cast(op: str, x: Formula, dtype: DType) -> Formula:
+    return Formula(expr.cast(op, x.expr, dtype))
+
+
+def _single(a: Formula, b: Formula) -> Formula:
+    """Divides the significands as integers: 24 digits of `n / d`, which lies in [1, 2)."""
+    a_bits, b_bits = _cast("bitcast", a, _I32), _cast("bitcast", b, _I32)
+    n, d = (bits & (_ONE - 1) | _ONE for bits in (a_bits, b_bits))
+    a_exponent, b_exponent = (bits & 255 * _ONE for bits in (a_bits, b_bits))
+    exponent = a_exponent - b_exponent + 127 * _ONE
+    n, exponent = (n << 1).where(n < d, n), (exponent - _ONE).where(n < d, exponent)
+
+    def estimate(numerator: Formula, scale: float) -> Formula:
+        quotient = _cast("sitofp", numerator, _F32) / _cast("sitofp", d, _F32)
+        return _cast("fptosi", quotient * scale, _I32)
+
+    digits = estimate(n, _ONE) - _MARGIN
+    remainder = n * _ONE - digits * d  # Both products wrap, but the difference is below 2**28.
+    missing = estimate(remainder, 1)
+    digits, remainder = digits + missing, remainder - missing * d  # Now within about [0, d].
+    digits = (digits + 1).where(remainder << 1 > d, digits)  # A quotient is never a tie.
+    bits = (exponent - _ONE + digits) | (a_bits ^ b_bits) & -(2**31)
+    is_normal = [
+        (it - _ONE).compare("ult", 254 * _ONE) for it in (a_exponent, b_exponent, exponent)
+    ]
+    return _cast("bitcast", bits, _F32).where(is_normal[0] & is_normal[1] & is_normal[2], a / b)
+
+
+def _double(a: Formula, b: Formula) -> Formula:
+    """One Newton step on a remainder from products of half the digits, which are exact.
+
+    It can round the wrong way only within about 2**-20 of a unit from the middle of two numbers.
+    """
+
+    def halves(x: Formula) -> tuple[Formula, Formula]:
+        high = _cast("bitcast", _cast("bitcast", x, DType.i64) & -(2**27), x.dtype)
+        return high, x - high
+
+    quotient = a / b
+    (q_high, q_low), (b_high, b_low) = halves(quotient), halves(b)
+    remainder = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low
+    is_moderate = [(abs(x) > 2.0**-900) & (abs(x) < 2.0**900) for x in (a, b, quotient)]
+    better = quotient + remainder / b
+    return better.where(is_moderate[0] & is_moderate[1] & is_moderate[2], quotient)

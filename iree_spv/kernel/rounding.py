@@ -1,0 +1,134 @@
+"""Decides where the last digit of float arithmetic matters, before a kernel is emitted or run.
+
+It matters where a step, such as a floor, a comparison or a cast to an integer, can magnify it, and
+where a program counts on it, as in `(x + 2**23) - 2**23`. There a division is corrected, and a sum
+or product stays as it is, which the emitter marks `NoContraction`. Elsewhere sums and products
+become `relaxed`: the mark costs fused multiply-adds, and through MoltenVK a call per operation.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
+
+from iree_spv.ir import semantics
+from iree_spv.ir.expr import Expr, node, walk
+from iree_spv.kernel import ir
+from iree_spv.kernel.division import rounded_quotient
+from iree_spv.kernel.ir import For, Kernel, MatrixStore, Space, Store
+from iree_spv.kernel.traversal import expressions, map_expressions
+
+_SUMS = ("addf", "subf")
+_STEPS = {"floor", "ceil", "trunc", "round", "roundeven", "remf", "fptosi", "fptoui", "bitcast"}
+_STEPS |= {"powf"}  # A negative base needs a whole exponent.
+_EXACT = {*ir.RELAXABLE, "divf", "fma", "negf", "absf", "copysign", *_STEPS} - {"powf"}
+_EXACT |= {"maximumf", "minimumf", "maxnumf", "minnumf"}
+_APPROXIMATE = semantics.FLOAT_OPS.keys() - _EXACT  # exp, sqrt and the like.
+
+
+def settle_rounding(kernel: Kernel) -> Kernel:
+    statements = list(ir.statements(kernel.body))
+    roots = [root for statement in statements for root in expressions(statement)]
+    nodes = list(walk(roots))
+    if not any(e.op in ir.RELAXABLE or e.op == "divf" for e in nodes):
+        return kernel
+    sources = _Sources(statements)
+    strict = sources.behind([*_stepped(nodes, roots), *_cancelling(nodes)])
+    # A later dispatch may take a step on what is stored, unless that is approximate anyway.
+    stored = sources.behind(sources.results, stops=_APPROXIMATE)
+    approximate: set[Expr] = set()
+    done: dict[Expr, Expr] = {}
+    for old in nodes:
+        if old.op in _APPROXIMATE or not approximate.isdisjoint(old.args):
+            approximate.add(old)
+        args = tuple([done[operand] for operand in old.args])
+        new = old if args == old.args else node(old.op, old.dtype, args, old.attr, old.shape)
+        if old.op == "divf" and not any(map(_is_special, args)):
+            if old in strict or (old in stored and old not in approximate):
+                new = rounded_quotient(*args)
+        elif old.op in ir.RELAXABLE and old not in strict and not any(map(_is_special, args)):
+            new = ir.relaxed(new)
+        done[old] = new
+    return replace(kernel, body=map_expressions(kernel.body, done.__getitem__))
+
+
+class _Sources:
+    """Where values come from: operands, a loop's earlier trips, and stores to shared memory."""
+
+    def __init__(self, statements: Sequence[ir.Statement]) -> None:
+        self.results: list[Expr] = []
+        self._given: defaultdict[object, list[Expr]] = defaultdict(list)
+        for statement in statements:
+            if isinstance(statement, Store | MatrixStore):
+                is_shared = statement.buffer.space is Space.SHARED
+                values = self._given[statement.buffer] if is_shared else self.results
+                values.append(statement.value)
+            elif isinstance(statement, For):
+                for value in statement.carried:
+                    self._given[value.variable] += (value.initial, value.update)
+
+    def behind(self, values: Iterable[Expr], stops: Container[str] = ()) -> set[Expr]:
+        """The values and all that they are computed from, but not through these operations."""
+        found, stack = set(), list(values)
+        while stack:
+            value = stack.pop()
+            if value not in found and value.op not in stops:
+                found.add(value)
+                key = value.attr[0] if value.op in ("load", "matrix_load") else value
+                stack += (*value.args, *self._given.get(key, ()))
+        return found
+
+
+def _stepped(nodes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:
+    """The steps and the comparisons, except those at which the result is continuous."""
+    used = [*roots, *(x for e in nodes if not _is_continuous_select(e) for x in e.args)]
+    return [e for e in nodes if e.op in _STEPS] + [e for e in used if e.op == "cmpf"]
+
+
+def _is_continuous_select(e: Expr) -> bool:
+    """Whether it chooses by the sign of x between values that are 0 where x is, as LeakyReLU."""
+    if e.op != "select" or e.args[0].op != "cmpf":
+        return False
+    x, bound = e.args[0].args
+
+    def vanishes(value: Expr, depth: int = 3) -> bool:
+        passes = depth > 0 and value.op in ("mulf", "negf", "expm1", "tanh")
+        is_zero = value is x or (value.op == "const" and value.value == 0)
+        return is_zero or (passes and any(vanishes(it, depth - 1) for it in value.args))
+
+    return bound.op == "const" and bound.value == 0 and all(map(vanishes, e.args[1:]))
+
+
+def _cancelling(nodes: Sequence[Expr]) -> list[Expr]:
+    """Operations that algebra would simplify, and so change by much more than a last digit.
+
+    They are `(x + y) - x`, `(x + c) - d` and `(x * c) * d` for constants, and `a*b - c*d`.
+    """
+    terms: dict[Expr, int] = {}  # Of each sum, as a set of bits. All constants share bit 0.
+    found = []
+
+    def terms_of(value: Expr) -> int:
+        return 1 if value.op == "const" else terms.setdefault(value, 2 << len(terms))
+
+    def has_constant(value: Expr) -> bool:
+        return any(operand.op == "const" for operand in value.args)
+
+    for e in nodes:
+        products = [operand for operand in e.args if operand.op == "mulf"]
+        if e.op == "negf":
+            terms[e] = terms_of(e.args[0])
+        elif e.op in _SUMS:
+            left, right = map(terms_of, e.args)
+            terms[e] = left | right
+            if left & right or (len(products) == 2 and not any(map(has_constant, products))):
+                found.append(e)
+        elif e.op == "mulf" and has_constant(e) and any(map(has_constant, products)):
+            found.append(e)
+    return found
+
+
+def _is_special(value: Expr) -> bool:
+    """A constant zero, infinity or NaN, with which an optimiser would drop the operation."""
+    return value.op == "const" and not 0 < abs(value.value) < math.inf
