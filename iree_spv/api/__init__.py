@@ -51,6 +51,7 @@ def compile(
     shapes: arguments.Shapes | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
+    parameters: frontend.Files = (),
     tuned: bool = True,
     patch: Sequence[int] | int | None = None,
     cache: bool = True,
@@ -67,6 +68,7 @@ def compile(
     keep_f32: the names of layers that stay in f32 under either.
     shapes: the shapes of dynamic inputs, as a list or by name; else each call decides.
     first, last: the ONNX tensors at which to begin and end.
+    parameters: .irpa or .safetensors files, each perhaps as "SCOPE=FILE", with MLIR's weights.
     tuned: False ignores the shipped configurations, so that the rules alone decide.
     patch: compile for one patch of this size, and run larger images patch by patch.
     cache: False neither reads nor writes the cache on disk.
@@ -74,7 +76,7 @@ def compile(
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
-    model = read(source, function, shapes, first, last)
+    model = read(source, function, shapes, first, last, parameters)
     return compile_model(model, device, target, options, frontend.is_mlir(source), patch, cache)
 
 
@@ -93,10 +95,11 @@ def read(
     shapes: arguments.Shapes | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
+    parameters: frontend.Files = (),
 ) -> Model:
     """The source's function, with the dimensions that `shapes` gives no longer open."""
     with COMPILER_LOCK:
-        model = frontend.read(source, function, first, last)
+        model = frontend.read(source, function, first, last, parameters)
     if shapes is None:
         return model
     return replace(model, parameters=arguments.with_shapes(model.parameters, shapes))

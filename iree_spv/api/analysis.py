@@ -23,10 +23,14 @@ class ClassifiedOp:
 
 
 def classify_loops(
-    source: frontend.Source, function: str | None = None, *, shapes: arguments.Shapes | None = None
+    source: frontend.Source,
+    function: str | None = None,
+    *,
+    shapes: arguments.Shapes | None = None,
+    parameters: frontend.Files = (),
 ) -> list[ClassifiedOp]:
     """Each op that the results need, in order. The arguments are those of `compile`."""
-    model = api.read(source, function, shapes)
+    model = api.read(source, function, shapes, parameters=parameters)
     with api.COMPILER_LOCK:
         graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
         return [_classified(op) for op in graph.ops]

@@ -140,7 +140,7 @@ def _together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-# The parameters `function`, `shapes`, `first` and `last` of `api.read`.
+SOURCE_CHOICES = ("function", "shapes", "first", "last", "parameters")  # As `api.read` has them.
 source_options = _together(
     click.option("--function", metavar="NAME", help="The function, if there are several."),
     click.option(
@@ -154,6 +154,12 @@ source_options = _together(
     ),
     click.option("--first", multiple=True, metavar="TENSOR", help="Begin an ONNX model here."),
     click.option("--last", multiple=True, metavar="TENSOR", help="End an ONNX model here."),
+    click.option(
+        "--parameters",
+        multiple=True,
+        metavar="[SCOPE=]FILE",
+        help="An .irpa or .safetensors file with weights that the MLIR names.",
+    ),
 )
 device_option = click.option(
     "--device",

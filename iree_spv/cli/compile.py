@@ -38,6 +38,7 @@ def main(
     shapes: arguments.Shapes | None,
     first: tuple[str, ...],
     last: tuple[str, ...],
+    parameters: tuple[str, ...],
     patch: tuple[int, ...] | None,
     cache: bool,
     c_header: bool,
@@ -53,7 +54,7 @@ def main(
         raise click.UsageError("name the bundle's directory with -o DIR")
     if target and device:
         raise click.UsageError("give --target or --device, not both")
-    model = api.read(file, function, shapes, first, last)
+    model = api.read(file, function, shapes, first, last, parameters)
     patched = api.for_patch(model, patch) if patch else None
     fixed = arguments.fixed_shapes((patched or model).parameters)
     chosen = api.choose_target(target, device)

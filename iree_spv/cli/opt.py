@@ -114,7 +114,7 @@ def main(file: str, output: str, form: str | None, **flags: Any) -> None:
     if form and flags["classify_loops"]:
         raise click.UsageError("give --classify-loops or --print, not both")
     source = sys.stdin.buffer.read().decode(errors="replace") + "\n" if file == "-" else Path(file)
-    model = api.read(source, *(flags[name] for name in ("function", "shapes", "first", "last")))
+    model = api.read(source, *(flags[name] for name in common.SOURCE_CHOICES))
     graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
     target, mode = load_target(flags["target"]), flags["winograd"]
     run = StrategyRun(

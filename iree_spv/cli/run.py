@@ -18,7 +18,15 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Model, Parameter
 
-_NEED_A_SOURCE = ("shapes", "first", "last", "target", "patch", *common.COMPILER_CHOICES)
+_NEED_A_SOURCE = (
+    "shapes",
+    "first",
+    "last",
+    "parameters",
+    "target",
+    "patch",
+    *common.COMPILER_CHOICES,
+)
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
     if is_shader != bool(flags["workgroup_count"]):
         raise click.UsageError("a .spv or .spvasm file, and nothing else, needs --workgroup_count")
     if not (is_shader or path.is_dir()):
-        model = api.read(path, *(flags[key] for key in ("function", "shapes", "first", "last")))
+        model = api.read(path, *(flags[key] for key in common.SOURCE_CHOICES))
         signless = frontend.is_mlir(path)
         parameters, images = model.parameters, None
         if flags["patch"]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from iree_spv.frontend.builder import Symbol
 
 Source: TypeAlias = "str | os.PathLike[str] | ModelProto | Symbol | Sequence[Symbol]"
+Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def read(
@@ -23,6 +24,7 @@ def read(
     function: str | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
+    parameters: Files = (),
 ) -> Model:
     """The function in a file, in MLIR text, in an ONNX model or behind symbols from `ops`."""
     kind, contents = _identify(source)
@@ -30,10 +32,12 @@ def read(
         raise InputError(f"function is {function!r}, but a name was expected")
     if (first or last) and kind != "onnx":
         raise InputError("first and last name the tensors of an ONNX model, and this is none")
+    if parameters and kind != "mlir":
+        raise InputError("parameters are files of weights for an MLIR program, and this is none")
     if kind == "mlir":
         from iree_spv.frontend.mlir import read_mlir
 
-        return read_mlir(contents, function)
+        return read_mlir(contents, function, parameters or ())
     if kind == "onnx":
         from iree_spv.frontend.onnx import read_onnx
 

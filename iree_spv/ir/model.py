@@ -10,6 +10,8 @@ from iree_spv.ir.graph import Graph
 
 Shape = tuple[int, ...]
 
+SOURCE_NAMES = "source_names"  # The attribute of an op that lists what else the source calls it.
+
 
 @dataclass(frozen=True)
 class Parameter:

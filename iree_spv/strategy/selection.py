@@ -15,6 +15,7 @@ from iree_spv.errors import ConfigError
 from iree_spv.flow.fuse import FUSE_PRODUCERS
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.graph import Graph, Loop, Result, StructuredOp, Tensor
+from iree_spv.ir.model import SOURCE_NAMES
 from iree_spv.strategy import steps
 from iree_spv.strategy.steps import Key, Loops, OpView, Step
 
@@ -44,7 +45,9 @@ Note = Callable[[Step, StructuredOp | None, bool, str], None]
 
 
 def history(op: StructuredOp) -> History:
-    return op.attributes.get(_HISTORY) or History(op, (op.name,), op.loops)
+    return op.attributes.get(_HISTORY) or History(
+        op, (op.name, *op.attributes.get(SOURCE_NAMES, ())), op.loops
+    )
 
 
 def in_running_order(given: Sequence[Step]) -> list[Step]:
@@ -75,7 +78,9 @@ def run_step(graph: Graph, step: Step, note: Note) -> Graph:
 
     rewritten = graph.rewrite(rule)
     if not selected:
-        names = ", ".join(sorted({op.name for op in graph.ops})) or "none"
+        names = (
+            ", ".join(sorted({name for op in graph.ops for name in history(op).names})) or "none"
+        )
         note(step, None, False, f"it selects no op; the ops are {names}")
     known = dict.fromkeys(key for op in selected for key in _visible_loops(op))
     unknown = [key for key in step.action.keys if key not in known]

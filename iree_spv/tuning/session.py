@@ -54,6 +54,7 @@ def tune(
     shapes: arguments.Shapes | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
+    parameters: frontend.Files = (),
     tuned: bool = True,
     from_default: bool = False,
     max_unrolled: int = MAX_UNROLLED,
@@ -74,7 +75,7 @@ def tune(
         raise InputError(f"max_error must be a number, 0 or more, not {max_error!r}")
     if not (isinstance(max_unrolled, int) and max_unrolled > 0):
         raise InputError(f"max_unrolled must be a positive whole number, not {max_unrolled!r}")
-    model = api.read(source, function, shapes, first, last)
+    model = api.read(source, function, shapes, first, last, parameters)
     graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
     opened = open_device(device)
     if not opened.physical.timestamp_bits:

@@ -8,14 +8,14 @@ DIRECTORY = Path(__file__).parent.parent / "cases"
 NAMES = sorted(path.stem for path in DIRECTORY.glob("*.mlir"))
 
 
-def load(name):
+def load(name, directory=DIRECTORY):
     """The path of a case's source, its inputs and its results."""
-    with np.load(DIRECTORY / f"{name}.npz") as arrays:
+    with np.load(directory / f"{name}.npz") as arrays:
         inputs, results = (
             [arrays[f"{stem}{k}"] for k in range(sum(key.startswith(stem) for key in arrays))]
             for stem in ("in", "out")
         )
-    return DIRECTORY / f"{name}.mlir", inputs, results
+    return directory / f"{name}.mlir", inputs, results
 
 
 def assert_close(actual, expected):

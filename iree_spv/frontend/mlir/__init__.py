@@ -1,20 +1,42 @@
-"""Reads and prints MLIR: linalg on tensors. docs/mlir.md lists what is supported."""
+"""Reads and prints MLIR: linalg on tensors and memrefs. docs/mlir.md lists what is supported."""
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
+from typing import NamedTuple
 
-from iree_spv.errors import SourceError
+from iree_spv.errors import CompileWarning, SourceError
+from iree_spv.frontend import Files
+from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.elaborate import make_model
 from iree_spv.frontend.mlir.program import parse_program
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model
 
-__all__ = ["print_mlir", "read_mlir"]
+__all__ = ["Text", "load_text", "print_mlir", "read_mlir"]
 
 
-def read_mlir(source: str | Path, function: str | None = None) -> Model:
+class Text(NamedTuple):
+    """A source, and the name that messages give it."""
+
+    name: str
+    data: bytes
+
+
+def read_mlir(
+    source: str | Path | Text, function: str | None = None, parameters: Files = ()
+) -> Model:
     """Parse MLIR text, or the file at a `Path`. Shapes are checked by `Model.specialize`."""
+    name, data = source if isinstance(source, Text) else load_text(source)
+    program, archives = parse_program(data, name, function), Archives(parameters)
+    if parameters and b".parameter.named" not in data:
+        message = f"{name} names no external parameter, so the parameter files are not used"
+        warnings.warn(message, CompileWarning, stacklevel=2)
+    return make_model(program, archives)
+
+
+def load_text(source: str | Path) -> Text:
     if isinstance(source, str):
         name, data = "<text>", source.encode(errors="replace")
     else:
@@ -27,7 +49,7 @@ def read_mlir(source: str | Path, function: str | None = None) -> Model:
         raise SourceError(f"{name} is MLIR bytecode; expected text, which mlir-opt prints for it")
     if b"\0" in data[:4]:
         raise SourceError(f"{name} is not UTF-8 text; save it as UTF-8")
-    return make_model(parse_program(data, name, function))
+    return Text(name, data)
 
 
 def print_mlir(graph: Graph) -> str:

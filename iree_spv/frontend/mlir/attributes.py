@@ -22,15 +22,18 @@ from iree_spv.frontend.mlir.syntax import (
     Definitions,
     FunctionType,
     Location,
+    NamedParameter,
     Opaque,
     Resource,
     Type,
+    Unreadable,
     check_size,
 )
 from iree_spv.ir.graph import Constant
 
 _EXTENT = re.compile(rb"\s*([0-9]{1,30}|\?)\s*x")
 _TYPE = re.compile(r"([su]?i|[bt]?f)[0-9]\w*|index|none|tensor|vector|memref|complex|tuple|!.+")
+_PARAMETERS = ("#stream.parameter.named", "#flow.parameter.named")
 _IN_LOCATION = re.compile(rb'<[^<>]*>|"((?:[^"\\]|\\.)*+)"(\s*:)?|(#[\w$.-]+)')
 
 
@@ -57,7 +60,7 @@ class AttributeParser(Cursor):
         if not _TYPE.fullmatch(self.token):
             raise self.expected("a type")
         name = self.advance()
-        if name in ("tensor", "vector") and self.token == "<":
+        if name in ("tensor", "memref", "vector") and self.token == "<":
             opening = self.start
             with self.nested():
                 if shaped := self._shaped(name):
@@ -87,7 +90,7 @@ class AttributeParser(Cursor):
             raise self.expected("a name that starts with @")
         return self.advance()[1:]
 
-    def dictionary(self) -> dict[str, Any]:
+    def dictionary(self, opening: str = "{") -> dict[str, Any]:
         entries: dict[str, Any] = {}
 
         def entry() -> None:
@@ -96,7 +99,7 @@ class AttributeParser(Cursor):
                 raise self.error(f"the attribute {name!r} is given twice", start)
             entries[name] = self.attribute() if self.accept("=") else True
 
-        self.bracketed("{", entry)
+        self.bracketed(opening, entry)
         return entries
 
     def location(self) -> str:
@@ -140,17 +143,23 @@ class AttributeParser(Cursor):
             return self._alias_or_opaque()
         return self._keyword_attribute()
 
+    def elements(self, memref: Type | None = None) -> Any:
+        """`dense<...>` or `dense_resource<...>`, with its type after it or taken from `memref`."""
+        start, is_resource = self.start, self.token == "dense_resource"
+        if not self.accept("dense", "dense_resource"):
+            raise self.expected("dense<...> or dense_resource<...>")
+        with self.blaming(start):
+            return self._dense(is_resource, memref and Type(memref.element, memref.shape))
+
     def _keyword_attribute(self) -> Any:
-        start = self.start
         if self.accept("unit"):
             return True
         if self.accept("affine_map"):
             return parse_map(self)
         if self.accept("array"):
             return self._array()
-        if self.accept("dense", "dense_resource"):
-            with self.blaming(start):
-                return self._dense(is_resource=self.previous_end - start > len("dense"))
+        if self.token in ("dense", "dense_resource"):
+            return self.elements()
         if self.token in ("sparse", "affine_set", "strided", "opaque", "distinct"):
             return self._opaque(self.advance())
         if self.token.isidentifier() and self.token.isupper():  # A case of a TOSA enumeration.
@@ -158,7 +167,7 @@ class AttributeParser(Cursor):
         raise self.expected("an attribute")
 
     def _shaped(self, container: str) -> Type | None:
-        """`<4x?xf32>`; None where it has no rank, or has an encoding."""
+        """`<4x?xf32>`; None where it has no rank, or is a tensor with an encoding."""
         start, offset = self.start, self.end
         shape: list[int | None] = []
         while extent := _EXTENT.match(self.data, offset):
@@ -170,10 +179,16 @@ class AttributeParser(Cursor):
         if self.token in ("*", "["):
             return None
         element = self.type()
-        if self.token == "," or element.shape is not None:
+        if (self.token == "," and container != "memref") or element.shape is not None:
             return None
+        first = self.previous_end
+        while self.accept(","):
+            self.attribute()
+        layout = self.data[first : self.previous_end].decode(errors="replace")
         self.expect(">")
-        return Type(element.element, tuple(shape), container)
+        return Type(
+            element.element, tuple(shape), container, "".join(filter(str.isprintable, layout))
+        )
 
     def _optional_type(self) -> Type | None:
         return self.type() if self.accept(":") else None
@@ -183,7 +198,7 @@ class AttributeParser(Cursor):
         text = "-" * self.accept("-") + self.advance()
         declared = self._optional_type()
         if declared and (declared.element not in ELEMENTS or declared.shape is not None):
-            return Opaque(str(declared))
+            return Unreadable(declared)
         with self.blaming(start):
             if declared:
                 return literals.scalar(text, declared.dtype)
@@ -205,7 +220,25 @@ class AttributeParser(Cursor):
                 return alias
             if "." not in name:
                 raise self.error(f"the alias {name} is not defined", start)
-        return self._opaque(name)
+        return self._parameter() if name in _PARAMETERS else self._opaque(name)
+
+    def _parameter(self) -> NamedParameter:
+        """`<"scope"::"key", {configuration}> : type`; the scope and configuration are optional."""
+        self.expect("<")
+        scope, key = "", self.string()
+        if self.accept(":"):
+            self.expect(":")
+            scope, key = key, self.string()
+        if self.accept(","):
+            self.attribute()
+        self.expect(">")
+        self.expect(":")
+        start, declared = self.start, self.type()
+        if None in (declared.shape or ()):
+            raise self.error(
+                f"expected a parameter to have a static shape, found {declared}", start
+            )
+        return NamedParameter(scope, key, declared)
 
     def _opaque(self, name: str) -> Opaque:
         body = ""
@@ -227,7 +260,7 @@ class AttributeParser(Cursor):
         self.expect(">")
         return tuple(values)
 
-    def _dense(self, *, is_resource: bool) -> Any:
+    def _dense(self, is_resource: bool, declared: Type | None) -> Any:
         if self.token != "<":
             raise self.expected("'<'")
         opening = self.start
@@ -240,10 +273,11 @@ class AttributeParser(Cursor):
         else:
             self.seek(opening)
             text = self.skip_brackets()
-        self.expect(":")
-        declared = self.type()
+        if declared is None:
+            self.expect(":")
+            declared = self.type()
         if declared.element not in ELEMENTS:
-            return Opaque("dense", str(declared))
+            return Unreadable(declared)
         if declared.shape is None or None in declared.shape:
             raise SourceError(f"expected a constant to have a static shape, found {declared}")
         if is_resource:

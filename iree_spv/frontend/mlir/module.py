@@ -1,4 +1,4 @@
-"""The top level of a file: aliases, modules, globals, resources and the heads of functions.
+"""The top level of a file: aliases, modules, globals, resources, and heads of functions.
 
 A function's body is passed over here and parsed only if the program reaches it, so a file may hold
 other functions that we could not read.
@@ -17,15 +17,20 @@ from iree_spv.frontend.mlir.syntax import Definitions, FunctionType, Type, Value
 
 ModuleId = tuple[int, int]  # The number of a chunk, and the offset of a module in it.
 
-_SEPARATOR = re.compile(rb"^[ \t]*// -----\s*$", re.MULTILINE)
+SEPARATOR = re.compile(rb"^[ \t]*// -----\s*$", re.MULTILINE)
 _FUNCTIONS = ("func.func", "util.func", "func", "builtin.func")
-_SCRIPT = "transform.named_sequence"  # Tells MLIR how to compile, and changes no value.
-_GLOBALS = ("util.global", "ml_program.global")
+_INITIALIZER = "util.initializer"
+_NAMED_SCRIPT = "transform.named_sequence"
+_SCRIPTS = (_NAMED_SCRIPT, "transform.sequence", "transform.with_pdl_patterns")
+_GLOBALS = ("util.global", "ml_program.global", "memref.global")
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A function's head. The generic syntax has its `arguments` inside the body."""
+    """The head of a function, an initializer or a transform script; the last two may be unnamed.
+
+    The generic syntax has its `arguments` inside the body.
+    """
 
     name: str
     is_public: bool
@@ -45,12 +50,14 @@ class Module:
     functions: Definitions[Function] = field(default_factory=Definitions)
     globals: Definitions[Any] = field(default_factory=Definitions)
     resources: Definitions[memoryview] = field(default_factory=Definitions)
+    initializers: list[Function] = field(default_factory=list)
+    scripts: list[Function] = field(default_factory=list)
 
 
 def parse_module(cursor: AttributeParser) -> Module:
     parser = _ModuleParser(cursor)
     while cursor.token:
-        if _SEPARATOR.search(cursor.data, cursor.previous_end, cursor.start):
+        if SEPARATOR.search(cursor.data, cursor.previous_end, cursor.start):
             cursor.chunk += 1
         if cursor.token == "{-#":
             parser.metadata()
@@ -100,15 +107,28 @@ class _ModuleParser:
         cursor = self.cursor
         place, is_generic = cursor.place(), cursor.token == '"'
         name = cursor.word("a function, a module or an alias")
-        if name not in ("module", "builtin.module", *_FUNCTIONS, *_GLOBALS, _SCRIPT):
+        if name not in (
+            "module",
+            "builtin.module",
+            *_FUNCTIONS,
+            *_GLOBALS,
+            *_SCRIPTS,
+            _INITIALIZER,
+        ):
             raise place.error(f"expected a function, a module or an alias, found {name[:80]!r}")
         if is_generic:
             self._generic(name, scope, place)
         elif name in _FUNCTIONS:
             function = self._function(scope, place)
             self.module.functions.define(function.name, scope, function, place)
-        elif name == _SCRIPT:
-            self._function(scope, place)
+        elif name == _NAMED_SCRIPT:
+            self.module.scripts.append(self._function(scope, place, may_be_declared=True))
+        elif name in (*_SCRIPTS, _INITIALIZER):
+            if cursor.accept("failures") and cursor.token == "(":
+                cursor.skip_brackets()
+            self._attributes()
+            self._add_unchecked(name, "", self._skip_body(), scope, place)
+            self._optional_dictionary()
         elif name in _GLOBALS:
             self._global(scope, place)
         else:
@@ -142,7 +162,14 @@ class _ModuleParser:
         self.cursor.skip_brackets()
         return start
 
-    def _function(self, scope: ModuleId, place: Place) -> Function:
+    def _add_unchecked(
+        self, kind: str, name: str, body: int | None, scope: ModuleId, place: Place
+    ) -> None:
+        """An initializer or a script, whose arguments are all inside its body."""
+        head = Function(name, False, (), FunctionType((), ()), (), (), body, scope, place)
+        (self.module.initializers if kind == _INITIALIZER else self.module.scripts).append(head)
+
+    def _function(self, scope: ModuleId, place: Place, may_be_declared: bool = False) -> Function:
         cursor = self.cursor
         arguments: list[tuple[Value, int]] = []
 
@@ -170,27 +197,35 @@ class _ModuleParser:
         signature = FunctionType(tuple(t for t, _ in inputs), tuple(t for t, _ in results))
         attributes = tuple(a for _, a in inputs), tuple(a for _, a in results)
         body = self._skip_body()
-        if body is None and is_public:
+        if body is None and is_public and not may_be_declared:
             raise cursor.expected("'{' and the function's body")
         return Function(
             name, is_public, tuple(arguments), signature, *attributes, body, scope, place
         )
 
     def _global(self, scope: ModuleId, place: Place) -> None:
-        """`@name = value : type` in util, `@name(value) : type` in ml_program."""
+        """`@name = value : type` in util, `@name(value) : type` in ml_program.
+
+        memref has `@name : type = value`, and its value takes the type from there.
+        """
         cursor = self.cursor
-        while cursor.accept("public", "private", "mutable"):
-            pass
-        name, value = cursor.symbol(), None
+        while cursor.token in ("public", "private", "mutable", "constant", '"'):
+            cursor.word("a visibility")
+        name, value, declared = cursor.symbol(), None, None
         if cursor.accept("("):
             value = cursor.attribute()
             cursor.expect(")")
         while cursor.token in ("<", "{"):
             cursor.skip_brackets()
         if cursor.accept(":"):
-            cursor.type()
-        if cursor.accept("="):
-            value = cursor.attribute()
+            declared = cursor.type()
+        if cursor.accept("=") and not cursor.accept("uninitialized"):
+            value = (
+                cursor.elements(declared) if declared and declared.is_memref else cursor.attribute()
+            )
+        if cursor.accept("alignment"):
+            cursor.expect("=")
+            cursor.integer()
         self._optional_dictionary()
         self.module.globals.define(name, scope, value, place)
 
@@ -203,7 +238,7 @@ class _ModuleParser:
             attributes = cursor.dictionary()
             cursor.expect(">")
         if cursor.accept("("):
-            if kind in (*_FUNCTIONS, _SCRIPT):
+            if kind in (*_FUNCTIONS, *_SCRIPTS, _INITIALIZER):
                 body = self._skip_body()
             else:
                 self._items()
@@ -211,9 +246,12 @@ class _ModuleParser:
         attributes |= self._optional_dictionary()
         cursor.expect(":")
         cursor.function_type()
-        if kind.endswith("module") or kind == _SCRIPT:
+        if kind.endswith("module"):
             return
         name = attributes.get("sym_name")
+        if kind in (*_SCRIPTS, _INITIALIZER):
+            self._add_unchecked(kind, str(name or ""), body, scope, place)
+            return
         signature = attributes.get("function_type", attributes.get("type"))
         if not isinstance(name, str):
             raise place.error(f"expected {kind} to have a sym_name")

@@ -42,7 +42,11 @@ from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant
 
-TERMINATORS = ("func.return", "util.return", "linalg.yield", "tensor.yield", "scf.yield")
+TERMINATORS = (
+    "func.return",
+    "util.return",
+    *(f"{x}.yield" for x in ("linalg", "tensor", "scf", "iree_linalg_ext", "transform")),
+)
 _TERMINATOR_FORMAT = "{} %* ?( : T* )?"
 _ROUNDING = ("to_nearest_even", "downward", "upward", "toward_zero", "to_nearest_away")
 
@@ -118,23 +122,28 @@ class BodyParser:
         if groups:
             cursor.expect("=")
         place, is_generic = cursor.place(), cursor.token == '"'
-        name = self.op_name()
+        first, name = cursor.start, self.op_name()
+        spelling = cursor.data[first : cursor.previous_end].strip(b'"').decode(errors="replace")
         parts = _OperationParser(self)
         if is_generic:
             parts.generic()
         else:
             parts.custom(self.formats[name])
         label = cursor.location() or (groups[0][0] if groups else "")
-        named = sum(count for _, count in groups)
-        if groups and named != len(parts.results):
-            raise place.error(f"{name} has {len(parts.results)} results, but {named} are named")
+        named, written = sum(count for _, count in groups), parts.written(name)
+        if groups and named != (count := 0 if written else len(parts.results)):
+            raise place.error(f"{name} has {count} results, but {named} are named")
+        if written:
+            parts.results = [Type(value.type.element, value.type.shape) for value in written]
         results = tuple(Value(label, declared) for declared in parts.results)
         for group, count in groups:
             first = len(results) - named
             self._define(group, results[first : first + count], start)
             named -= count
         operands, regions = tuple(parts.operands), tuple(parts.regions)
-        return Operation(name, operands, results, parts.attributes, regions, place, label)
+        return Operation(
+            name, operands, results, parts.attributes, regions, place, label, spelling, written
+        )
 
     def _result_group(self) -> tuple[str, int]:
         name = self._new_name()
@@ -153,7 +162,7 @@ class BodyParser:
             raise self.cursor.error(f"{name} is defined twice; expected another name", offset)
         with self.cursor.blaming(offset):
             for value in values:
-                if value.type.element not in (BUFFER_VIEW, FENCE):
+                if not value.type.element.startswith((BUFFER_VIEW, FENCE, "!transform.")):
                     _ = value.type.dtype
         self.values[name] = values
 
@@ -178,6 +187,23 @@ class _OperationParser:
         if cursor.token == "(":
             self.regions = cursor.bracketed("(", self.body.region)
         self.custom("{} : F")
+
+    def written(self, name: str) -> tuple[Value, ...]:
+        """The outs of a structured op on memrefs, which are its last memref operands."""
+        memrefs = [value for value in self.operands if value.type.is_memref]
+        is_structured = name.startswith(("linalg.", "iree_linalg_ext.")) and name not in TERMINATORS
+        if not (is_structured and memrefs and all(result.is_memref for result in self.results)):
+            return ()
+        segments = self.attributes.get("operandSegmentSizes")
+        if self.results:
+            count = len(self.results)
+        elif name == "linalg.generic" and isinstance(segments, tuple) and segments:
+            count = segments[-1] if type(segments[-1]) is int else 1
+        elif name == "linalg.reduce":
+            count = len(self.operands) // 2
+        else:
+            count = 2 if name.endswith((".scan", ".arg_compare")) else 1
+        return tuple(memrefs[-count:])
 
     def custom(self, form: str) -> None:
         words = iter(form.split())
@@ -234,6 +260,15 @@ class _OperationParser:
                 self.results = [Type("index")]
             case "ELEMENT":  # The result is an element of the first operand.
                 self.results = [Type(self.operands[0].type.element)]
+            case "AS_TENSOR":  # The result is the first operand's contents.
+                self.results = [Type(self.operands[0].type.element, self.operands[0].type.shape)]
+            case "PROPERTIES":  # `<name = value, flag>`, if there are any.
+                self.attributes |= cursor.dictionary("<") if cursor.token == "<" else {}
+            case "MATCHERS":  # `@matcher -> @action`, any number of times.
+                pairs = cursor.separated(self._matcher_and_action)
+                self.attributes |= zip(
+                    ("matchers", "actions"), zip(*pairs, strict=True), strict=True
+                )
             case "AGAIN":  # One more result, of the type of the last.
                 self.results.append(self.results[-1])
             case "TYPE":  # A type that says nothing new.
@@ -275,6 +310,11 @@ class _OperationParser:
             return self.cursor.integer()
         self.operands.append(self.body.use())
         return DYNAMIC
+
+    def _matcher_and_action(self) -> tuple[str, str]:
+        matcher = self.cursor.symbol()
+        self.cursor.expect("->")
+        return matcher, self.cursor.symbol()
 
     def _assumed(self) -> Value:
         value = self.body.use()
@@ -343,4 +383,4 @@ def _remedy(name: str) -> str:
     dialect = name.partition(".")[0]
     if dialect in ("torch", "tosa", "stablehlo", "mhlo", "onnx", "tf"):
         return f"lower the {dialect} dialect to linalg on tensors first"
-    return "expected an op of linalg, tensor, arith or math that docs/mlir.md lists"
+    return "expected an op that docs/mlir.md lists"

@@ -9,22 +9,26 @@ from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.attributes import AttributeParser
 from iree_spv.frontend.mlir.cursor import MAX_NESTING, Place
 from iree_spv.frontend.mlir.module import Function, Module, parse_module
-from iree_spv.frontend.mlir.ops import OPS, SPELLINGS
+from iree_spv.frontend.mlir.ops import FORMATS, OPS, SPELLINGS
 from iree_spv.frontend.mlir.ops.control import CALLS
 from iree_spv.frontend.mlir.parser import BodyParser
+from iree_spv.frontend.mlir.script import follow_scripts
 from iree_spv.frontend.mlir.syntax import AffineMap, FunctionType, Operation, Region, Value
 
 MAX_OPERATIONS = 200_000  # After inlining.
-_FORMATS = {name: definition.form for name, definition in OPS.items()}
 
 
 @dataclass(frozen=True)
 class Program:
-    """An entry point, and the bodies of the functions that it reaches."""
+    """An entry point, its module's initializers, and the bodies of all that these reach."""
 
     module: Module
     entry: Function
     bodies: dict[Function, Region] = field(default_factory=dict)
+
+    @property
+    def initializers(self) -> list[Function]:
+        return [x for x in self.module.initializers if x.scope == self.entry.scope]
 
     def callee(self, call: Operation, caller: Function) -> Function:
         name = call.attributes.get("callee")
@@ -82,7 +86,9 @@ def parse_program(data: bytes, name: str, function: str | None) -> Program:
         measured[current] = size, depth
         return size, depth
 
-    load(program.entry, (), program.entry.place)
+    for start in (program.entry, *program.initializers):
+        load(start, (), start.place)
+    follow_scripts(cursor, module, program.bodies, program.entry.scope[0])
     return program
 
 
@@ -95,7 +101,7 @@ def _weight(op: Operation) -> int:
 
 
 def _choose(module: Module, file: str, wanted: str | None) -> Function:
-    every = [f for scopes in module.functions.by_name.values() for f in scopes.values()]
+    every = module.functions.all()
     if not every:
         raise SourceError(f"{file}:1:1: expected a function, found none")
     # IREE wraps `f$async` in an `f` that only waits for it.
@@ -124,7 +130,7 @@ def _parse_body(cursor: AttributeParser, function: Function, place: Place) -> Re
         raise place.error(f"{function.name!r} is only declared; expected it to have a body")
     cursor.chunk = function.scope[0]
     cursor.seek(function.body)
-    body = BodyParser(cursor, _FORMATS, SPELLINGS).region(function.arguments)
+    body = BodyParser(cursor, FORMATS, SPELLINGS).region(function.arguments)
     found, declared = _types(body.arguments, body.yielded), function.signature
     if found.inputs != declared.inputs:
         raise function.place.error("expected a named argument for each type of the signature")

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.body import Body, element
+from iree_spv.frontend.mlir.memory import View
 from iree_spv.frontend.mlir.syntax import DYNAMIC, AffineMap, Opaque, Operation, Region, Type
 from iree_spv.ir import build
 from iree_spv.ir.expr import Expr
@@ -17,16 +18,22 @@ from iree_spv.ir.graph import Constant, StructuredOp, Tensor
 
 # A scalar is an expression if it is known or belongs to a body, and otherwise a tensor of rank 0.
 Datum: TypeAlias = Tensor | Expr
-Reader: TypeAlias = Callable[["Site"], Datum | Sequence[Datum]]
+Binding: TypeAlias = Datum | View  # What an SSA value stands for.
+Reader: TypeAlias = Callable[["Site"], Binding | Sequence[Binding]]
 
 
 class Frame(Protocol):
     """The function that an op stands in."""
 
-    def run(self, region: Region, arguments: Sequence[Datum], body: Body | None) -> list[Datum]: ...
-    def call(self, name: str, arguments: Sequence[Datum], body: Body | None) -> list[Datum]: ...
+    def run(
+        self, region: Region, arguments: Sequence[Binding], body: Body | None
+    ) -> list[Binding]: ...
+    def call(self, name: str, arguments: Sequence[Binding], body: Body | None) -> list[Binding]: ...
+    def speculate(self, region: Region, body: Body | None) -> list[Binding]: ...
+    def check_write(self) -> None: ...
     def constant(self, attribute: Any) -> Datum: ...
     def global_value(self, name: str) -> Datum: ...
+    def set_global(self, name: str, value: Datum) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class Site:
     """
 
     def __init__(
-        self, op: Operation, operands: Sequence[Datum], frame: Frame, body: Body | None
+        self, op: Operation, operands: Sequence[Binding], frame: Frame, body: Body | None
     ) -> None:
         self.op, self.frame, self.body = op, frame, body
         self.remaining = deque(zip((value.type for value in op.operands), operands, strict=True))
@@ -68,9 +75,23 @@ class Site:
         require(len(self.op.results) == 1, f"expected 1 result, found {len(self.op.results)}")
         return self.op.results[0].type
 
-    def take(self) -> Datum:
+    def binding(self) -> Binding:
         require(bool(self.remaining), f"expected more than {len(self.op.operands)} operands")
         return self.remaining.popleft()[1]
+
+    def take(self) -> Datum:
+        """The next operand; of a memref, what it holds now."""
+        return contents(self.binding())
+
+    def view(self) -> View:
+        if not isinstance(view := self.binding(), View):
+            raise SourceError("expected a memref as the operand")
+        return view
+
+    def write(self, view: View, tensor: Tensor) -> None:
+        require(self.body is None, "a region cannot write to a memref; expected it to yield")
+        self.frame.check_write()
+        view.write(tensor)
 
     def take_all(self) -> list[Datum]:
         return [self.take() for _ in range(len(self.remaining))]
@@ -111,6 +132,11 @@ class Site:
         require(name in self.op.attributes, f"expected the attribute {name}")
         return self.op.attributes[name]
 
+    def flag(self, name: str) -> bool:
+        """A unit or a boolean attribute."""
+        value = self.op.attributes.get(name, False)
+        return bool(value.value if isinstance(value, Expr) else value)
+
     def integer(self, name: str) -> int:
         return _integer(self.attribute(name), name)
 
@@ -133,20 +159,22 @@ class Site:
         require(fits and len(maps) == count, f"expected {count} affine maps in indexing_maps")
         return tuple(maps)
 
-    def evaluate(self, body: Body, arguments: Sequence[Expr]) -> list[Expr]:
-        """What the op's region yields, one value for each output of `body`."""
+    def evaluate(
+        self, body: Body, arguments: Sequence[Expr], yields: Sequence[DType] = ()
+    ) -> list[Expr]:
+        """What the op's region yields: these types, or else one value for each output of `body`."""
         require(len(self.op.regions) == 1, f"expected 1 region, found {len(self.op.regions)}")
         (region,) = self.op.regions
-        outputs = [access.tensor for access in body.outputs]
-        for what, values, data in (
-            ("take", region.arguments, arguments),
+        outputs = list(yields) or [access.tensor.dtype for access in body.outputs]
+        for what, values, expected in (
+            ("take", region.arguments, [argument.dtype for argument in arguments]),
             ("yield", region.yielded, outputs),
         ):
-            found, expected = [value.type for value in values], [d.dtype for d in data]
+            found = [value.type for value in values]
             if [t.shape is None and t.dtype for t in found] != expected:
                 lists = [", ".join(map(str, types)) for types in (expected, found)]
                 raise SourceError(f"expected the region to {what} ({lists[0]}), found ({lists[1]})")
-        return [body.scalar(datum) for datum in self.frame.run(region, arguments, body)]
+        return [body.scalar(contents(x)) for x in self.frame.run(region, arguments, body)]
 
     def annotated(self, op: StructuredOp) -> Sequence[Tensor]:
         """The op's results, once it has the source's unit attributes and those named `__...`."""
@@ -162,6 +190,10 @@ class Site:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise SourceError(message)
+
+
+def contents(binding: Binding) -> Datum:
+    return binding.read() if isinstance(binding, View) else binding
 
 
 def known(datum: Datum) -> Expr | None:

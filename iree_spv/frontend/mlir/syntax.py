@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -23,29 +23,36 @@ ELEMENTS = {dtype.value: dtype for dtype in DType} | {
 
 @dataclass(frozen=True)
 class Type:
-    """A scalar (no shape), a tensor or a vector. Any other type is all in `element`."""
+    """A scalar (no shape), a tensor, a memref or a vector. Any other type is all in `element`."""
 
     element: str
     shape: tuple[int | None, ...] | None = None
     container: str = "tensor"
+    layout: str = field(default="", compare=False)  # A memref's, with its memory space, as written.
 
     def __str__(self) -> str:
         if self.shape is None:
             return self.element
         extents = "".join(f"{'?' if extent is None else extent}x" for extent in self.shape)
-        return f"{self.container}<{extents}{self.element}>"
+        return f"{self.container}<{extents}{self.element}{self.layout}>"
 
     @property
     def dtype(self) -> DType:
-        if self.element not in ELEMENTS or self.container != "tensor":
+        if self.element not in ELEMENTS or self.container == "vector":
             if self.element.startswith("!torch."):
                 remedy = "have torch-mlir lower it, with output_type='linalg-on-tensors'"
                 raise SourceError(f"type {self} is not supported; {remedy}")
-            raise SourceError(
-                f"type {self} is not supported; expected a scalar or a ranked tensor of "
-                + ", ".join(map(str, DType))
-            )
+            listed = ", ".join(map(str, DType))
+            if self.element not in ELEMENTS and self.shape is not None:
+                remedy = f"convert its elements from {self.element} to one of {listed}"
+            else:
+                remedy = f"expected a scalar, or a ranked tensor or memref, of {listed}"
+            raise SourceError(f"type {self} is not supported; {remedy}")
         return ELEMENTS[self.element]
+
+    @property
+    def is_memref(self) -> bool:
+        return self.container == "memref"
 
     @property
     def unsigned(self) -> bool:
@@ -112,6 +119,25 @@ class Resource:
     type: Type
 
 
+@dataclass(frozen=True)
+class NamedParameter:
+    """A `#stream.parameter.named`, whose bytes are in a parameter archive."""
+
+    scope: str
+    key: str
+    type: Type
+
+    def __str__(self) -> str:
+        return f"{self.scope[:80]!r}::" * bool(self.scope) + repr(self.key[:200])
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A constant of a type that is not supported. The value that it defines is refused."""
+
+    type: Type
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """An SSA value. Each use in the source refers to the one object."""
@@ -144,10 +170,13 @@ class Operation:
     name: str
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
-    attributes: Mapping[str, Any]
+    attributes: dict[str, Any]
     regions: tuple[Region, ...]
     place: Place
     label: str
+    spelling: str = ""  # The name as the source has it.
+    # The memrefs among a structured op's outs. It has an unnamed result for each: the new contents.
+    written: tuple[Value, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -160,6 +189,9 @@ class Definitions(Generic[T]):
         if scope in self.by_name.setdefault(name, {}):
             raise place.error(f"{name!r} is defined twice; expected another name")
         self.by_name[name][scope] = value
+
+    def all(self) -> list[T]:
+        return [value for scopes in self.by_name.values() for value in scopes.values()]
 
     def find(self, name: str, scope: Hashable) -> T | None:
         found = self.by_name.get(name, {})

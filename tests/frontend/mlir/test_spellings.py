@@ -266,16 +266,11 @@ def test_apply_scale_in_every_spelling_agrees_with_tosas_own_lowering():
     assert answers[0] != answers[1]
 
 
-def test_transform_scripts_and_allocations():
-    text = """module attributes {transform.with_named_sequence} {
-      func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> {
-        %e = bufferization.alloc_tensor() : tensor<2xf32>
-        %y = linalg.copy ins(%x : tensor<2xf32>) outs(%e : tensor<2xf32>) -> tensor<2xf32>
-        return %y : tensor<2xf32>
-      }
-      transform.named_sequence @__transform_main(%root: !transform.any_op {transform.readonly}) {
-        transform.yield
-      }
+def test_allocations():
+    text = """func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> {
+      %e = bufferization.alloc_tensor() : tensor<2xf32>
+      %y = linalg.copy ins(%x : tensor<2xf32>) outs(%e : tensor<2xf32>) -> tensor<2xf32>
+      return %y : tensor<2xf32>
     }"""
     for spelled in (text, iree_oracle.transform(text, generic=True)):
         assert run(spelled, np.float32([1, 2]))[0].tolist() == [1, 2]

@@ -1,8 +1,10 @@
 """Every op that the reader knows, with its syntax and its meaning, and the names it has had."""
 
-from iree_spv.frontend.mlir.ops import control, linalg, scalar, tensor, tosa
+from iree_spv.frontend.mlir.ops import control, linalg, linalg_ext, memref, scalar, tensor, tosa
 
-OPS = {**control.OPS, **scalar.OPS, **tensor.OPS, **linalg.OPS, **tosa.OPS}
+_TABLES = (control, scalar, tensor, memref, linalg, linalg_ext, tosa)
+OPS = {name: definition for table in _TABLES for name, definition in table.OPS.items()}
+FORMATS = {name: definition.form for name, definition in OPS.items()}
 
 _RENAMED = {
     "arith.maxf": "arith.maximumf",
@@ -16,6 +18,9 @@ _RENAMED = {
     "subtensor": "tensor.extract_slice",
     "subtensor_insert": "tensor.insert_slice",
     "memref.dim": "tensor.dim",
+    "memref.load": "tensor.extract",
+    "memref.rank": "tensor.rank",
+    "bufferization.to_memref": "bufferization.to_buffer",
     "unrealized_conversion_cast": "builtin.unrealized_conversion_cast",
     "util.do_not_optimize": "util.optimization_barrier",
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.ops.scalar import elementwise
-from iree_spv.frontend.mlir.site import Datum, Site, Table, known, require
+from iree_spv.frontend.mlir.site import Binding, Datum, Site, Table, contents, known, require
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Input
@@ -29,9 +29,17 @@ def _load(site: Site) -> Datum:
     return site.frame.global_value(site.word("global"))
 
 
+@OPS.reads("util.global.store", "% , @global {} : T0")
+def _store(site: Site) -> Sequence[Datum]:
+    require(site.body is None, "a region cannot store to a global; expected it to yield")
+    site.frame.set_global(site.word("global"), site.take())
+    return ()
+
+
 @OPS.reads(" ".join(CALLS), "@callee ( %* ) {} : F")
-def _call(site: Site) -> Sequence[Datum]:
-    return site.frame.call(site.word("callee"), site.take_all(), site.body)
+def _call(site: Site) -> Sequence[Binding]:
+    arguments = [site.binding() for _ in site.op.operands]
+    return site.frame.call(site.word("callee"), arguments, site.body)
 
 
 @OPS.reads("cf.assert", "% , @msg {}")
@@ -51,7 +59,7 @@ def _assert(site: Site) -> Sequence[Datum]:
 
 
 @OPS.reads("scf.if", "% ?( -> R* )? REGION ?( else REGION )? {}")
-def _if(site: Site) -> Sequence[Datum]:
+def _if(site: Site) -> Sequence[Binding]:
     """Only the branch that is taken, where that is known; otherwise both, and a select."""
     condition, types = site.scalar(DType.i1), [result.type for result in site.op.results]
     regions = site.op.regions
@@ -62,7 +70,7 @@ def _if(site: Site) -> Sequence[Datum]:
     if taken := known(condition):
         chosen = regions[not taken.value :][:1]
         return site.frame.run(chosen[0], (), site.body) if chosen else ()
-    branches = [site.frame.run(region, (), site.body) for region in regions]
+    branches = [map(contents, site.frame.speculate(region, site.body)) for region in regions]
     return [
         elementwise(site, [condition, *pair], [declared], expr.select)[0]
         for declared, *pair in zip(types, *branches, strict=True)

@@ -23,10 +23,10 @@ from iree_spv.ir.graph import MAX_ELEMENTS, Access, Loop, Result, StructuredOp, 
 
 OPS = Table()
 
-_OPERANDS = "?( ins ( %* : T* ) )? outs ( %* : T* ) LIKE"
+OPERANDS = "?( ins ( %* : T* ) )? outs ( %* : T* ) LIKE"
 _MAPS = "?( indexing_maps = $indexing_maps )?"
-_NAMED = f"{_MAPS} {{}} {_OPERANDS} {{}} ?( -> R* )? {_MAPS}"
-_PAYLOAD = f"?( {{ PAYLOAD }} )? {_OPERANDS}"
+_NAMED = f"{_MAPS} {{}} {OPERANDS} {{}} ?( -> R* )? {_MAPS}"
+_PAYLOAD = f"?( {{ PAYLOAD }} )? {OPERANDS}"
 
 _UNARY = "exp log abs ceil floor negf reciprocal round sqrt rsqrt square tanh erf"
 _MORE_UNARY = "sin cos tan acos acosh asin asinh atan atanh log10 log1p log2"
@@ -48,14 +48,16 @@ _FUNCTIONS: dict[str, tuple[int, Callable[..., Expr]]] = {
 _OWN_OPS = f"{_UNARY} {_BINARY} powf select copy"
 
 
-@OPS.reads("linalg.generic", f"{{}} {_OPERANDS} ?( attrs = {{}} )? REGION ?( -> R* )?")
+@OPS.reads("linalg.generic", f"{{}} {OPERANDS} ?( attrs = {{}} )? REGION ?( -> R* )?")
 def _generic(site: Site) -> Sequence[Datum]:
     tensors, kinds = site.tensors(), site.attribute("iterator_types")
     require(isinstance(kinds, tuple), "expected iterator_types to be a list")
     kinds = [as_word(kind, "an iterator type") for kind in kinds]
     fits = set(kinds) <= {"parallel", "reduction", "window"}
     require(fits, 'expected each of iterator_types to be "parallel" or "reduction"')
-    body = _body(site, tensors, site.maps(len(tensors)), [kind != "parallel" for kind in kinds])
+    body = mapped_body(
+        site, tensors, site.maps(len(tensors)), [kind != "parallel" for kind in kinds]
+    )
     return site.annotated(body.finish("linalg.generic", site.evaluate(body, body.arguments)))
 
 
@@ -86,7 +88,8 @@ def _named(site: Site) -> Sequence[Datum]:
 
 
 @OPS.reads(
-    "linalg.fill", "{} ?( ( %* ) {} : T* )? ?( ins ( %* : T* ) outs ( %* : T* ) LIKE {} )? -> R*"
+    "linalg.fill",
+    "{} ?( ( %* ) {} : T* )? ?( ins ( %* : T* ) outs ( %* : T* ) LIKE {} )? ?( -> R* )?",
 )
 def _fill(site: Site) -> Sequence[Datum]:
     value, destination = site.tensor(), site.tensor()
@@ -117,8 +120,8 @@ def _elementwise(site: Site) -> Sequence[Datum]:
     if "indexing_maps" in site.op.attributes:
         maps: Sequence[AffineMap] = site.maps(len(tensors))
     else:
-        maps = [_projection(rank, range(rank) if tensor.shape else ()) for tensor in tensors]
-    body = _body(site, tensors, maps, [False] * rank)
+        maps = [projection(rank, range(rank) if tensor.shape else ()) for tensor in tensors]
+    body = mapped_body(site, tensors, maps, [False] * rank)
     operands = [
         x if kind == "select" and k == 0 else expr.convert(x, dtype, unsigned=_casts_unsigned(site))
         for k, x in enumerate(body.arguments[:-1])
@@ -135,7 +138,9 @@ def _elementwise(site: Site) -> Sequence[Datum]:
 def _map(site: Site) -> Sequence[Datum]:
     tensors = [site.tensor(), *site.tensors()]
     rank = len(tensors[-1].shape)
-    body = _body(site, tensors, [_projection(rank, range(rank))] * len(tensors), [False] * rank)
+    body = mapped_body(
+        site, tensors, [projection(rank, range(rank))] * len(tensors), [False] * rank
+    )
     # Whether the region has an argument for the output depends on the version of MLIR.
     sees_output = any(len(region.arguments) == len(tensors) for region in site.op.regions)
     arguments = body.arguments if sees_output else body.arguments[:-1]
@@ -148,24 +153,24 @@ def _reduce(site: Site) -> Sequence[Datum]:
     require(len(tensors) == 2 * count, "expected as many outputs as inputs")
     rank, axes = len(tensors[0].shape), checked_axes(site.integers("dimensions"), tensors[0])
     kept = [axis for axis in range(rank) if axis not in axes]
-    maps = [_projection(rank, range(rank))] * count + [_projection(rank, kept)] * count
-    body = _body(site, tensors, maps, [axis in axes for axis in range(rank)])
+    maps = [projection(rank, range(rank))] * count + [projection(rank, kept)] * count
+    body = mapped_body(site, tensors, maps, [axis in axes for axis in range(rank)])
     arguments = body.arguments if site.op.regions else body.arguments[::-1]
     return site.annotated(body.finish("linalg.reduce", _payload_or_region(site, body, arguments)))
 
 
-@OPS.reads("linalg.broadcast", f"{_OPERANDS} dimensions = [dimensions] {{}}")
+@OPS.reads("linalg.broadcast", f"{OPERANDS} dimensions = [dimensions] {{}}")
 def _broadcast(site: Site) -> Sequence[Datum]:
     source, destination = site.tensor(), site.tensor()
     rank, added = len(destination.shape), checked_axes(site.integers("dimensions"), destination)
     kept = [axis for axis in range(rank) if axis not in added]
-    maps = [_projection(rank, kept), _projection(rank, range(rank))]
-    inputs = _body(site, [source, destination], maps, [False] * rank).inputs
+    maps = [projection(rank, kept), projection(rank, range(rank))]
+    inputs = mapped_body(site, [source, destination], maps, [False] * rank).inputs
     result = build.compute("linalg.broadcast", destination.shape, inputs, lambda value: value)
     return _as_written(site, _op_of(result), destination).results
 
 
-@OPS.reads("linalg.transpose", f"{_OPERANDS} permutation = [permutation] {{}}")
+@OPS.reads("linalg.transpose", f"{OPERANDS} permutation = [permutation] {{}}")
 def _transpose(site: Site) -> Sequence[Datum]:
     source, destination = site.tensor(), site.tensor()
     permutation = checked_axes(site.integers("permutation", len(source.shape)), source)
@@ -174,7 +179,7 @@ def _transpose(site: Site) -> Sequence[Datum]:
     return _as_written(site, _op_of(result), destination).results
 
 
-@OPS.reads("linalg.softmax", f"{{}} dimension ( $dimension ) {_OPERANDS} ?( -> R* )?")
+@OPS.reads("linalg.softmax", f"{{}} dimension ( $dimension ) {OPERANDS} ?( -> R* )?")
 def _softmax(site: Site) -> Datum:
     """Three ops: the maximum, the sum of exponentials (in at least f32), and the quotient."""
     source, destination = site.tensor(), site.tensor()
@@ -204,7 +209,7 @@ def _softmax(site: Site) -> Datum:
     return build.compute("linalg.softmax", source.shape, [*inputs, Access(totals, row)], quotient)
 
 
-def _body(
+def mapped_body(
     site: Site, tensors: Sequence[Tensor], maps: Sequence[AffineMap], reduces: Sequence[bool]
 ) -> Body:
     """The loops and accesses of a generic op, checked as MLIR's verifier does, and exactly."""
@@ -236,7 +241,7 @@ def _axes(affine_map: AffineMap, names: Sequence[str]) -> tuple[str | None, ...]
     return tuple(index.name for index in affine.indices(affine_map, unbounded))
 
 
-def _projection(rank: int, axes: Sequence[int]) -> AffineMap:
+def projection(rank: int, axes: Sequence[int]) -> AffineMap:
     return AffineMap(tuple(f"d{k}" for k in range(rank)), (), tuple((f"d{k}",) for k in axes))
 
 

@@ -87,8 +87,13 @@ def _extract(site: Site) -> Datum:
 
 @OPS.reads("tensor.insert", "% into % [ %* ] {} : T1 R1")
 def _insert(site: Site) -> Datum:
-    value, destination = as_tensor(site.scalar(site.type.dtype)), site.tensor()
-    require(destination.dtype is value.dtype, f"expected a tensor of {value.dtype}")
+    return inserted(site, as_tensor(site.scalar(site.type.dtype)), site.tensor())
+
+
+def inserted(site: Site, value: Tensor, destination: Tensor) -> Tensor:
+    """The destination with a scalar at the position that the remaining operands give."""
+    fits = destination.dtype is value.dtype and not value.shape
+    require(fits, f"expected a scalar and a tensor of {value.dtype}")
     indices = [as_tensor(site.scalar(DType.index)) for _ in destination.shape]
     _known_position(indices, destination)
     shape = destination.shape
@@ -185,16 +190,16 @@ def _pad(site: Site) -> Datum:
 @OPS.reads("tensor.extract_slice", f"% {_SLICE} : T0 to R", sized=True)
 def _extract_slice(site: Site) -> Datum:
     source = site.tensor()
-    offsets, sizes, steps = _slice(site, source)
-    shape = _reduced(site, sizes, site.type)
+    offsets, sizes, steps = slice_of(site, source)
+    shape = reduced_shape(site, sizes, site.type)
     return build.reshape(build.extract_slice(source, offsets, sizes, steps), shape)
 
 
 @OPS.reads("tensor.insert_slice", f"% into % {_SLICE} : T0 into T1 R1", sized=True)
 def _insert_slice(site: Site) -> Datum:
     source, destination = site.tensor(), site.tensor()
-    offsets, sizes, steps = _slice(site, destination)
-    shape = _reduced(site, sizes, site.op.operands[0].type)
+    offsets, sizes, steps = slice_of(site, destination)
+    shape = reduced_shape(site, sizes, site.op.operands[0].type)
     expected = Empty(shape, destination.dtype)
     require(str(source) == str(expected), f"expected to insert a {expected}, found {source}")
     source = build.reshape(source, sizes)
@@ -275,7 +280,7 @@ def _groups(attribute: Any, rank: int) -> list[tuple[int, ...]]:
     return groups
 
 
-def _slice(site: Site, whole: Tensor) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+def slice_of(site: Site, whole: Tensor) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
     names = ("static_offsets", "static_sizes", "static_strides")
     offsets, sizes, steps = (site.sizes(name, len(whole.shape)) for name in names)
     check_size(sizes)
@@ -290,7 +295,7 @@ def _slice(site: Site, whole: Tensor) -> tuple[Sequence[int], Sequence[int], Seq
     return offsets, sizes, steps
 
 
-def _reduced(site: Site, sizes: Sequence[int], declared: Type) -> tuple[int, ...]:
+def reduced_shape(site: Site, sizes: Sequence[int], declared: Type) -> tuple[int, ...]:
     """A slice's sizes, less the axes of extent 1 that its type leaves out."""
     wanted, kept = declared.shape or (), list[int]()
     for position, (size, static) in enumerate(
