@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import iree_spv
 from iree_spv import reference
 from iree_spv.frontend.onnx import read_onnx
 from tests.support import needs
@@ -52,3 +53,27 @@ def run_onnxruntime(proto, arrays):
     session = runtime.InferenceSession(proto.SerializeToString(), options)
     names = [given.name for given in session.get_inputs()]
     return session.run(None, dict(zip(names, arrays, strict=True)))
+
+
+def assert_matches_onnxruntime(proto, arrays, device=None, tolerance=1e-5, **options):
+    """Run on a device, or else through the NumPy reference."""
+    if device is None:
+        results = run_reference(proto, arrays)
+    else:
+        with iree_spv.compile(proto, device=device, **options) as program:
+            results = program(*arrays)
+        results = results if isinstance(results, tuple) else [results]
+    for got, wanted in zip(results, run_onnxruntime(proto, arrays), strict=True):
+        assert reference.compare(got, wanted, tolerance) is None
+
+
+def one_node(op, inputs, constants=(), outputs="y", opset=21, **attributes):
+    """A model and its arguments. The operands are the inputs, then the constants; None is none."""
+    named = {f"x{k}": np.asarray(x) for k, x in enumerate(inputs) if x is not None}
+    stored = {f"c{k}": x for k, x in enumerate(constants) if x is not None}
+    names = [f"x{k}" for k in range(len(inputs))] + [f"c{k}" for k in range(len(constants))]
+    operands = ",".join(name * (name in named or name in stored) for name in names)
+    proto = model([node(op, operands, outputs, **attributes)], named, stored, outputs, opset)
+    if domain := attributes.get("domain"):
+        proto.opset_import.add(domain=domain, version=1)
+    return proto, list(named.values())

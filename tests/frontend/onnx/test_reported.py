@@ -1,0 +1,63 @@
+"""Files as exporters and optimisers write them, each with an input and the right results."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import iree_spv
+from iree_spv.errors import SourceError
+from tests.support import cases
+from tests.support.onnx_models import onnx, run_onnxruntime
+
+DIRECTORY = Path(__file__).parent / "reported"
+NAMES = sorted(path.stem for path in DIRECTORY.glob("*.onnx") if path.stem != "nms_head")
+LARGE = [name for name in NAMES if name.endswith("beyond_buffer_range")]
+
+
+def load(name):
+    with np.load(DIRECTORY / f"{name}.npz") as arrays:
+        results = [arrays[f"out{k}"] for k in range(len(arrays) - 1)]
+        return DIRECTORY / f"{name}.onnx", arrays["in0"], results
+
+
+def check(name, **options):
+    path, x, expected = load(name)
+    with iree_spv.compile(path, **options) as program:
+        results = program(x)
+    for pair in zip(results if len(expected) > 1 else [results], expected, strict=True):
+        cases.assert_close(*pair)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in LARGE])
+def test_file(name, device):
+    check(name, device=device)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_file_within_the_least_limits_of_vulkan(name, swiftshader):
+    check(name, device=swiftshader, target="vulkan-baseline")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LARGE)
+def test_large_file(name, device):
+    check(name, device=device)
+
+
+def test_the_parts_around_a_non_maximum_suppression(device):
+    path, x, (selected, boxes) = load("nms_head")
+    with pytest.raises(SourceError) as refusal:
+        iree_spv.compile(path, device=device)
+    assert str(refusal.value).splitlines()[1:] == [
+        "  NonMaxSuppression: 'NonMaxSuppression_26' (the size of its result depends on the data)",
+        "to compile what comes before: --last transpose_15 --last slice_17",
+        "to compile what comes after: --first nonmaxsuppression_22",
+    ]
+    last, head = ["transpose_15", "slice_17"], onnx.load(path)
+    head.graph.output.extend(onnx.ValueInfoProto(name=name) for name in last)
+    with iree_spv.compile(path, device=device, last=last) as before:
+        for pair in zip(before(x), run_onnxruntime(head, [x])[2:], strict=True):
+            cases.assert_close(*pair)
+    with iree_spv.compile(path, device=device, first="nonmaxsuppression_22") as after:
+        cases.assert_close(after(selected, x)[1], boxes)
