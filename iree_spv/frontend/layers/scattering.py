@@ -150,15 +150,13 @@ def _in_order(rows: Value, places: Value, updates: Value, combine: Combiner) -> 
 
 def _last_at(places: Value, extent: int) -> Value:
     """For each position below `extent`, its last occurrence in the sorted places, or -1."""
-    position, count = at(build.point([extent])[0]), places.shape[0]
+    position, last = at(build.point([extent])[0]), places.shape[0] - 1
+    found = sorting.bisect([extent], -1, last, lambda n, t: t[n,].compare("le", position), places)
 
-    def last(table: Table) -> list[Scalar]:
-        found = sorting.bisect(
-            at(-1), at(count - 1), count, lambda n: table[n,].compare("le", position)
-        )
-        return [found.where(table[found,].compare("eq", position), -1)]
+    def checked(number: Scalar, table: Table) -> list[Scalar]:
+        return [number.where(table[number,].compare("eq", position), -1)]
 
-    return generate([extent], last, tables=[places])[0]
+    return generate([extent], checked, [found], [places])[0]
 
 
 def _scan_segments(places: Value, updates: Value, combine: Combiner) -> Value:

@@ -7,15 +7,16 @@ element of a merged run finds its source by bisection. A top-k keeps `k` element
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import algebra, movement
 from iree_spv.frontend.layers.lookup import Table, at, generate, iota, take_along
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, require
-from iree_spv.index import ceil_div, maximum, minimum
+from iree_spv.index import Index, as_index, ceil_div, maximum, minimum
 from iree_spv.ir import build, expr
+from iree_spv.ir.graph import Access, Loop, StructuredOp
 
 _MAX_COMPARISONS = 1 << 22  # Spent on counting ranks: longer runs save dispatches of merging,
 _RUN_LENGTHS = (16, 1024)  # within these bounds.
@@ -52,15 +53,32 @@ def sort(keys: Value, k: int) -> tuple[Value, Value]:
     return movement.reshape(keys, [rows, k]), movement.reshape(positions, [rows, k])
 
 
-def bisect(low: Scalar, high: Scalar, span: int, holds: Callable[[Scalar], Scalar]) -> Scalar:
-    """The last number in `(low, high]` for which a monotonic condition holds, else `low`.
+def bisect(
+    shape: Sequence[int],
+    low: Index | int,
+    high: Index | int,
+    holds: Callable[[Scalar, Table], Scalar],
+    keys: Value,
+) -> Value:
+    """The last i32 in `(low, high]` for which the monotonic `holds(number, keys)` does, else `low`.
 
-    The search is unrolled; `span` bounds `high - low`.
+    There is one search for each `build.point(shape)`. It is a loop: drivers take many times as
+    long to compile it unrolled.
     """
-    for bit in reversed(range(span.bit_length())):
-        tried = low + (1 << bit)
-        low = tried.where(tried.compare("le", high).call("andi", holds(tried)), low)
-    return low
+    (start,) = generate(shape, lambda: [at(low)])
+    bits = max((as_index(high).high - as_index(low).low).bit_length(), 1)
+    step, found = Loop("step", bits, is_reduction=True), Scalar(expr.arg(0, DType.i32))
+    tried = found + at(1 << bits - 1).call("shrui", at(step.index))
+    is_better = tried.compare("le", at(high)).call("andi", holds(tried, Table(0, keys)))
+    op = StructuredOp(
+        "linalg.generic",
+        (*build.parallel_loops(shape), step),
+        (),
+        (Access(start.tensor, build.point(shape)),),
+        (tried.where(is_better, found).expr,),
+        (keys.tensor,),
+    )
+    return Value(op.result)
 
 
 def _key(x: Scalar) -> Scalar:
@@ -143,28 +161,24 @@ def _merged_runs(keys: Value, positions: Value, kept: int) -> tuple[Value, Value
     row, pair, place = build.point(shape)
     has_right = Scalar(expr.within(2 * pair + 1, count))
 
-    def entry(key: Table, position: Table) -> list[Scalar]:
-        def left(number: Scalar) -> Scalar:
-            return key[row, 2 * pair, number]
+    def heads(key: Table, left: Scalar, right: Scalar) -> tuple[Scalar, Scalar]:
+        """A key of each run."""
+        other = key[row, 2 * pair + 1, right].where(has_right, _greatest(keys.dtype))
+        return key[row, 2 * pair, left], other
 
-        def right(number: Scalar) -> Scalar:
-            return key[row, 2 * pair + 1, number].where(has_right, _greatest(keys.dtype))
+    def is_taken(count: Scalar, key: Table) -> Scalar:
+        """Whether at least that many of the entries before this one come from the left run."""
+        left, right = heads(key, count - 1, at(place) - count)
+        return left.compare("le", right)
 
-        # How many of the entries before this one come from the left run.
-        taken = bisect(
-            at(maximum(place - length, 0)),
-            at(minimum(place, length)),
-            min(length, kept - 1),
-            lambda n: left(n - 1).compare("le", right(at(place) - n)),
-        )
+    def entry(taken: Scalar, key: Table, position: Table) -> list[Scalar]:
         rest = at(place) - taken
-        is_least = left(taken).compare("le", right(rest)).call("ori", rest.compare("ge", length))
+        left, right = heads(key, taken, rest)
+        is_least = left.compare("le", right).call("ori", rest.compare("ge", length))
         is_left = is_least.call("andi", taken < length)
         source = at(2 * pair).where(is_left, at(2 * pair + 1))
-        return [
-            left(taken).where(is_left, right(rest)),
-            position[row, source, taken.where(is_left, rest)],
-        ]
+        return [left.where(is_left, right), position[row, source, taken.where(is_left, rest)]]
 
-    merged, sources = generate(shape, entry, tables=[keys, positions])
+    taken = bisect(shape, maximum(place - length, 0), minimum(place, length), is_taken, keys)
+    merged, sources = generate(shape, entry, [taken], [keys, positions])
     return merged, sources
