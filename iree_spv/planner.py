@@ -9,14 +9,9 @@ from iree_spv.choose.default import default_schedule
 from iree_spv.choose.rules import rule_schedules
 from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError
+from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.split import (
-    exceeds_buffer_range,
-    fit_buffer_range,
-    halvable_loops,
-    halve,
-    share_reduction,
-)
+from iree_spv.flow.split import halvable_loops, halve, share_reduction
 from iree_spv.flow.unfuse import without_pools
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from iree_spv.errors import LimitError
 from iree_spv.flow.dispatch import (
     PART,
     Accumulator,
@@ -22,9 +20,6 @@ from iree_spv.index import Index, linearize, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop
-from iree_spv.target import Target
-
-_WINDOW_ALIGNMENT = 256  # Elements; so a window starts at a byte offset that any device binds.
 
 
 def share_reduction(dispatch: Dispatch, parts: int) -> tuple[Dispatch, Dispatch]:
@@ -62,10 +57,8 @@ def halve(dispatch: Dispatch, loop: Loop) -> tuple[Dispatch, Dispatch]:
     """The two halves of a loop. Those of a reduction hand their accumulators on through memory."""
     window = dispatch.windows.get(loop.name, 1)
     middle = max(loop.extent // 2 // window, 1) * window
-    first, second = (
-        _restrict(dispatch, loop, start, extent)
-        for start, extent in ((0, middle), (middle, loop.extent - middle))
-    )
+    first = restrict(dispatch, loop, 0, middle)
+    second = restrict(dispatch, loop, middle, loop.extent)
     if not loop.is_reduction:
         return first, second
     slots, here = _scratch(dispatch, 1)
@@ -90,95 +83,32 @@ def halvable_loops(dispatch: Dispatch) -> list[Loop]:
     return parallel + (reductions if dispatch.reductions else reductions[:1])
 
 
-def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
-    """Dispatches that each bind only a window, within the target's range, of a large buffer."""
-    if exceeds_buffer_range(dispatch, target):
-        dispatch = _windowed(dispatch, target)
-    excess = _excess(dispatch, target)
-    if not excess:
-        yield dispatch
-        return
-    choices = [
-        [_windowed(half, target) for half in halve(dispatch, loop)]
-        for loop in halvable_loops(dispatch)
-    ]
-    best = min(choices, key=lambda pair: max(_excess(d, target) for d in pair), default=None)
-    if best is None or max(_excess(half, target) for half in best) >= excess:
-        largest = max(dispatch.slots, key=_bytes)
-        raise LimitError(
-            f"{dispatch.title} reads or writes all over {_bytes(largest):,} bytes of "
-            f"{largest.storage.name!r}, but {target.name} binds at most "
-            f"{target.max_buffer_range:,} at once; use smaller tensors or another device"
-        )
-    for half in best:
-        yield from fit_buffer_range(half, target)
-
-
-def exceeds_buffer_range(dispatch: Dispatch, target: Target) -> bool:
-    return _excess(dispatch, target) > 0
-
-
-def _bytes(slot: Slot) -> int:
-    return slot.size * slot.storage.dtype.itemsize
-
-
-def _is_too_large(slot: Slot, target: Target) -> bool:
-    return _bytes(slot) > target.max_buffer_range // 16 * 16  # Bindings are padded to 16 bytes.
-
-
-def _excess(dispatch: Dispatch, target: Target) -> int:
-    return sum(_bytes(slot) for slot in dispatch.slots if _is_too_large(slot, target))
-
-
-def _windowed(dispatch: Dispatch, target: Target) -> Dispatch:
-    """Narrow each slot that is too large to the offsets that the dispatch can reach."""
-    touched: list[tuple[int, Index | None]] = [(w.slot, w.offset) for w in dispatch.writes]
-    touched += [(e.attr, expr.index_of(e.args[0])) for e in reads(dispatch.loop_expressions)]
-    slots, shifts = list(dispatch.slots), [0] * len(dispatch.slots)
-    for number, slot in enumerate(slots):
-        offsets = [offset for own, offset in touched if own == number]
-        if _is_too_large(slot, target) and None not in offsets:
-            low = min((o.low for o in offsets if o), default=0)
-            high = max((o.high for o in offsets if o), default=0)
-            low, high = (min(max(bound, 0), slot.size - 1) for bound in (low, high))
-            shifts[number] = shift = low // _WINDOW_ALIGNMENT * _WINDOW_ALIGNMENT
-            slots[number] = Slot(slot.storage, slot.start + shift, high + 1 - shift)
-    return _rebind(dispatch, slots, range(len(slots)), shifts)
-
-
 def trimmed(dispatch: Dispatch) -> Dispatch:
     """Drop the slots that are no longer touched."""
     roots = dispatch.loop_expressions + [operand.value for operand in dispatch.operands]
-    used = {e.attr for e in reads(roots)} | {w.slot for w in dispatch.writes}
-    numbers = [sum(other < number for other in used) for number in range(len(dispatch.slots))]
-    slots = [dispatch.slots[number] for number in sorted(used)]
-    return _rebind(dispatch, slots, numbers, [0] * len(numbers))
+    used = sorted({e.attr for e in reads(roots)} | {w.slot for w in dispatch.writes})
 
-
-def _rebind(
-    dispatch: Dispatch, slots: Sequence[Slot], numbers: Sequence[int], shifts: Sequence[int]
-) -> Dispatch:
     def change(e: Expr) -> Expr | None:
-        if e.op != "read":
-            return None
-        offset, shift = e.args[0], shifts[e.attr]
-        if (known := expr.index_of(offset)) is not None:
-            offset = expr.position(known - shift)
-        else:  # An operand's offset may become known only at its indices.
-            offset = expr.apply("subi", offset, expr.const(shift, offset.dtype))
-        return read(numbers[e.attr], e.dtype, offset)
+        return read(used.index(e.attr), e.dtype, e.args[0]) if e.op == "read" else None
 
     moved = dispatch.map_expressions(lambda e: expr.transform([e], change)[0])
-    writes = [
-        replace(w, slot=numbers[w.slot], offset=w.offset - shifts[w.slot]) for w in moved.writes
-    ]
-    return replace(moved, slots=tuple(slots), writes=tuple(writes))
+    writes = tuple(replace(w, slot=used.index(w.slot)) for w in moved.writes)
+    return replace(moved, slots=tuple(dispatch.slots[number] for number in used), writes=writes)
 
 
-def _restrict(dispatch: Dispatch, loop: Loop, start: int, extent: int) -> Dispatch:
-    shorter = replace(loop, extent=extent)
-    loops = [shorter if other is loop else other for other in dispatch.loops]
+def restrict(dispatch: Dispatch, loop: Loop, start: int, stop: int) -> Dispatch:
+    """The dispatch over a range of one loop."""
+    shorter = replace(loop, extent=stop - start)
+    loops = [shorter if other == loop else other for other in dispatch.loops]
     return dispatch.with_loops(loops, {loop.name: shorter.index + start})
+
+
+def strip_mine(dispatch: Dispatch, loop: Loop, size: int) -> Dispatch:
+    """The same dispatch with the loop as two, of which the inner one has an extent of `size`."""
+    outer = replace(loop, extent=loop.extent // size)
+    inner = replace(loop, name=_fresh(f"{loop.name}_inner", dispatch), extent=size)
+    loops = [x for other in dispatch.loops for x in ((outer, inner) if other == loop else (other,))]
+    return dispatch.with_loops(loops, {loop.name: outer.index * size + inner.index})
 
 
 def _scratch(dispatch: Dispatch, copies: int) -> tuple[tuple[Slot, ...], Index]:

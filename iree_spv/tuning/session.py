@@ -17,8 +17,8 @@ from iree_spv.api.program import DeviceChoice
 from iree_spv.choose.entries import ConfigFile, Entry
 from iree_spv.choose.tuned import Tuned, user_files
 from iree_spv.errors import CompileWarning, DeviceError, InputError
+from iree_spv.flow.buffer_range import fit_buffer_range
 from iree_spv.flow.form import form_dispatches
-from iree_spv.flow.split import fit_buffer_range
 from iree_spv.ir.graph import Graph
 from iree_spv.runtime import open_device
 from iree_spv.schedule.verify import MAX_UNROLLED

@@ -49,16 +49,6 @@ def test_the_buffer_range(swiftshader, make):
     assert len(bundle.dispatches) > 1
 
 
-def test_a_gather_from_beyond_the_buffer_range_is_refused():
-    table, places = Input((9000,), DType.f32), Input((4,), DType.i32)
-    access = Access(places, build.point([4]))
-    picked = build.compute(
-        "gather", [4], [access], lambda i: expr.extract(0, DType.f32, [i]), [table]
-    )
-    with pytest.raises(LimitError, match=r"36,000 bytes.*at most 16,384"):
-        steps(graph([table, places], [picked]), max_buffer_range=16384)
-
-
 def test_a_computed_place_follows_its_window(swiftshader):
     """The offset is arithmetic on a position, and known once a half has only one point."""
     table = Input((9000,), DType.f32)

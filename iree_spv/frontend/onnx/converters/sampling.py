@@ -95,7 +95,7 @@ def grid_sample(call: Call, x: Value, grid: Value) -> Value:
 
     def element(image: lookup.Table, points: lookup.Table) -> list[Scalar]:
         def term(taps: Sequence[tuple[Scalar, Scalar]]) -> Scalar:
-            positions, weights = zip(*taps, strict=True)
+            positions, weights = [tap[0] for tap in taps], [tap[1] for tap in taps]
             value = image[batch, channel, *positions]
             if padding == "zeros":
                 for position, axis in zip(positions, axes, strict=True):

@@ -1,0 +1,145 @@
+"""Cut a dispatch until each piece binds only windows that are within the target's buffer range.
+
+The first of these that takes a good part off the excess is done, and the pieces are tried again.
+
+| Remedy                                  | Serves                                              |
+|-----------------------------------------|-----------------------------------------------------|
+| Halve a loop                            | Linear accesses, and gathers by a monotonic table   |
+| Strip-mine a loop, then halve           | A reshape across the layout, as in a group norm     |
+| Cut the ends off a parallel loop        | Borders that read far away, as circular padding     |
+| Select among the windows of a buffer    | Any read, while the target has bindings left        |
+| Halve the loop that reaches furthest    | What is left, if a single point fits                |
+"""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Sequence
+
+from iree_spv.errors import LimitError
+from iree_spv.flow.dispatch import Dispatch, read_offsets
+from iree_spv.flow.split import halvable_loops, halve, restrict, strip_mine
+from iree_spv.flow.windows import banked, narrowed, overshoot
+from iree_spv.index import Quotient, Remainder
+from iree_spv.ir.graph import Loop
+from iree_spv.target import Target
+
+_PROGRESS = 0.8  # The share of the excess that a good cut leaves at most.
+_MIN_INTERIOR = 0.5  # The share of a loop that must remain between its ends.
+_MAX_PIECES = 4096  # Each is compiled.
+
+
+def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
+    """Dispatches that together compute the same, in the order in which they must run."""
+    whole = narrowed(dispatch, target)
+    pending, done = [whole], []
+    while pending:
+        piece = pending.pop()
+        if not _excess(piece, target):
+            done.append(piece)
+            continue
+        pieces = _smaller(piece, target) if len(done) + len(pending) < _MAX_PIECES else []
+        if not pieces:
+            slot = max(piece.slots, key=lambda slot: overshoot(slot, target))
+            storage, is_written = slot.storage, slot in [piece.slots[w.slot] for w in piece.writes]
+            raise LimitError(
+                f"{dispatch.title} {'writes' if is_written else 'reads'} all over "
+                f"{storage.name!r}, of {storage.size * storage.dtype.itemsize:,} bytes, but "
+                f"{target.name} binds at most {target.max_bindings} buffers of "
+                f"{target.max_buffer_range:,} bytes at once; use smaller tensors or another device"
+            )
+        pending += reversed(pieces)
+    return iter(done)
+
+
+def exceeds_buffer_range(dispatch: Dispatch, target: Target) -> bool:
+    return _excess(dispatch, target) > 0
+
+
+def _excess(dispatch: Dispatch, target: Target) -> int:
+    return sum(overshoot(slot, target) for slot in dispatch.slots)
+
+
+def _smaller(dispatch: Dispatch, target: Target) -> Sequence[Dispatch]:
+    goal = _excess(dispatch, target) * _PROGRESS
+    if halves := _best_halves([dispatch], goal, target):
+        return halves
+    if halves := _best_halves(_strip_mined(dispatch), goal, target):
+        return halves
+    for loop in halvable_loops(dispatch):
+        if not loop.is_reduction and (pieces := _without_ends(dispatch, loop, goal, target)):
+            return pieces
+    if selecting := banked(dispatch, target):
+        return [selecting]
+    return _halves_of_furthest(dispatch, target)
+
+
+def _halves(dispatch: Dispatch, loop: Loop, target: Target) -> list[Dispatch]:
+    """Empty if handing a reduction on takes a binding that the target lacks."""
+    halves = [narrowed(half, target) for half in halve(dispatch, loop)]
+    return halves if all(len(half.slots) <= target.max_bindings for half in halves) else []
+
+
+def _best_halves(forms: Sequence[Dispatch], goal: float, target: Target) -> list[Dispatch]:
+    def left(halves: Sequence[Dispatch]) -> int:
+        return max(_excess(half, target) for half in halves)
+
+    choices = [_halves(form, loop, target) for form in forms for loop in halvable_loops(form)]
+    return min(
+        (halves for halves in choices if halves and left(halves) <= goal), key=left, default=[]
+    )
+
+
+def _strip_mined(dispatch: Dispatch) -> list[Dispatch]:
+    """The dispatch with the quotients and remainders of its loops as loops, if it has any."""
+    offsets = [o for e in dispatch.loop_expressions for o in read_offsets(e)]
+    atoms = [atom for o in (*offsets, *(w.offset for w in dispatch.writes)) for atom, _ in o.terms]
+    loops = {loop.name: loop for loop in dispatch.loops if loop.name not in dispatch.windows}
+    for atom in atoms:
+        if isinstance(atom, Quotient | Remainder):
+            for name in sorted(atom.variables.intersection(loops)):
+                size, step = atom.divisor, atom.operand.coefficient(name)
+                size = size // step if step > 0 and size % step == 0 else size
+                if 1 < size < loops[name].extent and loops[name].extent % size == 0:
+                    mined = strip_mine(dispatch, loops[name], size)
+                    return _strip_mined(mined) or [mined]
+    return []
+
+
+def _without_ends(dispatch: Dispatch, loop: Loop, goal: float, target: Target) -> list[Dispatch]:
+    """The pieces before, in and after the longest range around the middle that meets the goal."""
+    window = dispatch.windows.get(loop.name, 1)
+    edges = [*range(0, loop.extent - window + 1, window), loop.extent]
+
+    def misses(start: int, stop: int) -> bool:
+        return _excess(narrowed(restrict(dispatch, loop, start, stop), target), target) > goal
+
+    middle = (len(edges) - 1) // 2
+    if misses(edges[middle], edges[middle + 1]):
+        return []
+    stop = edges[
+        bisect.bisect(edges, False, middle + 2, key=lambda x: misses(edges[middle], x)) - 1
+    ]
+    start = edges[bisect.bisect(edges, False, 0, middle, key=lambda x: not misses(x, stop))]
+    if not loop.extent * _MIN_INTERIOR <= stop - start < loop.extent:
+        return []
+    ranges = [(0, start), (start, stop), (stop, loop.extent)]
+    return [narrowed(restrict(dispatch, loop, a, b), target) for a, b in ranges if a < b]
+
+
+def _halves_of_furthest(dispatch: Dispatch, target: Target) -> list[Dispatch]:
+    """No one cut helps, but cuts of several loops may."""
+
+    def reach(kept: Loop | None) -> tuple[int, int]:
+        """The excess, and the elements bound, with each other loop at its middle."""
+        point = dispatch
+        for loop in dispatch.loops:
+            if loop != kept:
+                point = restrict(point, loop, loop.extent // 2, loop.extent // 2 + 1)
+        point = narrowed(point, target)
+        return _excess(point, target), sum(slot.size for slot in point.slots)
+
+    if reach(None)[0]:
+        return []
+    loops = sorted(halvable_loops(dispatch), key=reach, reverse=True)
+    return _halves(dispatch, loops[0], target) if loops else []
