@@ -13,6 +13,7 @@ from tests.support.onnx_models import onnx, run_onnxruntime
 DIRECTORY = Path(__file__).parent / "reported"
 NAMES = sorted(path.stem for path in DIRECTORY.glob("*.onnx") if path.stem != "nms_head")
 LARGE = [name for name in NAMES if name.endswith("beyond_buffer_range")]
+SMALL = [name for name in NAMES if name not in LARGE]
 
 
 def load(name):
@@ -29,20 +30,29 @@ def check(name, **options):
         cases.assert_close(*pair)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name not in LARGE])
+@pytest.mark.parametrize("name", SMALL)
 def test_file(name, device):
     check(name, device=device)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [*SMALL, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in LARGE)]
+)
 def test_file_within_the_least_limits_of_vulkan(name, swiftshader):
     check(name, device=swiftshader, target="vulkan-baseline")
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", LARGE)
-def test_large_file(name, device):
-    check(name, device=device)
+def test_file_with_tensors_beyond_the_buffer_range(name, lavapipe):
+    assert lavapipe.target.max_buffer_range == 2**27
+    check(name, device=lavapipe)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("other", ["swiftshader", "lavapipe-system"])
+@pytest.mark.parametrize("name", LARGE)
+def test_large_file_on_the_other_drivers(name, other, open_driver):
+    check(name, device=open_driver(other))
 
 
 def test_the_parts_around_a_non_maximum_suppression(device):
