@@ -1,9 +1,25 @@
-"""A lock that a forked child finds free, although a thread of its parent may have held it."""
+"""Locks that a forked child finds free, although a thread of its parent may have held them."""
 
 from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
+
+
+def hold_during_forks(lock: threading.RLock) -> None:
+    """Makes a fork wait until no other thread holds the lock."""
+    _at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def free_after_forks(lock: threading.Lock) -> None:
+    """For a lock that the forking thread never holds, around state that is always whole."""
+    _at_fork(after_in_child=lambda: lock.release() if lock.locked() else None)
+
+
+def _at_fork(**hooks: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows does not fork.
+        os.register_at_fork(**hooks)
 
 
 class ProcessLock:

@@ -17,6 +17,7 @@ from iree_spv.bundle.model import Bundle
 from iree_spv.dtypes import Array
 from iree_spv.errors import ConfigError, InputError
 from iree_spv.ir.model import Model, Parameter, Shape
+from iree_spv.locks import hold_during_forks
 from iree_spv.target import Target, load_target
 
 if TYPE_CHECKING:
@@ -29,12 +30,7 @@ __all__ = ["Program", "compile", "load"]
 TargetChoice: TypeAlias = Target | str | os.PathLike[str] | None
 
 COMPILER_LOCK = threading.RLock()  # Expressions are interned in tables that all threads share.
-if hasattr(os, "register_at_fork"):  # A fork waits, or its child would get half a compilation.
-    os.register_at_fork(
-        before=COMPILER_LOCK.acquire,
-        after_in_parent=COMPILER_LOCK.release,
-        after_in_child=COMPILER_LOCK.release,
-    )
+hold_during_forks(COMPILER_LOCK)  # Or a child would inherit half a compilation.
 
 
 def compile(

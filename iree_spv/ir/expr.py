@@ -17,6 +17,7 @@ import numpy as np
 from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, as_index, ceil_div
 from iree_spv.ir import semantics
+from iree_spv.locks import free_after_forks
 
 
 class Expr:
@@ -58,6 +59,7 @@ class Expr:
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 _interning = threading.Lock()  # Two threads must not each make their own copy of one node.
+free_after_forks(_interning)
 
 
 def node(

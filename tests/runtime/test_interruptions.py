@@ -109,6 +109,8 @@ import os, signal, sys, threading
 import numpy as np
 import iree_spv
 from iree_spv import compiler, ops
+from iree_spv.dtypes import DType
+from iree_spv.ir import expr
 from iree_spv.runtime import Executable
 
 def compile():
@@ -118,6 +120,7 @@ def compile():
 program = compile()
 work, owner, name = {
     "compile": (compile, compiler, "plan"),
+    "build": (lambda: expr.const(np.random.rand(), DType.f32).dtype, expr._interned, "setdefault"),
     "call": (lambda: program(np.ones(4, "f")), Executable, "run"),
 }[sys.argv[1]]
 inside, forking, step = threading.Event(), threading.Event(), getattr(owner, name)
@@ -130,7 +133,7 @@ def pause(*arguments, **keywords):
 
 setattr(owner, name, pause)
 threading.Thread(target=work).start()
-inside.wait()
+assert inside.wait(60)
 os.register_at_fork(before=forking.set)
 if not os.fork():
     signal.alarm(60)
@@ -145,7 +148,9 @@ sys.exit(os.wait()[1])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
-@pytest.mark.parametrize(("work", "outcome"), [("compile", "<Program"), ("call", '"spawn"')])
+@pytest.mark.parametrize(
+    ("work", "outcome"), [("compile", "<Program"), ("build", "f32"), ("call", '"spawn"')]
+)
 def test_a_child_forked_beside_a_busy_thread_does_not_hang(work, outcome):
     done = run_script(FORK, work, needs.driver("swiftshader"))
     assert done.returncode == 0 and outcome in done.stdout, done.stderr
