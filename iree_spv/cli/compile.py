@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+import iree_spv
 from iree_spv import api
 from iree_spv.api import arguments
 from iree_spv.bundle import patches
@@ -63,9 +64,12 @@ def main(
         options = api.make_options(**choices, observer=observer, progress=progress)
         program = api.compile_model(model, None, chosen, options, patch=patch, cache=cache)
     if report:
+        from iree_spv import compiler
         from iree_spv.cli.report import print_report
 
-        print_report(model.specialize(fixed, {}), chosen, api.make_options(**choices))
+        graph = patched.specialize(fixed, {})[0] if patched else model.specialize(fixed, {})
+        plan = compiler.plan(graph, chosen, api.make_options(**choices))
+        print_report(plan, program._bundle, None if target else iree_spv.open_device(device))
         if program.patching:
             _print_patches(program.patching, model.parameters)
     if output:

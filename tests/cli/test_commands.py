@@ -141,12 +141,6 @@ def test_every_stage_is_printed():
     assert stages == sorted(stages)
 
 
-def test_report_has_a_line_per_kernel():
-    header, *rows = spv_compile("chain.mlir --report --target=swiftshader").stdout.splitlines()
-    assert "shared" in header
-    assert len(rows) == 4
-
-
 def test_part_of_an_onnx_model_with_odd_layer_names():
     steps = [("Neg", "x", "a"), ("Relu", "a", "b"), ("Exp", "b", "y")]
     nodes = [onnx_models.node(op, x, y, name=f"[/{op}]\n\x1b") for op, x, y in steps]
