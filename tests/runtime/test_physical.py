@@ -2,8 +2,10 @@
 
 import pytest
 
+from iree_spv.bundle.model import Shader
 from iree_spv.dtypes import DType
 from iree_spv.runtime import physical, vk
+from iree_spv.runtime.statistics import summarize
 from iree_spv.target import MatrixShape
 
 COMPUTE = 0x20
@@ -181,3 +183,15 @@ def test_vulkan_1_1_gets_just_the_extensions_that_it_lists(gpu):
     target = device.info.target
     assert device.extensions == ["VK_KHR_shader_float16_int8"] and target.subgroup_size is None
     assert "float16" in target.features and "storage8" not in target.features
+
+
+@pytest.mark.parametrize(
+    ("registers", "local", "expected"), [(32, 2**36, (0, 1.0)), (168, 2**36 + 24, (24, 0.125))]
+)
+def test_the_statistics_of_nvidias_own_driver(gpu, registers, local, expected):
+    device = gpu(0x10DE, "H100", (32, 32, 32), ["VK_NV_shader_sm_builtins"], shaderWarpsPerSM=64)
+    given = {"Register Count": registers, "Local Memory Size": local, "Binary Size": 4096}
+    found = summarize(given, device, Shader("it", "", b"", (256, 1, 1)), {})
+    assert (found.registers, found.spills, found.occupancy) == (registers, *expected)
+    unknown = summarize({"Binary Size": 4096}, device, Shader("it", "", b"", (256, 1, 1)), {})
+    assert unknown.registers is unknown.spills is unknown.occupancy is None
