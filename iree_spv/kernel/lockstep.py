@@ -45,8 +45,8 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
             return np.asarray(operands[0] * operands[1] + operands[2])
         case "relaxed":
             return semantics.evaluate(value.attr, value.dtype, operands)
-        case "divf" if value.dtype.bits >= 32:
-            return _roughened(semantics.evaluate("divf", value.dtype, operands), operands[1])
+        case "divf" | "sqrt" if value.dtype.bits >= 32:
+            return _roughened(semantics.evaluate(value.op, value.dtype, operands), operands[-1])
         case "packed_dot":
             return np.asarray((operands[0].astype(np.int32) * operands[1]).sum(-1, np.int32))
         case "subgroup_broadcast" | "subgroup_shuffle_xor":
@@ -65,9 +65,9 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
     return semantics.evaluate(value.op, value.dtype, operands, value.attr or "")
 
 
-def _roughened(quotient: Array, divisor: Array) -> Array:
-    """Two units in the last place off, as Vulkan allows: down or up, by the divisor's bits."""
-    bits = divisor.view(f"u{divisor.itemsize}")
-    towards = np.where(bits % 3 == 0, np.inf, -np.inf).astype(quotient.dtype)
-    rough = np.nextafter(np.nextafter(quotient, towards), towards)
-    return np.where(np.isfinite(quotient) & np.isfinite(rough) & (quotient != 0), rough, quotient)
+def _roughened(exact: Array, operand: Array) -> Array:
+    """Two units in the last place off, as Vulkan allows: down or up, by the operand's bits."""
+    bits = operand.view(f"u{operand.itemsize}")
+    towards = np.where(bits % 3 == 0, np.inf, -np.inf).astype(exact.dtype)
+    rough = np.nextafter(np.nextafter(exact, towards), towards)
+    return np.where(np.isfinite(exact) & np.isfinite(rough) & (exact != 0), rough, exact)

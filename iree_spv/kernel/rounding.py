@@ -1,9 +1,9 @@
 """Decides where the last digit of float arithmetic matters, before a kernel is emitted or run.
 
 It matters where a step, such as a floor, a comparison or a cast to an integer, can magnify it, and
-where a program counts on it, as in `(x + 2**23) - 2**23`. There a division is corrected, and a sum
-or product stays as it is, which the emitter marks `NoContraction`. Elsewhere sums and products
-become `relaxed`: the mark costs fused multiply-adds, and through MoltenVK a call per operation.
+where a program counts on it, as in `(x + 2**23) - 2**23`. There a division or a square root is
+corrected, and a sum or product stays as it is, which the emitter marks `NoContraction`. Elsewhere
+those become `relaxed`: the mark costs fused multiply-adds, and through MoltenVK a call each.
 """
 
 from __future__ import annotations
@@ -13,10 +13,11 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
+from iree_spv.dtypes import DType
 from iree_spv.ir import semantics
 from iree_spv.ir.expr import Expr, node, walk
 from iree_spv.kernel import ir
-from iree_spv.kernel.division import rounded_quotient
+from iree_spv.kernel.corrections import rounded_quotient, rounded_root
 from iree_spv.kernel.ir import For, Kernel, MatrixStore, Space, Store
 from iree_spv.kernel.traversal import expressions, map_expressions
 
@@ -32,12 +33,13 @@ def settle_rounding(kernel: Kernel) -> Kernel:
     statements = list(ir.statements(kernel.body))
     roots = [root for statement in statements for root in expressions(statement)]
     nodes = list(walk(roots))
-    if not any(e.op in ir.RELAXABLE or e.op == "divf" for e in nodes):
+    if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt") for e in nodes):
         return kernel
     sources = _Sources(statements)
     strict = sources.behind([*_stepped(nodes, roots), *_cancelling(nodes)])
     # A later dispatch may take a step on what is stored, unless that is approximate anyway.
     stored = sources.behind(sources.results, stops=_APPROXIMATE)
+    stored_as_is = sources.behind(sources.results, stops=semantics.FLOAT_OPS.keys() - {"sqrt"})
     approximate: set[Expr] = set()
     done: dict[Expr, Expr] = {}
     for old in nodes:
@@ -48,6 +50,9 @@ def settle_rounding(kernel: Kernel) -> Kernel:
         if old.op == "divf" and not any(map(_is_special, args)):
             if old in strict or (old in stored and old not in approximate):
                 new = rounded_quotient(*args)
+        elif old.op == "sqrt" and old.dtype is DType.f32:
+            if old in strict or old in stored_as_is:
+                new = rounded_root(*args)
         elif old.op in ir.RELAXABLE and old not in strict and not any(map(_is_special, args)):
             new = ir.relaxed(new)
         done[old] = new

@@ -66,8 +66,9 @@ class Recording:
     def __enter__(self) -> Recording:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._end()
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            self._end()
 
     def add(self, command: str, *arguments: object) -> None:
         vk.call(f"vkCmd{command}", self._commands, *arguments)
@@ -101,7 +102,7 @@ class Recording:
 
     def _begin(self) -> None:
         self._commands, self._work = next(self._blank), 0.0
-        vk.call("vkResetCommandBuffer", self._commands, 0)  # Ctrl-C may have left it half done.
+        vk.call("vkResetCommandBuffer", self._commands, 0)  # A failure may have left it open.
         vk.call("vkBeginCommandBuffer", self._commands, vk.struct("VkCommandBufferBeginInfo"))
 
     def _end(self) -> None:

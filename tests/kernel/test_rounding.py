@@ -64,6 +64,17 @@ def test_quotients_by_constants_are_correctly_rounded(divisor):
     assert_array_equal(interpreted(lambda a, _: a / divisor, a, a), a / np.float32(divisor))
 
 
+def test_square_roots_are_correctly_rounded():
+    random = np.random.default_rng(0)
+    ties = (np.float32(random.uniform(1, 2, 4096)).astype(float) + 2.0**-24) ** 2
+    edges = np.outer([1, 2, 4], 1 + 2.0**-24 * np.arange(-20, 20)).ravel()
+    spread = 2 ** random.uniform(-126, 127, 2**15)
+    x = np.concatenate([WHOLE**2, ties, edges, spread, [0, np.inf, np.nan]]).astype(np.float32)
+    assert_array_equal(interpreted(lambda a, _: a.call("sqrt"), x, x), np.sqrt(x))
+    floors = interpreted(lambda a, _: (a.call("sqrt") * 2).call("floor"), WHOLE**2, WHOLE)
+    assert_array_equal(floors, 2 * WHOLE)
+
+
 def with_reciprocals(bundle):
     """As RADV has it: each division is a product with the rounded reciprocal."""
 

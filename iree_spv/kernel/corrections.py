@@ -1,7 +1,8 @@
-"""Correctly rounded quotients, from a division that may be wrong by 2.5 units in the last place.
+"""Correctly rounded quotients and square roots, from the device's estimates of them.
 
-Vulkan allows that much, and GPUs multiply by a reciprocal, so that `floor(41 / 41)` is 0. Vulkan's
-`Fma` need not be fused either, so the remainder of the estimate is found without it.
+Vulkan lets those be a few units in the last place off. GPUs divide by multiplying with a
+reciprocal, so that `floor(41 / 41)` is 0. Vulkan's `Fma` need not be fused either, so the remainder
+of an estimate is found without it.
 """
 
 from __future__ import annotations
@@ -30,6 +31,21 @@ def rounded_quotient(dividend: Expr, divisor: Expr) -> Expr:
         if abs(fraction) == 0.5 and abs(exponent) < 126:  # Its reciprocal is exact.
             return (a * (1 / float(divisor.value))).expr
     return (_single(a, b) if dtype is _F32 else _double(a, b)).expr
+
+
+def rounded_root(value: Expr) -> Expr:
+    """Of an f32, by the root of an integer `n` of 47 or 48 digits, which has 24."""
+    x = Formula(value)
+    bits = _cast("bitcast", x, _I32)
+    significand, twice_exponent = bits & (_ONE - 1) | _ONE, (bits >> 23) + 127
+    significand = significand << (twice_exponent & 1)
+    estimate = (_cast("sitofp", significand, _F32) * _ONE).call("sqrt")
+    n, digits = significand * _ONE, _cast("fptosi", estimate, _I32) - _MARGIN
+    remainder = n - digits * digits  # Both wrap, but the difference is below 2**30.
+    digits += _cast("fptosi", _cast("sitofp", remainder, _F32) / (estimate * 2), _I32)  # Newton.
+    digits = (digits + 1).where(n - digits * digits > digits, digits)  # n > (digits + 0.5)**2
+    root = _cast("bitcast", ((twice_exponent >> 1) - 1) * _ONE + digits, _F32)
+    return root.where((bits - _ONE).compare("ult", 254 * _ONE), x.call("sqrt")).expr
 
 
 def _cast(op: str, x: Formula, dtype: DType) -> Formula:
