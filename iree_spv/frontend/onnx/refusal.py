@@ -13,6 +13,7 @@ from iree_spv.frontend.onnx import protos, topology
 from iree_spv.frontend.onnx.node import find_schema, label
 
 _NAMES_SHOWN = 5
+_SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase")
 _REASONS = {
     **dict.fromkeys(
         ("NonMaxSuppression", "NonZero", "Compress", "Unique"),
@@ -71,6 +72,10 @@ class Part:
         computed = topology.downstream(chosen, given) - given - tainted
         beyond = [proto for proto in chosen if not tainted.isdisjoint(topology.makes(proto))]
         needed = [*(name for proto in beyond for name in topology.uses(proto)), *self.results]
+        for proto in reversed(chosen):  # A sequence cannot be a result, but what it holds can.
+            if proto.op_type in _SEQUENCE_MAKERS and set(topology.makes(proto)) & set(needed):
+                computed.difference_update(topology.makes(proto))
+                needed += topology.uses(proto)
         return [name for name in dict.fromkeys(needed) if name in computed]
 
     def _after(self, made: Sequence[str]) -> list[str]:

@@ -177,3 +177,9 @@ def test_noise_can_be_given_as_an_argument():
     assert remedies(proto, last=["sum"]) == {"after": {"first": ["noise"], "last": ["sum"]}}
     with pytest.raises(SourceError, match=r"RandomNormalLike: 'noise' \(it is random\)"):
         read_onnx(proto)
+
+
+def test_the_flags_never_name_a_sequence():
+    nodes = [node("Relu", "x", "a"), node("SplitToSequence", "a", "parts")]
+    proto = model([*nodes, node("Each", "parts", domain="custom")], {"x": X})
+    assert remedies(proto) == {"before": {"first": [], "last": ["a"]}}

@@ -121,3 +121,8 @@ def test_a_grid_far_outside_the_image_gives_zeros(device):
 @pytest.mark.parametrize("size", [[2, 3, 4, 5], [2, 1, 3, 2, 4]])
 def test_affine_grid(size, corners):
     check("AffineGrid", [normal(2, len(size) - 2, len(size) - 1)], [size], align_corners=corners)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_one_hot(axis):
+    check("OneHot", [RNG.integers(-7, 7, (3, 4))], [np.int64(5), normal(2)], axis=axis)

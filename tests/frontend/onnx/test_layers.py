@@ -62,6 +62,12 @@ def test_recurrent_layers(op, attributes, direction):
         )
 
 
+@pytest.mark.parametrize("op", ["GRU", "LSTM"])
+def test_every_optional_input_fits_the_least_limits_of_vulkan(swiftshader, op):
+    layer = recurrent(op, steps=3, direction="bidirectional", lengths=[3, 1, 2])
+    assert_matches_onnxruntime(*layer, swiftshader, 1e-4, target="vulkan-baseline")
+
+
 def test_each_direction_has_its_own_activations(swiftshader):
     names = ["HardSigmoid", "LeakyRelu", "Softsign", "Sigmoid", "ScaledTanh", "Affine"]
     numbers = {"activation_alpha": [0.3, 0.1, 0.8, 0.5], "activation_beta": [0.4, 0.7, 0.2]}
@@ -166,3 +172,13 @@ def test_a_comparison_in_double_needs_no_doubles(swiftshader, op, dtype):
     outputs = ",".join(n.output[0] for n in nodes[2:])
     proto = model(nodes, {"x": x}, {"limits": limits, "last": [1]}, outputs)
     assert_matches_onnxruntime(proto, [x], swiftshader)
+
+
+@pytest.mark.parametrize("types", [("f4", "i4"), ("u4", "f4"), ("u4", "i4")])
+def test_a_comparison_in_double_of_two_types(swiftshader, types):
+    numbers = np.array([0, 1, -1, 2**24, 2**24 + 1, 2**31 - 1, 2**31])
+    a, b = numbers.astype(types[0])[:, None], numbers.astype(types[1])
+    nodes = [node("Cast", "a", "c", to=11), node("Cast", "b", "d", to=11)]
+    nodes += [node("Less", "c,d"), node("Equal", "c,d", "z")]
+    proto = model(nodes, {"a": a, "b": b}, outputs="y,z")
+    assert_matches_onnxruntime(proto, [a, b], swiftshader)

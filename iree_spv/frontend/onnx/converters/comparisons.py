@@ -29,9 +29,21 @@ def comparison(call: Call, left: Value, right: Value) -> Value:
             return result
         if b and (result := _against_numbers(b, _MIRRORED[relation], left)):
             return result
-        if a and b and a.type == b.type and a.dtype.bits <= 32:
-            left, right = a, b
+        if a and b and max(a.dtype.bits, b.dtype.bits) <= 32:
+            return apply(lambda x, y: _exactly(x, relation, y), a, b)
     return apply(lambda x, y: x.compare(relation, y), left, right)
+
+
+def _exactly(x: Scalar, relation: str, y: Scalar) -> Scalar:
+    """Compare two numbers, each an f32 or an integer of up to 32 bits."""
+    if x.dtype.is_float and y.dtype.is_float:
+        return x.compare(relation, y)
+    if y.dtype.is_float:
+        return _exactly(y, _MIRRORED[relation], x)
+    as_integers = x.to(DType.i64).compare(relation, y.to(DType.i64))
+    if not x.dtype.is_float:
+        return as_integers
+    return as_integers.where(x.compare("eq", y.to(x.dtype)), x.compare(relation, y.to(x.dtype)))
 
 
 def _before_widening(x: Value, moves: int = _MAX_MOVES) -> Value | None:

@@ -7,7 +7,7 @@ from functools import partial
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import lookup, movement, scanning, scattering, sorting
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, spell
-from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
+from iree_spv.frontend.layers.value import Value, apply, cast, constant, known, require, widened
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
 
@@ -71,6 +71,27 @@ def cumulative(call: Call, x: Value, _: Value) -> Value:
     return cast(movement.take(totals, order), x.dtype, x.unsigned)
 
 
+@converts("OneHot", static=["depth"])
+def one_hot(call: Call, positions: Value, _: Value, values: Value) -> Value:
+    require(values.shape == (2,), f"values must hold two numbers, not {values}")
+    (depth,), spread = (
+        call.integers("depth", count=1),
+        movement.stack([positions], call.get("axis")),
+    )
+    axis = spread.axis(call.get("axis"))
+    shape = [*spread.shape[:axis], depth, *spread.shape[axis + 1 :]]
+
+    def element(position: Scalar, off: Scalar, on: Scalar) -> list[Scalar]:
+        whole = position.widened().to(DType.i32) if position.dtype.is_float else position
+        # Before opset 11, a negative position is out of range.
+        place = lookup.from_the_front(whole, depth)
+        place = place if call.version >= 11 else place.where(~(whole < 0), -1)
+        return [on.where(place.compare("eq", lookup.at(build.point(shape)[axis])), off)]
+
+    choices = [movement.reshape(value, ()) for value in movement.split(values, 0, [1, 1])]
+    return lookup.generate(shape, element, [spread, *choices])[0]
+
+
 @converts("Trilu")
 def triangle(call: Call, x: Value, k: Value | None = None) -> Value:
     require(x.rank >= 2, f"{x} is no matrix")
@@ -89,6 +110,7 @@ def _coordinates(x: Value, points: Value, first: int = 0) -> list[Value]:
     """The columns of the last axis of `points`, which index the axes of `x` from `first` on."""
     count = points.shape[-1]
     require(first + count <= x.rank, f"the indices {points} have too many coordinates for {x}")
+    points = points if (fixed := known(points)) is None else constant(fixed)
     columns = [movement.squeeze(part, [-1]) for part in movement.split(points, -1, [1] * count)]
     for axis, column in enumerate(columns, first):
         movement.check_positions(x, axis, column)

@@ -64,9 +64,9 @@ class _Layer:
         rows = movement.reshape(x, [self.steps * batch, features])
         shares = algebra.matmul(rows, movement.transpose(widened(w), [0, 2, 1]), input_bias)
         self.shares = movement.reshape(shares, [count, self.steps, batch, gates, hidden])
-        self.lengths = lengths or constant(np.broadcast_to(np.int32(self.steps), [batch]))
-        _check(self.lengths, "sequence_lens", [batch])
-        self.has_lengths = lengths is not None
+        self.lengths = lengths
+        if lengths:
+            _check(lengths, "sequence_lens", [batch])
 
     def activations(self, *defaults: str) -> list[Activation]:
         """The functions `f`, `g` and `h` of the op's equations, each for either direction."""
@@ -112,18 +112,20 @@ class _Layer:
         direction, batch, hidden = build.point(self.shape)
 
         def element(*operands: Any) -> list[Scalar]:
-            *scalars, length, times, table = operands
+            *scalars, times, table = operands
             time = times[direction + int(self.is_reversed[0]),]
             shares = [table[direction, time, batch, k, hidden] for k in range(self.shares.shape[3])]
             made = formula(shares, *scalars)
-            if not self.has_lengths:
+            if not self.lengths:
                 return list(made)
+            length = times[batch + 3,]
             return [new.where(time < length, old) for new, old in zip(made, scalars, strict=False)]
 
         # The last entry keeps the buffer from being a splat, which would become part of the code.
         times = constant(np.array([step, self.steps - 1 - step, -1], np.int32), "time")
-        inputs = [*states, *others, movement.along(self.lengths, 1, 3)]
-        return lookup.generate(self.shape, element, inputs, [times, self.shares])
+        if self.lengths:  # In the same buffer, as a kernel may have only four.
+            times = movement.concat([times, self.lengths], 0)
+        return lookup.generate(self.shape, element, [*states, *others], [times, self.shares])
 
     def run(self, step: Step, initial: Sequence[Value | None]) -> list[Value]:
         """The first state at every time, then the last value of each state."""
@@ -141,7 +143,7 @@ class _Layer:
         forward = range(self.steps)
         orders = [{0: forward[::-1] if backwards else forward} for backwards in self.is_reversed]
         every = movement.concat(list(map(movement.take, parts, orders)), 1)
-        if self.has_lengths:
+        if self.lengths:
             lengths = movement.along(self.lengths, 1, 3)
             times = lookup.iota(every.shape, 0)
             every = apply(lambda y, time, length: y.where(time < length, 0), every, times, lengths)
