@@ -48,6 +48,8 @@ def check_precision(graph: Graph, precision: str, keep_f32: Collection[str]) -> 
 def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[str] = ()) -> Graph:
     """Set `precision` on each op of a normalized graph that may use it, and narrow the products."""
     narrowed: dict[Tensor, Tensor] = {}
+    coordinates = _coordinate_ops(graph)
+    is_coordinate = (op in coordinates for op in graph.ops)  # `rule` sees the ops in this order.
 
     def narrow(tensor: Tensor, exponents: Array) -> Tensor:
         if exponents.any():
@@ -57,7 +59,7 @@ def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[s
         return narrowed[tensor]
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
-        if op.label in keep_f32 or _needs_f32(op):
+        if next(is_coordinate) or op.label in keep_f32 or _needs_f32(op):
             return None
         op = replace(op, precision=precision)
         if (exponents := _operand_exponents(op)) is None:
@@ -86,6 +88,23 @@ def _needs_f32(op: StructuredOp) -> bool:
     result, and must not be stored in f16. The larger tiles also magnify errors in the operands."""
     is_large_tile = op.name == "winograd.multiply" and op.loops[0].extent > 4
     return is_large_tile or op.name == "winograd.output"
+
+
+def _coordinate_ops(graph: Graph) -> set[StructuredOp]:
+    """The elementwise ops that compute floats at which a gather reads, such as a sampling grid.
+
+    In f16, a coordinate in an image of 2,000 pixels would be off by up to half a pixel.
+    """
+    found: set[StructuredOp] = set()
+    needed: set[Tensor] = set()
+    for op in reversed(graph.ops):
+        if is_elementwise(op) and not needed.isdisjoint(op.results):
+            found.add(op)
+        places = [index for e in expr.walk(op.body) if e.op == "extract" for index in e.args]
+        for e in expr.walk(op.body if op in found else places):
+            if e.op in ("arg", "extract") and e.dtype.is_float:
+                needed.add(op.operands[e.number].tensor if e.op == "arg" else op.tables[e.number])
+    return found
 
 
 def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:

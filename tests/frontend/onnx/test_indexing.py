@@ -7,7 +7,7 @@ import pytest
 
 import iree_spv
 from iree_spv.errors import SourceError
-from tests.support.onnx_models import assert_matches_onnxruntime, one_node, specialize
+from tests.support.onnx_models import assert_matches_onnxruntime, model, node, one_node, specialize
 
 RNG = np.random.default_rng(0)
 
@@ -126,3 +126,12 @@ def test_affine_grid(size, corners):
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_one_hot(axis):
     check("OneHot", [RNG.integers(-7, 7, (3, 4))], [np.int64(5), normal(2)], axis=axis)
+
+
+def test_a_sampling_grid_stays_in_f32_under_half_precision(lavapipe):
+    base = np.stack(np.broadcast_arrays(np.linspace(-1, 1, 2000), 0), -1)[None, None].astype("f4")
+    nodes = [node("MatMul", "features,w", "flow"), node("Add", "flow,base", "grid")]
+    nodes += [node("GridSample", "image,grid")]
+    inputs = {"features": normal(1, 1, 2000, 8), "image": normal(1, 4, 1, 2000)}
+    proto = model(nodes, inputs, {"w": normal(8, 2) / 1000, "base": base})
+    assert_matches_onnxruntime(proto, [*inputs.values()], lavapipe, 0.02, precision="f16")
