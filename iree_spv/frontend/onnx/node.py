@@ -264,6 +264,7 @@ class Call:
             if value is None:
                 continue
             given = protos.schema_type(value.dtype, value.unsigned)
+            given = given.replace("8", "4") if isinstance(value, protos.Nibbles) else given
             given = given if isinstance(value, Value) else f"seq({given})"
             if given not in formal.types:
                 allowed = ", ".join(sorted(formal.types))

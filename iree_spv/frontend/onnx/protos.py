@@ -14,6 +14,9 @@ from onnx import AttributeProto, TensorProto
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError, SourceError
+from iree_spv.frontend.layers.value import Value
+from iree_spv.ir import build, expr
+from iree_spv.ir.graph import Tensor
 from iree_spv.ir.model import Parameter
 
 ELEMENT_TYPES: dict[int, tuple[DType, bool]] = {
@@ -28,6 +31,7 @@ ELEMENT_TYPES: dict[int, tuple[DType, bool]] = {
         for unsigned in (False, True)
     },
 }
+_NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
 FAILURES = (  # What the onnx package's passes raise.
     RuntimeError,
     ValueError,
@@ -35,6 +39,17 @@ FAILURES = (  # What the onnx package's passes raise.
     onnx.shape_inference.InferenceError,
 )
 _CODES = {element: code for code, element in ELEMENT_TYPES.items()}
+
+
+class Nibbles(Value):
+    """Four-bit integers, held one to a byte. Only constants and quantized tensors can be such."""
+
+    @property
+    def type(self) -> str:
+        return "u4" if self.unsigned else "i4"
+
+    def holding(self, tensor: Tensor) -> Value:
+        return Nibbles(tensor, self.unsigned)
 
 
 @contextmanager
@@ -93,9 +108,27 @@ def parameter(info: onnx.ValueInfoProto) -> Parameter:
     return Parameter(text(info.name), dtype, shape, unsigned)
 
 
+def zero(code: int) -> Value:
+    """The number 0 in a type, which may have four bits."""
+    if code in _NIBBLES:
+        return Nibbles(build.splat(expr.const(0, DType.i8)), code == TensorProto.UINT4)
+    dtype, unsigned = element_type(code)
+    return Value(build.splat(expr.const(0, dtype)), unsigned)
+
+
+def initializer(tensor: TensorProto, folder: Path | None) -> Value:
+    like = zero(tensor.data_type)
+    data = _contents(tensor, folder).astype(like.numpy, copy=False)
+    return like.holding(build.constant(data, text(tensor.name)))
+
+
 def array(tensor: TensorProto, folder: Path | None) -> Array:
-    """A tensor's contents. External data must lie inside the model's folder."""
     element_type(tensor.data_type)
+    return _contents(tensor, folder)
+
+
+def _contents(tensor: TensorProto, folder: Path | None) -> Array:
+    """External data must lie inside the model's folder."""
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             _check_location(tensor, folder)

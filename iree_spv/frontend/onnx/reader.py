@@ -81,6 +81,8 @@ class _Network:
             for name, made in zip(self.body.results, self.body.convert(values), strict=True):
                 if not isinstance(made, Value):
                     raise SourceError(f"result {name!r}: only tensors are supported, not sequences")
+                if isinstance(made, protos.Nibbles):
+                    raise SourceError(f"result {name!r} has four bits: dequantize it in the model")
                 results.append(Port(name, made.tensor, made.unsigned))
         return Graph(self.name, tuple(inputs), tuple(results))
 
@@ -102,7 +104,7 @@ class _Reader:
         for tensor in graph.initializer:
             if (name := text(tensor.name)) in used:
                 with at(f"initializer {name!r}"):
-                    constants[name] = constant(protos.array(tensor, self.folder), name)
+                    constants[name] = protos.initializer(tensor, self.folder)
         return constants
 
     def _branch(self, graph: onnx.GraphProto, remedies: Callable[[], str]) -> Body:

@@ -20,12 +20,12 @@ from iree_spv.ir import build
 def quantize(call: Call, x: Value, scale: Value, zero: Value | None = None) -> Value:
     call.skip("saturate")  # It concerns 8-bit floats alone.
     code, precision = call.get("output_dtype"), call.get("precision")
-    stated = cast(x.filled(0), *protos.element_type(code or TensorProto.UINT8))
+    stated = protos.zero(code or TensorProto.UINT8)
     require(not zero or not code or stated.type == zero.type, "output_dtype and zero point differ")
     scale, zero = _granular(call, x, scale), _granular(call, x, zero or stated)
     dtype = protos.element_type(precision)[0] if precision else scale.dtype
     dtype = dtype if dtype.is_float else DType.f32
-    return _rounded(apply(Scalar.__truediv__, cast(x, dtype), cast(scale, dtype)), zero)
+    return rounded(apply(Scalar.__truediv__, cast(x, dtype), cast(scale, dtype)), zero)
 
 
 @converts("DequantizeLinear")
@@ -33,8 +33,8 @@ def dequantize(call: Call, x: Value, scale: Value, zero: Value | None = None) ->
     code = call.get("output_dtype")
     dtype = protos.element_type(code)[0] if code else scale.dtype
     require(dtype.is_float, f"output_dtype must be a float type, not {dtype}")
-    centred, scale = _centred(x, zero and _granular(call, x, zero)), _granular(call, x, scale)
-    return apply(lambda a, b: a.to(b.dtype) * b, centred, scale, dtype=dtype)
+    steps, scale = centred(x, zero and _granular(call, x, zero)), _granular(call, x, scale)
+    return apply(lambda a, b: a.to(b.dtype) * b, steps, scale, dtype=dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -45,8 +45,8 @@ def quantize_by_range(call: Call, x: Value) -> list[Value]:
     low = apply(lambda element: element.call("min", 0), low)
     width = apply(lambda a, b: b.call("max", 0) - a, low, high)
     scale = apply(lambda element: (element / 255).where(element > 0, 1), width)
-    zero = _rounded(apply(lambda a, b: -a / b, low, scale), constant(np.zeros((), np.uint8)))
-    return [_rounded(apply(Scalar.__truediv__, x, scale), zero), scale, zero]
+    zero = rounded(apply(lambda a, b: -a / b, low, scale), constant(np.zeros((), np.uint8)))
+    return [rounded(apply(Scalar.__truediv__, x, scale), zero), scale, zero]
 
 
 @converts("ConvInteger")
@@ -58,8 +58,8 @@ def conv_integer(
     weight_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    x = _centred(x, x_zero and movement.reshape(x_zero, ()))
-    weight = _centred(weight, weight_zero and _per_axis(weight, weight_zero, 0))
+    x = centred(x, x_zero and movement.reshape(x_zero, ()))
+    weight = centred(weight, weight_zero and per_axis(weight, weight_zero, 0))
     return conv(call, x, weight, bias)
 
 
@@ -67,8 +67,8 @@ def conv_integer(
 def quantized_conv(call: Call, x: Value, *inputs: Value) -> Value:
     x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = inputs
     total = conv_integer(call, x, weight, x_zero, weight_zero, *bias)
-    x_scale, weight_scale = movement.reshape(x_scale, ()), _per_axis(total, weight_scale, 1)
-    return _rescaled(total, x_scale, weight_scale, scale, zero)
+    x_scale, weight_scale = movement.reshape(x_scale, ()), per_axis(total, weight_scale, 1)
+    return rescaled(total, apply(Scalar.__mul__, x_scale, weight_scale), scale, zero)
 
 
 @converts("MatMulInteger")
@@ -76,45 +76,49 @@ def matmul_integer(
     call: Call, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     a_zero, b_zero = a_zero and _per_line(a, a_zero, -2), b_zero and _per_line(b, b_zero, -1)
-    return algebra.matmul(_centred(a, a_zero), _centred(b, b_zero))
+    return algebra.matmul(centred(a, a_zero), centred(b, b_zero))
 
 
 @converts("QLinearMatMul")
 def quantized_matmul(call: Call, a: Value, *inputs: Value) -> Value:
     a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     total = matmul_integer(call, a, b, a_zero, b_zero)
-    return _rescaled(total, _per_line(a, a_scale, -2), _per_line(b, b_scale, -1), scale, zero)
+    factor = apply(Scalar.__mul__, widened(_per_line(a, a_scale, -2)), _per_line(b, b_scale, -1))
+    return rescaled(total, factor, scale, zero)
 
 
-def _centred(x: Value, zero: Value | None) -> Value:
+def centred(x: Value, zero: Value | None) -> Value:
+    """`x - zero` in i32. `rewrites.quantized` takes a product of such back to bytes."""
     if zero is None:
         return cast(x, DType.i32)
     return apply(lambda a, b: a.to(DType.i32) - b.to(DType.i32), x, zero)
 
 
-def _rounded(x: Value, zero: Value) -> Value:
+def rounded(x: Value, zero: Value) -> Value:
     """The nearest integer plus the zero point, saturated to the zero point's type."""
     require(
         not zero.dtype.is_float and zero.dtype.bits in (8, 16), f"cannot quantise to {zero.type}"
     )
-    limits = np.iinfo(zero.numpy)
+    bits = 4 if isinstance(zero, protos.Nibbles) else zero.dtype.bits
+    low = 0 if zero.unsigned else -(1 << bits - 1)
 
     def formula(element: Scalar, point: Scalar) -> Scalar:
         shifted = element.call("roundeven") + point.to(element.dtype)
-        return shifted.clamp(limits.min, limits.max).to(zero.dtype, zero.unsigned)
+        return shifted.clamp(low, low + (1 << bits) - 1).to(zero.dtype, zero.unsigned)
 
-    return apply(formula, x, zero)
+    return zero.holding(apply(formula, x, zero).tensor)
 
 
-def _rescaled(total: Value, left: Value, right: Value, scale: Value, zero: Value) -> Value:
+def rescaled(total: Value, unit: Value, scale: Value, zero: Value) -> Value:
+    """An i32 sum, in steps of `unit`, quantised again."""
     scale, zero = movement.reshape(scale, ()), movement.reshape(zero, ())
-    factor = apply(lambda a, b, c: a * b / c, widened(left), right, scale)
+    factor = apply(Scalar.__truediv__, unit, scale)
     scaled = apply(lambda a, b: a.to(b.dtype) * b, total, factor)
     require(scaled.shape == total.shape, f"the scales do not broadcast to the product {total}")
-    return _rounded(scaled, zero)
+    return rounded(scaled, zero)
 
 
-def _per_axis(x: Value, parameter: Value, axis: int) -> Value:
+def per_axis(x: Value, parameter: Value, axis: int) -> Value:
     """One number, or one for each position along an axis, shaped to broadcast against `x`."""
     if parameter.tensor.size == 1:
         return movement.reshape(parameter, ())
@@ -125,9 +129,9 @@ def _per_axis(x: Value, parameter: Value, axis: int) -> Value:
 
 
 def _per_line(x: Value, parameter: Value, axis: int) -> Value:
-    """As `_per_axis`, for the rows or columns of matrices, which may each have their own."""
+    """As `per_axis`, for the rows or columns of matrices, which may each have their own."""
     if parameter.rank < 2 or parameter.tensor.size == 1:
-        return _per_axis(x, parameter, axis)
+        return per_axis(x, parameter, axis)
     movement.broadcast(parameter, x.shape)  # Refuses a parameter that does not fit.
     return parameter
 
@@ -136,7 +140,7 @@ def _granular(call: Call, x: Value, parameter: Value) -> Value:
     """A scale or zero point that is per tensor, per axis or per block, shaped to broadcast."""
     axis, block = call.get("axis", 1), call.get("block_size")
     if not block or parameter.tensor.size == 1:
-        return _per_axis(x, parameter, axis)
+        return per_axis(x, parameter, axis)
     blocks = [block if k == x.axis(axis) else 1 for k in range(x.rank)]
     shape = tuple(ceil_div(extent, size) for extent, size in zip(x.shape, blocks, strict=True))
     require(

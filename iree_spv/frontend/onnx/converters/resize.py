@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from iree_spv.dtypes import Array
+from iree_spv.dtypes import Array, DType
 from iree_spv.frontend.layers import movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import (
@@ -26,6 +26,7 @@ from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build
 
 _MAX_TAPS = 256  # Each is an op of its own.
+_WEIGHT_ERROR = 2.0**-12  # Rounding may leave a sum of weighted bytes this far short of a whole.
 _MAPPINGS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
@@ -77,14 +78,16 @@ def resize(call: Call, x: Value, *_: Value | None) -> Value:
     call.skip(
         "nearest_mode", "cubic_coeff_a", "exclude_outside", "antialias", "extrapolation_value"
     )
-    require(mode == "nearest" or x.dtype.is_float, f"mode={mode!r} is not supported for {x.type}")
+    weighs_bytes = mode != "nearest" and x.dtype is DType.i8
+    is_supported = mode == "nearest" or x.dtype.is_float or weighs_bytes
+    require(is_supported, f"mode={mode!r} is not supported for {x.type}")
     axes = _axes(call, x, mapping)
     sizes = {axis.number: axis.size for axis in axes}
     shape = [sizes.get(number, extent) for number, extent in enumerate(x.shape)]
     check_shape(shape)
     if 0 in shape:
         return x.filled(0, shape)
-    result, masks = widened(x), []
+    result, masks = cast(x, DType.f32) if weighs_bytes else widened(x), []
     for axis in axes:
         check_table(max(axis.size, axis.extent), f"the positions along axis {axis.number}")
         coordinates = axis.coordinates(mapping)
@@ -102,7 +105,21 @@ def resize(call: Call, x: Value, *_: Value | None) -> Value:
             result = _interpolate(call, result, axis, coordinates)
     for mask in masks:
         result = apply(lambda a, b: a.where(b, call.get("extrapolation_value")), result, mask)
-    return cast(result, x.dtype, x.unsigned)
+    return _as_bytes(call, result, x) if weighs_bytes else cast(result, x.dtype, x.unsigned)
+
+
+def _as_bytes(call: Call, result: Value, x: Value) -> Value:
+    """onnxruntime, whose quantizer writes such nodes, truncates a plain linear interpolation."""
+    limits = np.iinfo(x.numpy)
+
+    def formula(element: Scalar) -> Scalar:
+        if call.get("mode") == "linear" and not call.get("antialias"):
+            element += element.like(_WEIGHT_ERROR).call("copysign", element)
+        else:
+            element = element.call("roundeven")
+        return element.clamp(limits.min, limits.max).to(x.dtype, x.unsigned)
+
+    return apply(formula, result)
 
 
 def _axes(call: Call, x: Value, mapping: str) -> list[_Axis]:
