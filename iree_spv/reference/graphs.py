@@ -31,7 +31,7 @@ def evaluate_all(
     arrays: Sequence[Array],
     *,
     precise: bool = False,
-    alter: Callable[[Array], Array] = lambda array: array,
+    alter: Callable[[Tensor, Array], Array] = lambda _, array: array,
 ) -> Iterator[tuple[Tensor, Array]]:
     """Each input, then each result of each op. Integers are signed; arrays may be shared views.
 
@@ -39,11 +39,12 @@ def evaluate_all(
     """
     if len(arrays) != len(graph.inputs):
         raise InputError(f"{graph.name!r} takes {len(graph.inputs)} inputs, not {len(arrays)}")
-    values = {p.tensor: alter(_accept(p, a)) for p, a in zip(graph.inputs, arrays, strict=True)}
+    given = zip(graph.inputs, arrays, strict=True)
+    values = {port.tensor: alter(port.tensor, _accept(port, array)) for port, array in given}
     yield from values.items()
     last_user = {tensor: op for op in graph.ops for tensor in op.tensors}
     for op in graph.ops:
-        results = map(alter, evaluate_op(op, values, precise=precise))
+        results = map(alter, op.results, evaluate_op(op, values, precise=precise))
         made = dict(zip(op.results, results, strict=True))
         yield from made.items()
         values.update(made.items())

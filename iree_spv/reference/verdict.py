@@ -3,6 +3,7 @@
 A fixed absolute tolerance would pass any small result, such as a softmax of all zeros. A purely
 relative one would fail a sum that cancels. So the scale is measured: every op's result is
 disturbed by as much as the tolerance, and the change that this makes in the end is allowed.
+In a quantized graph, so is the change that rounding to the neighbouring step makes.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from iree_spv.ir.graph import Graph, Tensor, producers
 from iree_spv.reference.comparison import TOLERANCES, compare, relative_error, rms
 from iree_spv.reference.domain import contents
 from iree_spv.reference.graphs import evaluate, evaluate_all
+from iree_spv.reference.rounding import is_within_rounding
 
 _EXACT = ("arg", "const", "extract", "select")
 _F16_STEP = 2.0**-24  # Between the smallest f16 values, where no relative bound holds.
@@ -43,6 +45,8 @@ def judge(
         if fault and allowed and port.tensor.dtype.is_float:
             noise = _noise(graph, arrays, port.tensor, wanted, allowed)
             fault = compare(got, wanted, allowed, scale=min(noise / allowed, 1))
+        if fault and tolerance != 0 and is_within_rounding(graph, arrays, port, got, wanted):
+            fault = None
         if fault:
             faults.append(f"result[{number}]: {fault}")
     return faults, max(map(relative_error, results, expected), default=0.0)
@@ -61,7 +65,7 @@ def _noise(
     """How far the result moves when all floats move by about `amount`, relatively."""
     generator = np.random.default_rng(0)
 
-    def disturb(array: Array) -> Array:
+    def disturb(_: Tensor, array: Array) -> Array:
         dtype = DType.of(array.dtype)
         if dtype is None or not dtype.is_float:
             return array
