@@ -118,6 +118,7 @@ def rewrite(
     choose_tile = tuned.winograd_tile
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),
+        ("lower-quantized", rewrites.lower_quantized),
         ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
         ("fold-constants", rewrites.fold_constants),
         ("fold-scales", lambda g: rewrites.fold_scales(g, kept)),

@@ -10,6 +10,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.flow.concat import Part, find_parts, is_in_place, mark_concats
 from iree_spv.flow.footprint import CHEAP_OPS
@@ -87,7 +88,7 @@ def _without_result_copies(
 
 
 def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Group]:
-    after_reduction = _after_reduction(graph)
+    after_reduction = _after_reduction(graph) - _dequantizing(graph)
     groups: list[Group] = []
     readers: dict[Tensor, set[int]] = {}
 
@@ -127,6 +128,9 @@ def _join(
     if has_reduction(op):
         rooted = readers[0].with_root(op) if len(readers) == 1 else None
         return [rooted] if rooted else None
+    is_epilogue = len(readers) == 1 and not readers[0].root
+    if after_reduction and _quantizes(op) and not is_epilogue:
+        return None  # The bytes are stored, and not the wider sums that they come from.
     sites = [(g, site) for g in readers for r in op.results for site in g.sites.get(r, ())]
     if any(site.indices is None for _, site in sites):
         return None
@@ -190,6 +194,29 @@ def _after_reduction(graph: Graph) -> set[StructuredOp]:
         ):
             found.add(op)
     return found
+
+
+def _quantizes(op: StructuredOp) -> bool:
+    return op.results[0].dtype is DType.i8 and any(t.dtype.bits > 8 for t in _full_sources(op))
+
+
+def _dequantizing(graph: Graph) -> set[StructuredOp]:
+    """Ops that widen bytes, or make floats of those. Their readers had better load the bytes."""
+    found: set[StructuredOp] = set()
+    for op in graph.ops:
+        sources, dtype = _full_sources(op), op.results[0].dtype
+        if len(sources) == 1 and dtype.bits > 8 and not has_reduction(op):
+            source = sources[0]
+            is_widened = isinstance(source, Result) and source.op in found
+            if source.dtype is DType.i8 or (is_widened and not source.dtype.is_float):
+                found.add(op)
+    return found
+
+
+def _full_sources(op: StructuredOp) -> list[Tensor]:
+    """What the op reads, but for scalars and other broadcast parameters."""
+    sources = [op.operands[k].tensor for k in op.used_arguments]
+    return [tensor for tensor in sources if tensor.size >= op.results[0].size]
 
 
 def _own_groups(

@@ -99,7 +99,7 @@ def product_of(op: StructuredOp) -> Product | None:
     total = expr.arg(len(op.inputs), op.result.dtype)
     reduction = match_reduction(op.body[0], total, (total,))
     product = match_product(reduction, op) if reduction else None
-    return product if product and not _reads_data(product.guard) else None
+    return product if product and not reads_data(product.guard) else None
 
 
 def _multiplicand(value: Expr) -> Multiplicand:
@@ -120,8 +120,9 @@ def _multiplicand(value: Expr) -> Multiplicand:
 
 def _is_zeroed_by_position(value: Expr) -> bool:
     is_zeroed = value.op == "select" and value.args[2] is expr.const(0, value.dtype)
-    return is_zeroed and not _reads_data(value.args[0])
+    return is_zeroed and not reads_data(value.args[0])
 
 
-def _reads_data(value: Expr) -> bool:
+def reads_data(value: Expr) -> bool:
+    """Whether the value depends on more than the loops."""
     return any(e.op in ("arg", "extract", "read", "element_of") for e in expr.walk([value]))

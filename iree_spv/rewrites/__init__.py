@@ -9,6 +9,7 @@ from iree_spv.rewrites.decomposition import decompose, decompose_op
 from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
 from iree_spv.rewrites.normal_form import normalize
 from iree_spv.rewrites.precision import check_precision, lower_precision
+from iree_spv.rewrites.quantized import lower_quantized
 from iree_spv.rewrites.scales import fold_scales
 from iree_spv.rewrites.winograd import ConvolutionShape, apply_winograd, winograd_op
 from iree_spv.rewrites.winograd_selection import WinogradMode, select_winograd
@@ -27,6 +28,7 @@ __all__ = [
     "interchange",
     "interchange_op",
     "lower_precision",
+    "lower_quantized",
     "normalize",
     "select_winograd",
     "winograd_op",

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from iree_spv.index import Index
-from iree_spv.ir import expr
+from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Graph, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import Product, product_of
@@ -24,6 +24,11 @@ def labelled(tensor: Tensor, origin: StructuredOp) -> Tensor:
     """A new op's result, with that op counted as a part of the layer that `origin` belongs to."""
     assert isinstance(tensor, Result)
     return replace(tensor.op, label=origin.label, location=origin.location).result
+
+
+def mapped(function: Expr, tensor: Tensor) -> Tensor:
+    """A function of `arg(0)`, applied to each element."""
+    return tensor if function.op == "arg" else build.elementwise(lambda _: function, tensor)
 
 
 def arguments(op: StructuredOp) -> tuple[Expr, ...]:

@@ -10,6 +10,7 @@ import math
 
 from iree_spv.dtypes import Array
 from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Empty, Graph, Input, Result, StructuredOp, Tensor, producers
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact, contents
@@ -63,6 +64,14 @@ def known_value(tensor: Tensor) -> Array | None:
     for op in producers([tensor]):
         values.update(zip(op.results, _evaluate(op, values), strict=True))
     return contents(tensor, values)
+
+
+def literal(tensor: Tensor) -> Expr | None:
+    """The `const` that every element of a known tensor is, if they are all the same."""
+    if not tensor.size or (value := known_value(tensor)) is None:
+        return None
+    bits = compact(value).view(tensor.dtype.unsigned_numpy)
+    return expr.from_bits(int(bits.flat[0]), tensor.dtype) if (bits == bits.flat[0]).all() else None
 
 
 def _tensors_read(op: StructuredOp) -> list[Tensor]:
