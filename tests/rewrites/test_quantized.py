@@ -90,6 +90,7 @@ def test_products_and_what_lies_between_them_are_bytes(kind):
         is_depthwise = "depthwise" in layer.name and kind[2] == "unsigned weights"
         assert is_depthwise or layer.product.stored is DType.i8
         assert {layer.slots[w.slot].storage.dtype for w in layer.writes} <= {DType.i8, DType.f32}
+        assert "divf" not in repr([write.value for write in layer.writes]) or kind[0] is _unet
         assert "xori" not in repr([operand.value for operand in layer.operands])
     stored = {s.storage.dtype for d in found for s in d.slots if s.storage.kind == "temporary"}
     if kind[2] != "unsigned weights":  # Whose zero points need sums of the image.

@@ -14,12 +14,13 @@ from functools import cache
 import numpy as np
 
 from iree_spv.dtypes import DType
-from iree_spv.ir import build, expr
+from iree_spv.ir import build
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Graph, Result, StructuredOp, Tensor
 from iree_spv.rewrites.common import labelled, mapped
 from iree_spv.rewrites.constants import known_value, literal
 from iree_spv.rewrites.quantized import moves
+from iree_spv.rewrites.quantized.functions import as_function, call
 
 _MAX_DEPTH = 16  # Ops between a quantizer and the dequantizers that it meets.
 _EVERY_BYTE = build.constant(np.arange(-128, 128, dtype=np.int8))
@@ -29,7 +30,7 @@ _INCREASING_BY_A_LITERAL = ("addf", "subf", "maximumf", "minimumf", "maxnumf", "
 
 def hoist_quantizers(graph: Graph) -> Graph:
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
-        found = _as_function(op) if op.results[0].dtype is DType.i8 else None
+        found = as_function(op) if op.results[0].dtype is DType.i8 else None
         if found is None or not found[0].dtype.is_float:
             return None
 
@@ -37,20 +38,20 @@ def hoist_quantizers(graph: Graph) -> Graph:
         def quantized(tensor: Tensor, function: Expr, depth: int = 0) -> Tensor | None:
             """`function` of each element, if all come from bytes or are literals."""
             if known := literal(tensor):
-                return build.splat(_call(function, known), tensor.shape)
+                return build.splat(call(function, known), tensor.shape)
             if tensor.dtype is DType.i8:
                 is_same = _changes_no_byte(function)
                 return tensor if is_same else labelled(mapped(function, tensor), op)
             if not isinstance(tensor, Result) or depth > _MAX_DEPTH:
                 return None
             source = tensor.op
-            if inner := _as_function(source):
-                return quantized(inner[0], _call(function, inner[1]), depth + 1)
+            if inner := as_function(source):
+                return quantized(inner[0], call(function, inner[1]), depth + 1)
             if values := moves.moved_arguments(source):
                 new: dict[Expr, Access | Expr] = {}
                 for value in values:
                     if value.op == "const":
-                        new[value] = _call(function, value)
+                        new[value] = call(function, value)
                         continue
                     access = source.operands[value.number]
                     if (part := quantized(access.tensor, function, depth + 1)) is None:
@@ -67,27 +68,6 @@ def hoist_quantizers(graph: Graph) -> Graph:
         return [hoisted] if hoisted else None
 
     return graph.rewrite(rule)
-
-
-def _as_function(op: StructuredOp) -> tuple[Tensor, Expr] | None:
-    """The op as one function, of `arg(0)`, that it applies to each element of one tensor."""
-    if moves.moved_values(op) != list(op.body) or expr.index_variables(op.body):
-        return None
-    values, varying = {}, []
-    for k in sorted(op.used_arguments):
-        tensor = op.operands[k].tensor
-        if (known := literal(tensor)) is None:
-            varying.append(op.operands[k])
-        values[expr.arg(k, tensor.dtype)] = known or expr.arg(0, tensor.dtype)
-    if len(set(varying)) != 1 or not moves.is_in_place(op, varying[0]):
-        return None
-    if isinstance(varying[0].tensor, Constant):
-        return None
-    return varying[0].tensor, expr.substitute(op.body, values=values)[0]
-
-
-def _call(function: Expr, argument: Expr) -> Expr:
-    return expr.substitute([function], values={expr.arg(0, argument.dtype): argument})[0]
 
 
 def _changes_no_byte(function: Expr) -> bool:
