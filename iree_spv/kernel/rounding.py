@@ -33,9 +33,12 @@ def settle_rounding(kernel: Kernel) -> Kernel:
     statements = list(ir.statements(kernel.body))
     roots = [root for statement in statements for root in expressions(statement)]
     nodes = list(walk(roots))
+    mappings = [e for e in nodes if isinstance(e.attr, Expr)]  # A scalar body over matrices.
+    if mappings:
+        nodes = list(walk([*(e.attr for e in mappings), *roots]))
     if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt") for e in nodes):
         return kernel
-    sources = _Sources(statements)
+    sources = _Sources(statements, mappings)
     strict = sources.behind([*_stepped(nodes, roots), *_cancelling(nodes)])
     # A later dispatch may take a step on what is stored, unless that is approximate anyway.
     stored = sources.behind(sources.results, stops=_APPROXIMATE)
@@ -46,7 +49,9 @@ def settle_rounding(kernel: Kernel) -> Kernel:
         if old.op in _APPROXIMATE or not approximate.isdisjoint(old.args):
             approximate.add(old)
         args = tuple([done[operand] for operand in old.args])
-        new = old if args == old.args else node(old.op, old.dtype, args, old.attr, old.shape)
+        attr = done[old.attr] if isinstance(old.attr, Expr) else old.attr
+        is_same = args == old.args and attr is old.attr
+        new = old if is_same else node(old.op, old.dtype, args, attr, old.shape)
         if old.op == "divf" and not any(map(_is_special, args)):
             if old in strict or (old in stored and old not in approximate):
                 new = rounded_quotient(*args)
@@ -62,9 +67,13 @@ def settle_rounding(kernel: Kernel) -> Kernel:
 class _Sources:
     """Where values come from: operands, a loop's earlier trips, and stores to shared memory."""
 
-    def __init__(self, statements: Sequence[ir.Statement]) -> None:
+    def __init__(self, statements: Sequence[ir.Statement], mappings: Sequence[Expr]) -> None:
         self.results: list[Expr] = []
         self._given: defaultdict[object, list[Expr]] = defaultdict(list)
+        for mapping in mappings:
+            self._given[mapping].append(mapping.attr)
+            for element in (e for e in walk([mapping.attr]) if e.op == "arg"):
+                self._given[element].append(mapping.args[element.attr])
         for statement in statements:
             if isinstance(statement, Store | MatrixStore):
                 is_shared = statement.buffer.space is Space.SHARED

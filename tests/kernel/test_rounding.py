@@ -156,3 +156,14 @@ def test_a_step_sees_through_loops_and_shared_memory():
     body = [k.loop("n", 8, [], [carried]), ir.Store(tile, zero, total), ir.Store(y, zero, floor)]
     module = emit(k.kernel([a, y, tile], body), load_target("apple-m"))
     assert module.assembly.count("NoContraction") == 2
+
+
+def test_a_division_after_matrix_units_is_corrected():
+    def conversions(divisor):
+        layer = ops.conv2d(ops.input((1, 32, 16, 16)), np.ones((32, 32, 1, 1), np.float32))
+        last = ops.conv2d(ops.relu(layer) / divisor, np.ones((32, 32, 1, 1), np.float32))
+        program = iree_spv.compile(last, target="nvidia-ampere", precision="f16")
+        texts = [it.assembly for it in program.dispatches if "MatrixMulAdd" in it.assembly]
+        return texts[0].count("OpConvertSToF")
+
+    assert conversions(3.0) > 0 == conversions(4.0)
