@@ -13,6 +13,7 @@ from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.body import Body, element
 from iree_spv.frontend.mlir.site import Datum, Site, Table, as_integers, as_tensor, known, require
 from iree_spv.frontend.mlir.syntax import DYNAMIC, Type, check_size
+from iree_spv.index import ceil_div
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Constant, Empty, Tensor
 
@@ -316,7 +317,7 @@ def _tiling(site: Site, plain: Tensor, packed: Tensor) -> tuple[list[int], dict[
     axes = checked_axes(site.integers("inner_dims_pos"), plain)
     tiles = dict(zip(axes, site.sizes("static_inner_tiles", len(axes)), strict=True))
     require(min(tiles.values(), default=1) > 0, "expected tiles of at least 1")
-    outer = [-(-plain.shape[axis] // tiles.get(axis, 1)) for axis in order]
+    outer = [ceil_div(plain.shape[axis], tiles.get(axis, 1)) for axis in order]
     expected = Empty((*outer, *tiles.values()), plain.dtype)
     # Whole tiles of padding beyond the last element are allowed, as they were in older MLIR.
     loose = [None if axis in tiles else extent for axis, extent in zip(order, outer, strict=True)]

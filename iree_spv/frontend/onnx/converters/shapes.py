@@ -16,6 +16,7 @@ from iree_spv.frontend.layers.value import (
     require,
 )
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.index import ceil_div
 from iree_spv.ir import build
 
 _CONSTANT_FORMS = {"value": None, "value_int": "int64", "value_ints": "int64"}
@@ -45,7 +46,9 @@ def arange(call: Call, like: Value, *_: Value) -> Value:
     start, limit, delta = (bound.item() for bound in bounds)
     require(delta and math.isfinite((limit - start) / delta), "the range has no end")
     count = (
-        math.ceil((limit - start) / delta) if like.dtype.is_float else -((start - limit) // delta)
+        math.ceil((limit - start) / delta)
+        if like.dtype.is_float
+        else ceil_div(limit - start, delta)
     )
     check_table(count, "the range")
     return constant((start + np.arange(max(count, 0)) * delta).astype(like.numpy))
@@ -121,7 +124,7 @@ def split(call: Call, x: Value, *_: Value | None) -> list[Value]:
     axis, count = x.axis(call.get("axis")), len(call.node.outputs)
     call.choice("num_outputs", [count], count)
     extent = x.shape[axis]
-    most = -(-extent // count)
+    most = ceil_div(extent, count)
     sizes = call.integers("split") or [min(most, max(extent - k * most, 0)) for k in range(count)]
     require(len(sizes) == count, f"it has {count} outputs, but the sizes {sizes}")
     return movement.split(x, axis, sizes)
