@@ -15,9 +15,6 @@ needs.module("onnx")
 
 from tools.bench.networks import NETWORKS  # noqa: E402
 
-ONE_PER_DRIVER = ("ampere", "navi31", "adreno740", "m1")
-# This release of the layer overlooks that a pipeline requires subgroups of 32, and not AMD's 64.
-FALSE_ALARM = re.compile(r".*-module-08987 .*\n.*not a multiple of subgroupSize \(64\).*\n.*")
 QUICK = {
     ("ampere", "denoiser", "f16"),
     ("navi31", "upscaler", "f16"),
@@ -36,7 +33,7 @@ def python_on(chip, *words, validate=False):
 def check(chip, request):
     done = python_on(chip, "-m", "tests.support.on_chip", request, validate=True)
     assert done.returncode == 0, done.stderr[-2000:]
-    output = FALSE_ALARM.sub("", done.stdout + done.stderr)
+    output = drivers.FALSE_ALARM.sub("", done.stdout + done.stderr)
     assert not re.findall(r".*(?:VUID-|SYNC-HAZARD).*\n.*", output)
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["target"] == drivers.CHIPS[chip].target and found["kernels"]
@@ -48,7 +45,9 @@ def quick_if(is_quick, *values):
     return pytest.param(*values, marks=() if is_quick else pytest.mark.exhaustive)
 
 
-@pytest.mark.parametrize("chip", [quick_if(it in ONE_PER_DRIVER, it) for it in drivers.CHIPS])
+@pytest.mark.parametrize(
+    "chip", [quick_if(it in drivers.ONE_PER_DRIVER, it) for it in drivers.CHIPS]
+)
 def test_the_cases_load_and_submit_without_spills(chip):
     check(chip, "cases")
 
@@ -57,7 +56,7 @@ def test_the_cases_load_and_submit_without_spills(chip):
     ("chip", "network", "precision"),
     [
         quick_if(it in QUICK, *it)
-        for it in itertools.product(ONE_PER_DRIVER, NETWORKS, ("f32", "f16"))
+        for it in itertools.product(drivers.ONE_PER_DRIVER, NETWORKS, ("f32", "f16"))
     ],
 )
 def test_a_network_loads_and_submits_without_spills(chip, network, precision):
@@ -86,7 +85,7 @@ finally:
 """
 
 
-@pytest.mark.parametrize("chip", [quick_if(it == "navi31", it) for it in ONE_PER_DRIVER])
+@pytest.mark.parametrize("chip", [quick_if(it == "navi31", it) for it in drivers.ONE_PER_DRIVER])
 def test_spills_and_missing_barriers_would_be_seen(chip):
     done = python_on(chip, "-c", BAD_PROGRAMS, validate=True)
     assert "spills are seen" in done.stdout and "SYNC-HAZARD" in done.stdout, done.stderr

@@ -6,7 +6,9 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tests.support import needs
+import numpy as np
+
+from tests.support import c_programs, needs
 from tests.support.programs import elementwise
 
 ROOT = Path(__file__).parent.parent
@@ -18,7 +20,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / name) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = set(wheel.namelist())
-    data = [*ROOT.glob("iree_spv/**/*.json"), ROOT / "iree_spv/py.typed"]
+    data = [*ROOT.glob("iree_spv/**/*.json"), *ROOT.glob("iree_spv/c/*"), ROOT / "iree_spv/py.typed"]
     assert {str(path.relative_to(ROOT)) for path in data} <= shipped
     configs = ROOT.glob("launch_configs/**/*.json")
     assert {f"iree_spv/{path.relative_to(ROOT)}" for path in configs} <= shipped
@@ -41,3 +43,13 @@ package.entry_points["spv-run"].load()(["a.mlir", "--check"])
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"{tmp_path}/site/iree_spv/launch_configs\n[SUCCESS]")
+
+    script = script.replace('"spv-run"', '"spv-compile"')
+    script = script.replace('"--check"', '"-o", "package", "--c-package", "add"')
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | settings, check=True)
+    c_programs.build("cmake", "-S", "package", "-B", "build", folder=tmp_path)
+    c_programs.build("cmake", "--build", "build", folder=tmp_path)
+    x, y = tmp_path / "x.bin", tmp_path / "y.bin"
+    np.float32([1, 2, 3, 4]).tofile(x)
+    c_programs.run([tmp_path / "build/add_example", x, x, y], c_programs.on_driver("swiftshader"))
+    assert np.fromfile(y, np.float32).tolist() == [2, 4, 6, 8]

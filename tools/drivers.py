@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,11 +67,14 @@ class Chip:
     settings: dict[str, str] = field(default_factory=dict)  # They tell the shim which chip.
 
     def python(self, validate: bool = False) -> tuple[list[str], dict[str, str]]:
-        """The command and the environment that start this Python with the chip as its device."""
+        return self.program(sys.executable, validate)
+
+    def program(self, path: str, validate: bool = False) -> tuple[list[str], dict[str, str]]:
+        """The command and the environment that start a program with the chip as its device."""
         libraries, share = GPU_DRIVERS / "usr/lib/x86_64-linux-gnu", GPU_DRIVERS / "usr/share"
         # The drivers need their own C library, so its dynamic linker starts the program.
         command = [str(libraries / "ld-linux-x86-64.so.2"), "--library-path", str(libraries)]
-        command += ["--preload", f"lib{self.shim}_noop_drm_shim.so", sys.executable]
+        command += ["--preload", f"lib{self.shim}_noop_drm_shim.so", path]
         environment = os.environ | self.settings
         environment["VK_DRIVER_FILES"] = str(share / f"vulkan/icd.d/{self.driver}_icd.json")
         environment["MESA_SHADER_CACHE_DISABLE"] = "true"  # A cached shader has no listings.
@@ -93,3 +97,6 @@ CHIPS = {
     },
     "m1": Chip("apple-m", "asahi", "asahi"),
 }
+ONE_PER_DRIVER = ("ampere", "navi31", "adreno740", "m1")
+# This release of the layer overlooks that a pipeline requires subgroups of 32, and not AMD's 64.
+FALSE_ALARM = re.compile(r".*-module-08987 .*\n.*not a multiple of subgroupSize \(64\).*\n.*")

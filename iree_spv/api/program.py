@@ -112,10 +112,17 @@ class Program:
         """With `patch`: its `size`, the `stride` in which images grow, and the `step` it moves."""
         return self._bundle.patching if self._images else None
 
-    def save(self, directory: str | os.PathLike[str], *, c_header: bool = False) -> None:
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        c_header: bool = False,
+        c_package: str | None = None,
+    ) -> None:
         """Write a bundle; with dynamic shapes, for those of the latest call.
 
-        `c_header` adds bundle.h, which describes it to a C program.
+        `c_header` adds bundle.h, which describes it to a C program. `c_package` adds a CMake
+        project with a C library of that name.
         """
         if any(parameter.decides_shapes for parameter in self._parameters):
             arguments.fixed_shapes(self._parameters)  # A bundle would ignore such an input.
@@ -124,6 +131,10 @@ class Program:
             from iree_spv.bundle.c_header import c_header as header_of
 
             extra_files["bundle.h"] = header_of(bundle)
+        if c_package is not None:
+            from iree_spv.bundle.c_package import c_package as package_of
+
+            extra_files |= package_of(bundle, c_package)
         storage.save(bundle, directory, extra_files=extra_files)
 
     def close(self) -> None:

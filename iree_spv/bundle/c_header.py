@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Iterable
 
+from iree_spv.bundle.c_text import element_type, row, size_and_crc32, string
 from iree_spv.bundle.manifest import FORMAT_VERSION, WEIGHTS, file_contents, weight_offsets
 from iree_spv.bundle.model import Bundle
 from iree_spv.bundle.requirements import LIMITS, requirements_of
@@ -60,35 +60,31 @@ def c_header(bundle: Bundle) -> str:
     contents = file_contents(bundle)
 
     def file(name: str) -> str:
-        size = checksum = 0
-        for chunk in contents.get(name, ()):
-            size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
-        return _row(_string(name), size, f"{checksum:#010x}")
+        return row(string(name), *size_and_crc32(contents.get(name, ())))
 
-    defines = {"FORMAT_VERSION": FORMAT_VERSION, "FUNCTION": _string(bundle.function)}
+    defines = {"FORMAT_VERSION": FORMAT_VERSION, "FUNCTION": string(bundle.function)}
     defines |= {f"NEEDS_{name.upper()}": int(name in needs.features) for name in sorted(FEATURES)}
     defines |= {f"NEEDS_{name.upper()}": getattr(needs, name) for name in LIMITS}
     defines["NEEDS_SUBGROUP_SIZE"] = needs.subgroup_size or 0
     buffer_rows = []
     for index, it in enumerate(buffers):
-        element = f"u{it.dtype}" if it.numpy_dtype.kind == "u" else str(it.dtype)
-        type_name = _string("x".join([*map(str, it.shape), element]))
+        type_name = string("x".join([*map(str, it.shape), element_type(it)]))
         kind, size = f"BUNDLE_{it.kind.upper()}", math.prod(it.shape) * it.dtype.itemsize
         place = (allocations[index], offsets.get(index, 0))
-        buffer_rows.append(_row(_string(it.name), kind, type_name, size, *place))
+        buffer_rows.append(row(string(it.name), kind, type_name, size, *place))
     counts = {dispatch.shader: len(dispatch.bindings) for dispatch in bundle.dispatches}
     shader_rows = [
-        _row(file(f"{it.name}.spv"), _string(it.entry_point), counts[it], it.subgroup_size or 0)
+        row(file(f"{it.name}.spv"), string(it.entry_point), counts[it], it.subgroup_size or 0)
         for it in shaders
     ]
     dispatch_rows: list[str] = []
     binding_rows: list[str] = []
     for step in bundle.dispatches:
-        launch = (len(binding_rows), _row(*step.workgroup_count), int(step.barrier))
-        dispatch_rows.append(_row(_string(step.name), shaders[step.shader], *launch))
-        binding_rows += [_row(it.buffer, it.offset, it.size) for it in step.bindings]
+        launch = (len(binding_rows), row(*step.workgroup_count), int(step.barrier))
+        dispatch_rows.append(row(string(step.name), shaders[step.shader], *launch))
+        binding_rows += [row(it.buffer, it.offset, it.size) for it in step.bindings]
     matrix_rows = [
-        _row(it.m, it.n, it.k, COMPONENT_TYPES[it.operand], COMPONENT_TYPES[it.accumulator])
+        row(it.m, it.n, it.k, COMPONENT_TYPES[it.operand], COMPONENT_TYPES[it.accumulator])
         for it in needs.matrix_shapes
     ]
     sizes = [str(max(buffers[index].size_bytes for index in group)) for group in groups]
@@ -111,20 +107,9 @@ _END_OF_BUFFERS = "{0, BUNDLE_TEMPORARY, 0, 0, 0, 0}"
 _END_OF_STEPS = "{0, 0, 0, {0, 0, 0}, 0}"
 
 
-def _row(*values: object) -> str:
-    return "{" + ", ".join(map(str, values)) + "}"
-
-
 def _table(type_name: str, singular: str, plural: str, rows: Iterable[str], last: str) -> str:
-    lines = [f"  {row},\n" for row in rows]
+    lines = [f"  {line},\n" for line in rows]
     return (
         f"#define BUNDLE_{singular.upper()}_COUNT {len(lines)}\n"
         f"static const {type_name} bundle_{plural}[] = {{\n{''.join(lines)}  {last}\n}};\n"
     )
-
-
-def _string(text: str) -> str:
-    """A C literal of any text. A question mark could start a trigraph."""
-    data = text.encode(errors="backslashreplace")
-    plain = (chr(it) if 32 <= it < 127 and chr(it) not in '"\\?' else f"\\{it:03o}" for it in data)
-    return '"' + "".join(plain) + '"'

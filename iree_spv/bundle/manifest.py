@@ -51,11 +51,12 @@ def weight_offsets(bundle: Bundle) -> dict[int, int]:
     for index, buffer in enumerate(bundle.buffers):
         if buffer.kind == "constant":
             offsets[index] = position
-            position += _slot_bytes(buffer)
+            position += slot_bytes(buffer)
     return offsets
 
 
-def _slot_bytes(buffer: Buffer) -> int:
+def slot_bytes(buffer: Buffer) -> int:
+    """What a constant takes of the weights file."""
     return round_up(buffer.size_bytes, OFFSET_ALIGNMENT)
 
 
@@ -67,7 +68,7 @@ def file_contents(bundle: Bundle) -> dict[str, Chunks]:
             if (data := buffer.data) is not None:
                 dense = np.ascontiguousarray(data, data.dtype.newbyteorder("="))
                 yield dense.reshape(-1).view(np.uint8).data
-                yield bytes(_slot_bytes(buffer) - data.nbytes)
+                yield bytes(slot_bytes(buffer) - data.nbytes)
 
     files: dict[str, Chunks] = {WEIGHTS: weights()} if weight_offsets(bundle) else {}
     for shader in bundle.shaders:
@@ -195,7 +196,7 @@ def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
     patching = _patching(manifest["patching"]) if "patching" in manifest else None
     bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches, patching)
     if offsets := weight_offsets(bundle):
-        size = sum(_slot_bytes(buffers[index]) for index in offsets)
+        size = sum(slot_bytes(buffers[index]) for index in offsets)
         weights = file(WEIGHTS, size)
         for index, offset in offsets.items():
             buffer = buffers[index]

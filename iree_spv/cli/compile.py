@@ -12,6 +12,7 @@ import iree_spv
 from iree_spv import api
 from iree_spv.api import arguments
 from iree_spv.bundle import patches
+from iree_spv.bundle.c_package import check_name
 from iree_spv.bundle.model import Patching
 from iree_spv.bundle.patches import spell
 from iree_spv.cli import common
@@ -27,6 +28,7 @@ from iree_spv.ir.model import Parameter
 @common.compiler_options
 @common.patch_option
 @common.cache_option
+@click.option("--c-package", metavar="NAME", help="Add a CMake project with a C library.")
 @click.option("--c-header", is_flag=True, help="Add bundle.h, for a C program.")
 @click.option("--report", is_flag=True, help="Print what each kernel asks of the device.")
 @click.option("--print-ir-after-all", is_flag=True, help="Print every stage to stderr.")
@@ -42,6 +44,7 @@ def main(
     parameters: tuple[str, ...],
     patch: tuple[int, ...] | None,
     cache: bool,
+    c_package: str | None,
     c_header: bool,
     report: bool,
     print_ir_after_all: bool,
@@ -51,10 +54,12 @@ def main(
 
     With --target no Vulkan is needed; without it, the target is the device's own.
     """
-    if not output and (c_header or not (report or print_ir_after_all)):
+    if not output and (c_header or c_package is not None or not (report or print_ir_after_all)):
         raise click.UsageError("name the bundle's directory with -o DIR")
     if target and device:
         raise click.UsageError("give --target or --device, not both")
+    if c_package is not None:
+        check_name(c_package)
     model = api.read(file, function, shapes, first, last, parameters)
     patched = api.for_patch(model, patch) if patch else None
     fixed = arguments.fixed_shapes((patched or model).parameters)
@@ -73,7 +78,7 @@ def main(
         if program.patching:
             _print_patches(program.patching, model.parameters)
     if output:
-        program.save(output, c_header=c_header)
+        program.save(output, c_header=c_header, c_package=c_package)
 
 
 def _print_patches(patching: Patching, parameters: Sequence[Parameter]) -> None:

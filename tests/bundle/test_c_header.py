@@ -1,42 +1,57 @@
 """tools/run_bundle.c, built against a generated header, agrees with the Python runtime."""
 
 import dataclasses
-import os
-import subprocess
-from pathlib import Path
+import hashlib
 
 import numpy as np
+import pytest
 
 import iree_spv
 from iree_spv.bundle import storage
 from iree_spv.bundle.c_header import c_header
-from tests.support import cases, needs
+from tests.support import c_programs, cases
+from tests.support.fully_convolutional import denoiser, image
 from tests.support.handmade import chain, chain_case
 from tools import drivers
 
+RUNNER = drivers.ROOT / "tools/run_bundle.c"
+
 
 def build(folder):
-    headers = (root / "usr/include/vulkan/vulkan.h" for root in (Path("/"), drivers.DEBIAN))
-    needs.require(any(map(Path.exists, headers)), "libvulkan-dev")
-    flags = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-I", folder]
-    source, program = drivers.ROOT / "tools/run_bundle.c", folder / "run_bundle"
-    subprocess.run([needs.program("cc"), *flags, source, "-lvulkan", "-o", program], check=True)
+    flags = ["-std=c99", *c_programs.STRICT, "-I", folder]
+    c_programs.build("cc", *flags, RUNNER, "-lvulkan", "-o", folder / "run_bundle")
 
 
 def run(folder, driver, inputs, outputs):
     files = [folder / f"{number}.bin" for number in range(len(inputs) + outputs)]
     for array, file in zip(inputs, files, strict=False):
         array.tofile(file)
-    settings = {
-        "VK_ICD_FILENAMES": needs.driver(driver),
-        "VK_DRIVER_FILES": needs.driver(driver),
-        "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
-        "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT",
-    }
-    command = [folder / "run_bundle", folder, *files]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
-    assert "VUID-" not in done.stdout and "SYNC-HAZARD" not in done.stdout, done.stdout
+    done = c_programs.run([folder / "run_bundle", folder, *files], c_programs.on_driver(driver))
     return done, [np.fromfile(it, np.float32) for it in files[len(inputs) :] if it.exists()]
+
+
+def test_the_runner_is_that_of_the_first_release():
+    """It stands for every program that was written against bundle.h, so it must not be adapted."""
+    assert hashlib.sha256(RUNNER.read_bytes()).hexdigest().startswith("4baac0ae3c773288")
+
+
+@pytest.mark.parametrize(
+    ("precision", "max_allocation", "buffers"), [("f32", 2**30, [4]), ("f16", 2**14, range(5, 9))]
+)
+def test_it_runs_tensors_that_share_buffers(
+    tmp_path, open_driver, precision, max_allocation, buffers
+):
+    device, x = open_driver("lavapipe-system"), image(1, 3, 32, 32)
+    target = dataclasses.replace(device.target, max_allocation=max_allocation)
+    program = iree_spv.compile(
+        denoiser(), device=device, target=target, shapes=[x.shape], precision=precision
+    )
+    program.save(tmp_path, c_header=True)
+    assert len(storage.load(tmp_path).allocations()) in buffers
+    build(tmp_path)
+    done, results = run(tmp_path, "lavapipe-system", [x], 1)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_array_equal(results[0], program(x).ravel())
 
 
 def test_small_cnn_gives_the_runtimes_bits(tmp_path, swiftshader):

@@ -1,0 +1,172 @@
+"""A bundle as a CMake project: the C library under the model's name, its tables, and an example.
+
+The library's sources are in iree_spv/c. Their file names and symbols begin with NAME, which is
+replaced, so that any number of models can be linked into one program.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from iree_spv.bundle.c_text import element_type, row, size_and_crc32, string
+from iree_spv.bundle.manifest import WEIGHTS, file_contents, slot_bytes
+from iree_spv.bundle.model import Buffer, Bundle, CutPort
+from iree_spv.bundle.requirements import LIMITS, requirements_of
+from iree_spv.errors import BundleError
+from iree_spv.target import COMPONENT_TYPES
+
+SOURCES = Path(__file__).parent.parent / "c"
+
+# NAME.h would hide a system header, or the target NAME would mean something else to CMake.
+_RESERVED = re.compile(
+    "assert|complex|ctype|endian|errno|features|fenv|float|inttypes|limits|locale|malloc|math|"
+    "memory|signal|std(arg|bool|def|int|io|lib)|strings?|threads|time|wchar|vulkan|iree_spv.*|"
+    "all|clean|debug|depend|general|help|install|optimized|package|private|public|test",
+    re.IGNORECASE,
+)
+_WORDS_PER_LINE = 8
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name):
+        raise BundleError(
+            f"{name!r} cannot name a C package: use a letter, then up to 63 letters, digits or _"
+        )
+    if _RESERVED.fullmatch(name):
+        raise BundleError(
+            f"C or CMake has a use for the name {name!r}: choose one like {'my_' + name!r}"
+        )
+
+
+def c_package(bundle: Bundle, name: str) -> dict[str, str]:
+    """The files to add to the bundle's folder, by name."""
+    check_name(name)
+
+    def named(text: str) -> str:
+        return re.sub(r"\bNAME(?![A-Za-z])", name, text)
+
+    sources = (path for path in sorted(SOURCES.iterdir()) if path.suffix in (".c", ".h", ".txt"))
+    files = {named(path.name): named(path.read_text("utf-8")) for path in sources}
+    files[f"{name}_tables.c"] = _tables(bundle, name)
+    if WEIGHTS not in file_contents(bundle):  # So that every model is created alike.
+        files[WEIGHTS] = ""
+    return files
+
+
+def _tables(bundle: Bundle, name: str) -> str:
+    """The definitions that NAME_internal.h declares."""
+    buffers, groups, needs = bundle.buffers, bundle.allocations(), requirements_of(bundle)
+    inputs, outputs = (
+        [k for k, it in enumerate(buffers) if it.kind == kind] for kind in ("input", "output")
+    )
+    ports = {index: number for number, index in enumerate(inputs + outputs)}
+    if any(len(group) > 1 and group[0] in ports for group in groups):
+        raise BundleError("a C package cannot hold a shader that works in place: use --c-header")
+    cuts = {port.buffer: port for port in bundle.patching.ports} if bundle.patching else {}
+    group_of = {index: number for number, group in enumerate(groups) for index in group}
+    shaders = {shader: number for number, shader in enumerate(bundle.shaders)}
+    binding_counts = {it.shader: len(it.bindings) for it in bundle.dispatches}
+
+    def buffer_row(group: Sequence[int]) -> str:
+        first = group[0]
+        weights = slot_bytes(buffers[first]) if buffers[first].kind == "constant" else 0
+        port = ports[first] if first in ports and first not in cuts else "NONE"
+        return row(max(buffers[index].size_bytes for index in group), weights, port)
+
+    ranges: list[str] = []
+    dispatches = []
+    for it in bundle.dispatches:
+        dispatches.append(
+            row(shaders[it.shader], len(ranges), row(*it.workgroup_count), int(it.barrier))
+        )
+        ranges += [row(group_of[each.buffer], each.offset, each.size) for each in it.bindings]
+    tables = {
+        ("matrix", "matrices"): [
+            row(
+                it.m,
+                it.n,
+                it.k,
+                COMPONENT_TYPES[it.operand],
+                COMPONENT_TYPES[it.accumulator],
+                string(f"{it.m}x{it.n}x{it.k} matrices of {it.operand} into {it.accumulator}"),
+            )
+            for it in needs.matrix_shapes
+        ],
+        ("buffer", "buffers"): list(map(buffer_row, groups)),
+        ("shader", "shaders"): [
+            row(
+                f"code_{k}",
+                f"sizeof code_{k}",
+                string(it.entry_point),
+                binding_counts[it],
+                it.subgroup_size or 0,
+            )
+            for it, k in shaders.items()
+        ],
+        ("range", "ranges"): ranges,
+        ("dispatch", "dispatches"): dispatches,
+        ("port", "ports"): [_port_row(buffers[k], group_of[k], cuts.get(k)) for k in ports],
+    }
+    patching = bundle.patching
+    patch, stride, step = (patching.size, patching.stride, patching.step) if patching else [()] * 3
+    weights_bytes, crc32 = size_and_crc32(file_contents(bundle).get(WEIGHTS, ()))
+    features = [*needs.features, *["subgroup_size"] * bool(needs.subgroup_size)]
+    uses = " | ".join(f"USES_{feature.upper()}" for feature in features) or 0
+    counts = (len(inputs), len(outputs), weights_bytes, len(patch))
+    limits = (getattr(needs, limit) for limit in LIMITS)
+    fields = [
+        row(
+            string(bundle.function),
+            string(bundle.target),
+            *counts,
+            _numbers(patch),
+            _numbers(stride),
+        ),
+        f"{_numbers(step)}, {crc32}",
+        row(uses, needs.subgroup_size or 0, row(*needs.workgroup_count), *limits),
+        ", ".join(str(len(rows)) for (kind, _), rows in tables.items() if kind != "port"),
+        ", ".join(plural if rows else "NULL" for (_, plural), rows in tables.items()),
+    ]
+    sections = [
+        "/* The model: its shaders and commands. Written by iree_spv. */",
+        f'#include "{name}_internal.h"\n',
+        *(_code(number, shader.name, shader.spirv) for shader, number in shaders.items()),
+        *(
+            _definition(f"struct {name}_{kind}_row {plural}[]", rows)
+            for (kind, plural), rows in tables.items()
+            if rows
+        ),
+        _definition(f"struct {name}_tables tables", fields),
+        f"const struct {name}_tables *{name}_get_tables(void) {{ return &tables; }}\n",
+    ]
+    return "\n".join(sections)
+
+
+def _port_row(buffer: Buffer, group: int, cut: CutPort | None) -> str:
+    itemsize, shape = buffer.dtype.itemsize, buffer.shape
+    sizes = (itemsize, len(shape), _numbers(shape), math.prod(shape) * itemsize, buffer.size_bytes)
+    tensor = row(string(buffer.name), string(element_type(buffer)), *sizes)
+    axes = [row(it.axis, it.growth, it.margin) for it in cut.axes] if cut else [row(0, 0, 0)]
+    return row(tensor, group, int(bool(cut)), row(*axes))
+
+
+def _numbers(values: Sequence[int]) -> str:
+    """C99 has no empty initializer."""
+    return row(*values or [0])
+
+
+def _code(number: int, shader: str, spirv: bytes) -> str:
+    words = [f"{word:#x}" for (word,) in struct.iter_unpack("<I", spirv)]
+    lines = [
+        ", ".join(words[k : k + _WORDS_PER_LINE]) for k in range(0, len(words), _WORDS_PER_LINE)
+    ]
+    return f"/* {shader}.spv */\n" + _definition(f"uint32_t code_{number}[]", lines)
+
+
+def _definition(declarator: str, lines: Sequence[str]) -> str:
+    body = "".join(f"  {line},\n" for line in lines)
+    return f"static const {declarator} = {{\n{body}}};\n"

@@ -1,0 +1,82 @@
+/* Runs a compiled model on the application's Vulkan device. Written by iree_spv.
+ *
+ *   NAME_enable             before vkCreateDevice
+ *   NAME_create_from_file   once, then NAME_record_upload
+ *   NAME_bind               once for each set of buffers, such as each frame in flight
+ *   NAME_record             into any command buffer, as often as needed
+ *
+ * Nothing here submits or waits. The queue must support compute, and all of a model's commands go
+ * to one queue, as they share its temporaries. A call that fails leaves nothing behind. Calls that
+ * take a const model or binding may run on several threads at once. */
+#ifndef NAME_H_INCLUDED
+#define NAME_H_INCLUDED
+
+#include "iree_spv.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct NAME_model NAME_model;
+typedef struct NAME_binding NAME_binding;
+
+const iree_spv_info *NAME_info(void);
+
+/* Describes an input, or an output from `input_count` on. With patches, `image_size` has an extent
+ * for each axis of the patch, and NULL means one patch. Without patches it must be NULL. */
+iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv_tensor *tensor,
+                            iree_spv_error *error);
+
+/* Whether the physical device can run the model. The message names all that it lacks. */
+iree_spv_status NAME_check(const iree_spv_device *device, iree_spv_error *error);
+
+/* Checks the device, then adds the model's features and extensions to `info`. A feature is set in
+ * the application's own structure if the pNext chain has one for it, so those must be writable.
+ * For several models, pass the same `features` and `info` to each. */
+iree_spv_status NAME_enable(const iree_spv_device *device, iree_spv_features *features,
+                            VkDeviceCreateInfo *info, iree_spv_error *error);
+
+/* What creating the model would allocate. */
+iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memory,
+                            iree_spv_error *error);
+
+/* The weights are the package's weights.bin. They are checked and copied. */
+iree_spv_status NAME_create_from_file(const iree_spv_device *device, const char *weights_path,
+                                      NAME_model **model, iree_spv_error *error);
+iree_spv_status NAME_create_from_memory(const iree_spv_device *device, const void *weights,
+                                        size_t size, NAME_model **model, iree_spv_error *error);
+
+/* Records the copy of the weights to the device. It must execute before the first run. */
+iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
+                                   iree_spv_error *error);
+
+/* Frees the host's copy of the weights, once the upload has finished. */
+void NAME_release_upload(NAME_model *model);
+
+/* Ties the model to a buffer for each input and then each output. Their offsets are multiples of
+ * minStorageBufferOffsetAlignment. They need the usage STORAGE_BUFFER, and with patches also
+ * TRANSFER_SRC (inputs) or TRANSFER_DST (outputs). `image_size` is as for NAME_tensor. */
+iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
+                          const uint32_t *image_size, NAME_binding **binding,
+                          iree_spv_error *error);
+
+/* Records a run, outside a render pass. Barriers order it after earlier compute and transfer
+ * commands, and before later ones and the host's reads; other stages need your own. It changes the
+ * bound compute pipeline and descriptor set. */
+iree_spv_status NAME_record(const NAME_binding *binding, VkCommandBuffer commands,
+                            iree_spv_error *error);
+
+/* A run has a step for each dispatch of each patch. Ranges let it spread over several submissions.
+ * They must execute in order, with no other run of the same model between them. */
+uint64_t NAME_step_count(const NAME_binding *binding);
+iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
+                                  uint64_t first, uint64_t count, iree_spv_error *error);
+
+/* Call these when the recorded commands have finished, the bindings first. Both take NULL. */
+void NAME_unbind(NAME_binding *binding);
+void NAME_destroy(NAME_model *model);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,239 @@
+/* Runs the model once, on files of raw elements. Written by iree_spv.
+ *
+ *   NAME_example [--size HxW] [--weights FILE] INPUT... OUTPUT...
+ *
+ * For brevity its buffers are visible to the host. An application keeps them in device memory. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <vulkan/vulkan.h>
+
+#include "NAME.h"
+
+#ifndef WEIGHTS_PATH
+#define WEIGHTS_PATH "weights.bin"
+#endif
+#define STRUCTURE(type, variable, tag)   \
+  type variable;                         \
+  memset(&variable, 0, sizeof variable); \
+  variable.sType = VK_STRUCTURE_TYPE_##tag
+#define CHECK(call) require((call) >= 0, #call " failed")
+
+struct tensor {
+  iree_spv_tensor type;
+  VkDeviceMemory memory;
+  void *contents;
+};
+
+static void require(int holds, const char *message) {
+  if (holds) return;
+  fprintf(stderr, "NAME_example: %s\n", message);
+  exit(1);
+}
+
+static void check(iree_spv_status status, const iree_spv_error *error) {
+  require(status == IREE_SPV_OK, error->message);
+}
+
+static int usage(void) {
+  const iree_spv_info *info = NAME_info();
+  iree_spv_tensor tensor;
+  fprintf(stderr, "usage: NAME_example %s[--weights FILE]", info->patch_rank ? "[--size HxW] " : "");
+  for (uint32_t i = 0; NAME_tensor(i, NULL, &tensor, NULL) == IREE_SPV_OK; i++) {
+    fputs(i < info->input_count ? " INPUT_" : " OUTPUT_", stderr);
+    for (uint32_t axis = 0; axis < tensor.rank; axis++)
+      fprintf(stderr, "%llux", (unsigned long long)tensor.shape[axis]);
+    fprintf(stderr, "%s.bin", tensor.type);
+  }
+  fputc('\n', stderr);
+  return 2;
+}
+
+/* Whether `text` has an extent for each axis of the patch, as in 1080x1920. */
+static int parse_size(const char *text, uint32_t *size) {
+  uint32_t rank = NAME_info()->patch_rank;
+  for (uint32_t axis = 0; axis < rank; axis++) {
+    char *end;
+    unsigned long long extent = strtoull(text, &end, 10);
+    if (end == text || extent > UINT32_MAX || *end != (axis + 1 < rank ? 'x' : '\0')) return 0;
+    size[axis] = (uint32_t)extent;
+    text = end + 1;
+  }
+  return rank > 0;
+}
+
+static void create_instance(iree_spv_device *gpu) {
+  const char *portability = "VK_KHR_portability_enumeration";
+  STRUCTURE(VkApplicationInfo, application, APPLICATION_INFO);
+  application.apiVersion = gpu->api_version = VK_API_VERSION_1_3;
+  STRUCTURE(VkInstanceCreateInfo, info, INSTANCE_CREATE_INFO);
+  info.pApplicationInfo = &application;
+  gpu->get_instance_proc_addr = vkGetInstanceProcAddr;
+  VkResult result = vkCreateInstance(&info, NULL, &gpu->instance);
+  if (result == VK_ERROR_INCOMPATIBLE_DRIVER) { /* The loader shows MoltenVK only on request. */
+    info.flags = 1;                             /* ENUMERATE_PORTABILITY */
+    info.enabledExtensionCount = 1;
+    info.ppEnabledExtensionNames = &portability;
+    result = vkCreateInstance(&info, NULL, &gpu->instance);
+  }
+  require(result == VK_SUCCESS, "Vulkan does not start: install a driver");
+}
+
+/* Takes the best device that can run the model, and returns a queue family that computes. */
+static uint32_t choose_device(iree_spv_device *gpu) {
+  static const int worth[] = {1, 4, 5, 3, 2}; /* By VkPhysicalDeviceType. */
+  iree_spv_error error = {"no device can compute: install a driver"};
+  iree_spv_device candidate = *gpu;
+  VkPhysicalDevice all[64];
+  uint32_t count = 64, chosen = 0;
+  int best = 0;
+  CHECK(vkEnumeratePhysicalDevices(gpu->instance, &count, all));
+  for (uint32_t i = 0; i < count; i++) {
+    VkPhysicalDeviceProperties properties;
+    VkQueueFamilyProperties families[64];
+    uint32_t family_count = 64;
+    candidate.physical_device = all[i];
+    if (NAME_check(&candidate, &error) != IREE_SPV_OK) continue;
+    vkGetPhysicalDeviceProperties(all[i], &properties);
+    vkGetPhysicalDeviceQueueFamilyProperties(all[i], &family_count, families);
+    int own = worth[properties.deviceType < 5 ? properties.deviceType : 0];
+    for (uint32_t family = 0; family < family_count; family++)
+      if (families[family].queueFlags & VK_QUEUE_COMPUTE_BIT && own > best)
+        best = own, chosen = family, gpu->physical_device = all[i];
+  }
+  require(best, error.message);
+  return chosen;
+}
+
+static void create_device(iree_spv_device *gpu, uint32_t family) {
+  float priority = 1;
+  iree_spv_error error;
+  iree_spv_features features;
+  memset(&features, 0, sizeof features);
+  STRUCTURE(VkDeviceQueueCreateInfo, queue, DEVICE_QUEUE_CREATE_INFO);
+  queue.queueFamilyIndex = family;
+  queue.queueCount = 1;
+  queue.pQueuePriorities = &priority;
+  STRUCTURE(VkDeviceCreateInfo, info, DEVICE_CREATE_INFO);
+  info.queueCreateInfoCount = 1;
+  info.pQueueCreateInfos = &queue;
+  check(NAME_enable(gpu, &features, &info, &error), &error);
+  CHECK(vkCreateDevice(gpu->physical_device, &info, NULL, &gpu->device));
+}
+
+static void create_buffer(const iree_spv_device *gpu, struct tensor *tensor, iree_spv_buffer *range) {
+  VkMemoryPropertyFlags flags = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
+  VkPhysicalDeviceMemoryProperties offered;
+  VkMemoryRequirements needs;
+  STRUCTURE(VkBufferCreateInfo, info, BUFFER_CREATE_INFO);
+  info.size = range->size = tensor->type.buffer_bytes;
+  info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
+               VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+  CHECK(vkCreateBuffer(gpu->device, &info, NULL, &range->buffer));
+  vkGetBufferMemoryRequirements(gpu->device, range->buffer, &needs);
+  vkGetPhysicalDeviceMemoryProperties(gpu->physical_device, &offered);
+  STRUCTURE(VkMemoryAllocateInfo, memory, MEMORY_ALLOCATE_INFO);
+  memory.allocationSize = needs.size;
+  while (!(needs.memoryTypeBits >> memory.memoryTypeIndex & 1) ||
+         (offered.memoryTypes[memory.memoryTypeIndex].propertyFlags & flags) != flags)
+    memory.memoryTypeIndex++; /* Vulkan promises buffers such a type. */
+  CHECK(vkAllocateMemory(gpu->device, &memory, NULL, &tensor->memory));
+  CHECK(vkBindBufferMemory(gpu->device, range->buffer, tensor->memory, 0));
+  CHECK(vkMapMemory(gpu->device, tensor->memory, 0, VK_WHOLE_SIZE, 0, &tensor->contents));
+}
+
+static void transfer(const char *path, const struct tensor *tensor, int is_input) {
+  size_t bytes = (size_t)tensor->type.bytes;
+  FILE *file = fopen(path, is_input ? "rb" : "wb");
+  int is_done = file && (is_input ? fread(tensor->contents, 1, bytes, file) == bytes && fgetc(file) == EOF
+                                  : fwrite(tensor->contents, 1, bytes, file) == bytes);
+  if (file && fclose(file) == 0 && is_done) return;
+  fprintf(stderr, "NAME_example: cannot %s %s as exactly %llu bytes%s\n", is_input ? "read" : "write",
+          path, (unsigned long long)bytes,
+          is_input && NAME_info()->patch_rank ? ": is --size the image's?" : "");
+  exit(1);
+}
+
+/* Submits a few steps at a time, as a GPU's watchdog ends a submission that takes seconds. */
+static void run(const iree_spv_device *gpu, uint32_t family, NAME_model *model,
+                const NAME_binding *binding) {
+  const uint64_t steps = NAME_step_count(binding), steps_per_submission = 16;
+  iree_spv_error error;
+  VkQueue queue;
+  VkCommandPool pool;
+  VkCommandBuffer commands;
+  vkGetDeviceQueue(gpu->device, family, 0, &queue);
+  STRUCTURE(VkCommandPoolCreateInfo, pool_info, COMMAND_POOL_CREATE_INFO);
+  pool_info.flags = VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT;
+  pool_info.queueFamilyIndex = family;
+  CHECK(vkCreateCommandPool(gpu->device, &pool_info, NULL, &pool));
+  STRUCTURE(VkCommandBufferAllocateInfo, one, COMMAND_BUFFER_ALLOCATE_INFO);
+  one.commandPool = pool;
+  one.commandBufferCount = 1;
+  CHECK(vkAllocateCommandBuffers(gpu->device, &one, &commands));
+  STRUCTURE(VkCommandBufferBeginInfo, begin, COMMAND_BUFFER_BEGIN_INFO);
+  STRUCTURE(VkSubmitInfo, submit, SUBMIT_INFO);
+  submit.commandBufferCount = 1;
+  submit.pCommandBuffers = &commands;
+  for (uint64_t first = 0; first < steps; first += steps_per_submission) {
+    uint64_t count = steps - first < steps_per_submission ? steps - first : steps_per_submission;
+    CHECK(vkBeginCommandBuffer(commands, &begin));
+    if (first == 0) check(NAME_record_upload(model, commands, &error), &error);
+    check(NAME_record_range(binding, commands, first, count, &error), &error);
+    CHECK(vkEndCommandBuffer(commands));
+    CHECK(vkQueueSubmit(queue, 1, &submit, VK_NULL_HANDLE));
+    CHECK(vkQueueWaitIdle(queue));
+    NAME_release_upload(model);
+  }
+  vkDestroyCommandPool(gpu->device, pool, NULL);
+}
+
+int main(int argc, char **argv) {
+  const uint32_t inputs = NAME_info()->input_count, count = inputs + NAME_info()->output_count;
+  const char *weights = WEIGHTS_PATH;
+  uint32_t extents[IREE_SPV_MAX_PATCH_RANK], *size = NULL, path_count = 0;
+  char **paths = argv + 1;
+  for (int i = 1; i < argc; i++) {
+    if (strncmp(argv[i], "--", 2)) paths[path_count++] = argv[i];
+    else if (++i == argc) return usage();
+    else if (!strcmp(argv[i - 1], "--weights")) weights = argv[i];
+    else if (!strcmp(argv[i - 1], "--size") && parse_size(argv[i], extents)) size = extents;
+    else return usage();
+  }
+  if (path_count != count) return usage();
+
+  iree_spv_error error;
+  iree_spv_device gpu;
+  memset(&gpu, 0, sizeof gpu);
+  create_instance(&gpu);
+  uint32_t family = choose_device(&gpu);
+  create_device(&gpu, family);
+
+  struct tensor *tensors = (struct tensor *)calloc(count + 1, sizeof *tensors);
+  iree_spv_buffer *buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *buffers);
+  require(tensors && buffers, "out of memory");
+  for (uint32_t i = 0; i < count; i++) {
+    check(NAME_tensor(i, size, &tensors[i].type, &error), &error);
+    create_buffer(&gpu, &tensors[i], &buffers[i]);
+    if (i < inputs) transfer(paths[i], &tensors[i], 1);
+  }
+
+  NAME_model *model;
+  NAME_binding *binding;
+  check(NAME_create_from_file(&gpu, weights, &model, &error), &error);
+  check(NAME_bind(model, buffers, count, size, &binding, &error), &error);
+  run(&gpu, family, model, binding);
+  NAME_unbind(binding);
+  NAME_destroy(model);
+
+  for (uint32_t i = 0; i < count; i++) {
+    if (i >= inputs) transfer(paths[i], &tensors[i], 0);
+    vkDestroyBuffer(gpu.device, buffers[i].buffer, NULL);
+    vkFreeMemory(gpu.device, tensors[i].memory, NULL);
+  }
+  free(tensors);
+  free(buffers);
+  vkDestroyDevice(gpu.device, NULL);
+  vkDestroyInstance(gpu.instance, NULL);
+  return 0;
+}

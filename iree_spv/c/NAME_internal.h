@@ -1,0 +1,157 @@
+/* What the library's files share: the model's tables, and the functions taken from Vulkan. */
+#ifndef NAME_INTERNAL_H_INCLUDED
+#define NAME_INTERNAL_H_INCLUDED
+
+#include <string.h>
+
+#include "NAME.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+#define NONE UINT32_MAX
+/* Declares a zeroed Vulkan structure. C++17 has no designated initializers. */
+#define STRUCTURE(type, variable, tag)   \
+  type variable;                         \
+  memset(&variable, 0, sizeof variable); \
+  variable.sType = VK_STRUCTURE_TYPE_##tag
+#define TRY(call)                               \
+  do {                                          \
+    iree_spv_status outcome = (call);           \
+    if (outcome != IREE_SPV_OK) return outcome; \
+  } while (0)
+
+enum feature {
+  /* The first seven are the bits of VkSubgroupFeatureFlagBits. */
+  USES_SUBGROUP_BASIC = 1 << 0,
+  USES_SUBGROUP_VOTE = 1 << 1,
+  USES_SUBGROUP_ARITHMETIC = 1 << 2,
+  USES_SUBGROUP_BALLOT = 1 << 3,
+  USES_SUBGROUP_SHUFFLE = 1 << 4,
+  USES_SUBGROUP_SHUFFLE_RELATIVE = 1 << 5,
+  USES_SUBGROUP_CLUSTERED = 1 << 6,
+  USES_STORAGE8 = 1 << 7,
+  USES_STORAGE16 = 1 << 8,
+  USES_INT8 = 1 << 9,
+  USES_INT16 = 1 << 10,
+  USES_INT64 = 1 << 11,
+  USES_FLOAT16 = 1 << 12,
+  USES_FLOAT64 = 1 << 13,
+  USES_FLOAT_CONTROLS = 1 << 14,
+  USES_FLOAT_CONTROLS64 = 1 << 15,
+  USES_ROUND_TO_EVEN16 = 1 << 16,
+  USES_DENORMALS16 = 1 << 17,
+  USES_MEMORY_MODEL = 1 << 18,
+  USES_INTEGER_DOT_PRODUCT = 1 << 19,
+  USES_COOPERATIVE_MATRIX = 1 << 20,
+  USES_SUBGROUP_SIZE = 1 << 21
+};
+
+/* The types are values of VkComponentTypeKHR. */
+struct NAME_matrix_row { uint32_t m, n, k, operand, accumulator; const char *description; };
+
+/* An axis of a tensor that runs along the image. It grows by `growth` elements per stride, and a
+ * patch's last `margin` results are wrong unless the image ends there. */
+struct NAME_cut { uint32_t axis, growth, margin; };
+
+/* With `is_cut`, `tensor` describes one patch, which is copied to or from `buffer`. */
+struct NAME_port_row {
+  iree_spv_tensor tensor;
+  uint32_t buffer, is_cut;
+  struct NAME_cut cuts[IREE_SPV_MAX_PATCH_RANK];
+};
+
+/* The application's buffer for `port`, or with NONE one that the model allocates. The weights file
+ * holds the first `weights_bytes` of each buffer in turn. */
+struct NAME_buffer_row { uint64_t bytes, weights_bytes; uint32_t port; };
+
+/* A subgroup size other than 0 asks for full subgroups of just that size. */
+struct NAME_shader_row {
+  const uint32_t *code;
+  size_t code_bytes;
+  const char *entry_point;
+  uint32_t binding_count, subgroup_size;
+};
+struct NAME_range_row { uint32_t buffer; uint64_t offset, bytes; };
+struct NAME_dispatch_row { uint32_t shader, first_range, workgroups[3], barrier; };
+
+struct NAME_needs {
+  uint32_t features, subgroup_size, workgroups[3];
+  uint64_t invocations, shared_bytes, bindings, buffer_range, allocation, loop_trips;
+};
+
+struct NAME_tables {
+  iree_spv_info info;
+  uint32_t step[IREE_SPV_MAX_PATCH_RANK]; /* From one patch to the next. */
+  uint32_t weights_crc32;
+  struct NAME_needs needs;
+  uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count;
+  const struct NAME_matrix_row *matrices;
+  const struct NAME_buffer_row *buffers;
+  const struct NAME_shader_row *shaders;
+  const struct NAME_range_row *ranges;
+  const struct NAME_dispatch_row *dispatches;
+  const struct NAME_port_row *ports;
+};
+
+#define DEVICE_FUNCTIONS(F)                                                                      \
+  F(CreateBuffer) F(DestroyBuffer) F(GetBufferMemoryRequirements) F(AllocateMemory)              \
+  F(FreeMemory) F(BindBufferMemory) F(MapMemory) F(UnmapMemory) F(CreateShaderModule)            \
+  F(DestroyShaderModule) F(CreateDescriptorSetLayout) F(DestroyDescriptorSetLayout)              \
+  F(CreatePipelineLayout) F(DestroyPipelineLayout) F(CreateComputePipelines) F(DestroyPipeline)  \
+  F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets)                     \
+  F(UpdateDescriptorSets) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdBindPipeline)              \
+  F(CmdBindDescriptorSets) F(CmdDispatch)
+#define DECLARE_FUNCTION(name) PFN_vk##name name;
+struct NAME_functions { DEVICE_FUNCTIONS(DECLARE_FUNCTION) };
+
+/* What creating and binding a model must know of a physical device that can run it. */
+struct NAME_traits {
+  VkPhysicalDeviceMemoryProperties memory;
+  VkDeviceSize offset_alignment;
+  int has_full_subgroups, chooses_subgroup_size;
+};
+
+struct NAME_allocation { VkBuffer buffer; VkDeviceMemory memory; };
+struct NAME_pipeline { VkDescriptorSetLayout set; VkPipelineLayout layout; VkPipeline pipeline; };
+
+struct NAME_model {
+  iree_spv_device device;
+  struct NAME_functions vk;
+  struct NAME_traits traits;
+  struct NAME_allocation *buffers, *uploads; /* Each by row of the table of buffers. */
+  struct NAME_pipeline *pipelines;           /* By shader. */
+  int is_uploaded;
+};
+
+struct NAME_binding {
+  const NAME_model *model;
+  iree_spv_buffer *buffers; /* By port. */
+  VkDescriptorPool pool;
+  VkDescriptorSet *sets; /* By dispatch. */
+  uint32_t image_size[IREE_SPV_MAX_PATCH_RANK];
+};
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+const struct NAME_tables *NAME_get_tables(void);
+
+/* Writes the message, and returns `status`. */
+#ifdef __GNUC__
+__attribute__((format(printf, 3, 4)))
+#endif
+iree_spv_status NAME_fail(iree_spv_error *error, iree_spv_status status, const char *format, ...);
+iree_spv_status NAME_status_of(VkResult result, const char *function, iree_spv_error *error);
+iree_spv_status NAME_out_of_host_memory(iree_spv_error *error);
+
+/* As NAME_check. */
+iree_spv_status NAME_get_traits(const iree_spv_device *device, struct NAME_traits *traits,
+                                iree_spv_error *error);
+
+/* Orders compute and transfer commands, and the host's reads after them. */
+void NAME_record_barrier(const NAME_model *model, VkCommandBuffer commands);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

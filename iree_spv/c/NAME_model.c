@@ -1,0 +1,316 @@
+/* A model on a device: its memory, its weights and its pipelines. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "NAME_internal.h"
+
+#define CHUNK_BYTES 65536
+/* Calls a function of the model's device, and returns if it fails. */
+#define CALL(function, ...) \
+  TRY(NAME_status_of(model->vk.function(model->device.device, __VA_ARGS__), "vk" #function, error))
+/* The same for one that creates `handle`, which a failure leaves undefined. */
+#define CREATE(function, info, handle)                                                        \
+  do {                                                                                        \
+    VkResult result =                                                                         \
+      model->vk.function(model->device.device, &info, model->device.allocator, &(handle));    \
+    if (result < 0) handle = VK_NULL_HANDLE;                                                  \
+    TRY(NAME_status_of(result, "vk" #function, error));                                       \
+  } while (0)
+#define DESTROY(function, handle) \
+  model->vk.function(model->device.device, handle, model->device.allocator)
+
+/* Reads the weights from a file or from memory, and keeps the CRC-32 of what it has read. */
+struct reader {
+  const char *origin;
+  FILE *file;
+  const unsigned char *data;
+  uint64_t left; /* Of `data`. */
+  uint32_t crc, table[4][256];
+  unsigned char chunk[CHUNK_BYTES];
+};
+
+const iree_spv_info *NAME_info(void) { return &NAME_get_tables()->info; }
+
+static void start_crc(struct reader *reader) {
+  reader->crc = 0xFFFFFFFF;
+  for (uint32_t byte = 0; byte < 256; byte++) {
+    uint32_t crc = byte;
+    for (int bit = 0; bit < 32; bit++) {
+      crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+      if (bit % 8 == 7) reader->table[bit / 8][byte] = crc;
+    }
+  }
+}
+
+/* Reads whole words, and takes each into the checksum at once. Returns whether all were there. */
+static int read_chunk(struct reader *reader, void *to, size_t bytes) {
+  const unsigned char *from = reader->file ? reader->chunk : reader->data;
+  if (reader->file ? fread(reader->chunk, 1, bytes, reader->file) < bytes : reader->left < bytes)
+    return 0;
+  if (!reader->file) reader->data += bytes, reader->left -= bytes;
+  uint32_t crc = reader->crc;
+  for (const unsigned char *word = from; word < from + bytes; word += 4)
+    crc = reader->table[3][(crc ^ word[0]) & 255] ^ reader->table[2][(crc >> 8 ^ word[1]) & 255] ^
+          reader->table[1][(crc >> 16 ^ word[2]) & 255] ^ reader->table[0][crc >> 24 ^ word[3]];
+  reader->crc = crc;
+  memcpy(to, from, bytes);
+  return 1;
+}
+
+static iree_spv_status attach(NAME_model *model, const iree_spv_device *device,
+                               iree_spv_error *error) {
+  TRY(NAME_get_traits(device, &model->traits, error));
+  PFN_vkGetDeviceProcAddr find =
+    (PFN_vkGetDeviceProcAddr)device->get_instance_proc_addr(device->instance, "vkGetDeviceProcAddr");
+  if (!device->device || !find)
+    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "set the device's VkDevice");
+  model->device = *device;
+#define LOAD(name)                                                       \
+  model->vk.name = (PFN_vk##name)find(device->device, "vk" #name);       \
+  if (!model->vk.name)                                                   \
+    return NAME_fail(error, IREE_SPV_VULKAN_FAILED, "the driver lacks vk" #name ": update it");
+  DEVICE_FUNCTIONS(LOAD)
+  return IREE_SPV_OK;
+}
+
+/* The size of a row's buffer on the device, or of the one through which it is filled; or 0. */
+static uint64_t bytes_of(const struct NAME_buffer_row *row, int is_upload) {
+  if (is_upload) return row->weights_bytes;
+  return row->port == NONE ? row->bytes : 0;
+}
+
+static iree_spv_status create_buffer(const NAME_model *model, uint64_t bytes, VkBuffer *buffer,
+                                     VkMemoryRequirements *needs, iree_spv_error *error) {
+  STRUCTURE(VkBufferCreateInfo, info, BUFFER_CREATE_INFO);
+  info.size = bytes;
+  info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
+               VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+  CREATE(CreateBuffer, info, *buffer);
+  model->vk.GetBufferMemoryRequirements(model->device.device, *buffer, needs);
+  return IREE_SPV_OK;
+}
+
+static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemoryPropertyFlags flags,
+                                struct NAME_allocation *allocation, iree_spv_error *error) {
+  const VkPhysicalDeviceMemoryProperties *memory = &model->traits.memory;
+  VkMemoryRequirements needs;
+  TRY(create_buffer(model, bytes, &allocation->buffer, &needs, error));
+  STRUCTURE(VkMemoryAllocateInfo, info, MEMORY_ALLOCATE_INFO);
+  info.allocationSize = needs.size;
+  /* Vulkan lists the plainest and fastest types first. */
+  for (uint32_t index = 0; index < memory->memoryTypeCount; index++) {
+    const VkMemoryType *type = &memory->memoryTypes[index];
+    if (!(needs.memoryTypeBits >> index & 1) || (type->propertyFlags & flags) != flags ||
+        memory->memoryHeaps[type->heapIndex].size < needs.size)
+      continue;
+    info.memoryTypeIndex = index;
+    CREATE(AllocateMemory, info, allocation->memory);
+    CALL(BindBufferMemory, allocation->buffer, allocation->memory, 0);
+    return IREE_SPV_OK;
+  }
+  return NAME_status_of(VK_ERROR_OUT_OF_DEVICE_MEMORY, "vkAllocateMemory", error);
+}
+
+static void release(const NAME_model *model, struct NAME_allocation **allocations) {
+  for (uint32_t i = 0; *allocations && i < NAME_get_tables()->buffer_count; i++) {
+    DESTROY(DestroyBuffer, (*allocations)[i].buffer);
+    DESTROY(FreeMemory, (*allocations)[i].memory);
+  }
+  free(*allocations);
+  *allocations = NULL;
+}
+
+static iree_spv_status load_weights(NAME_model *model, struct reader *reader,
+                                    iree_spv_error *error) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  int is_whole = 1;
+  start_crc(reader);
+  for (uint32_t i = 0; is_whole && i < tables->buffer_count; i++) {
+    uint64_t bytes = bytes_of(&tables->buffers[i], 1);
+    void *mapped;
+    if (!bytes) continue;
+    TRY(allocate(model, bytes, VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+                 &model->uploads[i], error));
+    CALL(MapMemory, model->uploads[i].memory, 0, VK_WHOLE_SIZE, 0, &mapped);
+    for (uint64_t done = 0; is_whole && done < bytes; done += CHUNK_BYTES)
+      is_whole = read_chunk(reader, (char *)mapped + done,
+                            (size_t)(bytes - done < CHUNK_BYTES ? bytes - done : CHUNK_BYTES));
+    model->vk.UnmapMemory(model->device.device, model->uploads[i].memory);
+  }
+  int has_more = reader->file ? fgetc(reader->file) != EOF : reader->left != 0;
+  if (is_whole && !has_more && ~reader->crc == tables->weights_crc32) return IREE_SPV_OK;
+  return NAME_fail(error, IREE_SPV_BAD_WEIGHTS,
+                   "the weights in %s are %s, or another model's: NAME needs the weights.bin of "
+                   "%llu bytes that was written with it",
+                   reader->origin, is_whole ? "altered" : "cut off",
+                   (unsigned long long)tables->info.weights_bytes);
+}
+
+static iree_spv_status create_layouts(const NAME_model *model, uint32_t count,
+                                      struct NAME_pipeline *made, iree_spv_error *error) {
+  VkDescriptorSetLayoutBinding *bindings =
+    (VkDescriptorSetLayoutBinding *)calloc(count + 1, sizeof *bindings);
+  if (!bindings) return NAME_out_of_host_memory(error);
+  for (uint32_t i = 0; i < count; i++) {
+    bindings[i].binding = i;
+    bindings[i].descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
+    bindings[i].descriptorCount = 1;
+    bindings[i].stageFlags = VK_SHADER_STAGE_COMPUTE_BIT;
+  }
+  STRUCTURE(VkDescriptorSetLayoutCreateInfo, set, DESCRIPTOR_SET_LAYOUT_CREATE_INFO);
+  set.bindingCount = count;
+  set.pBindings = bindings;
+  VkDescriptorSetLayout handle;
+  VkResult made_set =
+    model->vk.CreateDescriptorSetLayout(model->device.device, &set, model->device.allocator, &handle);
+  free(bindings);
+  TRY(NAME_status_of(made_set, "vkCreateDescriptorSetLayout", error));
+  made->set = handle;
+  STRUCTURE(VkPipelineLayoutCreateInfo, layout, PIPELINE_LAYOUT_CREATE_INFO);
+  layout.setLayoutCount = 1;
+  layout.pSetLayouts = &made->set;
+  CREATE(CreatePipelineLayout, layout, made->layout);
+  return IREE_SPV_OK;
+}
+
+static iree_spv_status create_pipeline(const NAME_model *model, const struct NAME_shader_row *shader,
+                                       struct NAME_pipeline *made, iree_spv_error *error) {
+  TRY(create_layouts(model, shader->binding_count, made, error));
+  STRUCTURE(VkShaderModuleCreateInfo, code, SHADER_MODULE_CREATE_INFO);
+  code.codeSize = shader->code_bytes;
+  code.pCode = shader->code;
+  STRUCTURE(VkPipelineShaderStageRequiredSubgroupSizeCreateInfo, size,
+            PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
+  size.requiredSubgroupSize = shader->subgroup_size;
+  STRUCTURE(VkComputePipelineCreateInfo, info, COMPUTE_PIPELINE_CREATE_INFO);
+  info.layout = made->layout;
+  info.stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
+  info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;
+  info.stage.pName = shader->entry_point;
+  if (shader->subgroup_size && model->traits.chooses_subgroup_size) info.stage.pNext = &size;
+  if (shader->subgroup_size && model->traits.has_full_subgroups)
+    info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+  CREATE(CreateShaderModule, code, info.stage.module);
+  VkResult compiled =
+    model->vk.CreateComputePipelines(model->device.device, model->device.pipeline_cache, 1, &info,
+                                     model->device.allocator, &made->pipeline);
+  DESTROY(DestroyShaderModule, info.stage.module);
+  return NAME_status_of(compiled, "vkCreateComputePipelines", error);
+}
+
+/* After a failure, the caller destroys what was made. */
+static iree_spv_status build(NAME_model *model, const iree_spv_device *device,
+                             struct reader *reader, iree_spv_error *error) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  TRY(attach(model, device, error));
+  model->buffers = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof *model->buffers);
+  model->uploads = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof *model->uploads);
+  model->pipelines = (struct NAME_pipeline *)calloc(tables->shader_count + 1, sizeof *model->pipelines);
+  if (!model->buffers || !model->uploads || !model->pipelines) return NAME_out_of_host_memory(error);
+  TRY(load_weights(model, reader, error));
+  for (uint32_t i = 0; i < tables->buffer_count; i++) {
+    uint64_t bytes = bytes_of(&tables->buffers[i], 0);
+    if (bytes) TRY(allocate(model, bytes, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, &model->buffers[i], error));
+  }
+  for (uint32_t i = 0; i < tables->shader_count; i++)
+    TRY(create_pipeline(model, &tables->shaders[i], &model->pipelines[i], error));
+  return IREE_SPV_OK;
+}
+
+static iree_spv_status create(const iree_spv_device *device, const char *origin, FILE *file,
+                              const void *data, size_t size, NAME_model **result,
+                              iree_spv_error *error) {
+  NAME_model *model = (NAME_model *)calloc(1, sizeof *model);
+  struct reader *reader = (struct reader *)calloc(1, sizeof *reader);
+  iree_spv_status status;
+  if (model && reader) {
+    reader->origin = origin;
+    reader->file = file;
+    reader->data = (const unsigned char *)data;
+    reader->left = size;
+    status = build(model, device, reader, error);
+  } else {
+    status = NAME_out_of_host_memory(error);
+  }
+  free(reader);
+  if (status == IREE_SPV_OK) *result = model;
+  else NAME_destroy(model);
+  return status;
+}
+
+iree_spv_status NAME_create_from_file(const iree_spv_device *device, const char *weights_path,
+                                      NAME_model **model, iree_spv_error *error) {
+  if (model) *model = NULL;
+  if (!model || !weights_path)
+    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a path, and a place for the model");
+  FILE *file = fopen(weights_path, "rb");
+  if (!file)
+    return NAME_fail(error, IREE_SPV_BAD_WEIGHTS,
+                     "cannot open %s: give the path of the package's weights.bin", weights_path);
+  iree_spv_status status = create(device, weights_path, file, NULL, 0, model, error);
+  fclose(file);
+  return status;
+}
+
+iree_spv_status NAME_create_from_memory(const iree_spv_device *device, const void *weights,
+                                        size_t size, NAME_model **model, iree_spv_error *error) {
+  if (model) *model = NULL;
+  if (!model || (size && !weights))
+    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give the weights, and a place for the model");
+  return create(device, "memory", NULL, weights, size, model, error);
+}
+
+iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memory,
+                            iree_spv_error *error) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  NAME_model blank, *model = &blank;
+  if (!memory) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a place for the sizes");
+  memset(memory, 0, sizeof *memory);
+  TRY(attach(model, device, error));
+  for (uint32_t i = 0; i < tables->buffer_count; i++) {
+    for (int is_upload = 0; is_upload < 2; is_upload++) {
+      uint64_t bytes = bytes_of(&tables->buffers[i], is_upload);
+      VkBuffer buffer;
+      VkMemoryRequirements needs;
+      if (!bytes) continue;
+      TRY(create_buffer(model, bytes, &buffer, &needs, error));
+      DESTROY(DestroyBuffer, buffer);
+      *(is_upload ? &memory->upload_bytes : &memory->device_bytes) += needs.size;
+      *(is_upload ? &memory->upload_allocations : &memory->device_allocations) += 1;
+    }
+  }
+  return IREE_SPV_OK;
+}
+
+iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
+                                   iree_spv_error *error) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  if (!model || !commands || !model->uploads)
+    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
+                     "give a command buffer, and a model whose upload has not been released");
+  NAME_record_barrier(model, commands);
+  for (uint32_t i = 0; i < tables->buffer_count; i++) {
+    VkBufferCopy region = {0, 0, tables->buffers[i].bytes};
+    if (tables->buffers[i].weights_bytes)
+      model->vk.CmdCopyBuffer(commands, model->uploads[i].buffer, model->buffers[i].buffer, 1, &region);
+  }
+  model->is_uploaded = 1;
+  return IREE_SPV_OK;
+}
+
+void NAME_release_upload(NAME_model *model) {
+  if (model) release(model, &model->uploads);
+}
+
+void NAME_destroy(NAME_model *model) {
+  if (!model) return;
+  for (uint32_t i = 0; model->pipelines && i < NAME_get_tables()->shader_count; i++) {
+    DESTROY(DestroyPipeline, model->pipelines[i].pipeline);
+    DESTROY(DestroyPipelineLayout, model->pipelines[i].layout);
+    DESTROY(DestroyDescriptorSetLayout, model->pipelines[i].set);
+  }
+  free(model->pipelines);
+  release(model, &model->uploads);
+  release(model, &model->buffers);
+  free(model);
+}

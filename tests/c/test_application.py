@@ -1,0 +1,102 @@
+"""application.cpp, which owns its device, runs two packages in one command buffer."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import iree_spv
+from tests.support import c_programs, needs
+from tests.support.fully_convolutional import Net, denoiser, image, upscaler
+from tests.support.onnx_models import run_onnxruntime
+from tools import drivers
+
+SIZE = (52, 76)
+SANITIZERS = ("-fsanitize=address",)
+LIBRARY = ("binding", "device", "error", "model", "record")
+
+
+def wide():
+    """A layer with enough channels for matrix units, between two that fit the denoiser's."""
+    n = Net()
+    return n.model(n.conv(n.conv(n.conv("x", 3, 32, 1), 32, 32), 32, 3, 1), channels=3)
+
+
+@pytest.fixture(scope="module")
+def make_program(tmp_path_factory):
+    """Only the tables depend on the models and the target, so the rest is compiled once."""
+    objects = {}
+
+    def make(folder, flags, second, **options):
+        first = iree_spv.compile(denoiser(), patch=(48, 48), **options)
+        first.save(folder / "denoiser", c_package="denoiser")
+        last = iree_spv.compile(second, shapes=[(1, 3, *SIZE)], **options)
+        last.save(folder / "upscaler", c_package="upscaler")
+        paths = [f"-I{folder}/denoiser", f"-I{folder}/upscaler", *flags]
+        if flags not in objects:
+            objects[flags] = place = tmp_path_factory.mktemp("objects")
+            for name, compiler, language in [
+                ("denoiser", "cc", ["-std=c99"]),
+                ("upscaler", "c++", ["-std=c++17", "-x", "c++"]),
+            ]:
+                sources = [folder / name / f"{name}_{part}.c" for part in LIBRARY]
+                arguments = [*language, *c_programs.STRICT, *paths, "-c", *sources]
+                c_programs.build(compiler, *arguments, folder=place)
+            source = Path(__file__).with_name("application.cpp")
+            c_programs.build("c++", "-std=c++17", *paths, "-c", source, folder=place)
+        tables = ["-x", "c++", *folder.glob("*/*_tables.c"), "-x", "none"]
+        parts = [*c_programs.STRICT, *paths, *tables, *objects[flags].iterdir(), "-lvulkan"]
+        c_programs.build("c++", "-std=c++17", *parts, "-o", folder / "application")
+        image(3, 1, 3, *SIZE).tofile(folder / "frames.bin")
+        return str(folder / "application")
+
+    return make
+
+
+def assert_right(folder, second, tolerance):
+    cleaned = [run_onnxruntime(denoiser(), [frame]) for frame in image(3, 1, 3, *SIZE)]
+    expected = np.array([run_onnxruntime(second, frame) for frame in cleaned]).ravel()
+    actual = np.fromfile(folder / "results.bin", np.float32)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance)
+
+
+def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver, device):
+    program = make_program(tmp_path, SANITIZERS, upscaler(), device=device)
+    faults = ["faults"] * (driver == "swiftshader")
+    command = [program, tmp_path, "3", *map(str, SIZE), *faults]
+    # Debian's validation layer leaks memory itself, so each of the two checks gets its own run.
+    for settings in ({"ASAN_OPTIONS": "detect_leaks=0"}, {"VK_INSTANCE_LAYERS": ""}):
+        done = c_programs.run(command, c_programs.on_driver(driver) | settings)
+        assert done.returncode == 0, done.stderr
+        assert_right(tmp_path, upscaler(), 1e-4)
+    messages = [
+        *("are cut off", "are altered", "cannot open no such file", "upscaler_record_upload first"),
+        *("must be a multiple of", "overlaps tensor 0", "that work are 100 and 104"),
+    ]
+    assert not faults or [words for words in messages if words not in done.stdout] == []
+
+
+def test_matrix_units_are_enabled_by_extensions_on_vulkan_1_1(make_program, tmp_path, lavapipe):
+    program = make_program(tmp_path, (), wide(), device=lavapipe, precision="f16")
+    command = [program, tmp_path, "1", *map(str, SIZE)]
+    done = c_programs.run(command, c_programs.on_driver("lavapipe"))
+    assert done.returncode == 0, done.stderr
+    assert {"cooperativeMatrix", "storageBuffer16BitAccess"} < set(done.stdout.split())
+    assert_right(tmp_path, wide(), 2e-2)
+    done = c_programs.run(command, c_programs.on_driver("swiftshader"))
+    assert done.returncode == 1
+    assert (
+        "storageBuffer16BitAccess; " in done.stderr
+        and "subgroups of exactly 8" in done.stderr
+    )
+
+
+@pytest.mark.parametrize("name", drivers.ONE_PER_DRIVER)
+def test_it_loads_on_gpu_drivers(make_program, tmp_path, name):
+    needs.require(drivers.GPU_DRIVERS.exists(), "Mesa's GPU drivers")
+    chip = drivers.CHIPS[name]
+    program = make_program(tmp_path, (), wide(), target=chip.target, precision="f16")
+    command, environment = chip.program(program, validate=True)
+    done = c_programs.run([*command, tmp_path, "3", *map(str, SIZE)], environment)
+    assert done.returncode == 0, done.stderr
+    assert ("cooperativeMatrix" in done.stdout) == (name in ("ampere", "navi31"))

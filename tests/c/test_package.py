@@ -1,0 +1,116 @@
+"""A package builds with CMake, and its example runs images of any size."""
+
+import re
+import subprocess
+
+import numpy as np
+import pytest
+
+import iree_spv
+from iree_spv import ops
+from iree_spv.bundle.c_package import SOURCES
+from iree_spv.errors import BundleError
+from iree_spv.target import FEATURES
+from tests.support import c_programs, needs
+from tests.support.fully_convolutional import Net, denoiser, image, rgba, upscaler
+from tests.support.onnx_models import run_onnxruntime
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """One folder for all models: CMake then compiles only what differs, which is the tables."""
+    folder = tmp_path_factory.mktemp("a folder é")
+
+    def build(source, **options):
+        program = iree_spv.compile(source, target="swiftshader", **options)
+        program.save(folder / "new", c_package="net")
+        (folder / "source").mkdir(exist_ok=True)
+        for new in (folder / "new").iterdir():
+            old = folder / "source" / new.name
+            if not old.exists() or old.read_bytes() != new.read_bytes():
+                old.write_bytes(new.read_bytes())
+        c_programs.build("cmake", "-S", "source", "-B", "build", folder=folder)
+        c_programs.build("cmake", "--build", "build", folder=folder)
+        return folder
+
+    return build
+
+
+def example(folder, inputs, *flags, outputs=1):
+    files = [folder / f"{number}.bin" for number in range(len(inputs) + outputs)]
+    for array, file in zip(inputs, files, strict=False):
+        array.tofile(file)
+    command = [folder / "build/net_example", *files, *flags]
+    return c_programs.run(command, c_programs.on_driver("swiftshader")), files[len(inputs) :]
+
+
+def signals():
+    """Two results, and an input that is not cut."""
+    n = Net(1)
+    y = n.op("Mul", n.conv("x", 2, 2, 9), "gain")
+    return n.model(y, n.pool(y), inputs={"x": (1, 2, "t"), "gain": (2, 1)})
+
+
+@pytest.mark.parametrize(
+    ("network", "patch", "sizes"),
+    [
+        (denoiser, (48, 48), [(48, 48), (52, 100), (128, 76)]),
+        (upscaler, (100, 24), [(100, 24), (101, 61), (205, 25)]),
+        (rgba, (7, 5), [(20, 13)]),
+        (signals, (32,), [(102,)]),
+    ],
+)
+def test_the_example_gives_the_whole_images_values(project, network, patch, sizes):
+    folder = project(network(), patch=patch)
+    for size in sizes:
+        inputs = {
+            rgba: [np.random.default_rng(0).integers(0, 256, (*size, 4), np.uint8)],
+            signals: [image(1, 2, *size), image(2, 1)],
+        }.get(network, [image(1, 3, *size)])
+        expected = run_onnxruntime(network(), inputs)
+        flag = "--size", "x".join(map(str, size))
+        done, files = example(folder, inputs, *flag, outputs=len(expected))
+        assert done.returncode == 0, done.stderr
+        for file, array in zip(files, expected, strict=True):
+            np.testing.assert_allclose(np.fromfile(file, array.dtype), array.ravel(), 1e-4, 1e-4)
+    done, _ = example(folder, inputs, outputs=len(expected))
+    assert done.returncode == 1 and "--size" in done.stderr
+
+
+def test_a_model_without_weights_whose_names_stay_text(project):
+    x = image(5)
+    folder = project(ops.input((5,), name='NAME*/"\\\n#error ??/ %s') * ops.input(()))
+    done, (result,) = example(folder, [x, np.float32(2)])
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_array_equal(np.fromfile(result, np.float32), 2 * x)
+    assert iree_spv.load(folder / "source").name == "main"
+    done, _ = example(folder, [x])
+    assert done.returncode == 2 and "INPUT_5xf32.bin INPUT_f32.bin OUTPUT_5xf32.bin" in done.stderr
+
+
+def test_the_library_has_only_named_functions_and_needs_only_libc(project):
+    library = project(ops.relu(ops.input((4,)))) / "build/libnet.a"
+    listing = subprocess.check_output([needs.program("nm"), "-f", "sysv", library], text=True)
+    rows = [[cell.strip() for cell in line.split("|")] for line in listing.splitlines()]
+    symbols = [(row[0], row[2], row[-1]) for row in rows if len(row) == 7]
+    exported = [name for name, kind, _ in symbols if kind.isupper() and kind != "U"]
+    assert "net_record" in exported and all(name.startswith("net_") for name in exported)
+    assert not [
+        name for name, _, section in symbols if re.match(r"\.bss|\.data(?!\.rel\.ro)", section)
+    ]
+    assert not [
+        name for name, kind, _ in symbols if kind == "U" and re.match("vk|exit|abort", name)
+    ]
+
+
+def test_the_library_knows_every_feature():
+    known = re.findall(r"USES_(\w+) =", (SOURCES / "NAME_internal.h").read_text())
+    assert {name.lower() for name in known} == FEATURES | {"subgroup_size"}
+
+
+@pytest.mark.parametrize("name", ["", "3d", "a-b", "../x", "é", "string", "all", "iree_spv", 3])
+def test_a_name_that_would_not_build_is_refused(tmp_path, name):
+    program = iree_spv.compile(ops.relu(ops.input((4,))), target="swiftshader")
+    with pytest.raises(BundleError, match="name"):
+        program.save(tmp_path / "out", c_package=name)
+    assert not (tmp_path / "out").exists()
