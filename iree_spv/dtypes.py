@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -63,3 +64,21 @@ class DType(enum.Enum):
             return DType.i1
         kind = {"f": "f", "i": "i", "u": "i"}.get(dtype.kind)
         return DType.__members__.get(f"{kind}{dtype.itemsize * 8}")
+
+
+def is_tensor(value: object) -> bool:
+    """Whether it is PyTorch's. Whoever has one has imported PyTorch, which is slow to import."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def as_array(value: Any) -> Array:
+    """As `np.asarray`, which refuses a tensor that requires grad, is on a GPU or holds bf16."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    torch = sys.modules["torch"]
+    if value.dtype is torch.bfloat16:
+        return as_array(value.detach().view(torch.int16)).view(DType.bf16.numpy)
+    try:
+        return np.asarray(value.numpy(force=True))
+    except RuntimeError as error:  # A tensor without contents.
+        raise TypeError(str(error)) from None

@@ -5,9 +5,10 @@ import re
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.support import needs
+from tests.support import c_programs, needs
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -20,12 +21,28 @@ COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scri
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks run in order, in one namespace, in a scratch folder."""
+    if "import torch" in page.read_text():
+        needs.module("torch")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VK_DRIVER_FILES", needs.driver("swiftshader"))
     text, namespace = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         blank_lines = "\n" * text.count("\n", 0, block.start(1))  # So tracebacks show the page.
         exec(compile(blank_lines + block[1], page, "exec"), namespace)
+    if "```cpp" in text:
+        run_the_cpp_program(text, namespace)
+
+
+def run_the_cpp_program(text, namespace):
+    """The page's files and commands, on the `frame` that its Python has run `module` on."""
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```$", text, re.MULTILINE | re.DOTALL))
+    Path("main.cpp").write_text(blocks["cpp"])
+    Path("CMakeLists.txt").write_text(blocks["cmake"])
+    needs.program("cmake")
+    done = c_programs.run(["bash", "-ec", blocks["sh"]], c_programs.on_driver("swiftshader"))
+    assert done.returncode == 0, done.stdout + done.stderr
+    expected = namespace["module"](namespace["frame"]).numpy().ravel()
+    assert np.abs(np.fromfile("out.rgba", np.uint8).astype(int) - expected).max() <= 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

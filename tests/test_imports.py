@@ -15,7 +15,18 @@ TIERS = [
     *("errors", "cache", "dtypes", "index", "locks", "schemas", "target"),
     *("ir", "reference", "frontend", "ops", "rewrites"),
     *("flow", "kernel", "schedule", "lower", "spirv", "choose", "planner", "strategy"),
-    *("bundle", "link", "patching", "compiler", "runtime", "api", "tuning", "onnx_backend", "cli"),
+    *(
+        "bundle",
+        "link",
+        "patching",
+        "compiler",
+        "runtime",
+        "api",
+        "tuning",
+        "onnx_backend",
+        "torch_backend",
+        "cli",
+    ),
 ]
 TIER = {name: number for number, name in enumerate(TIERS)}
 # These need no compiler: beyond `target` and what precedes it, they import only what is listed.

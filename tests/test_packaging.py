@@ -20,7 +20,11 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / name) as wheel:
         wheel.extractall(tmp_path / "site")
         shipped = set(wheel.namelist())
-    data = [*ROOT.glob("iree_spv/**/*.json"), *ROOT.glob("iree_spv/c/*"), ROOT / "iree_spv/py.typed"]
+    data = [
+        *ROOT.glob("iree_spv/**/*.json"),
+        *ROOT.glob("iree_spv/c/*"),
+        ROOT / "iree_spv/py.typed",
+    ]
     assert {str(path.relative_to(ROOT)) for path in data} <= shipped
     configs = ROOT.glob("launch_configs/**/*.json")
     assert {f"iree_spv/{path.relative_to(ROOT)}" for path in configs} <= shipped
@@ -46,7 +50,9 @@ package.entry_points["spv-run"].load()(["a.mlir", "--check"])
 
     script = script.replace('"spv-run"', '"spv-compile"')
     script = script.replace('"--check"', '"-o", "package", "--c-package", "add"')
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | settings, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | settings, check=True
+    )
     c_programs.build("cmake", "-S", "package", "-B", "build", folder=tmp_path)
     c_programs.build("cmake", "--build", "build", folder=tmp_path)
     x, y = tmp_path / "x.bin", tmp_path / "y.bin"

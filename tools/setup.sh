@@ -38,6 +38,8 @@ has() {
     vulkan-validationlayers) exists usr/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json ;;
     libvulkan-dev) exists usr/include/vulkan/vulkan.h ;;
     gcc) hash cc 2>/dev/null ;;
+    g++) hash c++ 2>/dev/null ;;
+    cmake | make) hash "$1" 2>/dev/null ;;
     libc6-dev) exists usr/include/stdio.h ;;
   esac
 }
@@ -50,6 +52,7 @@ use_unpacked() {
   export LD_LIBRARY_PATH=$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
   export LIBRARY_PATH=$libraries${LIBRARY_PATH:+:$LIBRARY_PATH}
   export C_INCLUDE_PATH=$DEBIAN/usr/include:$DEBIAN/usr/include/$TRIPLE${C_INCLUDE_PATH:+:$C_INCLUDE_PATH}
+  export CPLUS_INCLUDE_PATH=${CPLUS_INCLUDE_PATH:+$CPLUS_INCLUDE_PATH:}$DEBIAN/usr/include
   export XDG_DATA_DIRS=${XDG_DATA_DIRS:-/usr/local/share:/usr/share}:$DEBIAN/usr/share
 }
 
@@ -64,6 +67,7 @@ unpack() {
   for file in "$DEBIAN/usr/lib/$TRIPLE"/lib[cm].so; do
     [[ ! -f $file ]] || sed -i -E "s|/usr/lib/$TRIPLE/([a-z_]+\.a)|\1|" "$file"
   done
+  [[ ! -e $DEBIAN/usr/bin/g++ ]] || ln -sf g++ "$DEBIAN/usr/bin/c++"
   if [[ -e $DEBIAN/usr/bin/gcc ]]; then
     ln -sf gcc "$DEBIAN/usr/bin/cc"
     for file in lib libexec; do # The system may have some parts of gcc, which looks beside itself.

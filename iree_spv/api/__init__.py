@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import iree_spv
 from iree_spv import frontend
-from iree_spv.api import arguments
-from iree_spv.api.program import Built, DeviceChoice, Program
+from iree_spv.api import arguments, pytorch
+from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
 from iree_spv.bundle.model import Bundle
 from iree_spv.dtypes import Array
@@ -34,7 +34,7 @@ hold_during_forks(COMPILER_LOCK)  # Or a child would inherit half a compilation.
 
 
 def compile(
-    source: frontend.Source,
+    source: frontend.Source | pytorch.Source,
     function: str | None = None,
     device: DeviceChoice = None,
     target: TargetChoice = None,
@@ -51,8 +51,10 @@ def compile(
     tuned: bool = True,
     patch: Sequence[int] | int | None = None,
     cache: bool = True,
+    example_inputs: Any = None,
 ) -> Program:
-    """Compile a path (.mlir, .onnx), MLIR text, an `onnx.ModelProto` or a graph from `ops`.
+    """Compile a path (.mlir, .onnx), MLIR text, an `onnx.ModelProto`, a graph from `ops`, or a
+    PyTorch module or exported program.
 
     function: which one, if there are several and none is `main`.
     device: a `Device`, or what `open_device` takes; by default the best one visible.
@@ -68,12 +70,16 @@ def compile(
     tuned: False ignores the shipped configurations, so that the rules alone decide.
     patch: compile for one patch of this size, and run larger images patch by patch.
     cache: False neither reads nor writes the cache on disk.
+    example_inputs: the tensors to export a PyTorch module with, as a tuple or by name.
     """
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
-    model = read(source, function, shapes, first, last, parameters)
-    return compile_model(model, device, target, options, frontend.is_mlir(source), patch, cache)
+    readable, present = pytorch.export_if_needed(source, example_inputs)
+    model = read(readable, function, shapes, first, last, parameters)
+    present = None if last else present  # Other results than the module's.
+    signless = frontend.is_mlir(readable)
+    return compile_model(model, device, target, options, signless, patch, cache, present)
 
 
 def load(
@@ -109,6 +115,7 @@ def compile_model(
     signless: bool = True,
     patch: Sequence[int] | int | None = None,
     cache: bool = True,
+    present: Present | None = None,
 ) -> Program:
     from iree_spv import compiler
     from iree_spv.api import cached
@@ -127,7 +134,8 @@ def compile_model(
             return replace(compile_graph(graph, chosen, options), patching=patching)
 
     parameters, images = (patched or model).parameters, patched.images if patched else None
-    return Program(model.name, parameters, build, device, signless, options.progress, cache, images)
+    settings = (device, signless, options.progress, cache, images, present)
+    return Program(model.name, parameters, build, *settings)
 
 
 def for_patch(model: Model, patch: Sequence[int] | int) -> PatchedModel:

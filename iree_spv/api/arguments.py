@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from iree_spv.bundle.patches import Images
-from iree_spv.dtypes import Array, DType
+from iree_spv.dtypes import Array, DType, as_array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
 
@@ -91,7 +91,7 @@ def to_array(position: int, parameter: Parameter, value: object, signless: bool)
         array = _from_scalar(position, parameter, value, signless)
     else:
         try:
-            array = np.asarray(value)
+            array = as_array(value)
         except (TypeError, ValueError) as error:
             raise InputError(f"{describe(position, parameter)} is no array: {error}") from None
     if array.dtype.kind in "OSU":

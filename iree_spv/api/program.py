@@ -24,6 +24,8 @@ MAX_SPECIALIZATIONS = 8  # Each holds its own weights and buffers on the device.
 
 DeviceChoice: TypeAlias = "runtime.Device | str | int | os.PathLike[str] | None"
 Build: TypeAlias = Callable[[Sequence[Shape], Mapping[int, Array]], Bundle]
+# From a call's inputs and the function's results to what the call returns.
+Present: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 Runner: TypeAlias = "runtime.Executable | runtime.PatchedExecutable"
 
 
@@ -60,6 +62,7 @@ class Program:
         progress: Callable[[int, int], None] | None = None,
         cache: bool = True,
         images: Images | None = None,
+        present: Present | None = None,
     ) -> None:
         """Along the axes of `images`, the parameters have the extents of one patch."""
         self.name = name
@@ -71,6 +74,7 @@ class Program:
         self._signless = signless
         self._progress = progress
         self._cache = cache
+        self._present = present
         self._lock = ProcessLock()
         self._closed = False
         self._specializations: dict[object, _Specialization] = {}  # The latest used comes last.
@@ -82,15 +86,19 @@ class Program:
 
         With `on_device` the results are `DeviceArray`s, which any call takes as inputs.
         """
+        given = arguments.in_order(self.name, self._accepted, inputs, named)
         with self._lock:
-            executable, arrays = self._prepare(inputs, named)
+            executable, arrays = self._prepare(given)
             results = executable.run(arrays, on_device=on_device)
+        if self._present:
+            return self._present(given, results)
         return results[0] if len(results) == 1 else tuple(results)
 
     def profile(self, /, *inputs: Any, **named: Any) -> list[float]:
         """Run once, and return the seconds that each of `dispatches` took on the device."""
+        given = arguments.in_order(self.name, self._accepted, inputs, named)
         with self._lock:
-            executable, arrays = self._prepare(inputs, named)
+            executable, arrays = self._prepare(given)
             return list(executable.profile(arrays))
 
     @property
@@ -171,7 +179,7 @@ class Program:
         return self._remake(Built(self._bundle)), ()
 
     def _remake(self, build: Build) -> Callable[[], Program]:
-        settings = (self._device, self._signless, None, self._cache, self._images)
+        settings = (self._device, self._signless, None, self._cache, self._images, self._present)
         return functools.partial(type(self), self.name, self._parameters, build, *settings)
 
     @property
@@ -190,11 +198,10 @@ class Program:
         if self._closed:
             raise InputError(f"the program {self.name!r} is closed: compile or load it again")
 
-    def _prepare(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Runner, list[Any]]:
+    def _prepare(self, inputs: Sequence[Any]) -> tuple[Runner, list[Any]]:
         from iree_spv import runtime
 
         self._check_open()
-        inputs = arguments.in_order(self.name, self._accepted, inputs, named)
         arrays, contents = list(inputs), {}
         for position, (parameter, value) in enumerate(zip(self._accepted, inputs, strict=True)):
             if isinstance(value, runtime.DeviceArray):

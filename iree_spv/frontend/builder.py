@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from iree_spv.dtypes import DType
+from iree_spv.dtypes import DType, as_array
 from iree_spv.errors import InputError
 from iree_spv.frontend.layers import algebra
 from iree_spv.frontend.layers.scalar import Scalar
@@ -90,7 +90,7 @@ def as_values(*operands: Operand) -> list[Value]:
 
 def _constant(operand: Any, like: Value | None) -> Value:
     try:
-        given = np.asarray(operand)
+        given = as_array(operand)
     except (TypeError, ValueError) as error:
         raise InputError(f"an operand is not an array of numbers: {error}") from None
     require(DType.of(given.dtype), f"expected a Symbol, an array or a number, not {operand!r:.60}")

@@ -85,10 +85,7 @@ def test_matrix_units_are_enabled_by_extensions_on_vulkan_1_1(make_program, tmp_
     assert_right(tmp_path, wide(), 2e-2)
     done = c_programs.run(command, c_programs.on_driver("swiftshader"))
     assert done.returncode == 1
-    assert (
-        "storageBuffer16BitAccess; " in done.stderr
-        and "subgroups of exactly 8" in done.stderr
-    )
+    assert "storageBuffer16BitAccess; " in done.stderr and "subgroups of exactly 8" in done.stderr
 
 
 @pytest.mark.parametrize("name", drivers.ONE_PER_DRIVER)

@@ -14,7 +14,7 @@ def require(found, what):
     """Return `found` if it is true."""
     if found:
         return found
-    message = f"{what} is missing; tools/test installs it"
+    message = f"{what} is missing; tools/test installs it, and PyTorch only with CI=true"
     if os.environ.get("CI"):
         pytest.fail(message, pytrace=False)
     pytest.skip(message, allow_module_level=True)

@@ -1,0 +1,127 @@
+"""PyTorch modules and exported programs, by way of PyTorch's own ONNX exporter."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from iree_spv.dtypes import is_tensor
+from iree_spv.errors import CompileWarning, InputError, SourceError
+
+if TYPE_CHECKING:
+    import torch
+    from onnx import ModelProto
+
+    from iree_spv import frontend
+
+Source: TypeAlias = "torch.nn.Module | torch.export.ExportedProgram"
+
+
+@dataclass(frozen=True)
+class AsModuleResults:
+    """Results in the module's own tuples and dicts; tensors, if the inputs were."""
+
+    structure: Any
+
+    def __call__(self, inputs: Sequence[Any], results: Sequence[Any]) -> Any:
+        like = next(filter(is_tensor, inputs), None)
+        if like is not None:
+            results = [
+                _tensor(it).to(like.device) if isinstance(it, np.ndarray) else it for it in results
+            ]
+        return self.structure.unflatten(results)
+
+
+def export_if_needed(
+    source: Any, example_inputs: Any
+) -> tuple[frontend.Source, AsModuleResults | None]:
+    """PyTorch's sources as ONNX, and any other as it is."""
+    torch = sys.modules.get("torch")  # Whoever has a module has imported it.
+    if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
+        return _export(source, example_inputs)
+    if example_inputs is not None:
+        raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
+    return source, None
+
+
+def _export(source: Any, example_inputs: Any) -> tuple[ModelProto, AsModuleResults]:
+    import torch
+
+    if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
+        raise SourceError(
+            'PyTorch\'s exporter needs onnx and onnxscript: run pip install ".[torch]" in the '
+            "iree_spv checkout"
+        )
+    is_module = isinstance(source, torch.nn.Module)
+    if is_module and example_inputs is None:
+        raise InputError("a module needs example_inputs: a tuple of tensors, or a dict by name")
+    if not is_module and example_inputs is not None:
+        raise InputError("an exported program has its shapes already: drop example_inputs")
+    positional, named = _examples(example_inputs) if is_module else ((), {})
+    with _for_inference(source) if is_module else contextlib.nullcontext():
+        try:
+            done = torch.onnx.export(source, positional, kwargs=named, dynamo=True, verbose=False)
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise SourceError(f"PyTorch cannot export the module to ONNX: {cause}") from error
+    signature = done.exported_program.graph_signature
+    if changed := [
+        *signature.buffers_to_mutate.values(),
+        *signature.user_inputs_to_mutate.values(),
+    ]:
+        raise SourceError(
+            f"the module changes {changed[0]!r} in place, which a program cannot do to its caller: "
+            "work on a copy, return the new value, or call eval() if it is a running statistic"
+        )
+    proto, structure = done.model_proto, done.exported_program.call_spec.out_spec
+    if structure.num_leaves != len(proto.graph.output):
+        raise SourceError("the module returns something that is no tensor: return only tensors")
+    return proto, AsModuleResults(structure)
+
+
+def _examples(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def checked(key: object, value: Any) -> Any:
+        if not is_tensor(value) and not isinstance(value, np.ndarray):
+            raise InputError(
+                f"example input {key!r} is a {type(value).__name__}, but a tensor was expected: "
+                "wrap the module in one that takes only tensors"
+            )
+        # A copy, as the exporter would take one tensor that is given twice for one input.
+        return value.detach().clone() if is_tensor(value) else _tensor(value.copy())
+
+    if isinstance(given, Mapping):
+        return (), {name: checked(name, value) for name, value in given.items()}
+    values = given if isinstance(given, list | tuple) else [given]
+    return tuple(checked(*pair) for pair in enumerate(values)), {}
+
+
+@contextlib.contextmanager
+def _for_inference(module: Any) -> Iterator[None]:
+    """Puts the module in evaluation mode, and then back."""
+    training = [part for part in module.modules() if part.training]
+    kinds = {type(part).__name__ for part in training}
+    if changed := sorted(it for it in kinds if "Dropout" in it or "BatchNorm" in it):
+        message = f"{changed[0]} is in training mode, but is compiled for inference: call eval()"
+        warnings.warn(message, CompileWarning, stacklevel=6)
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def _tensor(array: np.ndarray[Any, Any]) -> Any:
+    import torch
+
+    if array.dtype.name == "bfloat16":  # PyTorch does not know NumPy's.
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

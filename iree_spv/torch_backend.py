@@ -1,0 +1,86 @@
+"""A backend for inference with `torch.compile(module, backend="iree_spv")`.
+
+Dynamo hands over a graph whose arguments include the weights. They are compiled in as constants,
+which lets the compiler fold and pack them, so each call checks that they are still the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from iree_spv import api
+from iree_spv.api.program import MAX_SPECIALIZATIONS
+
+
+def backend(
+    graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> _Compiled:
+    """`options` are keyword arguments of `iree_spv.compile`."""
+    is_weight = [
+        isinstance(it, torch.nn.Parameter) or hasattr(it, "_dynamo_static_input_type")
+        for it in example_inputs
+    ]
+    return _Compiled(graph, is_weight, options or {})
+
+
+class _Closed(torch.nn.Module):  # type: ignore[misc]
+    """The graph with some arguments fixed, by their positions."""
+
+    def __init__(self, graph: Any, fixed: Mapping[int, Any]) -> None:
+        super().__init__()
+        self.graph_module, self.fixed = graph, dict(fixed)
+        for position, value in fixed.items():
+            if torch.is_tensor(value):
+                self.register_buffer(f"argument{position}", value)
+
+    def forward(self, *inputs: Any) -> Any:
+        arguments = list(inputs)
+        for position, value in self.fixed.items():
+            arguments.insert(position, getattr(self, f"argument{position}", value))
+        return self.graph_module(*arguments)
+
+
+@dataclass(frozen=True)
+class _Version:
+    program: api.Program
+    fixed: Mapping[int, Any]
+
+
+class _Compiled:
+    """Keeps a program for each set of shapes and weights that was used lately."""
+
+    def __init__(self, graph: Any, is_weight: Sequence[bool], options: Mapping[str, Any]) -> None:
+        self._graph, self._is_weight, self._options = graph, is_weight, options
+        self._versions: list[tuple[object, _Version]] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        fixed = {
+            position: it
+            for position, it in enumerate(arguments)
+            if self._is_weight[position] or not torch.is_tensor(it)
+        }
+        inputs = [it for position, it in enumerate(arguments) if position not in fixed]
+        types = [(it.shape, it.dtype) for it in inputs]
+        for known, version in self._versions:
+            if known == types and all(map(_same, version.fixed.values(), fixed.values())):
+                break
+        else:
+            fixed = {
+                k: it.detach().clone() if torch.is_tensor(it) else it for k, it in fixed.items()
+            }
+            program = api.compile(
+                _Closed(self._graph, fixed), example_inputs=inputs, **self._options
+            )
+            version = _Version(program, fixed)
+            self._versions = [(types, version), *self._versions][:MAX_SPECIALIZATIONS]
+        device = next((it.device for it in arguments if torch.is_tensor(it)), "cpu")
+        return [torch.as_tensor(it).to(device) for it in version.program(*inputs)]
+
+
+def _same(left: Any, right: Any) -> bool:
+    """By content: a tensor's version counter misses changes that are made through `.data`."""
+    return bool(torch.equal(left, right) if torch.is_tensor(left) else left == right)

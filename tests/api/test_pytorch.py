@@ -1,0 +1,130 @@
+"""Modules, exported programs and torch.compile give PyTorch's own results."""
+
+import copy
+import pickle
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import iree_spv
+from iree_spv import api, ops
+from iree_spv.errors import InputError, SourceError
+from tests.support import needs
+
+torch = needs.module("torch")
+needs.module("onnxscript")
+nn, assert_close = torch.nn, torch.testing.assert_close
+
+torch.manual_seed(0)
+X = torch.randn(1, 3, 8, 8)
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), nn.ReLU(True)
+        )
+        self.body[1].running_mean.normal_()
+
+    def forward(self, image, guide):
+        y = self.body(image)
+        return {"features": y, "others": (y.mean(1), image - 2 * guide)}
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def test_a_module_takes_and_gives_tensors(swiftshader):
+    module = TwoHeads()
+    with pytest.warns(iree_spv.CompileWarning, match="training mode"):
+        program = iree_spv.compile(module, example_inputs=(X, X), device=swiftshader)
+    assert all(part.training for part in module.modules())
+    guide = torch.randn(X.shape, requires_grad=True)
+    expected = module.eval()(X, guide)
+    assert_close(program(X, guide), expected)
+    assert_close(program(guide=guide, image=X.to(memory_format=torch.channels_last)), expected)
+    for other in (copy.deepcopy(program), pickle.loads(pickle.dumps(program))):
+        assert_close(other(X, guide), expected)
+    assert isinstance(program(X.numpy(), X.numpy())["features"], np.ndarray)
+    with pytest.raises(InputError, match="is no array"):
+        program(X, X.to("meta"))
+
+
+def test_an_exported_program_keeps_its_dynamic_dimensions(swiftshader):
+    module = nn.Conv2d(3, 2, 3).eval()
+    sizes = [dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)]
+    exported = torch.export.export(module, (torch.randn(1, 3, 9, 12),), dynamic_shapes=sizes)
+    program = iree_spv.compile(exported, device=swiftshader)
+    for x in (X, torch.randn(1, 3, 5, 11)):
+        assert_close(program(x), module(x))
+
+
+def test_bfloat16_and_examples_by_name(swiftshader):
+    x = X.bfloat16()
+    program = iree_spv.compile(Function(torch.relu), example_inputs={"x": x}, device=swiftshader)
+    assert_close(program(x), x.relu())
+
+
+def test_parameters_are_values_for_ops(swiftshader):
+    conv = nn.Conv2d(3, 2, 3)
+    layer = ops.conv2d(ops.input(X.shape), conv.weight, conv.bias)
+    result = iree_spv.compile(layer, device=swiftshader)(X.clone().requires_grad_())
+    assert_close(torch.from_numpy(result), conv(X))
+
+
+@pytest.mark.parametrize(
+    ("source", "examples", "kind", "words"),
+    [
+        (nn.ReLU(), None, InputError, "needs example_inputs"),
+        (nn.ReLU(), (3,), InputError, "example input 0 is a int"),
+        (ops.input(2), (X,), InputError, "are for a torch.nn.Module"),
+        (nn.Conv2d(5, 5, 1), X, SourceError, "cannot export .* channels"),
+        (Function(lambda x: (x + 1, None)), X, SourceError, "only tensors"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused(source, examples, kind, words):
+    with pytest.raises(kind, match=words):
+        iree_spv.compile(source, example_inputs=examples, target="swiftshader")
+
+
+@pytest.fixture
+def compile_with_backend(swiftshader):
+    """By the entry point as the project declares it, which an installed copy may predate."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    group = "torch_dynamo_backends"
+    backend = metadata.EntryPoint("", project["entry-points"][group]["iree_spv"], group).load()
+    yield lambda module: torch.compile(module, backend=backend, options={"device": swiftshader})
+    torch.compiler.reset()
+
+
+def test_torch_compile_follows_shapes_and_weights(compile_with_backend, monkeypatch):
+    programs, compile_once = [], api.compile
+    monkeypatch.setattr(
+        api, "compile", lambda *a, **k: programs.append(compile_once(*a, **k)) or programs[-1]
+    )
+    module = TwoHeads().eval()
+    compiled = compile_with_backend(module)
+    for _ in range(2):
+        assert_close(compiled(X, -X), module(X, -X))
+    assert len(programs) == 1 and repr(programs[0]).count("f32") == 2  # The weights are constants.
+    module.body[0].weight.data.mul_(2)
+    assert_close(compiled(X, -X), module(X, -X))
+    larger = torch.randn(1, 3, 9, 10)
+    assert_close(compiled(larger, -larger), module(larger, -larger))
+    assert len(programs) == 3
+
+
+@pytest.mark.parametrize("module", [nn.BatchNorm2d(3), Function(lambda x: x.add_(1) * 2)])
+def test_torch_compile_refuses_side_effects(compile_with_backend, module):
+    with pytest.raises(SourceError, match="in place"):
+        compile_with_backend(module)(X.clone())
