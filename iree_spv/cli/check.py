@@ -16,6 +16,7 @@ from iree_spv.errors import Error
 from iree_spv.ir.graph import Graph, Port, StructuredOp, Tensor
 from iree_spv.ir.model import Model
 from iree_spv.reference import evaluate_all
+from iree_spv.reference.rounding import quantized_tensors
 from iree_spv.reference.verdict import judge
 
 _MAX_CURES = 4  # Layers that are searched for one by one; each search compiles several times.
@@ -48,7 +49,10 @@ class Check:
         """What is wrong with the results, where it begins, and what cures it; empty if nothing."""
         faults, error = judge(self.graph, self.arrays, results, self.tolerance, self.least)
         if not faults:
-            click.echo(f"[SUCCESS] all results match the reference (relative error {error:.1e})")
+            steps = " up to rounding steps" if error and quantized_tensors(self.graph) else ""
+            click.echo(
+                f"[SUCCESS] all results match the reference{steps} (relative error {error:.1e})"
+            )
             return []
         try:
             if first := self._first_to_depart(kept):

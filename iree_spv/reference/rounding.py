@@ -28,7 +28,7 @@ def is_within_rounding(
     graph: Graph, arrays: Sequence[Array], port: Port, got: Array, expected: Array
 ) -> bool:
     """Whether steps in the graph's quantized tensors explain a result's error."""
-    rounded = _quantized_tensors(graph)
+    rounded = quantized_tensors(graph)
     if not rounded or got.shape != expected.shape or got.itemsize != expected.itemsize:
         return False
     generator = np.random.default_rng(0)
@@ -57,7 +57,7 @@ def is_within_rounding(
     return False
 
 
-def _quantized_tensors(graph: Graph) -> set[Tensor]:
+def quantized_tensors(graph: Graph) -> set[Tensor]:
     """The integers that are made by rounding floats which depend on the inputs."""
     found: set[Tensor] = set()
     varying: set[Tensor] = {port.tensor for port in graph.inputs}

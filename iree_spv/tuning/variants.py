@@ -22,6 +22,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Access, Empty, Graph, Input, Port, StructuredOp, Tensor
 from iree_spv.reference import evaluate, relative_error
+from iree_spv.rewrites import lower_quantized
 from iree_spv.rewrites.common import with_loops
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd import ANNOTATION, annotate, convolution_shape, default_tile
@@ -130,7 +131,7 @@ def find_choices(graph: Graph, context: Context) -> list[Choice]:
     """One for each signature of convolution that `winograd="auto"` decides, the most work first."""
     choices: dict[str, Choice] = {}
     work: Counter[str] = Counter()
-    for op in graph.ops:
+    for op in lower_quantized(graph).ops:  # What runs on bytes takes no Winograd.
         marked = op.attributes.get(ANNOTATION, False)
         if isinstance(marked, bool) and not isinstance(shape := convolution_shape(op), str):
             signature = convolution_signature(op, shape)
