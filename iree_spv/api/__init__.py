@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,9 +14,10 @@ from iree_spv import frontend
 from iree_spv.api import arguments, pytorch
 from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
-from iree_spv.bundle.model import Bundle
+from iree_spv.bundle.model import Bundle, Patching
 from iree_spv.dtypes import Array
 from iree_spv.errors import ConfigError, InputError
+from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Parameter, Shape
 from iree_spv.locks import hold_during_forks
 from iree_spv.target import Target, load_target
@@ -76,7 +78,7 @@ def compile(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
     readable, present = pytorch.export_if_needed(source, example_inputs)
-    model = read(readable, function, shapes, first, last, parameters)
+    model = read(readable, function, shapes, first, last, parameters, cache)
     present = None if last else present  # Other results than the module's.
     signless = frontend.is_mlir(readable)
     return compile_model(model, device, target, options, signless, patch, cache, present)
@@ -98,10 +100,13 @@ def read(
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
+    cache: bool = False,
 ) -> Model:
     """The source's function, with the dimensions that `shapes` gives no longer open."""
+    from iree_spv.api import cached
+
     with COMPILER_LOCK:
-        model = frontend.read(source, function, first, last, parameters)
+        model = (cached.read if cache else frontend.read)(source, function, first, last, parameters)
     if shapes is None:
         return model
     return replace(model, parameters=arguments.with_shapes(model.parameters, shapes))
@@ -119,19 +124,36 @@ def compile_model(
 ) -> Program:
     from iree_spv import compiler
     from iree_spv.api import cached
+    from iree_spv.choose.tuned import user_files
 
     if target is None:
         device = iree_spv.open_device(device)
     chosen = choose_target(target, device)
-    compile_graph = cached.compile_graph if cache else compiler.compile_graph
     patched = None if patch is None else for_patch(model, patch)
 
     def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
+        # The files are read once, so that the cache's key and the compiler see the same entries.
+        given = replace(options, configs=options.configs and user_files(options.configs))
+
+        @functools.cache
+        def specialize() -> tuple[Graph, Patching | None]:
+            if patched:
+                return patched.specialize(shapes, contents)
+            return model.specialize(shapes, contents), None
+
+        def compile_now() -> Bundle:
+            graph, patching = specialize()
+            return replace(compiler.compile_graph(graph, chosen, given), patching=patching)
+
         with COMPILER_LOCK:
-            if patched is None:
-                return compile_graph(model.specialize(shapes, contents), chosen, options)
-            graph, patching = patched.specialize(shapes, contents)
-            return replace(compile_graph(graph, chosen, options), patching=patching)
+            if not cache:
+                return compile_now()
+            source: object
+            if isinstance(model.specialize, cached.KnownSource):
+                source = (model.specialize.key, model.parameters, shapes, contents, patch)
+            else:
+                source = specialize()
+            return cached.bundle((source, chosen, replace(given, progress=None)), compile_now)
 
     parameters, images = (patched or model).parameters, patched.images if patched else None
     settings = (device, signless, options.progress, cache, images, present)

@@ -26,6 +26,9 @@ _WRITES = (
     | dict.fromkeys(range(229, 243), slice(2, 3))  # Atomics.
     | {57: slice(3, None), 12: slice(4, None)}  # Arguments of functions and of built-ins.
 )
+_RELEVANT = frozenset(  # Most of a kernel is arithmetic, which is skipped.
+    (_ENTRY_POINT, _EXECUTION_MODE, _EXECUTION_MODE_ID, _CAPABILITY, _VARIABLE, _DECORATE, _POINTER)
+).union(range(_BOOL, _STRUCT + 1), _CONSTANTS, _COMPOSITES, _DERIVES_POINTER, _WRITES)
 _FEATURE_OF_CAPABILITY = {
     0: None,  # Matrix
     1: None,  # Shader
@@ -90,12 +93,14 @@ def _instructions(spirv: bytes) -> Iterator[tuple[int, _Operands]]:
     if spirv[:4] != _MAGIC or len(spirv) % 4 or len(spirv) < 20:
         raise BundleError("is not a little-endian SPIR-V binary: assemble it with spirv-as")
     words = struct.unpack(f"<{len(spirv) // 4}I", spirv)
-    position = 5
-    while position < len(words):
-        length, opcode = divmod(words[position], 2**16)
-        if not 0 < length <= len(words) - position:
+    position, end = 5, len(words)
+    while position < end:
+        word = words[position]
+        length, opcode = word >> 16, word & 0xFFFF
+        if not 0 < length <= end - position:
             raise ValueError("cut off")
-        yield opcode, words[position + 1 : position + length]
+        if opcode in _RELEVANT:
+            yield opcode, words[position + 1 : position + length]
         position += length
 
 
@@ -111,7 +116,8 @@ class _Module:
             if opcode in _DERIVES_POINTER:
                 roots[operands[1]] = roots.get(operands[2], operands[2])
             elif opcode in _WRITES:
-                self.written.update(roots.get(it, it) for it in operands[_WRITES[opcode]])
+                for it in operands[_WRITES[opcode]]:
+                    self.written.add(roots.get(it, it))
             elif opcode in _CONSTANTS:
                 self.constants[operands[1]] = operands[2]
             elif _BOOL <= opcode <= _STRUCT:

@@ -60,7 +60,7 @@ def main(
         raise click.UsageError("give --target or --device, not both")
     if c_package is not None:
         check_name(c_package)
-    model = api.read(file, function, shapes, first, last, parameters)
+    model = api.read(file, function, shapes, first, last, parameters, cache)
     patched = api.for_patch(model, patch) if patch else None
     fixed = arguments.fixed_shapes((patched or model).parameters)
     chosen = api.choose_target(target, device)

@@ -135,7 +135,7 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
     if is_shader != bool(flags["workgroup_count"]):
         raise click.UsageError("a .spv or .spvasm file, and nothing else, needs --workgroup_count")
     if not (is_shader or path.is_dir()):
-        model = api.read(path, *(flags[key] for key in common.SOURCE_CHOICES))
+        model = api.read(path, *(flags[key] for key in (*common.SOURCE_CHOICES, "cache")))
         signless = frontend.is_mlir(path)
         parameters, images = model.parameters, None
         if flags["patch"]:

@@ -48,11 +48,12 @@ def misses(monkeypatch):
 
 def test_another_process_gets_the_same_bundle_without_compiling(tmp_path, cache_home):
     onnx.save(layer(), tmp_path / "m.onnx")
-    iree_spv.compile(layer(), target="swiftshader").save(tmp_path / "first")
+    iree_spv.compile(tmp_path / "m.onnx", target="swiftshader").save(tmp_path / "first")
     script = """
+import sys
 from iree_spv import compiler
 from iree_spv.cli.compile import main
-compiler.compile_graph = None
+compiler.compile_graph = sys.modules["onnx"] = None
 main(["m.onnx", "--target=swiftshader", "-o", "second"])
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
@@ -79,6 +80,26 @@ def test_any_change_misses(misses, monkeypatch):
     assert misses(layer())
     monkeypatch.setattr(cached, "_compiler_digest", lambda: "newer")
     assert misses(layer())
+
+
+def test_a_file_counts_by_its_contents_and_what_is_asked_of_it(misses, tmp_path, swiftshader):
+    def save(weight):
+        nodes = [node("Mul", "x,w", "m"), node("Neg", "m")]
+        onnx.save(model(nodes, {"x": ("n",)}, {"w": np.float32(weight)}), path)
+
+    path, x = tmp_path / "m.onnx", np.ones(5, np.float32)
+    requests = [
+        {"shapes": [(2,)]},
+        {"shapes": [(3,)]},
+        {"shapes": [(2,)], "last": "m"},
+        {"patch": 2},
+    ]
+    for weight, expected in ((2, True), (3, True), (2, False)):
+        save(weight)
+        assert [misses(path, **it) for it in requests] == [expected] * len(requests)
+    program = iree_spv.compile(path, device=swiftshader)
+    save(7)  # Too late, although the program has yet to parse its file.
+    assert program(x).tolist() == [-2] * 5
 
 
 def test_every_option_is_in_the_key():
