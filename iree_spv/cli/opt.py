@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from iree_spv import api, compiler, rewrites
+from iree_spv import api, compiler, frontend, rewrites
 from iree_spv.api import arguments
 from iree_spv.choose.tuned import Tuned
 from iree_spv.cli import common
-from iree_spv.frontend.mlir import print_mlir
+from iree_spv.errors import Error
+from iree_spv.frontend.mlir import Text, load_text, print_mlir
+from iree_spv.frontend.mlir.editing import Editor, final_ops
+from iree_spv.frontend.mlir.program import parse_for_editing
+from iree_spv.frontend.mlir.stand_ins import OPEN
 from iree_spv.ir.classify import classify_loops
-from iree_spv.ir.graph import Graph
+from iree_spv.ir.graph import Graph, StructuredOp
+from iree_spv.rewrites.generic import with_free_order
 from iree_spv.schedule.nest import distribute, fold
 from iree_spv.strategy.builder import LEVELS, CodegenStrategy, PerLoop
 from iree_spv.strategy.run import StrategyRun
@@ -102,35 +108,82 @@ def _flag(*names: str, help: str) -> common.Decorator:
     help="By default MLIR, or the loop nests if a step needs a schedule.",
 )
 @_flag("--explain", help="Tell on stderr what each step did to each op, or why it did nothing.")
-def main(file: str, output: str, form: str | None, **flags: Any) -> None:
+@_flag("--split-input-file", help="Take each part between `// -----` lines as a file of its own.")
+def main(file: str, output: str, **flags: Any) -> None:
     """Apply strategy steps to FILE (.mlir, .onnx, or - for MLIR on stdin) and print the IR.
 
     Loops are named and counted as FILE has them. No device is needed.
     """
-    strategy = _strategy(flags)
-    needs_schedule = any(step.method not in _GRAPH_STEPS for step in strategy.steps)
-    if needs_schedule and (form == "mlir" or flags["classify_loops"]):
+    strategy, form = _strategy(flags), flags["form"]
+    if _needs_schedule(strategy) and (form == "mlir" or flags["classify_loops"]):
         raise click.UsageError("MLIR and --classify-loops cannot show tiles; use --print=nest")
     if form and flags["classify_loops"]:
         raise click.UsageError("give --classify-loops or --print, not both")
+    if flags["explain"]:
+        strategy = strategy.report_to(lambda report: common.say(str(report)))
     source = sys.stdin.buffer.read().decode(errors="replace") + "\n" if file == "-" else Path(file)
-    model = api.read(source, *(flags[name] for name in common.SOURCE_CHOICES))
-    graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
-    target, mode = load_target(flags["target"]), flags["winograd"]
-    run = StrategyRun(
-        strategy.report_to(lambda r: common.say(str(r))) if flags["explain"] else strategy
-    )
-    if needs_schedule or form in ("nest", "kernel"):
-        options = compiler.Options(strategy=run, winograd="annotated" if mode is None else mode)
-        text = _scheduled(compiler.plan(graph, target, options), run, form == "kernel")
+    failures = 0
+    if not flags["split_input_file"]:
+        text = _transformed(
+            load_text(source) if frontend.is_mlir(source) else source, strategy, flags
+        )
+    elif not frontend.is_mlir(source):
+        raise click.UsageError("--split-input-file is for MLIR text")
     else:
-        graph = run.rewrite(graph if mode is None else _winograd(graph, mode, target))
-        text = _classified(graph) if flags["classify_loops"] else print_mlir(graph)
-    run.finish()
+        parts = []
+        for chunk in load_text(source).chunks():
+            try:
+                part = "" if chunk.is_blank else _transformed(chunk, strategy, flags)
+            except Error as error:  # As in mlir-opt, the other parts still run.
+                common.say(f"error: {error}")
+                part, failures = "", failures + 1
+            parts.append(part.strip("\n") + "\n")
+        text = "// -----\n".join(parts)
     if output == "-":
         click.echo(text, nl=False)
-    else:
+    elif not failures:
         common.write_files({Path(output): text.encode()})
+    raise click.exceptions.Exit(1 if failures else 0)
+
+
+def _needs_schedule(strategy: CodegenStrategy) -> bool:
+    return any(step.method not in _GRAPH_STEPS for step in strategy.steps)
+
+
+def _transformed(source: frontend.Source, strategy: CodegenStrategy, flags: dict[str, Any]) -> str:
+    is_scheduled = _needs_schedule(strategy) or flags["form"] in ("nest", "kernel")
+    run, mode = StrategyRun(strategy), flags["winograd"]
+    target = load_target(flags["target"])
+    if editor := None if is_scheduled else _editor(source, strategy, flags):
+        graph = run.rewrite(with_free_order(editor.graph))
+        text = _classified(final_ops(graph)) if flags["classify_loops"] else editor.edited(graph)
+    else:
+        model = api.read(source, *(flags[name] for name in common.SOURCE_CHOICES))
+        graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
+        if is_scheduled:
+            options = compiler.Options(strategy=run, winograd="annotated" if mode is None else mode)
+            text = _scheduled(compiler.plan(graph, target, options), run, flags["form"] == "kernel")
+        else:
+            graph = graph if mode is None else _winograd(graph, mode, target)
+            graph = run.rewrite(with_free_order(graph))
+            text = _classified(graph.ops) if flags["classify_loops"] else print_mlir(graph)
+    run.finish()
+    return text
+
+
+def _editor(
+    source: frontend.Source, strategy: CodegenStrategy, flags: dict[str, Any]
+) -> Editor | None:
+    """For steps on a file that no graph can stand for, unless a flag asks for a graph."""
+    needs_graph = any(flags[name] for name in ("shapes", "first", "last", "parameters", "winograd"))
+    if (
+        needs_graph
+        or not isinstance(source, Text)
+        or not (strategy.steps or flags["classify_loops"])
+    ):
+        return None
+    program = parse_for_editing(source.data, source.name, flags["function"])
+    return Editor(program, source.data) if program else None
 
 
 def _strategy(flags: dict[str, Any]) -> CodegenStrategy:
@@ -167,10 +220,10 @@ def _winograd(graph: Graph, mode: str, target: Target) -> Graph:
     return rewrites.apply_winograd(selected)
 
 
-def _classified(graph: Graph) -> str:
+def _classified(ops: Sequence[StructuredOp]) -> str:
     lines = []
-    for op in graph.ops:
-        loops = ", ".join(f"{loop.name}={loop.extent}" for loop in op.loops)
+    for op in ops:
+        loops = ", ".join(f"{x.name}={'?' if x.extent == OPEN else x.extent}" for x in op.loops)
         parts = classify_loops(op)
         lines += [f"{op} over ({loops})", f"  {'no convolution: ' * isinstance(parts, str)}{parts}"]
     return "".join(common.printable(line) + "\n" for line in lines)

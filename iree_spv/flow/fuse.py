@@ -145,7 +145,7 @@ def _join(
     pays = (
         evaluations <= size
         or (one_load and work == 0)
-        or all(g.root and g.root.attributes.get(FUSE_PRODUCERS) for g in readers)
+        or all(map(_recomputes, readers))
         # What follows a reduction is better done once, as that reduction's epilogue.
         or (not after_reduction and (evaluations <= 2 * size or (one_load and work <= _CHEAP_WORK)))
     )
@@ -162,6 +162,12 @@ def _rescaled_product(op: StructuredOp, half: frozenset[Tensor]) -> StructuredOp
     ]
     sources = [tensor for k in scaled if (tensor := op.operands[k].tensor) in half]
     return next((t.op for t in sources if isinstance(t, Result) and is_half_product(t.op)), None)
+
+
+def _recomputes(group: Group) -> bool:
+    """Whether the op whose loops the group runs has asked for its producers."""
+    owner = group.root or next(iter(group.ops), None)
+    return owner is not None and FUSE_PRODUCERS in owner.attributes
 
 
 def _fits(new: Group, old: Group, fused: Fused, target: Target) -> bool:

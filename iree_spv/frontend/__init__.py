@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from iree_spv.frontend.builder import Symbol
+    from iree_spv.frontend.mlir import Text
 
-Source: TypeAlias = "str | os.PathLike[str] | ModelProto | Symbol | Sequence[Symbol]"
+Source: TypeAlias = "str | os.PathLike[str] | Text | ModelProto | Symbol | Sequence[Symbol]"
 Files: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -57,7 +58,7 @@ def is_mlir(source: Source) -> bool:
 
 
 def _identify(source: Source) -> tuple[str, Any]:
-    if isinstance(source, str) and _is_text(source):
+    if (isinstance(source, str) and _is_text(source)) or type(source).__name__ == "Text":
         return "mlir", source
     if isinstance(source, str | os.PathLike):
         path = Path(source)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
-from iree_spv.errors import ConfigError
+from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.ir.graph import Graph, StructuredOp
-from iree_spv.rewrites.common import Replacement, is_order_free, rewrite_where_possible
+from iree_spv.rewrites.common import (
+    Replacement,
+    is_order_free,
+    is_permutation,
+    rewrite_where_possible,
+)
 
 # Attributes that only spell out a named op's maps or body.
 _IMPLIED = ("strides", "dilations", "permutation", "dimensions", "indexing_maps", "cast", "kind")
+_ORDER = "reduction_order"  # An op that has this attribute takes any interchange.
 
 
 def generalize(graph: Graph) -> Graph:
@@ -19,6 +26,13 @@ def generalize(graph: Graph) -> Graph:
 
 def interchange(graph: Graph, permutation: Sequence[int]) -> Graph:
     return rewrite_where_possible(graph, lambda op: interchange_op(op, permutation))
+
+
+def with_free_order(graph: Graph) -> Graph:
+    """As in MLIR, let any reduction be reordered. Where that changes values there is a warning."""
+    return graph.rewrite(
+        lambda op: replace(op, attributes={**op.attributes, _ORDER: "free"}).results
+    )
 
 
 def as_generic(op: StructuredOp) -> StructuredOp:
@@ -50,6 +64,16 @@ def interchange_op(op: StructuredOp, permutation: Sequence[int]) -> Replacement:
     before, after = (
         [x for x in y if x.extent > 1 and x.name not in owned] for y in (op.loops, loops)
     )
-    if before != after and not is_order_free(op):
-        return f"its result depends on the order of the loops {', '.join(x.name for x in before)}"
+    if before != after and not (is_order_free(op) or _last_write_wins(op)):
+        reason = f"its result depends on the order of the loops {', '.join(x.name for x in before)}"
+        if _ORDER not in op.attributes:
+            return reason
+        message = f"the interchange changes what {op} computes: {reason}"
+        warnings.warn(message, CompileWarning, stacklevel=2)
     return replace(as_generic(op), loops=loops).results
+
+
+def _last_write_wins(op: StructuredOp) -> bool:
+    """The last point to write an element has its other loops at their ends, in any order."""
+    reads_outputs = any(number >= len(op.inputs) for number in op.used_arguments)
+    return not reads_outputs and all(is_permutation(access, op.loops) for access in op.outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import strides
-from iree_spv.ir.graph import Graph, StructuredOp
+from iree_spv.ir.graph import Graph, StructuredOp, producers
 from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
 from iree_spv.strategy import refine, steps
@@ -23,6 +24,7 @@ from iree_spv.target import Target
 # Each refinement looks at what those before it chose.
 _REFINEMENTS = (steps.Vectorize, steps.Promote, steps.Broadcast, steps.Pad, steps.Peel)
 _REASONS_IN_A_WARNING = 3
+_SAME_KERNEL = "the kernel is the same without it"
 
 
 class StrategyRun:
@@ -34,6 +36,7 @@ class StrategyRun:
         self._notes: dict[Step, dict[StructuredOp | None, Outcome]] = {
             step: {} for step in in_running_order(strategy.steps)
         }
+        self._implied: set[Step] = set()  # They hold somewhere, but would have without being said.
         self._planners: dict[Target, Planner] = {}
 
     def rewrite(self, graph: Graph) -> Graph:
@@ -59,7 +62,7 @@ class StrategyRun:
         for listener in self.strategy.listeners:
             listener(report)
         for step, notes in self._notes.items():
-            if not any(outcome.applied for outcome in notes.values()):
+            if step not in self._implied and not any(outcome.applied for outcome in notes.values()):
                 # The op with the most loops is most likely the one that was meant.
                 ops = sorted(notes, key=lambda op: -len(op.loops) if op else 0)
                 reasons = [f"{op}: " * bool(op) + notes[op].detail for op in ops]
@@ -79,7 +82,7 @@ class StrategyRun:
         """Those of the op whose loops the dispatch runs, in terms of the dispatch's loops."""
         found = []
         for op in dispatch.ops:
-            owner = dispatch.ops[0 if dispatch.accumulators else -1]
+            owner = _owner(dispatch)
             requests = history(op).requests
             names = _dispatch_loops(op, dispatch) if requests and op is owner else None
             for request in requests:
@@ -96,41 +99,28 @@ class StrategyRun:
 
     def _tile(self, dispatch: Dispatch, planner: Planner, requests: Sequence[Request]) -> Schedule:
         """The user's own tiles: whatever is illegal with them is refused."""
-        tiling, widths = Tiling(dispatch, planner.target), dict[Loops, int]()
-        fused: list[Loops] = []
-        for request in requests:
-            match request.step.action:
-                case steps.Tile(level, sizes, counts):
-                    for loops, size in _by_loops(request, sizes):
-                        tiling.add_size(level, loops, size)
-                    for loops, count in _by_loops(request, counts):
-                        tiling.add_count(level, loops, count)
-                case steps.FuseLoops(groups):
-                    for _, names in groups:
-                        whole = tuple(x for name in names for x in request.loops[name])
-                        fused = [x for x in [*fused, whole] if x == whole or {*x} - {*whole}]
-                case steps.Vectorize(()):
-                    name = refine.innermost_loop(dispatch) or ""
-                    widths[next((x for x in fused if name in x), (name,))] = 4
-                case steps.Vectorize(given):
-                    widths.update(_by_loops(request, given))
-        schedule = tiling.schedule(filter(None, fused), widths)
+        tiling, schedule = _tiled(dispatch, planner.target, requests)
+        idle = _idle_requests(dispatch, planner, requests, schedule)
         for request in requests:
             step, detail = request.step, str(schedule)
             if isinstance(step.action, steps.Decompose):
                 if tile := decomposed_tile(request.op, schedule, tiling):
                     self.tile_ops[dispatch] = tile
-                    self._note(step, request.op, True, tile)
+                    self._implied.add(step)
+                    self._note(step, request.op, False, f"{_SAME_KERNEL}, as {tile}")
+            elif step in idle:
+                self._implied.add(step)
+                self._note(step, request.op, False, f"{_SAME_KERNEL} ({schedule})")
             elif not isinstance(step.action, _REFINEMENTS):
                 if isinstance(step.action, steps.TileAndFuse):
-                    detail += f", for {', '.join(op.name for op in dispatch.ops)}"
+                    detail += f"; producers in the tile: {', '.join(_fused(dispatch)) or 'none'}"
                 self._note(step, request.op, True, detail)
         for request in _refinements(requests):
             try:
                 new = _refined(dispatch, planner, schedule, request, may_grow=False)
             except ConfigError as error:
                 raise ConfigError(f"{request.step}: {error}") from None
-            schedule = self._settle(request, schedule, new)
+            schedule = self._settle(dispatch, planner, request, schedule, new)
         return schedule
 
     def _refine_rule(
@@ -154,14 +144,98 @@ class StrategyRun:
             except ConfigError as error:
                 new = f"it does not go with the {first.source} schedule ({schedule}): {error}"
             is_touched |= not isinstance(new, str)
-            schedule = self._settle(request, schedule, new)
+            schedule = self._settle(dispatch, planner, request, schedule, new)
         return schedule if is_touched else None
 
-    def _settle(self, request: Request, old: Schedule, new: Schedule | str) -> Schedule:
+    def _settle(
+        self,
+        dispatch: Dispatch,
+        planner: Planner,
+        request: Request,
+        old: Schedule,
+        new: Schedule | str,
+    ) -> Schedule:
         if new == old:
             new = f"its schedule has that already ({old})"
-        self._note(request.step, request.op, not isinstance(new, str), str(new))
-        return old if isinstance(new, str) else new
+        if isinstance(new, str):
+            self._note(request.step, request.op, False, new)
+            return old
+        if _same_kernels(dispatch, planner, old, new):
+            self._implied.add(request.step)
+            self._note(request.step, request.op, False, f"{_SAME_KERNEL} ({new})")
+        else:
+            self._note(request.step, request.op, True, str(new))
+        return new
+
+
+def _tiled(
+    dispatch: Dispatch, target: Target, requests: Sequence[Request]
+) -> tuple[Tiling, Schedule]:
+    tiling, widths = Tiling(dispatch, target), dict[Loops, int]()
+    fused: list[Loops] = []
+    for request in requests:
+        match request.step.action:
+            case steps.Tile(level, sizes, counts):
+                for loops, size in _by_loops(request, sizes):
+                    tiling.add_size(level, loops, size)
+                for loops, count in _by_loops(request, counts):
+                    tiling.add_count(level, loops, count)
+            case steps.FuseLoops(groups):
+                for _, names in groups:
+                    whole = tuple(x for name in names for x in request.loops[name])
+                    fused = [x for x in [*fused, whole] if x == whole or {*x} - {*whole}]
+            case steps.Vectorize(()):
+                name = refine.innermost_loop(dispatch) or ""
+                widths[next((x for x in fused if name in x), (name,))] = 4
+            case steps.Vectorize(given):
+                widths.update(_by_loops(request, given))
+    return tiling, tiling.schedule(filter(None, fused), widths)
+
+
+def _idle_requests(
+    dispatch: Dispatch, planner: Planner, requests: Sequence[Request], schedule: Schedule
+) -> set[Step]:
+    """The steps without which the other tile steps give the same kernel; of twins, the later."""
+    idle: set[Step] = set()
+    for request in reversed(requests):
+        step = request.step
+        others = [r for r in requests if r.step not in {step, *idle}]
+        match step.action:
+            case steps.TileAndFuse():
+                is_needed = bool(_fused(dispatch))
+            case steps.FuseLoops(groups):
+                is_needed = any(name in r.loops for name, _ in groups for r in others)
+            case action:
+                is_needed = not isinstance(action, steps.Tile)
+        if not is_needed and any(isinstance(r.step.action, steps.Tile) for r in others):
+            with contextlib.suppress(ConfigError):
+                without = _tiled(dispatch, planner.target, others)[1]
+                if _same_kernels(dispatch, planner, schedule, without):
+                    idle.add(step)
+    return idle
+
+
+def _same_kernels(dispatch: Dispatch, planner: Planner, one: Schedule, other: Schedule) -> bool:
+    """A schedule that is not legal, as it may be before its refinements, equals only itself."""
+
+    def kernels(schedule: Schedule) -> list[object]:
+        launches = planner.apply(dispatch, schedule, "strategy")
+        return [replace(launch.kernel, comment=()) for launch in launches]
+
+    try:
+        return one == other or kernels(one) == kernels(other)
+    except ConfigError:
+        return False
+
+
+def _owner(dispatch: Dispatch) -> StructuredOp:
+    """The op whose loops the dispatch runs."""
+    return dispatch.ops[0 if dispatch.accumulators else -1]
+
+
+def _fused(dispatch: Dispatch) -> list[str]:
+    """The names of the owner's producers that are computed inside the dispatch."""
+    return [op.name for op in producers(_owner(dispatch).tensors) if op in dispatch.ops]
 
 
 def _refinements(requests: Sequence[Request]) -> list[Request]:
@@ -183,8 +257,8 @@ def _refined(
         case steps.Pad():
             return refine.pad(dispatch, schedule, action)
     whole, peeled = replace(schedule, peel=False), replace(schedule, peel=True)
-    before, after = (planner.apply(dispatch, x, "strategy")[0].kernel for x in (whole, peeled))
-    return "all of its tiles need the same guards" if before.body == after.body else peeled
+    is_idle = _same_kernels(dispatch, planner, whole, peeled)
+    return "all of its tiles need the same guards" if is_idle else peeled
 
 
 def _by_loops(request: Request, numbers: Sizes) -> list[tuple[Loops, int]]:

@@ -1,9 +1,11 @@
 """Each step, before and after."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import iree_spv
 from iree_spv import CodegenStrategy, CompileWarning, ops
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
@@ -13,13 +15,14 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.statistics import statistics
 from iree_spv.schedule.model import Role, Schedule, axis
 from iree_spv.strategy.run import StrategyRun
-from tests.support import kernels
+from tests.support import cases, kernels
 from tests.support.graphs import WINDOWED, assert_same_values, graph_of, named_op, names
 from tests.support.kernels import integers
 from tests.support.strategies import TARGET, assert_right, layer, only_step, outcomes, steps
 
 pytestmark = pytest.mark.filterwarnings("error::iree_spv.CompileWarning")
 
+MLIR_FILES = Path(__file__).parents[1] / "frontend" / "mlir" / "files"
 S = CodegenStrategy()
 WORKGROUP = S.tile("workgroup", oc=8, oh=4, ow=8)
 TILED = WORKGROUP.tile("invocation", oc=4, oh=1, ow=4)
@@ -313,15 +316,19 @@ def test_decomposition_runs_before_generalization_in_either_order():
         ]
 
 
-def test_decomposition_applies_to_a_tile():
+def test_a_tile_that_decomposes_is_named_though_its_kernel_stays():
     rows = S.tile("workgroup", oc=8, oh=1, ow=8, ic=4, kh=1, kw=3)
-    assert applied(rows.generalize("conv_2d_nchw_fchw").decompose())[1] == (
+    assert only_step(rows.decompose()).kernel == only_step(rows).kernel
+    _, outcome, _ = outcomes(rows.generalize("conv_2d_nchw_fchw").decompose("conv_2d_nchw_fchw"))[
+        -3:
+    ]
+    assert not outcome.applied and outcome.detail.endswith(
         "each workgroup's tile is linalg.conv_1d_ncw_fcw "
         "ins(tensor<1x4x10xf32>, tensor<8x4x3xf32>) outs(tensor<1x8x8xf32>)"
     )
-    assert applied(S.decompose().tile("workgroup", oh=4, ow=4, kw=3).tile("invocation", oh=1))[
-        0
-    ].startswith("each invocation's tile is linalg.conv_1d_ncw_fcw ins(tensor<1x1x6xf32>")
+    nested = S.decompose().tile("workgroup", oh=4, ow=4, kw=3).tile("invocation", oh=1)
+    tile = "each invocation's tile is linalg.conv_1d_ncw_fcw ins(tensor<1x1x6xf32>"
+    assert any(tile in outcome.detail for outcome in outcomes(nested))
 
 
 def test_interchange_orders_the_axes_and_later_positions(swiftshader):
@@ -371,3 +378,45 @@ def test_each_piece_of_a_split_dispatch_is_tiled(swiftshader):
     pieces = steps(TILED.peel().vectorize(), target=small)
     assert len(pieces) > 1 and {step.source for step in pieces} == {"strategy"}
     assert_right(swiftshader, TILED.vectorize(), layer(), small)
+
+
+def test_tile_and_fuse_on_a_pad_takes_in_its_producer(device):
+    path, inputs, (expected,) = cases.load("pad_fuses_producer")
+    for method, count in ((S.tile, 2), (S.tile_and_fuse, 1)):
+        strategy = method("workgroup", [2, 3], anchor="tensor.pad")
+        with iree_spv.compile(path, device=device, strategy=strategy) as program:
+            cases.assert_close(program(*inputs), expected)
+            assert len(program.dispatches) == count
+
+
+@pytest.mark.parametrize("anchor", ["tensor.pack", "linalg.pack", "pack"])
+def test_an_anchor_matches_the_name_in_the_file(device, anchor):
+    path, inputs, (expected,) = cases.load("anchor_tensor_pack", MLIR_FILES)
+    strategy = S.tile("workgroup", [2, 1], anchor=anchor)
+    with iree_spv.compile(path, device=device, strategy=strategy) as program:
+        cases.assert_close(program(*inputs), expected)
+        assert program.dispatches[0].workgroup_size == (2, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "graph"),
+    [
+        (TILED, TILED.tile("register", oc=4), layer()),
+        (TILED, TILED.tile("workgroup", n=1), layer()),
+        (TILED, TILED.tile("invocation", counts={"oh": 4}), layer()),
+        (TILED, TILED.tile("register", oc=2), layer()),
+        (WORKGROUP, WORKGROUP.tile("workgroup", oc=8), layer()),
+        (TILED, TILED.fuse_loops(m=["n"]), layer()),
+        (TILED, TILED.fuse_loops(k=["kh", "kw"]), layer()),
+        (TILED, TILED.vectorize(), layer()),
+        (TILED, TILED.pad(), layer()),
+        (
+            *(x := S.tile("invocation", d1=2), x.vectorize()),
+            kernels.graph_of(ops.relu(ops.input((9, 7)))),
+        ),
+    ],
+)
+def test_a_step_is_applied_only_if_the_kernel_changes(before, after, graph):
+    one, other = (replace(only_step(x, graph).kernel, comment=()) for x in (before, after))
+    step = str(after.steps[-1])
+    assert any(x.applied for x in outcomes(after, graph) if x.step == step) == (one != other)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from iree_spv.errors import CompileWarning, SourceError
 from iree_spv.frontend import Files
 from iree_spv.frontend.mlir.archives import Archives
+from iree_spv.frontend.mlir.cursor import Cursor
 from iree_spv.frontend.mlir.elaborate import make_model
+from iree_spv.frontend.mlir.module import SEPARATOR
 from iree_spv.frontend.mlir.program import parse_program
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model
@@ -22,6 +24,19 @@ class Text(NamedTuple):
 
     name: str
     data: bytes
+
+    @property
+    def is_blank(self) -> bool:
+        return not Cursor(self.data, self.name).token
+
+    def chunks(self) -> list[Text]:
+        """The parts between `// -----` lines. Blank lines in front keep the lines' numbers."""
+        marks = list(SEPARATOR.finditer(self.data))
+        starts, ends = [0, *(x.end() for x in marks)], [*(x.start() for x in marks), len(self.data)]
+        return [
+            Text(self.name, b"\n" * self.data.count(b"\n", 0, start) + self.data[start:end])
+            for start, end in zip(starts, ends, strict=True)
+        ]
 
 
 def read_mlir(

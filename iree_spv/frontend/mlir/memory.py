@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import astuple, dataclass
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
@@ -32,13 +33,11 @@ class Slice:
         return build.insert_slice(part, whole, self.offsets, self.strides)
 
     def avoids(self, other: Slice) -> bool:
-        """Whether the two share no index along some axis."""
-        return any(set(a).isdisjoint(b) for a, b in zip(self._ranges, other._ranges, strict=True))
-
-    @property
-    def _ranges(self) -> list[range]:
-        axes = zip(self.offsets, self.shape, self.strides, strict=True)
-        return [range(first, first + size * step, step) for first, size, step in axes]
+        """Whether, along some axis, one ends before the other begins or the two interleave."""
+        return any(
+            a + (m - 1) * s < b or b + (n - 1) * t < a or (a - b) % math.gcd(s, t)
+            for a, m, s, b, n, t in zip(*astuple(self), *astuple(other), strict=True)
+        )
 
 
 @dataclass(frozen=True)

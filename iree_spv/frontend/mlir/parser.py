@@ -73,7 +73,7 @@ class BodyParser:
             cursor.expect(":")
         for value, offset in arguments:
             self._define(value.name, (value,), offset)
-        operations: list[Operation] = []
+        first, operations = cursor.start, list[Operation]()
         with cursor.nested():
             while cursor.token != "}" and not (operations and operations[-1].name in TERMINATORS):
                 operations.append(self._operation())
@@ -81,11 +81,12 @@ class BodyParser:
         end = last.place if last else cursor.place()
         if cursor.token.startswith("^"):
             raise cursor.error("branches are not supported; expected a region of one block")
+        span = (first, cursor.start)
         cursor.expect("}")
         while len(self.values) > outer:
             self.values.popitem()
         values = tuple(value for value, _ in arguments)
-        return Region(values, tuple(operations), last.operands if last else (), end)
+        return Region(values, tuple(operations), last.operands if last else (), end, span)
 
     def argument(self) -> tuple[Value, int]:
         start, name = self.cursor.start, self._new_name()
@@ -111,7 +112,9 @@ class BodyParser:
         if name not in self.formats:
             import difflib  # Only a faulty file waits for it.
 
-            close = difflib.get_close_matches(written[:80], self.formats, 1, 0.85)
+            # Without its long prefix, sort is not like scan.
+            cutoff = 0.95 if written.startswith("iree_linalg_ext.") else 0.85
+            close = difflib.get_close_matches(written[:80], self.formats, 1, cutoff)
             remedy = f"did you mean {close[0]}?" if close else _remedy(written)
             raise self.cursor.error(f"the op {written[:80]!r} is not supported; {remedy}", start)
         return name
@@ -129,20 +132,31 @@ class BodyParser:
             parts.generic()
         else:
             parts.custom(self.formats[name])
+        span = (start, first, cursor.previous_end)
         label = cursor.location() or (groups[0][0] if groups else "")
         named, written = sum(count for _, count in groups), parts.written(name)
         if groups and named != (count := 0 if written else len(parts.results)):
             raise place.error(f"{name} has {count} results, but {named} are named")
         if written:
             parts.results = [Type(value.type.element, value.type.shape) for value in written]
-        results = tuple(Value(label, declared) for declared in parts.results)
+        names = [f"{x}#{k}" if count > 1 else x for x, count in groups for k in range(count)]
+        results = tuple(map(Value, names or [label] * len(parts.results), parts.results))
         for group, count in groups:
             first = len(results) - named
             self._define(group, results[first : first + count], start)
             named -= count
         operands, regions = tuple(parts.operands), tuple(parts.regions)
         return Operation(
-            name, operands, results, parts.attributes, regions, place, label, spelling, written
+            name,
+            operands,
+            results,
+            parts.attributes,
+            regions,
+            place,
+            label,
+            spelling,
+            written,
+            span,
         )
 
     def _result_group(self) -> tuple[str, int]:
@@ -383,4 +397,6 @@ def _remedy(name: str) -> str:
     dialect = name.partition(".")[0]
     if dialect in ("torch", "tosa", "stablehlo", "mhlo", "onnx", "tf"):
         return f"lower the {dialect} dialect to linalg on tensors first"
+    if dialect == "iree_linalg_ext":
+        return "if the model came from ONNX or PyTorch, compile it from there"
     return "expected an op that docs/mlir.md lists"

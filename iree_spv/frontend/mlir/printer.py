@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from iree_spv.frontend.mlir import forms, plain
 from iree_spv.frontend.mlir.body import element
 from iree_spv.frontend.mlir.ops.scalar import dialect_name
 from iree_spv.index import variable
-from iree_spv.ir import build, expr, named, semantics
+from iree_spv.ir import build, expr, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Graph, Port, StructuredOp, Tensor
+from iree_spv.ir.named import ROWS, NamedOp
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,200}")
 _LONGEST_LIST = 100  # Larger constants are written in hex.
@@ -28,15 +29,17 @@ def print_graph(graph: Graph) -> str:
         has_form = forms.named_form(op) or forms.is_movement(op)
         return None if has_form else plain.to_generic(op).results
 
-    return _Printer().function(graph.rewrite(printable))
+    return Printer(itertools.count()).function(graph.rewrite(printable))
 
 
-class _Printer:
-    def __init__(self) -> None:
+class Printer:
+    """Names its values by `numbers`."""
+
+    def __init__(self, numbers: Iterator[object]) -> None:
         self.lines: list[str] = []
         self.names: dict[Tensor, str] = {}
         self.arguments: set[str] = set()
-        self.numbers = itertools.count()
+        self.numbers = numbers
 
     def function(self, graph: Graph) -> str:
         arguments = [self._argument(k, port) for k, port in enumerate(graph.inputs)]
@@ -87,16 +90,16 @@ class _Printer:
 
     def _op(self, op: StructuredOp) -> None:
         if row := forms.named_form(op):
-            text = self._named(op, row)
+            text = self.named(op, row)
         else:
-            text = self._generic(op) if op.name == "linalg.generic" else self._movement(op)
+            text = self.generic(op) if op.name == "linalg.generic" else self._movement(op)
         if op.label and not op.label.startswith("%"):  # That is a name from before this print.
             text += f" loc({_quoted(op.label)})"
         name, count = f"%{next(self.numbers)}", len(op.results)
         self.lines.append(f"  {name}{f':{count}' * (count > 1)} = {text}")
         self.names |= {r: name + f"#{r.number}" * (count > 1) for r in op.results}
 
-    def _operands(self, op: StructuredOp, scalars: int = 0) -> str:
+    def operands(self, op: StructuredOp, scalars: int = 0) -> str:
         """`ins` and `outs`; the last `scalars` inputs are passed as scalars."""
         groups = []
         for word, accesses, count in (("ins", op.inputs, scalars), ("outs", op.outputs, 0)):
@@ -108,8 +111,8 @@ class _Printer:
                 groups.append(f"{word}({_join(values)} : {_join(types)})")
         return " ".join(groups)
 
-    def _named(self, op: StructuredOp, row: named.NamedOp) -> str:
-        usual, head, attributes = named.ROWS.get(row.name), row.name, _marks(op)
+    def named(self, op: StructuredOp, row: NamedOp) -> str:
+        usual, head, attributes = ROWS.get(row.name), row.name, _marks(op)
         if usual is None or usual.operands != row.operands:
             head += f" indexing_maps = {_maps(op)}"
         if row.unsigned and not row.pooling:
@@ -118,20 +121,27 @@ class _Printer:
             steps = list(op.attributes.get(what) or [1] * len(row.spatial))
             attributes.append(f"{what} = dense<{steps}> : tensor<{len(steps)}xi64>")
         head += f" {{{_join(attributes)}}}" * bool(attributes)
-        return f"{head} {self._operands(op, len(op.inputs) - 2)} -> {op.result}"
+        return f"{head} {self.operands(op, len(op.inputs) - 2)}{self.arrow(op)}"
+
+    def result_types(self, op: StructuredOp) -> list[str]:
+        return list(map(str, op.results))
+
+    def arrow(self, op: StructuredOp) -> str:
+        types = self.result_types(op)
+        return f" -> ({_join(types)})" if len(types) > 1 else f" -> {_join(types)}" * bool(types)
 
     def _movement(self, op: StructuredOp) -> str:
         sources, given, result = [access.tensor for access in op.inputs], op.attributes, op.result
         source = sources[0]
         match op.name:
             case "linalg.fill":
-                return f"{op.name} {self._operands(op, 1)} -> {result}"
+                return f"{op.name} {self.operands(op, 1)} -> {result}"
             case "linalg.transpose":
                 return (
-                    f"{op.name} {self._operands(op)} permutation = [{_join(given['permutation'])}]"
+                    f"{op.name} {self.operands(op)} permutation = [{_join(given['permutation'])}]"
                 )
             case "linalg.broadcast":
-                return f"{op.name} {self._operands(op)} dimensions = {forms.broadcast_axes(op)}"
+                return f"{op.name} {self.operands(op)} dimensions = {forms.broadcast_axes(op)}"
             case "tensor.reshape":
                 return self._reshape(source, result)
             case "tensor.concat":
@@ -161,18 +171,21 @@ class _Printer:
         extents = build.constant(np.array(result.shape, np.int64))
         return f"tensor.reshape {value}({self.tensor(extents)}) : ({source}, {extents}) -> {result}"
 
-    def _generic(self, op: StructuredOp) -> str:
+    def generic_head(self, op: StructuredOp, arguments: Sequence[str]) -> str:
+        """All of a generic before the first op of its body."""
         kinds = _join('"reduction"' if loop.is_reduction else '"parallel"' for loop in op.loops)
-        operands, tables = self._operands(op), [self.tensor(table) for table in op.tables]
+        typed = _join(f"{x}: {a.tensor.dtype}" for x, a in zip(arguments, op.operands, strict=True))
+        marks = f" attrs = {{{_join(_marks(op))}}}" * bool(_marks(op))
+        return (
+            f"linalg.generic {{indexing_maps = {_maps(op)}, iterator_types = [{kinds}]}}\n"
+            f"      {self.operands(op)}{marks} {{\n  ^bb0({typed}):"
+        )
+
+    def generic(self, op: StructuredOp) -> str:
         arguments = [f"%in.{k}" for k in range(len(op.inputs))]
         arguments += [f"%out.{k}" for k in range(len(op.outputs))]
-        typed = _join(f"{x}: {a.tensor.dtype}" for x, a in zip(arguments, op.operands, strict=True))
-        outer = self.lines
-        self.lines = [
-            f"linalg.generic {{indexing_maps = {_maps(op)}, iterator_types = [{kinds}]}}",
-            f"      {operands}{f' attrs = {{{_join(_marks(op))}}}' * bool(_marks(op))} {{",
-            f"  ^bb0({typed}):",
-        ]
+        head, tables = self.generic_head(op, arguments), [self.tensor(x) for x in op.tables]
+        outer, self.lines = self.lines, [head]
         names = {expr.arg(k, a.tensor.dtype): arguments[k] for k, a in enumerate(op.operands)}
         loops = [loop.name for loop in op.loops]
 
@@ -191,9 +204,8 @@ class _Printer:
                 values = [name(operand) for operand in node.args]
                 names[node] = self.emit(self._instruction(node, values, op, tables), "    ")
         yielded = f"{_join(map(name, op.body))} : {_join(node.dtype for node in op.body)}"
-        results = f"({_join(op.results)})" if len(op.results) > 1 else op.result
         lines, self.lines = self.lines, outer
-        return "\n".join([*lines, f"    linalg.yield {yielded}", f"  }} -> {results}"])
+        return "\n".join([*lines, f"    linalg.yield {yielded}", f"  }}{self.arrow(op)}"])
 
     def _instruction(
         self, node: Expr, values: list[str], op: StructuredOp, tables: Sequence[str]

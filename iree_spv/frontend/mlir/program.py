@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import warnings
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from iree_spv.errors import SourceError
+from iree_spv.errors import CompileWarning, SourceError
 from iree_spv.frontend.mlir.attributes import AttributeParser
 from iree_spv.frontend.mlir.cursor import MAX_NESTING, Place
 from iree_spv.frontend.mlir.module import Function, Module, parse_module
@@ -57,9 +58,52 @@ class Program:
 
 
 def parse_program(data: bytes, name: str, function: str | None) -> Program:
+    """The program to compile, as its transform script leaves it."""
     cursor = AttributeParser(data, name)
     module = parse_module(cursor)
     program = Program(module, _choose(module, name, function))
+    _load(cursor, program, [program.entry, *program.initializers])
+    follow_scripts(cursor, module, program.bodies, program.entry.scope[0])
+    return program
+
+
+def parse_for_editing(data: bytes, name: str, function: str | None) -> Program | None:
+    """Every function, or the named one with its callees; None if a graph can stand for the file.
+
+    It cannot for memrefs, for shapes that a call decides, or for several functions and no entry.
+    """
+    cursor = AttributeParser(data, name)
+    module = parse_module(cursor)
+    wrapped = module.functions.by_name
+    every = [f for f in module.functions.all() if f.body and f"{f.name}$async" not in wrapped]
+    try:
+        program = Program(module, _choose(module, name, function))
+    except SourceError:
+        if function is not None or not every:
+            raise
+        program = Program(module, every[0])
+    else:
+        _load(cursor, program, [program.entry])
+        if not _is_open(program):
+            return None
+    _load(cursor, program, every if function is None else [])
+    if module.scripts:
+        message = "the transform script was not run; it stays in the text"
+        warnings.warn(
+            f"{module.scripts[0].place.location}: {message}", CompileWarning, stacklevel=2
+        )
+    return program
+
+
+def _is_open(program: Program) -> bool:
+    body = program.bodies[program.entry]
+    imports = [op for op in body.operations if op.name == "hal.tensor.import"]
+    types = [x.type for x in (*body.arguments, *(x for op in imports for x in op.results))]
+    has_sizes = bool(program.deciding(program.entry))
+    return has_sizes or any(own.is_memref or None in (own.shape or ()) for own in types)
+
+
+def _load(cursor: AttributeParser, program: Program, starts: Sequence[Function]) -> None:
     measured: dict[Function, tuple[int, int]] = {}
 
     def load(current: Function, callers: tuple[Function, ...], place: Place) -> tuple[int, int]:
@@ -86,10 +130,8 @@ def parse_program(data: bytes, name: str, function: str | None) -> Program:
         measured[current] = size, depth
         return size, depth
 
-    for start in (program.entry, *program.initializers):
+    for start in starts:
         load(start, (), start.place)
-    follow_scripts(cursor, module, program.bodies, program.entry.scope[0])
-    return program
 
 
 def _weight(op: Operation) -> int:

@@ -154,6 +154,7 @@ class Region:
     operations: tuple[Operation, ...]
     yielded: tuple[Value, ...]
     end: Place
+    span: tuple[int, int] = (0, 0)  # The offsets of its first op and of its closing brace.
 
     def walk(self) -> Iterator[Operation]:
         """Every operation, those in a region before the one that holds it."""
@@ -177,6 +178,7 @@ class Operation:
     spelling: str = ""  # The name as the source has it.
     # The memrefs among a structured op's outs. It has an unnamed result for each: the new contents.
     written: tuple[Value, ...] = ()
+    span: tuple[int, int, int] = (0, 0, 0)  # The offsets of its start, its name and its end.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from iree_spv.frontend.layers.value import Value
 from iree_spv.frontend.onnx.node import Call, Datum, Node
 from iree_spv.frontend.onnx.protos import at
 from iree_spv.ir.graph import Result, Tensor
+from iree_spv.ir.model import SOURCE_NAMES
 
 # Of these ops' inputs from that position on, only the shape, the type or the length is taken.
 _CONTENTS_READ = {"Shape": 0, "Size": 0, "SequenceLength": 0, "CastLike": 1}
@@ -34,9 +35,9 @@ class Body:
                 done: dict[Tensor, Tensor] = {}
                 for name, made in Call(node, values).convert().items():
                     if isinstance(made, Value):
-                        values[name] = _finished(made, node.label, done)
+                        values[name] = _finished(made, node, done)
                     else:
-                        items = tuple(_finished(item, node.label, done) for item in made.items)
+                        items = tuple(_finished(item, node, done) for item in made.items)
                         values[name] = replace(made, items=items)
         return [values[name] for name in self.results]
 
@@ -54,8 +55,8 @@ class Body:
         return static.difference(self.constants, *[node.outputs for node in self.nodes])
 
 
-def _finished(value: Value, label: str, done: dict[Tensor, Tensor]) -> Value:
-    """The same value, with a label on the ops that have none yet: those of the latest node."""
+def _finished(value: Value, node: Node, done: dict[Tensor, Tensor]) -> Value:
+    """The same value, with the node's label and type on the ops that have no label yet."""
     if 0 in value.shape:
         return value.filled(0, value.shape)
 
@@ -69,6 +70,7 @@ def _finished(value: Value, label: str, done: dict[Tensor, Tensor]) -> Value:
             if operands := list(filter(is_pending, tensor.op.tensors)):
                 stack += [tensor, *operands]
             else:
-                labelled = replace(tensor.op.with_tensors(done), label=label)
+                marks = {**tensor.op.attributes, SOURCE_NAMES: (node.schema.name,)}
+                labelled = replace(tensor.op.with_tensors(done), attributes=marks, label=node.label)
                 done.update(zip(tensor.op.results, labelled.results, strict=True))
     return value.holding(done.get(value.tensor, value.tensor))

@@ -163,7 +163,7 @@ def test_quantizing_to_32_bits_saturates():
         ((ROWS, ["2x4xf32", "3xi32"], ["5x4xf32"], REPLACE), r"integers of shape \[2, 1\]"),
         (("arg_compare dimension(0)", ["4xf32"], ["f32", "i32"], REPLACE), r"yield \(i1\)"),
         (("scan dimension(0) inclusive(true)", ["4xf32"], ["3xf32", "f32"], REPLACE), "outputs"),
-        (("sort dimension(0)", ["4xf32"], ["4xf32"]), "'iree_linalg_ext.sort' is not supported"),
+        (("sort dimension(0)", ["4xf32"], ["4xf32"]), "sort' is not supported; .* from ONNX"),
     ],
 )
 def test_refusals(parts, message):

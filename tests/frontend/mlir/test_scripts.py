@@ -11,6 +11,7 @@ from tests.support.mlir import graph_of
 
 pytestmark = pytest.mark.filterwarnings("error::iree_spv.CompileWarning")
 
+FILES = Path(__file__).parent / "files"
 CONV = "linalg.conv_2d_nhwc_hwcf"
 MARK = 'transform.annotate %found "__winograd_conv" : !op'
 EVERY = f'%all = transform.structured.match ops{{["{CONV}"]}} in %root : (!op) -> !op'
@@ -125,8 +126,14 @@ def test_any_other_script_is_not_run_at_all(lines, reason):
         assert marks(with_script(lines)) == [None, None]
 
 
+def test_the_older_sequence_is_followed_if_it_annotates():
+    text = (FILES / "transform_sequence.mlir").read_text()
+    text = "!op = !transform.any_op\n" + text.replace("transform.yield", matching("") + "\n")
+    assert marks(text) == [True]
+
+
 def test_the_older_sequence_gets_a_warning(device):
-    path, inputs, (expected,) = cases.load("transform_sequence", Path(__file__).parent / "files")
+    path, inputs, (expected,) = cases.load("transform_sequence", FILES)
     with pytest.warns(CompileWarning, match="the transform script was not run"):
         program = iree_spv.compile(path, device=device)
     with program:

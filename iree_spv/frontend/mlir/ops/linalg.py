@@ -215,9 +215,9 @@ def mapped_body(
     """The loops and accesses of a generic op, checked as MLIR's verifier does, and exactly."""
     count = len(site.op.results)
     require(0 < count <= len(tensors), "expected a result for each of the outs, and at least one")
-    names = _loop_names(maps[0])
+    names = loop_names(maps[0])
     require(len(names) == len(reduces), f"expected {len(reduces)} dimensions in each indexing map")
-    extents = named.infer_extents(names, [_axes(m, names) for m in maps], tensors)
+    extents = named.infer_extents(names, [loop_axes(m, names) for m in maps], tensors)
     loops = [Loop(x, extents[x], reduce) for x, reduce in zip(names, reduces, strict=True)]
     point = [loop.index for loop in loops]
     accesses = [Access(t, affine.indices(m, point)) for t, m in zip(tensors, maps, strict=True)]
@@ -225,7 +225,7 @@ def mapped_body(
     return Body(loops, accesses[:-count], accesses[-count:])
 
 
-def _loop_names(affine_map: AffineMap) -> tuple[str, ...]:
+def loop_names(affine_map: AffineMap) -> tuple[str, ...]:
     names: list[str] = []
     for dimension in affine_map.dimensions:
         name = re.sub(r"\W", "_", dimension)
@@ -235,7 +235,7 @@ def _loop_names(affine_map: AffineMap) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _axes(affine_map: AffineMap, names: Sequence[str]) -> tuple[str | None, ...]:
+def loop_axes(affine_map: AffineMap, names: Sequence[str]) -> tuple[str | None, ...]:
     """For each result, the loop that it is, whatever the extents turn out to be."""
     unbounded = [variable(name, 2 * MAX_ELEMENTS) for name in names]
     return tuple(index.name for index in affine.indices(affine_map, unbounded))
@@ -246,8 +246,8 @@ def projection(rank: int, axes: Sequence[int]) -> AffineMap:
 
 
 def _with_maps(name: str, row: named.NamedOp | None, maps: Sequence[AffineMap]) -> named.NamedOp:
-    loops = row.loops if row else _loop_names(maps[0])
-    operands = tuple(tuple(axis or "" for axis in _axes(m, loops)) for m in maps)
+    loops = row.loops if row else loop_names(maps[0])
+    operands = tuple(tuple(axis or "" for axis in loop_axes(m, loops)) for m in maps)
     fits = all("" not in axes and len(set(axes)) == len(axes) for axes in operands)
     require(fits, "expected indexing maps whose results are distinct dimensions")
     return named.NamedOp(name, loops, operands)
