@@ -148,6 +148,7 @@ def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
     (row,) = report["rows"]
     assert row["entries"]["iree_spv"]["matrix_units"] is True
     assert row["entries"]["ncnn"]["seconds"] > 0
+    assert "0 faults" in run("--only=networks_f32/upscaler", "--no-peers")
     assert "--budget" in run("spv-tune", "--help")
     with pytest.raises(iree_spv.Error, match="not an empty folder"):
         kit.pack(tmp_path / "the kit", None)

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import iree_spv
+from iree_spv.runtime import Executable
 from tools.bench import ncnn_net
 from tools.bench.layers import Array, Layer
 from tools.bench.model import Model
@@ -82,6 +83,7 @@ def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready
 
     def device_seconds() -> float:
         executable, arrays = program._prepare([image])
+        assert isinstance(executable, Executable)
         once = executable.device_seconds(arrays, 1)
         repeats = min(int(_TIMED_SECONDS / once), 200)
         return executable.device_seconds(arrays, repeats) if repeats > 1 else once

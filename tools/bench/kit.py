@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import platform
 import re
 import shutil
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -93,5 +95,7 @@ def _store_answers(folder: Path, scratch: Path) -> None:
     from tools.bench.networks import NETWORKS
 
     folder.mkdir(exist_ok=True)
-    for name in NETWORKS:
-        model.network(name, scratch, for_gpu=True).store_answer(folder / f"{name}.npy")
+    for name, for_gpu in itertools.product(NETWORKS, (True, False)):
+        network = model.network(name, scratch, for_gpu)
+        replace(network, stored=None).store_answer(folder / model.answer_file(name, for_gpu))
+        network.path.unlink()

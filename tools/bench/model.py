@@ -53,13 +53,17 @@ def _sample(result: Array) -> Array:
     return result.reshape(-1)[:: _STORED_STEP if result.size > 2**16 else 1]
 
 
+def answer_file(name: str, for_gpu: bool) -> str:
+    return f"{name}{'' if for_gpu else '-small'}.npy"
+
+
 def network(name: str, folder: Path, for_gpu: bool = False, dtype: str = "f32") -> Model:
     """One of the benchmark's networks, written to `folder` unless it is there."""
     import onnx
 
     from tools.bench.networks import NETWORKS
 
-    path, stored = folder / f"{name}.onnx", STORED_ANSWERS / f"{name}.npy"
+    path, stored = folder / f"{name}.onnx", STORED_ANSWERS / answer_file(name, for_gpu)
     if not path.exists():
         onnx.save(NETWORKS[name].build(NETWORKS[name].gpu_size if for_gpu else None), path)
-    return Model(path, dtype, stored if for_gpu and stored.exists() else None)
+    return Model(path, dtype, stored if stored.exists() else None)
