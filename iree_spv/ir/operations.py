@@ -14,6 +14,7 @@ from typing import Protocol, runtime_checkable
 from iree_spv.dtypes import DType
 from iree_spv.index import Index
 from iree_spv.ir import semantics
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Tensor
 
 
@@ -76,6 +77,7 @@ OPERATIONS: dict[str, Operation] = {
     "element": Operation(_LOWERED, 1, int),  # That component of a vector.
     "multiply_add": Operation(_LOWERED, 3),
     "relaxed": Operation(_LOWERED, 2, str),  # That operation, which a driver may fuse or reorder.
+    "narrow": Operation(_LOWERED, 1),
     "packed_dot": Operation(_LOWERED, 2),
     "subgroup_broadcast": Operation(_LOWERED, 1, int),  # From that lane.
     "subgroup_shuffle_xor": Operation(_LOWERED, 1, int),  # From the lane at that mask.
@@ -83,6 +85,8 @@ OPERATIONS: dict[str, Operation] = {
     # From a buffer and its version, with a stride, and whether it is column-major.
     "matrix_load": Operation(_LOWERED, 1, (Memory, int, int, bool)),
     "matrix_multiply_add": Operation(_LOWERED, 3),
+    "matrix_convert": Operation(_LOWERED, 1),
+    "matrix_map": Operation(_LOWERED, None, Expr),  # This body at each element of the matrices.
     # Built by spirv/legalise.
     "held": Operation(Stage(0), None),  # A value as its 32-bit words; legalising removes it.
     "builtin": Operation(Stage.MACHINE, 0, str),  # An id of the invocation, subgroup or workgroup.

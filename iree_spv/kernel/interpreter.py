@@ -8,7 +8,7 @@ last place off.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from iree_spv.kernel.ir import Barrier, FlatArray, For, If, Kernel, Let, MatrixS
 from iree_spv.kernel.placement import place
 from iree_spv.kernel.rounding import settle_rounding
 
-_NOBODY, _SEVERAL = -1, -2
+_NOBODY, _SEVERAL = -1, -2  # Lower numbers stand for subgroups, and the others for invocations.
 
 
 class Trap(AssertionError):
@@ -68,6 +68,9 @@ class _Memory:
         self.written = np.full(self.data.size, buffer.space is Space.INPUT)
         self.writer = np.full(0 if buffer.space is Space.INPUT else buffer.size, _NOBODY)
         self.reader = self.writer.copy()
+        self.overlaid: list[_Memory] = []
+        # Who has passed a subgroup's barrier counts as "settled": only that subgroup may go on.
+        self.settled: Callable[[Array], Array] = lambda who: who
 
     def check(self, wrong: Array, places: Array, fault: str) -> None:
         if wrong.any():
@@ -84,9 +87,9 @@ class _Memory:
         return places, np.broadcast_to(who.reshape(-1, *[1] * pattern.ndim), places.shape)
 
     def exclude(self, users: Array, places: Array, who: Array, race: str) -> None:
-        self.check(
-            (users[places] != _NOBODY) & (users[places] != who), places, f"has a race: {race}"
-        )
+        used = users[places]
+        is_ordered = (used == _NOBODY) | (used == who) | (used == self.settled(who))
+        self.check(~is_ordered, places, f"has a race: {race}")
 
     def read(self, places: Array, who: Array) -> Array:
         self.check(~self.written[places], places, "is read uninitialised")
@@ -94,11 +97,16 @@ class _Memory:
             self.exclude(self.writer, places, who, "read after another's write")
             before = self.reader[places]
             self.reader[places] = who
-            crowded = (self.reader[places] != who) | ((before != _NOBODY) & (before != who))
+            is_alone = (before == _NOBODY) | (before == who) | (before == self.settled(who))
+            crowded = (self.reader[places] != who) | ~is_alone
             self.reader[places[crowded]] = _SEVERAL
         return np.asarray(self.data[places])
 
     def write(self, places: Array, who: Array, values: Array) -> None:
+        for other in self.overlaid:
+            in_use = (other.reader != _NOBODY) | (other.writer != _NOBODY)
+            other.check(in_use, np.arange(in_use.size), f"has a race: {self.buffer} overlays it")
+            other.written[:] = False
         self.exclude(self.reader, places, who, "written after another's read")
         self.exclude(self.writer, places, who, "written after another's write")
         self.writer[places] = who
@@ -116,6 +124,20 @@ class _Workgroup:
         self.indices: dict[str, Any] = lockstep.ids(kernel, ids)
         self.who = np.arange(kernel.workgroup_size) + number * kernel.workgroup_size
         self.values: dict[Expr, Array] = {}
+        for buffer in kernel.shared:
+            self.memory[buffer].settled = self.settled
+            for host in (it for it in kernel.shared if it.name == buffer.overlays):
+                self.memory[buffer].overlaid.append(self.memory[host])
+                self.memory[host].overlaid.append(self.memory[buffer])
+
+    def subgroup(self, who: Array) -> Array:
+        """The number that stands for an invocation's subgroup while it moves a matrix."""
+        return np.asarray(_SEVERAL - 1 - 2 * (who // (self.kernel.subgroup_size or 1)))
+
+    def settled(self, who: Array) -> Array:
+        """The even number below that of the subgroup. `_NOBODY` and `_SEVERAL` stay."""
+        subgroup = np.where(who >= 0, self.subgroup(who), who)
+        return np.where(subgroup < _SEVERAL, subgroup // 2 * 2, subgroup)
 
     def value(self, value: Expr) -> Array:
         if value not in self.values:
@@ -132,14 +154,12 @@ class _Workgroup:
             match statement:
                 case Let(value):
                     self.values[value] = self.evaluate(value)
-                case Store():
+                case Store() | MatrixStore():
                     self.store(statement, slice(None))
-                case MatrixStore(buffer, offset, value, stride):
-                    places, who = self.matrix(buffer, offset, value.shape, stride, False)
-                    self.memory[buffer].write(places, who, self.each(value))
-                case Barrier():
-                    for buffer in self.kernel.shared:
-                        self.memory[buffer].reader[:] = self.memory[buffer].writer[:] = _NOBODY
+                case Barrier(in_subgroup):
+                    for memory in map(self.memory.__getitem__, self.kernel.shared):
+                        for users in (memory.reader, memory.writer):
+                            users[:] = self.settled(users) if in_subgroup else _NOBODY
                 case If():
                     self.branch(statement)
                 case For():
@@ -150,7 +170,7 @@ class _Workgroup:
         if holds.all() or not holds.any():
             return self.run(choice.then if holds[0] else choice.otherwise)
         for statement in choice.then + choice.otherwise:
-            if choice.otherwise or not isinstance(statement, Store):
+            if choice.otherwise or not isinstance(statement, Store | MatrixStore):
                 raise Trap("the invocations of a workgroup take different arms of an If")
             self.store(statement, holds)
 
@@ -172,12 +192,18 @@ class _Workgroup:
             )
         if value.op == "matrix_load":
             buffer, _, stride, column_major = value.attr
-            access = self.matrix(buffer, value.args[0], value.shape, stride, column_major)
+            access = self.matrix(
+                buffer, value.args[0], value.shape, stride, column_major, slice(None)
+            )
             return self.memory[buffer].read(*access)
         return lockstep.compute(value, [self.value(each) for each in value.args], self.indices)
 
-    def store(self, store: Store, active: Array | slice) -> None:
-        places, who = self.elements(store.buffer, store.offset, store.value, active)
+    def store(self, store: Store | MatrixStore, active: Array | slice) -> None:
+        if isinstance(store, MatrixStore):
+            layout = (store.value.shape, store.stride, store.column_major)
+            places, who = self.matrix(store.buffer, store.offset, *layout, active)
+        else:
+            places, who = self.elements(store.buffer, store.offset, store.value, active)
         self.memory[store.buffer].write(places, who, self.each(store.value)[active])
 
     def elements(
@@ -194,14 +220,19 @@ class _Workgroup:
         shape: tuple[int, ...],
         stride: int,
         column_major: bool,
+        active: Array | slice,
     ) -> tuple[Array, Array]:
         """A subgroup acts as one, and as none of its lanes: any of them may do the work."""
         offsets, lane = self.each(offset), self.indices[ir.LANE_ID]
         memory, leader = self.memory[buffer], self.indices[ir.INVOCATION_ID] - lane
         memory.check(offsets != offsets[leader], offsets, "is not the offset of the whole subgroup")
-        alignment = min(16 // buffer.dtype.itemsize, shape[0] if column_major else shape[1])
+        if isinstance(active, np.ndarray):
+            memory.check(active != active[leader], offsets, "is stored by a part of a subgroup")
+        alignment = min(
+            ir.VECTOR_BYTES // buffer.dtype.itemsize, shape[0] if column_major else shape[1]
+        )
         if stride % alignment:
             raise Trap(f"the matrix stride {stride} in {buffer} is misaligned for {alignment}")
         rows, columns = np.indices(shape[:2])
         pattern = rows + columns * stride if column_major else rows * stride + columns
-        return memory.locate(offsets, pattern, alignment, _SEVERAL - 1 - leader)
+        return memory.locate(offsets[active], pattern, alignment, self.subgroup(self.who)[active])

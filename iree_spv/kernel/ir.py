@@ -12,17 +12,18 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from iree_spv.dtypes import DType
-from iree_spv.index import Index, Variable
+from iree_spv.index import Index, Variable, round_up
 from iree_spv.ir.expr import TRUE, Expr, node
 
 WORKGROUP_IDS = ("workgroup.x", "workgroup.y", "workgroup.z")
 INVOCATION_ID = "invocation.id"  # Within the workgroup.
 SUBGROUP_ID = "subgroup.id"  # Only in kernels with a `subgroup_size`, like the next.
 LANE_ID = "lane.id"
+VECTOR_BYTES = 16  # The widest access that a GPU does in one instruction.
 
 
 class Space(enum.Enum):
@@ -47,6 +48,12 @@ class FlatArray:
     dtype: DType
     size: int
     space: Space
+    # A shared array whose memory this one reuses. A write to either spoils all of the other.
+    overlays: str | None = field(default=None, kw_only=True)
+
+    @property
+    def size_bytes(self) -> int:
+        return round_up(self.size * self.dtype.itemsize, VECTOR_BYTES)
 
     def __str__(self) -> str:
         return self.name
@@ -74,12 +81,14 @@ class Store:
 
 @dataclass(frozen=True)
 class MatrixStore:
-    """The subgroup writes a matrix to shared memory, row by row, `stride` elements apart."""
+    """The subgroup writes a matrix, its rows or columns `stride` apart, if `guard` holds in it."""
 
     buffer: FlatArray
     offset: Expr
     value: Expr
     stride: int
+    column_major: bool = False
+    guard: Expr = TRUE
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,9 @@ class If:
 
 @dataclass(frozen=True)
 class Barrier:
-    """Wait for the workgroup, and see its writes to shared memory."""
+    """Wait for the workgroup, or just the subgroup, and see its writes to shared memory."""
+
+    in_subgroup: bool = False
 
 
 Statement: TypeAlias = Let | Store | MatrixStore | For | If | Barrier
@@ -148,13 +159,18 @@ def statements(body: Sequence[Statement]) -> Iterator[Statement]:
                 yield from statements(statement.then + statement.otherwise)
 
 
+def shared_bytes(arrays: Sequence[FlatArray]) -> int:
+    hosts = [array.name for array in arrays if not array.overlays]
+    return sum(max(a.size_bytes for a in arrays if host in (a.name, a.overlays)) for host in hosts)
+
+
 def variable(name: str, dtype: DType, shape: tuple[int, ...] = ()) -> Expr:
     """A value that a loop carries; the name is an identifier, and one loop alone carries it."""
     return node("variable", dtype, (), name, shape)
 
 
 def load(buffer: FlatArray, offset: Expr, width: int = 1, version: int = 0) -> Expr:
-    """Read a scalar, or a vector of 2 or 4 at a multiple of its length.
+    """Read a scalar, or a vector at a multiple of its length.
 
     Reads of shared memory on two sides of a barrier differ in `version`, so they never merge.
     """
@@ -162,10 +178,10 @@ def load(buffer: FlatArray, offset: Expr, width: int = 1, version: int = 0) -> E
 
 
 def vector(elements: Sequence[Expr]) -> Expr:
-    """A vector of 2 or 4 scalars of any type.
+    """A vector of 2 or 4 scalars of any type, or of as many narrow ones as fill 8 or 16 bytes.
 
     Only f32 and i32 vectors are carried by loops or computed with, and only by `addf`, `mulf`,
-    `addi`, `muli` and `multiply_add`.
+    `addi`, `muli` and `multiply_add`. That last also takes f16 vectors.
     """
     return node("vector", elements[0].dtype, tuple(elements), None, (len(elements),))
 
@@ -177,13 +193,18 @@ def element(source: Expr, number: int) -> Expr:
 
 
 def multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
-    """`left * right + addend` in f32, fused or not, whichever is faster."""
+    """`left * right + addend` in f32 or on f16 vectors, fused or not, whichever is faster."""
     return node("multiply_add", addend.dtype, (left, right, addend), None, addend.shape)
 
 
 def relaxed(value: Expr) -> Expr:
     """An operation of `RELAXABLE` that the driver may fuse with another, or reorder."""
     return node("relaxed", value.dtype, value.args, value.op, value.shape)
+
+
+def narrow(value: Expr) -> Expr:
+    """An f32 as f16, rounded as the device likes. Denormals may become zero."""
+    return node("narrow", DType.f16, (value,))
 
 
 def packed_dot(left: Expr, right: Expr) -> Expr:
@@ -214,9 +235,25 @@ def matrix_load(
     column_major: bool,
     version: int,
 ) -> Expr:
-    """The subgroup reads a matrix from shared memory; rows, or columns, lie `stride` apart."""
+    """The subgroup reads a matrix; rows, or columns, lie `stride` apart."""
     attr = (buffer, version, stride, column_major)
     return node("matrix_load", buffer.dtype, (offset,), attr, shape)
+
+
+def matrix_convert(matrix: Expr, dtype: DType) -> Expr:
+    """Floats widened, or rounded to nearest even on a target with `round_to_even16`."""
+    return (
+        matrix
+        if matrix.dtype is dtype
+        else node("matrix_convert", dtype, (matrix,), None, matrix.shape)
+    )
+
+
+def matrix_map(body: Expr, matrices: Sequence[Expr]) -> Expr:
+    """A scalar `body` at each element, with `arg(k)` from `matrices[k]`; all have one type."""
+    if body.op == "arg":
+        return matrices[int(body.attr)]
+    return node("matrix_map", body.dtype, tuple(matrices), body, matrices[0].shape)
 
 
 def matrix_multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:

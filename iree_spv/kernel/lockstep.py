@@ -12,7 +12,7 @@ import numpy as np
 
 from iree_spv.dtypes import Array
 from iree_spv.ir import semantics
-from iree_spv.ir.expr import Expr
+from iree_spv.ir.expr import Expr, walk
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Kernel
 
@@ -56,6 +56,17 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
             return np.asarray(np.broadcast_to(operands[0], me.shape)[me - lane + other])
         case "matrix_splat":
             return np.broadcast_to(operands[0], (1, *value.shape[:2]))
+        case "narrow" | "matrix_convert":
+            return operands[0].astype(value.dtype.numpy)
+        case "matrix_map":
+            known: dict[Expr, Array] = {}
+            for e in walk([value.attr]):
+                known[e] = (
+                    operands[e.attr]
+                    if e.op == "arg"
+                    else compute(e, [known[a] for a in e.args], indices)
+                )
+            return np.broadcast_to(known[value.attr], operands[0].shape)
         case "matrix_multiply_add":
             wide = np.float64 if value.dtype.is_float else np.int64
             left, right, addend = (operand.astype(wide) for operand in operands)

@@ -63,7 +63,7 @@ class _Placer:
         match statement:
             case Let(value):
                 return self.evaluate(value)
-            case Store() if statement.guard is not TRUE:
+            case Store() | MatrixStore() if statement.guard is not TRUE:
                 return self.guarded_store(statement, scope)
             case Store() | MatrixStore():
                 self.evaluate(statement.value, statement.offset)
@@ -86,7 +86,7 @@ class _Placer:
         scope.statements.append(statement)
         scope.open_branch = None
 
-    def guarded_store(self, store: Store, scope: _Scope) -> None:
+    def guarded_store(self, store: Store | MatrixStore, scope: _Scope) -> None:
         if store.guard is FALSE:
             return
         self.evaluate(store.value, store.offset, store.guard)

@@ -45,10 +45,11 @@ class _Printer:
                 yield f"{name(value)} = {self.operation(value)} : {kind}"
             case Store(buffer, offset, value):
                 yield f"{buffer}[{name(offset)}] = {name(value)}"
-            case MatrixStore(buffer, offset, value, stride):
-                yield f"{buffer}[{name(offset)}, stride {stride}] = {name(value)}"
-            case Barrier():
-                yield "barrier"
+            case MatrixStore(buffer, offset, value, stride, column_major):
+                layout = f"{'column ' * column_major}stride {stride}"
+                yield f"{buffer}[{name(offset)}, {layout}] = {name(value)}"
+            case Barrier(in_subgroup):
+                yield "subgroup " * in_subgroup + "barrier"
             case If(condition, then, otherwise):
                 yield f"if {name(condition)}:"
                 yield from self.block(then)

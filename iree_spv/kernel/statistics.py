@@ -7,7 +7,6 @@ is left out of the patterns.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -17,14 +16,12 @@ from typing import Any
 import numpy as np
 
 from iree_spv.dtypes import Array
-from iree_spv.index import round_up
 from iree_spv.ir.expr import Expr, walk
 from iree_spv.kernel import ir, lockstep
 from iree_spv.kernel.ir import Barrier, FlatArray, For, If, Kernel, Let, Space, Statement, Store
 from iree_spv.kernel.placement import place
 
 _SECTOR_BYTES, _BANKS, _BANK_BYTES = 32, 32, 4
-_SAMPLES = 64  # Workgroups whose guards are evaluated.
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,6 @@ class Statistics:
     store_coalescing: float
     bank_conflicts: int  # The worst degree; 1 is none. Matrix loads are the driver's own.
     inner_bank_conflicts: int  # The same among the loads of the most often run block.
-    wasted_lanes: float  # The share of output lanes that a guard or a partial subgroup idles.
 
     @property
     def loads_per_multiply_add(self) -> float | None:
@@ -62,10 +58,9 @@ def statistics(kernel: Kernel, subgroup_size: int = 32) -> Statistics:
     loops = [statement for statement in every if isinstance(statement, For)]
     loads = [s.value for s in every if isinstance(s, Let) and s.value.op == "load"]
     carried = [sum(survey.scalars(each.variable) for each in loop.carried) for loop in loops]
-    filled = kernel.workgroup_size / round_up(kernel.workgroup_size, survey.lanes)
     return Statistics(
         workgroups=math.prod(kernel.workgroup_count),
-        shared_bytes=sum(buffer.size * buffer.dtype.itemsize for buffer in kernel.shared),
+        shared_bytes=ir.shared_bytes(kernel.shared),
         live_accumulators=max(carried, default=0),
         barriers=sum(isinstance(statement, Barrier) for statement in every),
         vector_loads=sum(bool(load.shape) for load in loads),
@@ -77,7 +72,6 @@ def statistics(kernel: Kernel, subgroup_size: int = 32) -> Statistics:
         store_coalescing=(counts["output useful"] or 1) / (counts["output touched"] or 1),
         bank_conflicts=survey.worst_conflict,
         inner_bank_conflicts=max(survey.load_conflicts, default=(0, 1))[1],
-        wasted_lanes=1 - filled * _storing_share(kernel),
     )
 
 
@@ -176,29 +170,3 @@ def _evaluate(root: Expr, indices: dict[str, Any]) -> Array | None:
             return None
         values[value] = lockstep.compute(value, [values[each] for each in value.args], indices)
     return values[root]
-
-
-def _storing_share(kernel: Kernel) -> float:
-    """The share of stores to outputs whose guard holds: over all workgroups, or a fixed sample."""
-    random, total = np.random.default_rng(0), math.prod(kernel.workgroup_count)
-    every = itertools.product(*map(range, kernel.workgroup_count))
-    sample = (tuple(random.integers(kernel.workgroup_count)) for _ in range(_SAMPLES))
-    shares: list[float] = []
-
-    def visit(body: Sequence[Statement], indices: dict[str, Any]) -> None:
-        for statement in body:
-            match statement:
-                case Store(buffer, _, _, guard) if buffer.space is Space.OUTPUT:
-                    holds = _evaluate(guard, indices)
-                    shares.append(1.0 if holds is None else float(holds.mean()))
-                case If(condition, then, otherwise):
-                    holds = _evaluate(condition, indices)
-                    visit(then if holds is None or holds.any() else otherwise, indices)
-                case For(counter, start, step, inner):
-                    trips = range(int(np.min(start.evaluate(indices))), counter.extent, step)
-                    for value in trips if len(trips) <= 2 else random.choice(trips, 2):
-                        visit(inner, indices | {counter.name: value})
-
-    for workgroup in every if total <= _SAMPLES else sample:
-        visit(kernel.body, lockstep.ids(kernel, workgroup))
-    return float(np.mean(shares)) if shares else 1.0

@@ -12,6 +12,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.product import Multiplicand, Product
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Let, Statement
+from iree_spv.lower import halves
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
 from iree_spv.lower.operands import Supply
@@ -45,7 +46,11 @@ class RegisterTile:
         vectors = [digit for digit in digits if digit.role is Role.VECTOR and in_vectors]
         lanes = list(points(vectors[-1:]))
         others = [digit for digit in digits if digit not in vectors[-1:]]
-        self.groups = [[point | lane for lane in lanes] for point in points(others)]
+        self.groups = [
+            [point | lane for lane in lanes[first : first + _SUM_WIDTH]]
+            for point in points(others)
+            for first in range(0, len(lanes), _SUM_WIDTH)
+        ]
         self.steps = [digit for axis in nest.reduction for digit in axis.with_role(*UNROLLED)]
         self.operands: dict[Expr, Source] = {
             expr.arg(k, operand.value.dtype): supply.element
@@ -97,6 +102,10 @@ class RegisterTile:
         return made
 
     def _add_products(self, product: Product, values: list[Expr]) -> list[Expr]:
+        has_pairs = len(self.groups[0]) > 1 and bool(self.steps)
+        if has_pairs and halves.has_half_runs(self.scope.dispatch, self.scope.target):
+            factors = [self._factor(side, narrow=True) for side in product.sides]
+            return halves.add_runs(factors, self.groups, list(points(self.steps)), values)
         dotted = self._dotted_digit(product)
         left, right = (self._factor(side, narrow=dotted is not None) for side in product.sides)
         quad = list(points([dotted] if dotted else []))
@@ -138,6 +147,7 @@ class RegisterTile:
         return None
 
 
+_SUM_WIDTH = 4  # The longest vector of SPIR-V.
 _PRODUCT_TYPES = (DType.f32, DType.i32)
 
 

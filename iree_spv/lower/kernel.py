@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.index import Index, Variable, round_up
+from iree_spv.index import Index, Variable, minimum
+from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, Carried, For, If, Kernel, Let, Statement
 from iree_spv.lower import staging
 from iree_spv.lower.accumulate import Accumulation, RegisterTile
+from iree_spv.lower.halves import with_quick_rounding
 from iree_spv.lower.interior import interior
 from iree_spv.lower.matrix import FragmentTile
 from iree_spv.lower.operands import supply, with_negative_zeros
@@ -37,7 +39,7 @@ class Lowered:
 
 def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
     """The kernel for a verified schedule. A ConfigError if it needs more than the target has."""
-    dispatch = with_negative_zeros(dispatch)
+    dispatch = with_quick_rounding(with_negative_zeros(dispatch), target)
     nest = fold(distribute(dispatch, schedule, target))
     scope = Scope(dispatch, schedule, target, nest, nest.ids, Resources())
     body = _tile(scope)
@@ -50,7 +52,7 @@ def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
 
     bound = sorted(scope.resources.bound.items(), key=lambda item: item[1].space is ir.Space.OUTPUT)
     shared = tuple(scope.resources.shared.values())
-    shared_bytes = sum(round_up(b.size * b.dtype.itemsize, 16) for b in shared)
+    shared_bytes = ir.shared_bytes(shared)
     for what, needed, limit in (
         ("bytes of shared memory", shared_bytes, target.max_shared_bytes),
         ("storage buffers", len(bound), target.max_bindings),
@@ -97,10 +99,12 @@ def _tile(scope: Scope) -> list[Statement]:
         return [*copy({}), Barrier(), *work, Barrier()], values
 
     def prefetched(values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
+        # The last trip fetches its own tile again, which is in range and in the cache.
         counter, step = tile_loops[0].counter, tile_loops[0].step
-        ahead = copy({counter.name: Index(((counter, 1),), step)})
+        ahead = copy({counter.name: minimum(Index(((counter, 1),), step), counter.high)})
+        loads = [e for e in expr.walk(store.value for store in ahead) if e.op == "load"]
         work, values = compute(values)
-        return [*[Let(s.value) for s in ahead], *work, Barrier(), *ahead, Barrier()], values
+        return [*map(Let, loads), *work, Barrier(), *ahead, Barrier()], values
 
     first: list[Statement] = []
     step = staged if stages else compute

@@ -10,7 +10,7 @@ from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
-from iree_spv.kernel.ir import FlatArray, Store
+from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, Store
 from iree_spv.lower.template import Point, Source, Template
 from iree_spv.schedule.nest import Digit
 
@@ -35,7 +35,7 @@ def reader(
             return None
         for digit in vectors:
             # The last vector may end in the padding of a binding, which is less than 16 bytes.
-            if (width := min(vector_width(offset, digit), 16 // e.dtype.itemsize)) > 1:
+            if (width := min(vector_width(offset, digit), VECTOR_BYTES // e.dtype.itemsize)) > 1:
                 start = expr.position(offset - digit.index + digit.index // width * width)
                 whole = expr.node("fetch", e.dtype, (start,), e.attr, (width,))
                 return expr.node("pick", e.dtype, (whole, expr.position(digit.index % width)))
@@ -60,6 +60,7 @@ def stores(
     """Write `value` at each point, neighbours along one of `vectors` together."""
     widths = [(vector_width(offset, digit), digit.name) for digit in vectors]
     width, name = max(widths, default=(1, ""))
+    width = min(width, max(VECTOR_BYTES // buffer.dtype.itemsize, 4))
     for point in points:
         lanes = [point]
         if width > 1:

@@ -26,6 +26,7 @@ class Supply:
     """An operand's element at each unrolled point."""
 
     element: Source
+    fetched: Expr  # The element in terms of the nest's variables, as the inner loops get it.
     zeroed: frozenset[str] = frozenset()  # The reduction axes in whose overhang it is zero.
     stage: Stage | None = None
 
@@ -61,8 +62,8 @@ def supply(scope: Scope, number: int) -> Supply:
     is_zero = is_packed and operand.element.op == "read"
     zeroed = frozenset(axis.name for axis in overhanging)
     if number in schedule.halo:
-        stage = staging.box(scope, number)
-        return Supply(stage.element, stage=stage)
+        stage, zeroed = staging.box(scope, number)
+        return Supply(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if number in schedule.stage:
         order = staging.tile_order(scope, value, axes, is_packed)
         if is_packed:
@@ -72,7 +73,7 @@ def supply(scope: Scope, number: int) -> Supply:
             inside = expr.all_of(axis.guard for axis in overhanging)
             value = expr.select(inside, value, expr.const(0, value.dtype))
         stage = staging.gathered(scope, number, value, order)
-        return Supply(stage.element, zeroed, stage)
+        return Supply(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if is_packed:
         value = _pack(scope, value, _order_of_use(axes), overhanging, True)
     zeroed = zeroed if is_zero else frozenset()
@@ -87,7 +88,7 @@ def supply(scope: Scope, number: int) -> Supply:
     template = scope.template(value, vectors=vectors if is_shared else None)
     key = _element_key(indices, template.digits, is_packed)
     element = _share_among_lanes(scope, template, key) if is_shared else _once(template, key)
-    return Supply(element, zeroed)
+    return Supply(element, value, zeroed)
 
 
 Key = Callable[[Point], tuple[int | Index, ...]]
@@ -158,7 +159,8 @@ def _order_of_use(axes: Sequence[TiledAxis]) -> list[Digit]:
     ordered = sorted(axes, key=lambda axis: not axis.is_reduction)
     roles = (Role.SERIAL, Role.SUBGROUP, Role.REGISTER, Role.INVOCATION, Role.VECTOR)
     inner = [d for role in roles for axis in ordered for d in axis.inner_digits if d.role is role]
-    return _outer_digits(axes) + inner
+    fragment = [digit for axis in ordered[::-1] for digit in axis.with_role(Role.FRAGMENT)]
+    return _outer_digits(axes) + inner + fragment
 
 
 def _pack(

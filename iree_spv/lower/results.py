@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import PART, Pool, pooled
+from iree_spv.flow.dispatch import PART, Pool, Write, pooled
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -26,8 +26,12 @@ def write_results(
     totals: Sequence[Sequence[Expr]],
     add_initial: bool,
     digits: Sequence[Digit] | None = None,
+    writer: Expr | None = None,
 ) -> list[Statement]:
-    """`totals[k]` holds accumulator `k` at each of `places`, which are points of `digits`."""
+    """`totals[k]` holds accumulator `k` at each of `places`, which are points of `digits`.
+
+    Only invocations for which `writer` holds store; by default, the first of each that share a sum.
+    """
     dispatch, nest = scope.dispatch, scope.nest
     names = list(places[0])
 
@@ -36,24 +40,17 @@ def write_results(
         return lambda point: table[tuple([point[name] for name in names])]
 
     sources = dict(zip(dispatch.running, map(source, totals), strict=True))
-    joined = {
-        own: expr.apply(form.combiner, accumulator.initial, own)
-        for own, form, accumulator in zip(
-            dispatch.running, dispatch.reductions or (), dispatch.accumulators, strict=False
-        )
-        if add_initial
-    }
     if digits is None:
         digits = [digit for axis in nest.parallel for digit in axis.digits if digit.name in names]
     vectors = [digit for digit in digits if digit.role is Role.VECTOR]
     inside = [axis.guard for axis in nest.parallel]
-    inside += [expr.within(digit.index, 1) for digit in spread_digits(nest)]
-    part = {PART: next((axis.first for axis in nest.reduction if axis.step > 1), Index())}
+    inside += [writer] if writer else [expr.within(d.index, 1) for d in spread_digits(nest)]
     statements: list[Statement] = []
 
     def template(value: Expr) -> Source:
-        tiled = scope.tiled(expr.substitute([value], values=joined)[0])
-        return scope.template(tiled, dict(sources), digits, vectors)
+        return scope.template(
+            result_value(scope, value, add_initial), dict(sources), digits, vectors
+        )
 
     for write in dispatch.writes:
         storing = places
@@ -65,13 +62,31 @@ def write_results(
             sources[pooled(write.pool.term.dtype)] = source(combined, storing)
         statements += stores(
             scope.buffer(write.slot),
-            scope.place(write.offset.substitute(nest.point | part)),
+            scope.place(result_offset(scope, write)),
             template(write.value),
             scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, digits),
             storing,
             vectors,
         )
     return statements
+
+
+def result_value(scope: Scope, value: Expr, add_initial: bool) -> Expr:
+    """A value of the epilogue in terms of the nest's variables and the accumulators."""
+    dispatch = scope.dispatch
+    joined = {
+        own: expr.apply(form.combiner, accumulator.initial, own)
+        for own, form, accumulator in zip(
+            dispatch.running, dispatch.reductions or (), dispatch.accumulators, strict=False
+        )
+        if add_initial
+    }
+    return scope.tiled(expr.substitute([value], values=joined)[0])
+
+
+def result_offset(scope: Scope, write: Write) -> Index:
+    part = next((axis.first for axis in scope.nest.reduction if axis.step > 1), Index())
+    return write.offset.substitute(scope.nest.point | {PART: part})
 
 
 def _windows(scope: Scope, pool: Pool, places: Sequence[Point]) -> list[list[Point]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch
@@ -16,7 +17,8 @@ from iree_spv.lower.memory import fetch, reader
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.template import Source, Template
 from iree_spv.schedule.model import Role, Schedule
-from iree_spv.schedule.nest import UNROLLED, Digit, Nest
+from iree_spv.schedule.nest import UNROLLED, Digit, Nest, TiledAxis
+from iree_spv.schedule.verify import matrix_axes
 from iree_spv.target import Target
 
 
@@ -54,9 +56,17 @@ class Scope:
         new = FlatArray(name, slot.storage.dtype, size, Space.OUTPUT if is_written else Space.INPUT)
         return self.resources.bound.setdefault(source, new)
 
-    def shared(self, name: str, dtype: DType, size: int) -> FlatArray:
-        new = FlatArray(name, dtype, round_up(size, 4), Space.SHARED)
+    def shared(self, name: str, dtype: DType, size: int, overlays: str | None = None) -> FlatArray:
+        new = FlatArray(name, dtype, round_up(size, 4), Space.SHARED, overlays=overlays)
         return self.resources.shared.setdefault(name, new)
+
+    @cached_property
+    def matrix_axes(self) -> tuple[TiledAxis, ...]:
+        """The axes m, n and k, whose last digits count through a fragment; none without one."""
+        if not self.schedule.has(Role.FRAGMENT):
+            return ()
+        tiled = {tuple(loop.name for loop in axis.loops): axis for axis in self.nest.axes}
+        return tuple(tiled[a.loops] for a in matrix_axes(self.dispatch, self.schedule, self.target))
 
     def tiled(self, value: Expr) -> Expr:
         """An expression of the dispatch's loops, in terms of the nest's variables."""

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import read_offsets
-from iree_spv.index import Index, Variable, ceil_div, strides, weighted_sum
+from iree_spv.index import Index, Variable, ceil_div, weighted_sum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.kernel.ir import FlatArray, Store
+from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, Store
 from iree_spv.lower.memory import fetch, stores, vector_width
 from iree_spv.lower.scope import Scope
-from iree_spv.lower.template import Source, points
+from iree_spv.lower.template import points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Digit, TiledAxis, split
 
@@ -31,9 +31,7 @@ class Stage:
     dimensions: tuple[Digit, ...]
     strides: tuple[int, ...]
     value: Expr
-    offset: Index  # Where the tile has the element for a point of the nest.
-    version: int
-    element: Source
+    fetched: Expr  # The read of the tile that gives the element for a point of the nest.
 
     def stride(self, digit: Digit) -> int:
         return self.strides[self.dimensions.index(digit)]
@@ -43,6 +41,8 @@ def tile_order(
     scope: Scope, value: Expr, axes: Sequence[TiledAxis], is_packed: bool
 ) -> list[TiledAxis]:
     """The axes of a gathered tile. The last is the one that its readers take vectors along."""
+    if scope.matrix_axes:
+        return _fragment_order(scope, value, axes, is_packed)
     source = {} if is_packed else _source_strides(value, [axis.local for axis in axes])
 
     def rank(axis: TiledAxis) -> tuple[bool, bool, float, bool]:
@@ -53,14 +53,34 @@ def tile_order(
     return sorted(axes, key=rank)
 
 
+def _fragment_order(
+    scope: Scope, value: Expr, axes: Sequence[TiledAxis], is_packed: bool
+) -> list[TiledAxis]:
+    """Matrix units take both operands with the reduction innermost, and transpose them otherwise.
+
+    That is worth it only for an operand whose own vectors lie along the other side.
+    """
+    *sides, depth = scope.matrix_axes
+    side = next(axis for axis in sides if axis in axes)
+    others = [axis for axis in axes if axis not in (side, depth)]
+    parallel, taps = ([a for a in others if a.is_reduction == kind] for kind in (False, True))
+    widths = [_contiguous(value, a.local, _fragment_width(a, value)) for a in (side, depth)]
+    if not is_packed and widths[0] == _fragment_width(side, value) > widths[1]:
+        return [*parallel, *taps, depth, side]
+    return [*parallel, side, *taps, depth]
+
+
 def gathered(scope: Scope, number: int, value: Expr, axes: Sequence[TiledAxis]) -> Stage:
     """An element for each point of the tile, along the axes that the operand depends on."""
     dimensions = [axis.local for axis in axes]
     return _stage(scope, number, value, dimensions, [digit.index for digit in dimensions])
 
 
-def box(scope: Scope, number: int) -> Stage:
-    """The bounding box of what the tile reads, each element once."""
+def box(scope: Scope, number: int) -> tuple[Stage, frozenset[str]]:
+    """The bounding box of what the tile reads, each element once.
+
+    For fragments it is zero in the overhang of the reductions that are returned.
+    """
     operand = scope.dispatch.operands[number]
     inner = scope.nest.locals
     dimensions, places, indices = [], [], []
@@ -76,8 +96,19 @@ def box(scope: Scope, number: int) -> Stage:
         indices.append(index - local + (dimensions[-1].index if local.high else 0))
     value = operand.at(indices)
     stride = _source_strides(value, dimensions)
-    order = sorted(range(len(dimensions)), key=lambda k: -stride[dimensions[k]])
-    return _stage(scope, number, value, [dimensions[k] for k in order], [places[k] for k in order])
+    # For fragments, the reduction goes innermost, and their other side next to it.
+    ranks = {axis.local.name: 1 + axis.is_reduction for axis in scope.matrix_axes}
+    rank = [max((ranks.get(name, 0) for name in p.variables), default=0) for p in places]
+    order = sorted(range(len(dimensions)), key=lambda k: (rank[k], -stride[dimensions[k]]))
+    zeroed = set()
+    for tiled in scope.nest.reduction if scope.matrix_axes else ():
+        if tiled.local.index in places:  # A tap's overhang cannot be zeroed: other outputs use it.
+            own = dimensions[places.index(tiled.local.index)]
+            (inside,) = expr.substitute([tiled.guard], {tiled.local.name: own.index})
+            value = expr.select(inside, value, expr.const(0, value.dtype))
+            zeroed.add(tiled.name)
+    dimensions, places = [dimensions[k] for k in order], [places[k] for k in order]
+    return _stage(scope, number, value, dimensions, places), frozenset(zeroed)
 
 
 def copy(scope: Scope, stage: Stage, counters: dict[str, Index]) -> list[Store]:
@@ -85,7 +116,15 @@ def copy(scope: Scope, stage: Stage, counters: dict[str, Index]) -> list[Store]:
     value = expr.substitute([stage.value], counters)[0]
     stride = _source_strides(value, stage.dimensions)
     order = sorted(stage.dimensions, key=lambda digit: -stride[digit])
-    lane = Digit("copy.element", Role.VECTOR, _copy_width(value, order[-1]) if order else 1)
+    along = order[-1] if order else None
+    width = _contiguous(value, along, max(VECTOR_BYTES // value.dtype.itemsize, 4)) if along else 1
+    if scope.matrix_axes:  # Always whole vectors of the tile, gathered one by one if need be.
+        along = stage.dimensions[-1]
+        axis = next((a for a in scope.matrix_axes if a.local == along), scope.matrix_axes[-1])
+        width = math.gcd(along.size, _fragment_width(axis, value))
+        if _contiguous(value, along, width) == 1:
+            order = [along, *(digit for digit in order if digit is not along)]
+    lane = Digit("copy.element", Role.VECTOR, width)
     total, size = math.prod(d.size for d in order) // lane.size, scope.nest.workgroup_size
     step = Digit("copy.step", Role.REGISTER, ceil_div(total, size))
     if step.size * lane.size > 4 * _MAX_COPY_STEPS:
@@ -94,7 +133,9 @@ def copy(scope: Scope, stage: Stage, counters: dict[str, Index]) -> list[Store]:
             f"limit is {4 * _MAX_COPY_STEPS}: use more invocations or a smaller tile"
         )
     flat = step.index * size + scope.nest.invocation
-    places = split(flat * lane.size + lane.index, order)
+    places = split(flat, [replace(d, size=d.size // width) if d is along else d for d in order])
+    if along:
+        places[along.name] = places[along.name] * width + lane.index
     offset = weighted_sum((places[digit.name], stage.stride(digit)) for digit in order)
     digits = (step, lane)
     element = scope.template(expr.substitute([value], places)[0], None, digits, [lane])
@@ -106,18 +147,21 @@ def _stage(
     scope: Scope, number: int, value: Expr, dimensions: Sequence[Digit], places: Sequence[Index]
 ) -> Stage:
     kept = [(d, place) for d, place in zip(dimensions, places, strict=True) if d.size > 1]
-    shape = [digit.size for digit, _ in kept]
-    itemsize = value.dtype.itemsize
-    if len(shape) > 1 and shape[-1] * itemsize % _BANK_PERIOD == 0:
-        shape[-1] += _ROW_PADDING // itemsize
-    elif len(shape) > 1 and scope.schedule.has(Role.FRAGMENT):  # Matrix rows must be aligned.
-        shape[-1] += -shape[-1] % (_ROW_PADDING // itemsize)
-    buffer = scope.shared(f"tile{number}", value.dtype, math.prod(shape))
-    offset = weighted_sum(zip([place for _, place in kept], strides(shape), strict=True))
-    version = scope.fresh()
-    element = scope.template(fetch(buffer, expr.position(offset), version))
     digits = tuple(digit for digit, _ in kept)
-    return Stage(buffer, digits, strides(shape), value, offset, version, element)
+    sides = {axis.local.name for axis in scope.matrix_axes}
+    rows = [digit for digit, place in kept[:-1] if sides & place.variables]
+    steps: list[int] = []
+    size, itemsize = 1, value.dtype.itemsize
+    for digit in reversed(digits):
+        if digit in (rows if sides else digits[-2:-1]):
+            size += -size % (_ROW_PADDING // itemsize) if sides else 0  # Matrix rows are aligned.
+            size += _ROW_PADDING // itemsize * (size * itemsize % _BANK_PERIOD == 0)
+        steps.insert(0, size)
+        size *= digit.size
+    buffer = scope.shared(f"tile{number}", value.dtype, size)
+    offset = weighted_sum(zip([place for _, place in kept], steps, strict=True))
+    fetched = fetch(buffer, expr.position(offset), scope.fresh())
+    return Stage(buffer, digits, tuple(steps), value, fetched)
 
 
 def _offsets(value: Expr) -> list[Index]:
@@ -131,12 +175,18 @@ def _source_strides(value: Expr, digits: Sequence[Digit]) -> dict[Digit, float]:
     return {digit: offset.stride(digit.name) or math.inf for digit in digits}
 
 
-def _copy_width(value: Expr, fastest: Digit) -> int:
-    for width in (4, 2):
-        if fastest.size % width == 0:
-            lane = Digit("copy.element", Role.VECTOR, width)
-            whole = Digit("copy.vector", Role.REGISTER, fastest.size // width)
-            place = {fastest.name: whole.index * width + lane.index}
-            if any(vector_width(o.substitute(place), lane) == width for o in _offsets(value)):
-                return width
-    return 1
+def _fragment_width(axis: TiledAxis, value: Expr) -> int:
+    return math.gcd(VECTOR_BYTES // value.dtype.itemsize, axis.digits[-1].size)
+
+
+def _contiguous(value: Expr, digit: Digit, most: int) -> int:
+    """The widest vector along a digit that one of the value's reads can load whole."""
+    width = math.gcd(digit.size, most)
+    while width > 1:
+        lane = Digit("copy.element", Role.VECTOR, width)
+        whole = Digit("copy.vector", Role.REGISTER, digit.size // width)
+        place = {digit.name: whole.index * width + lane.index}
+        if any(vector_width(o.substitute(place), lane) == width for o in _offsets(value)):
+            break
+        width //= 2
+    return width

@@ -87,6 +87,7 @@ class Schedule:
     prefetch: bool = False  # Load the next staged tile while this one is used.
     peel: bool = False  # Give interior tiles a copy of the code that has no guards.
     chain: bool = False  # Take one scalar accumulator through all unrolled steps, then the next.
+    in_matrix: bool = False  # Do the epilogue in the matrices, and store them as they are.
 
     def size(self, *roles: Role) -> int:
         return math.prod(axis.size(*roles) for axis in self.axes)
@@ -140,7 +141,7 @@ def axis(loops: str | tuple[str, ...], **sizes: int) -> Axis:
 
 
 _OPERAND_LISTS = ("pack", "broadcast", "stage", "halo")
-_SWITCHES = ("prefetch", "peel", "chain")
+_SWITCHES = ("prefetch", "peel", "chain", "in_matrix")
 
 
 def _axis(data: dict[str, Any], field: str) -> Axis:

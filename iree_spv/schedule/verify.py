@@ -13,11 +13,12 @@ from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack
 from iree_spv.index import Index
-from iree_spv.ir.expr import index_variables
+from iree_spv.ir.expr import TRUE, index_variables
 from iree_spv.schedule.model import Axis, Role, Schedule
 from iree_spv.target import MatrixShape, Target
 
 MAX_UNROLLED = 8192  # Drivers take many seconds to compile this much.
+_HELD = (Role.REGISTER, Role.VECTOR, Role.FRAGMENT)  # The results of one invocation or subgroup.
 _MAX_REACH = 2**31 - 1
 
 
@@ -31,6 +32,8 @@ def verify(dispatch: Dispatch, schedule: Schedule, target: Target) -> None:
     _check_operands(dispatch, schedule, target)
     if schedule.has(Role.FRAGMENT):
         matrix_axes(dispatch, schedule, target)
+    elif schedule.in_matrix:
+        raise ConfigError("in_matrix needs fragment factors")
 
 
 def is_reduction(dispatch: Dispatch, axis: Axis) -> bool:
@@ -52,20 +55,32 @@ def holds_windows(dispatch: Dispatch, schedule: Schedule) -> bool:
         if wide[-1] != name or (len(wide) > 1 and dispatch.extents[name] % size):
             return False
         inner = itertools.takewhile(
-            lambda factor: factor.role in (Role.REGISTER, Role.VECTOR) or factor.size == 1,
+            lambda factor: factor.role in _HELD or factor.size == 1,
             reversed(axis.factors),
         )
-        if math.prod(factor.size for factor in inner) % size or axis.tile % size:
+        sizes = [factor.size for factor in inner if factor.size > 1]
+        # A matrix kernel's epilogue finds a window in one factor, and vectors along another axis.
+        if (
+            math.prod(sizes[: 1 if schedule.has(Role.FRAGMENT) else None]) % size
+            or axis.tile % size
+        ):
             return False
-    return not (dispatch.windows and schedule.has(Role.FRAGMENT))
+    sides = [a for a in schedule.axes if a.has(Role.FRAGMENT) and dispatch.windows.keys() & a.loops]
+    return len(sides) < 2 and not (dispatch.windows and schedule.in_matrix)
 
 
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:
     """The axes m, n and k of a legal schedule with fragments; A is the first factor's operand."""
     if not (dispatch.product and (operands := dispatch.product.plain_operands)):
         raise ConfigError("fragment factors need a sum of products of two operands")
-    if set(schedule.stage) != {operand.attr for operand in operands}:
-        raise ConfigError("fragment factors need stage to list just the two multiplied operands")
+    if not {operand.attr for operand in operands} <= {
+        *schedule.stage,
+        *schedule.halo,
+        *schedule.pack,
+    }:
+        raise ConfigError("fragment factors need both multiplied operands in stage, halo or pack")
+    if dispatch.product.guard is not TRUE or schedule.broadcast:
+        raise ConfigError("fragment factors do not go with a guarded sum, or with broadcast")
     if schedule.has(Role.INVOCATION) or schedule.has(Role.VECTOR):
         raise ConfigError("fragment factors do not go with invocation or vector factors")
     uses = [index_variables([dispatch.operands[e.attr].element]) for e in operands]
@@ -76,8 +91,6 @@ def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple
             if part in found or is_reduction(dispatch, axis) != all(part):
                 raise ConfigError(f"{axis.name} is not the only m, n or k of a matrix product")
             found[part] = axis
-        if is_reduction(dispatch, axis) and axis.size(Role.SUBGROUP) > 1:
-            raise ConfigError(f"{axis.name}: fragments cannot be summed across subgroups")
     if found.keys() != {(True, False), (False, True), (True, True)}:
         raise ConfigError("fragment factors go on three axes: one of each operand, and a reduction")
     m, n, k = found[True, False], found[False, True], found[True, True]
@@ -119,8 +132,8 @@ def _check_factors(dispatch: Dispatch, axis: Axis) -> None:
             raise ConfigError(f"{where} must be the first factor")
         if factor.role in (Role.VECTOR, Role.FRAGMENT) and k < len(roles) - 1:
             raise ConfigError(f"{where} must be the last factor")
-        if factor.role is Role.VECTOR and factor.size not in (1, 2, 4):
-            raise ConfigError(f"{where} must be 1, 2 or 4")
+        if factor.role is Role.VECTOR and factor.size not in (1, 2, 4, 8, 16):
+            raise ConfigError(f"{where} must be 1, 2, 4, 8 or 16")
         is_late = factor.role is Role.SERIAL and not {Role.WORKGROUP, Role.SERIAL} >= set(roles[:k])
         if is_late and not is_reduction(dispatch, axis):
             raise ConfigError(f"{where} must come before all but workgroup on a parallel axis")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
-from iree_spv.ir.expr import Expr
+from iree_spv.ir.expr import Expr, walk
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, For, If, Kernel, Let, MatrixStore, Space, Statement, Store
 from iree_spv.kernel.placement import place
@@ -63,6 +63,7 @@ class _Emitter:
         self.ids: dict[Expr, str] = {}
         self.types: dict[tuple[DType, tuple[int, ...]], str] = {}
         self.lines: list[str] = []
+        self.variables: list[str] = []  # Those of the function, which must stand at its start.
         self.exact: list[str] = []
         self.matrix_shapes: dict[MatrixShape, None] = {}
         self.count = 0
@@ -78,7 +79,7 @@ class _Emitter:
         void = self.declare.define("%void", "OpTypeVoid")
         signature = self.declare.define("%signature", f"OpTypeFunction {void}")
         self.block(self.kernel.body)
-        start = [f"%main = OpFunction {void} None {signature}", "%entry = OpLabel"]
+        start = [f"%main = OpFunction {void} None {signature}", "%entry = OpLabel", *self.variables]
         for feature, (bits, _) in FLOAT_CONTROLS.items():
             if f"%f{bits}" in self.declare.definitions and feature in self.target.features:
                 self.declare.features.add(feature)
@@ -129,8 +130,8 @@ class _Emitter:
                         self.ids[statement.value] = self.evaluate(statement.value)
                 case Store(View() as view, offset, value):
                     self.store(view, offset, value)
-                case MatrixStore(View() as view, offset, value, stride):
-                    layout = f"{self.declare.integer(0)} {self.declare.integer(stride)}"
+                case MatrixStore(View() as view, offset, value, stride, column_major):
+                    layout = " ".join(map(self.declare.integer, (int(column_major), stride)))
                     operands = f"{self.address(view, offset)} {self.id(value)} {layout}"
                     access = self.access(view, "Available")
                     self.write(f"OpCooperativeMatrixStoreKHR {operands}{access}")
@@ -138,8 +139,9 @@ class _Emitter:
                     self.loop(statement)
                 case If():
                     self.branch(statement)
-                case Barrier():
-                    numbers = (WORKGROUP, WORKGROUP, _ACQUIRE_RELEASE_SHARED)
+                case Barrier(in_subgroup):
+                    scope = SUBGROUP if in_subgroup else WORKGROUP
+                    numbers = (scope, scope, _ACQUIRE_RELEASE_SHARED)
                     self.write(f"OpControlBarrier {' '.join(map(self.declare.integer, numbers))}")
                 case _:
                     raise AssertionError(statement)
@@ -181,7 +183,9 @@ class _Emitter:
             self.ids[value.variable] = self.fresh(_identifier(value.variable.attr))
         bounds = f"{self.id(loop.carried[0].variable)} {self.declare.integer(loop.counter.extent)}"
         more = self.result("more", f"OpSLessThan {self.declare.type(DType.i1)} {bounds}")
-        self.write(f"OpLoopMerge {end} {latch} None")
+        # A staged loop is as large as its schedule wants it; unrolling would cost registers.
+        is_staged = any(isinstance(statement, Barrier) for statement in loop.body)
+        self.write(f"OpLoopMerge {end} {latch} {'DontUnroll' if is_staged else 'None'}")
         self.write(f"OpBranchConditional {more} {body} {end}")
         self.arm(body, loop.body, latch)
         self.lines[phis_at:phis_at] = [
@@ -225,6 +229,8 @@ class _Emitter:
         op, attr, kind = value.op, value.attr, self.type(value)
         if op in ("load", "matrix_load"):
             return self.load(value)
+        if op == "matrix_map":
+            return self.matrix_map(value)
         if op == "matrix_splat":
             element = value.args[0]
             signed = None if element.dtype.is_float else self.declare.matrix_element(element.dtype)
@@ -260,6 +266,8 @@ class _Emitter:
                 return self.result(
                     "dot", f"OpSDotKHR {kind} {operands} PackedVectorFormat4x8BitKHR"
                 )
+            case "matrix_convert":
+                return self.result("convert", f"OpFConvert {kind} {operands}")
             case "matrix_multiply_add":
                 left = value.args[0]
                 rows, depth = left.shape[:2]
@@ -271,6 +279,49 @@ class _Emitter:
         if op in ("addf", "subf", "mulf", "divf"):
             self.exact.append(name)
         return name
+
+    def matrix_map(self, value: Expr) -> str:
+        """Only the driver knows how many elements a lane holds: this is a loop that it unrolls."""
+        declare, kind = self.declare, self.type(value)
+        word, element = declare.type(DType.i32), declare.matrix_element(value.dtype)
+        scalar, pointer = declare.type(value.dtype), declare.pointer("Function", element)
+
+        def as_type(name: str, wanted: str) -> str:  # A matrix's integers are signed, and ours not.
+            return name if element == scalar else self.result("bits", f"OpBitcast {wanted} {name}")
+
+        copies = [self.fresh("matrix") for _ in value.args]
+        for copy, matrix in zip(copies, value.args, strict=True):
+            self.variables.append(
+                f"  {copy} = OpVariable {declare.pointer('Function', kind)} Function"
+            )
+            self.write(f"OpStore {copy} {self.id(matrix)}")
+        length = self.result("length", f"OpCooperativeMatrixLengthKHR {word} {kind}")
+        head, number, after = map(self.fresh, ("each_element", "element", "next_element"))
+        body, latch, end, entry = f"{head}_body", f"{head}_next", f"{head}_end", self.label
+        self.write(f"OpBranch {head}")
+        self.begin(head)
+        self.write(f"{number} = OpPhi {word} {declare.integer(0)} {entry} {after} {latch}")
+        more = self.result("more", f"OpULessThan {declare.type(DType.i1)} {number} {length}")
+        self.write(f"OpLoopMerge {end} {latch} Unroll")
+        self.write(f"OpBranchConditional {more} {body} {end}")
+        self.indent += "  "
+        self.begin(body)
+        places = [self.result("at", f"OpAccessChain {pointer} {copy} {number}") for copy in copies]
+        for e in walk([value.attr]):
+            if e.op == "arg":
+                self.ids[e] = as_type(
+                    self.result("x", f"OpLoad {element} {places[e.attr]}"), scalar
+                )
+            elif e.op != "const":
+                self.ids[e] = self.evaluate(e)
+        self.write(f"OpStore {places[0]} {as_type(self.id(value.attr), element)}")
+        self.write(f"OpBranch {latch}")
+        self.begin(latch)
+        self.write(f"{after} = OpIAdd {word} {number} {declare.integer(1)}")
+        self.write(f"OpBranch {head}")
+        self.indent = self.indent[2:]
+        self.begin(end)
+        return self.result("mapped", f"OpLoad {kind} {copies[0]}")
 
     def signed(self, value: Expr) -> str:
         """An operation on signed types, although its opcode already says that it is signed.

@@ -53,7 +53,7 @@ def test_counts_follow_the_loops():
     found = statistics(k.staged_product()[0], subgroup_size=8)
     assert (found.shared_bytes, found.live_accumulators, found.barriers) == (128, 4, 2)
     assert (found.multiply_adds, found.global_elements_loaded) == (2 * 24 * 4, 2 * (24 + 3 * 4))
-    assert (found.loop_trips, found.vector_loads, found.wasted_lanes) == (2 + 6 + 48, 2, 6 / 16)
+    assert (found.loop_trips, found.vector_loads) == (2 + 6 + 48, 2)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ LANES = axis("oc", subgroup=1, invocation=4)
         (Schedule((Axis(("oh",), (Factor(Role.REGISTER, 0),)),)), "at least 1"),
         (Schedule((axis("oh", register=2, workgroup=2),)), "must be the first"),
         (Schedule((axis("oh", vector=2, register=2),)), "must be the last"),
-        (Schedule((axis("oh", vector=3),)), "1, 2 or 4"),
+        (Schedule((axis("oh", vector=3),)), "1, 2, 4, 8 or 16"),
         (Schedule((axis("oh", register=2, serial=2),)), "must come before"),
         (Schedule((axis("oh", invocation=512),)), "512, but swiftshader allows 256"),
         (Schedule((axis("oh", subgroup=2, invocation=3),)), "subgroup size of swiftshader, 4"),

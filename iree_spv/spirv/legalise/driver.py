@@ -59,9 +59,12 @@ class _Legaliser:
             case Store(buffer, offset, value, guard):
                 for view, cell, part in self.memory.store(buffer, offset, legal(value)):
                     yield Store(view, legal(cell), legal(part), legal(guard))
-            case MatrixStore(buffer, offset, value, stride):
-                view, cell, stride = self.memory.matrix(buffer, offset, stride)
-                yield MatrixStore(view, legal(cell), legal(value), stride)
+            case MatrixStore(buffer, offset, value, stride, column_major, guard):
+                length = value.shape[not column_major]
+                view, cell, stride = self.memory.matrix(buffer, offset, stride, length)
+                yield MatrixStore(
+                    view, legal(cell), legal(value), stride, column_major, legal(guard)
+                )
             case If(condition, then, otherwise):
                 yield If(legal(condition), self.block(then), self.block(otherwise))
             case For():
@@ -111,6 +114,10 @@ class _Legaliser:
                 f"it computes in f64, which target {self.target.name} lacks: "
                 "use f32 in the program, or a device with 64-bit floats"
             )
+        if op == "matrix_map" and (body := self.legal(value.attr)) is not value.attr:
+            return ir.matrix_map(body, value.args)
+        if op == "multiply_add" and value.dtype is DType.f16:
+            return registers.half_multiply_add(value)
         if op == "multiply_add" or len(value.shape) == 3:
             return None
         if op in ("position", "within"):
@@ -120,6 +127,8 @@ class _Legaliser:
             return ir.element(source, value.attr) if source.op == "vector" else None
         if op == "const":
             return None
+        if op == "narrow":
+            return registers.narrow(value.args[0])
         if op == "packed_dot":
             return registers.packed_dot(value, "integer_dot_product" in self.target.features)
         if value.shape and value.args and op in _MOVES:

@@ -33,17 +33,27 @@ class Memory:
         self.shared: dict[str, View] = {}
         if kernel.shared:
             accesses = list(_accesses(kernel))
+            # Some devices multiply halves in registers of their own, which words would not reach.
+            self.in_halves = any(
+                isinstance(it, Let) and (it.value.op, it.value.dtype) == ("multiply_add", DType.f16)
+                for it in ir.statements(kernel.body)
+            )
             for buffer in kernel.shared:
                 own = [(width, writes) for used, width, writes in accesses if used == buffer]
                 self.shared[buffer.name] = self._shared_view(buffer, own)
+            for buffer in (it for it in kernel.shared if it.overlays):
+                host = self.shared[buffer.overlays or ""]
+                size = max(host.size, buffer.size_bytes // (host.width * host.dtype.itemsize))
+                self.shared[buffer.name] = self.shared[host.name] = replace(host, size=size)
 
     def _shared_view(self, buffer: FlatArray, accesses: Sequence[tuple[int, bool]]) -> View:
         """Shared memory cannot be aliased, so one view serves: that of the widest access."""
         size = buffer.dtype.itemsize
         partial = any(writes and width * size < 4 for width, writes in accesses)
+        partial |= self.in_halves and buffer.dtype is DType.f16
         unit = self._unit(buffer, partial and f"int{size * 8}" in self.features)
         widest = max((width for width, _ in accesses), default=1)
-        width = 2 if size > unit.itemsize else max(widest * size // unit.itemsize, 1)
+        width = 2 if size > unit.itemsize else min(max(widest * size // unit.itemsize, 1), 4)
         # Drivers lay the arrays end to end, and matrices must start at multiples of 16 bytes.
         padded = replace(buffer, size=buffer.size + -buffer.size % (16 // size))
         return _view(padded, unit, width)
@@ -71,8 +81,8 @@ class Memory:
         count, per_unit = max(width * size // unit.itemsize, 1), unit.itemsize // size
         view = self.shared.get(buffer.name) or _view(buffer, unit, count)
         cell = _divide(offset, view.width * per_unit)
-        if count == view.width:
-            return view, [cell], count
+        if count >= view.width:
+            return view, [_plus(cell, n) for n in range(count // view.width)], view.width
         first = _remainder(_divide(offset, per_unit), view.width)
         return (
             view,
@@ -86,9 +96,12 @@ class Memory:
             return _view(buffer, DType.i64, width // 2) if width > 1 else None
         return None
 
-    def matrix(self, buffer: FlatArray, offset: Expr, stride: int) -> tuple[View, Expr, int]:
-        """The view, with the offset and the stride in its cells."""
-        view = self.shared[buffer.name]
+    def matrix(
+        self, buffer: FlatArray, offset: Expr, stride: int, length: int
+    ) -> tuple[View, Expr, int]:
+        """The view, with the offset and the stride in its cells, for lines of this length."""
+        words = min(length * buffer.dtype.itemsize, ir.VECTOR_BYTES) // 4
+        view = self.shared.get(buffer.name) or _view(buffer, DType.i32, words)
         per_cell = view.width * view.dtype.itemsize // buffer.dtype.itemsize
         assert stride % per_cell == 0, f"rows of {buffer} are {stride} apart, which is not aligned"
         return view, _divide(offset, per_cell), stride // per_cell
@@ -96,7 +109,7 @@ class Memory:
     def load(self, value: Expr) -> Expr:
         (offset,), (buffer, version, *layout), dtype = value.args, value.attr, value.dtype
         if value.op == "matrix_load":
-            view, cell, stride = self.matrix(buffer, offset, layout[0])
+            view, cell, stride = self.matrix(buffer, offset, layout[0], value.shape[not layout[1]])
             return node(value.op, dtype, (cell,), (view, version, stride, layout[1]), value.shape)
         width = _width(value)
         if pairs := self._pairs(buffer, width):
@@ -109,6 +122,8 @@ class Memory:
         if view.dtype.bits < 32:
             loaded = [node("resize", DType.i32, (each,), None, each.shape) for each in loaded]
         units = [Term(lane) for each in loaded for lane in lanes(each)]
+        if dtype is DType.f32 and view.dtype is DType.i32:  # It overlays an array of words.
+            return join([unit.cast("bitcast", dtype).expr for unit in units])
         size = dtype.itemsize
         if size > view.dtype.itemsize:
             return join([held(dtype, *units[2 * n : 2 * n + 2]) for n in range(width)])

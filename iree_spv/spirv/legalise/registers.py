@@ -41,7 +41,11 @@ def words(value: Expr, native64: bool = False) -> list[Term]:
 def parts(value: Expr) -> Sequence[Expr]:
     """What must be evaluated for a legal value to exist."""
     if value.op == "vector" and value.dtype not in (DType.f32, DType.i32):
-        return [part for scalar in value.args for part in parts(scalar)]
+        # Narrow elements are cut from their words where they are used, if they ever are.
+        found = [
+            shifted_source(Term(part))[0].expr for scalar in value.args for part in parts(scalar)
+        ]
+        return [word.args[0] if word.op in ("element", "reinterpret") else word for word in found]
     return value.args if value.op == "held" else [] if value.op == "const" else [value]
 
 
@@ -118,6 +122,29 @@ def pack(fields: Sequence[Term], bits: int) -> Term:
         return Term(pack_halves(choices[0].args[0], choices[1].args[0]))
     placed = [(field & ((1 << bits) - 1)) << (n * bits) for n, field in enumerate(fields)]
     return reduce(Term.__or__, placed)
+
+
+def narrow(value: Expr) -> Expr:
+    return held(DType.f16, Term(pack_halves(value, from_bits(0, DType.f32))))
+
+
+def half_multiply_add(value: Expr) -> Expr:
+    """Two lanes at a time, in the device's own vectors of f16."""
+
+    def native(lane: Expr) -> Expr:
+        word, shift = shifted_source(words(lane)[0])
+        word, shift = (word, shift) if shift == 16 else (words(lane)[0], 0)
+        is_native = word.expr.op == "reinterpret" and word.expr.args[0].dtype is DType.f16
+        both = node("reinterpret", DType.f16, (word.expr,), None, (2,))
+        return ir.element(word.expr.args[0] if is_native else both, shift // 16)
+
+    results = []
+    for first in range(0, value.shape[0], 2):
+        pairs = [join([native(lane) for lane in lanes(it)[first : first + 2]]) for it in value.args]
+        total = node("glsl", DType.f16, tuple(pairs), "Fma", (2,))
+        word = Term(node("reinterpret", DType.i32, (total,)))
+        results += [held(DType.f16, word), held(DType.f16, word >> 16)]
+    return ir.vector(results)
 
 
 def packed_dot(value: Expr, native: bool) -> Expr | None:
