@@ -90,6 +90,13 @@ class Target:
     matrix_shapes: tuple[MatrixShape, ...] = ()
     device: str = field(default="", compare=False)  # Its own name; a profile has none.
     quirks: frozenset[str] | None = None  # From QUIRKS. None stands for those usual with `rules`.
+    wave_size: int = 64  # Where `subgroup_size` is open: workgroups should be multiples of this.
+    register_budget: int = 128  # Words per invocation that leave a quarter of full occupancy.
+
+    @property
+    def lanes(self) -> int:
+        """How many invocations run in lockstep, as far as the rules know."""
+        return self.subgroup_size or min(self.wave_size, self.max_invocations)
 
     def has_quirk(self, name: str) -> bool:
         assert name in QUIRKS, name

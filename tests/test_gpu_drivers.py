@@ -19,6 +19,7 @@ QUICK = {
     ("ampere", "denoiser", "f16"),
     ("navi31", "upscaler", "f16"),
     ("adreno740", "denoiser", "f32"),
+    ("m1", "upscaler", "f32"),
 }
 
 

@@ -1,4 +1,4 @@
-"""The cost model: count what a schedule makes a subgroup do, and price the counts per device.
+"""The cost model for software drivers: count what a schedule makes a subgroup do, and price it.
 
 It ranks schedules; it does not predict times. Counts may be NumPy arrays, so that a rule prices a
 whole grid of register tiles at once.
@@ -13,12 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import Footprint, Reach, footprint
+from iree_spv.flow.footprint import Footprint, Reach
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Role, Schedule
-from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
 
 Number: TypeAlias = Any  # A number, or an array of them.
@@ -67,46 +64,32 @@ class Work:
 class Estimate:
     work: Work
     workgroups: Number
-    subgroups: int  # Per workgroup.
     accumulators: Number  # Per invocation, like the rest.
     accesses: Number  # Loads and stores in the code.
     instructions: Number  # Arithmetic in the code.
-    parts: int  # If several, a second dispatch combines them.
 
 
 # The software drivers' prices are nanoseconds, from a fit to timed kernels: see
-# docs/performance.md. A GPU's are rough cycles of one multiprocessor, and are not measured.
-_FAMILIES = ("swiftshader", "lavapipe", "gpu")
+# docs/performance.md.
+_FAMILIES = ("swiftshader", "lavapipe")
 _PRICE_LIST = {
-    "arithmetic": (0.5, 0.52, 0.25),
-    "carried": (1.5, 0.5, 0),
-    "loaded": (6.7, 1.8, 5),
-    "uniform": (8, 0.8, 1),
-    "addresses": (2.1, 3.8, 0.25),
-    "guards": (8.7, 1.3, 0.25),
-    "broadcasts": (3.3, 0.4, 1),
-    "shared": (10, 8, 0.4),
-    "barriers": (200, 200, 4),
-    "stored": (10.6, 10, 4),
-    "launches": (150, 150, 20),
+    "arithmetic": (0.5, 0.52),
+    "carried": (1.5, 0.5),
+    "loaded": (6.7, 1.8),
+    "uniform": (8, 0.8),
+    "addresses": (2.1, 3.8),
+    "guards": (8.7, 1.3),
+    "broadcasts": (3.3, 0.4),
+    "shared": (10, 8),
+    "barriers": (200, 200),
+    "stored": (10.6, 10),
+    "launches": (150, 150),
 }
 PRICES = {
     family: Work(**{kind: row[column] for kind, row in _PRICE_LIST.items()})
     for column, family in enumerate(_FAMILIES)
 }
-_DISPATCH_CYCLES = 5000
 _MATRIX_SPEEDUP = 4
-_WARPS_TO_FILL_A_CORE = 12
-_MAX_REGISTERS = 128
-
-
-def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
-    """A time in arbitrary units, to compare a dispatch's schedules; infinite if illegal."""
-    try:
-        verify(dispatch, schedule, target)
-    except ConfigError:
-        return math.inf
-    return float(run_time(count(footprint(dispatch), cuts(schedule), schedule, target), target))
 
 
 def cuts(schedule: Schedule) -> list[Cut]:
@@ -126,14 +109,7 @@ def cuts(schedule: Schedule) -> list[Cut]:
 
 def run_time(found: Estimate, target: Target) -> Number:
     total = found.work.priced(PRICES[target.rules])
-    each, load = total / found.workgroups, found.workgroups / target.cores
-    if target.has_quirk("serial_subgroups"):
-        return each * np.ceil(load)
-    # A GPU's core overlaps several workgroups, so a ragged last round costs it about half of one.
-    rounds = np.maximum(load + 0.5, 1)
-    starved = np.maximum(_WARPS_TO_FILL_A_CORE / (rounds * found.subgroups), 1) ** 0.5
-    spilling = np.maximum(found.accumulators / _MAX_REGISTERS, 1) ** 2
-    return each * rounds * starved * spilling + _DISPATCH_CYCLES * (found.parts > 1)
+    return total / found.workgroups * np.ceil(found.workgroups / target.cores)
 
 
 def compile_time(found: Estimate) -> Number:
@@ -207,9 +183,7 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
     if (spread := math.prod(cut.lanes * cut.subgroups for cut in reduction)) > 1:
         work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
     instructions = steps + results * shape.result_work
-    return Estimate(
-        work, workgroups, subgroups, results * shape.accumulators, accesses, instructions, parts
-    )
+    return Estimate(work, workgroups, results * shape.accumulators, accesses, instructions)
 
 
 def _staged_width(cut: Cut) -> Number:

@@ -1,6 +1,6 @@
-"""Rules for GPUs: staged implicit GEMM, halo tiles, spread reductions and plain streaming.
+"""Rules for GPUs. Each family proposes block shapes, and `gpu_cost` chooses among all of them.
 
-Each family proposes a few block shapes, and the cost model orders them.
+No threshold on a shape picks the family, so a layer's speed does not jump where one would lie.
 """
 
 from __future__ import annotations
@@ -8,207 +8,288 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from iree_spv.dtypes import DType
+from iree_spv.choose.sides import Loops, Sides, Variants, blocks, packable
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import Footprint, footprint
+from iree_spv.flow.footprint import Footprint, Reach, footprint
 from iree_spv.index import ceil_div
+from iree_spv.kernel.ir import VECTOR_BYTES
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule, axis
 from iree_spv.target import Target
 
-Loops = tuple[str, ...]
-
 _WORKGROUP = 256
-_BLOCKS_PER_CORE = 2
-_MIN_SIDE = 8  # A product with a shorter side has too little reuse to repay staging.
+_MAX_SUMS = 64  # Per invocation.
+_MAX_UNROLLED = 2400  # Steps times sums: bounds the code, and the time to compile it.
 _MIN_RUN = 16  # Adjacent elements that a subgroup stores at once.
-_MIN_STEPS_PER_PART = 128
-_INVOCATIONS_PER_CORE = 512  # Fewer outputs than this, and reductions are spread as well.
+_MIN_REUSE = 32  # Multiply-adds per element that a block loads.
+_SHORT = 8  # A loop this short may be unrolled whole.
 
 
-def families(dispatch: Dispatch, target: Target) -> Iterator[list[Schedule]]:
-    """Groups of schedules; any of an earlier group is preferred to all of a later one."""
+def tiles(dispatch: Dispatch, sides: Sides | None, target: Target) -> Iterator[Variants]:
     shape = footprint(dispatch)
-    if dispatch.reductions is None:
+    if shape.pinned or not shape.reductions:
+        yield iter([_stream(shape, target)])
         return
-    if sides := _sides(dispatch, shape):
-        yield list(_matrix_products(dispatch, shape, target, *sides))
-        yield list(_staged_products(dispatch, shape, target, *sides))
-    if shape.windows and not shape.pinned:
-        yield list(_halo_tiles(shape, target))
-    yield list(_streams(dispatch, shape, target))
+    if sides:
+        columns = _block_sides(shape, sides.columns)
+        for pair in _blocks(shape, _block_sides(shape, sides.rows), columns, target):
+            yield _staged_product(
+                sides, sides.in_result_order(pair), _has_dot(dispatch, target), target
+            )
+        for tile in _halo_tiles(sides, columns, target):
+            yield _halo_product(sides, tile, target)
+    yield from _register_tiles(shape, _has_dot(dispatch, target), target)
+    yield from (iter([schedule]) for schedule in _spread_reductions(shape, target))
 
 
-def _sides(dispatch: Dispatch, shape: Footprint) -> tuple[Loops, Loops, tuple[int, ...]] | None:
-    """The loops that only the first factor has, those of the second, and the two operands."""
-    operands = [k for k, operand in enumerate(shape.operands) if operand.loops]
-    if not dispatch.product or len(operands) != 2 or not shape.reductions:
-        return None
-    if (first := dispatch.product.left.plain) and first.attr == operands[1]:
-        operands.reverse()
-    left, right = (shape.operands[k].loops for k in operands)
-    rows, columns = (
-        tuple(name for name in shape.parallel if name in own - other)
-        for own, other in ((left, right), (right, left))
-    )
-    is_wide = min(shape.extent(rows), shape.extent(columns)) >= _MIN_SIDE
-    return (rows, columns, tuple(operands)) if is_wide else None
+def _has_dot(dispatch: Dispatch, target: Target) -> bool:
+    stored = dispatch.product.stored if dispatch.product else None
+    return bool(stored and stored.itemsize == 1 and "integer_dot_product" in target.features)
 
 
-def _staged_products(
-    dispatch: Dispatch,
-    shape: Footprint,
-    target: Target,
-    rows: Loops,
-    columns: Loops,
-    operands: tuple[int, ...],
-) -> Iterator[Schedule]:
-    """Each invocation holds 4x4 to 8x8 outputs, as vectors with its neighbours' in between."""
-    is_bytes = dispatch.product and dispatch.product.stored is DType.i8
-    has_dot = is_bytes and "integer_dot_product" in target.features
-    for pair in itertools.product(_block_sides(shape, rows), _block_sides(shape, columns)):
-        size = math.prod(side.size(Role.INVOCATION) for side in pair)
-        if size in (64, 128, 192, 256) and size <= target.max_invocations:
-            for depth in (16, 8):
-                steps = {"register": depth // 2, "vector": 4} if has_dot else {"register": depth}
-                yield from _products(shape, target, list(pair), steps, operands)
+def _is_whole(axes: Sequence[Axis], target: Target) -> bool:
+    """Whether the invocations make a workgroup of whole subgroups."""
+    size = math.prod(it.size(Role.INVOCATION) for it in axes)
+    return size % target.lanes == 0 and 64 <= size <= min(_WORKGROUP, target.max_invocations)
+
+
+def _staged_product(sides: Sides, tile: Sequence[Axis], has_dot: bool, target: Target) -> Variants:
+    """Each invocation holds up to 8x8 outputs, as vectors with its neighbours' in between.
+
+    Where they cannot fill the device, teams of invocations or workgroups share the reduction.
+    """
+    shape, splits = sides.shape, sides.parts(tile, target)
+    for team in (8, 4, 2, 1) if len(splits) > 1 else (1,):
+        if _is_whole([*tile, axis(shape.reductions, invocation=team)], target):
+            for (_, deep), parts in itertools.product(
+                blocks(shape.extent(shape.reductions), team, (1,), (16, 8, 32)), splits
+            ):
+                steps = {"register": deep // 2, "vector": 4} if has_dot else {"register": deep}
+                depth = axis(shape.reductions, workgroup=parts, invocation=team, **steps)
+                axes = (depth, *tile) if team > 1 else (*tile, depth)
+                yield Schedule(axes, packable(shape, axes), stage=sides.operands, prefetch=True)
+
+
+def _blocks(
+    shape: Footprint, rows: Sequence[Axis], columns: Sequence[Axis], target: Target
+) -> list[tuple[Axis, Axis]]:
+    """Small blocks are bound by memory, so they serve only where large ones cannot fill the GPU."""
+    pairs = list(itertools.product(rows, columns))
+    large = [(a, b) for a, b in pairs if a.tile * b.tile > _MIN_REUSE * (a.tile + b.tile)]
+    counts = [
+        shape.extent(shape.parallel) // (a.tile * b.tile)
+        for a, b in large
+        if _is_whole((a, b), target)
+    ]
+    return large if max(counts, default=0) >= 2 * target.cores else pairs
 
 
 def _block_sides(shape: Footprint, loops: Loops) -> list[Axis]:
-    """Along the result's fastest axis, each store must fill whole sectors: its vectors are
-    aligned, and its lanes make a run of some length."""
-    is_fastest = shape.parallel[-1] in loops
-    offset = shape.writes[0].offset
-    adjacent = [n for k, n in enumerate(loops) if offset.stride(n) == shape.extent(loops[k + 1 :])]
-    width = math.gcd(shape.extent(adjacent), 4) if is_fastest else 4
-    least = min(_MIN_RUN, shape.extent(loops) // 2) if is_fastest else 0
+    """Along the result's fastest axis, stores fill whole sectors: aligned vectors, in runs."""
+    write = shape.writes[0].offset
+    adjacent = [n for k, n in enumerate(loops) if write.stride(n) == shape.extent(loops[k + 1 :])]
+    width = math.gcd(shape.extent(adjacent), 4) if shape.parallel[-1] in loops else 4
+    unrolls = (4 // width, 8 // width)
+    least = min(_MIN_RUN, shape.extent(loops) // 2) if shape.parallel[-1] in loops else 0
     return [
-        axis(loops, register=outputs // width, invocation=lanes, vector=width)
-        for lanes in (2, 4, 8, 12, 16, 32, 64)
-        for outputs in (4, 8)
-        if lanes * width >= least
+        axis(loops, register=unroll, invocation=lanes, vector=width)
+        for lanes, unroll in blocks(
+            shape.extent(loops), width, (1, 2, 4, 8, 12, 16, 32, 64), unrolls
+        )
+        if lanes * width >= least or lanes == 1
     ]
 
 
-def _matrix_products(
-    dispatch: Dispatch,
-    shape: Footprint,
-    target: Target,
-    rows: Loops,
-    columns: Loops,
-    operands: tuple[int, ...],
-) -> Iterator[Schedule]:
-    """Each subgroup holds up to 4x2 fragments."""
-    wanted = (dispatch.operands[operands[0]].value.dtype, dispatch.running[0].dtype)
-    offered = [m for m in target.matrix_shapes if (m.operand, m.accumulator) == wanted]
-    for m in sorted(offered, key=lambda m: -m.m * m.n * m.k)[:1]:
-        blocks = itertools.product((1, 2, 4), (1, 2), (1, 2, 4), (1, 2))
-        # A software driver expands each matrix operation in line, and compiles that very slowly.
-        is_inlined = target.has_quirk("inlined_matrices")
-        for down, across, tall, wide in [(2, 2, 1, 1)] if is_inlined else blocks:
-            sides = [
-                axis(rows, subgroup=down, register=tall, fragment=m.m),
-                axis(columns, subgroup=across, register=wide, fragment=m.n),
-            ]
-            role = "serial" if is_inlined else "register"
-            steps = {role: max(32 // m.k, 1), "fragment": m.k}
-            yield from _products(shape, target, sides, steps, operands)
-
-
-def _products(
-    shape: Footprint,
-    target: Target,
-    sides: list[Axis],
-    steps: dict[str, int],
-    operands: tuple[int, ...],
-) -> Iterator[Schedule]:
-    """One block shape, and again with a split reduction if the blocks cannot fill the device."""
-    if shape.parallel[-1] in sides[0].loops:
-        sides.reverse()  # Neighbouring invocations write neighbouring elements.
-    batch = tuple(name for name in shape.parallel if all(name not in a.loops for a in sides))
-    blocks = shape.extent(batch) * math.prod(ceil_div(shape.extent(a.loops), a.tile) for a in sides)
-    most = shape.extent(shape.reductions) // _MIN_STEPS_PER_PART
-    split = min(_BLOCKS_PER_CORE * target.cores // blocks, most) if blocks < target.cores else 1
-    pack = tuple(
-        k for k in operands if shape.operands[k].can_pack and not shape.operands[k].windows
-    )
-    for parts in dict.fromkeys((1, max(split, 1))):
-        depth = axis(shape.reductions, workgroup=parts, **steps)
-        axes = (*([Axis(batch)] if batch else []), *sides, depth)
-        yield Schedule(axes, pack, stage=operands, prefetch=True)
-
-
-def _halo_tiles(shape: Footprint, target: Target) -> Iterator[Schedule]:
-    """Stage the box under a tile of the image; the fastest loop of the result gets the lanes."""
-    image = next(k for k, operand in enumerate(shape.operands) if operand.windows)
-    windows = shape.operands[image].windows
-    taps = {window.tap for window in windows}
-    fastest = shape.parallel[-1]
-    sliding = [name for name in shape.parallel if name in {w.output for w in windows}][-2:]
-    if shape.extent(taps) > 64 or all(w.stride >= shape.extents[w.tap] for w in windows):
+def _halo_tiles(sides: Sides, columns: Sequence[Axis], target: Target) -> Iterator[list[Axis]]:
+    """An invocation's outputs lie along a row of the image, so that they share their windows."""
+    if not sides.sliding or len(sides.channels) != 1:
         return
-    reductions = [axis(n, register=shape.extents[n] if n in taps else 1) for n in shape.reductions]
-    for lanes, spread, unroll in itertools.product((4, 8, 16), (2, 4, 8, 16), (1, 2)):
-        axes = {name: axis(name, invocation=spread, register=unroll) for name in sliding}
-        if fastest in sliding:
-            axes[fastest] = axis(fastest, invocation=2 * lanes)
-        else:
-            axes[fastest] = axis(
-                fastest, invocation=lanes, vector=math.gcd(shape.extents[fastest], 4)
+
+    def choices(name: str, unrolls: Sequence[int]) -> list[Axis]:
+        found = blocks(sides.shape.extents[name], 1, (1, 2, 4, 8, 16, 32), unrolls)
+        return [axis(name, invocation=count, register=unroll) for count, unroll in found]
+
+    *heights, width = sides.sliding
+    down = [choices(name, [sides.shape.pooled.get(name, 1)]) for name in heights]
+    # Weights that are read one by one would fill the registers, as drivers hoist the loads.
+    columns = [it for it in columns if it.size(Role.VECTOR) == 4 or not it.has(Role.INVOCATION)]
+    for tile in itertools.product(*down, choices(width, (4, 7, 8)), columns):
+        if _is_whole(tile, target) and _sums(tile) <= _MAX_SUMS:
+            yield sides.in_result_order(tile)
+
+
+def _halo_product(sides: Sides, tile: Sequence[Axis], target: Target) -> Variants:
+    """Stage the box under the tile, a few channels at a time."""
+    shape, (image, weights) = sides.shape, sides.operands
+    channels = shape.extent(sides.channels)
+    step = {"vector": 4} if channels >= 4 else {"register": channels}
+    taps = _unrolled_taps(shape, sides.taps, _MAX_UNROLLED // _sums(tile) // min(channels, 4))
+    for _, trips in blocks(channels, 4, (1,), (2, 1, 3, 4)):
+        for parts in sides.parts(tile, target):
+            axes = (
+                *tile,
+                axis(sides.channels, workgroup=parts, serial=trips, **step),
+                *taps,
             )
-        if 32 <= math.prod(a.size(Role.INVOCATION) for a in axes.values()) <= _WORKGROUP:
-            pack = tuple(k for k, o in enumerate(shape.operands) if o.can_pack and k != image)
-            yield Schedule((*axes.values(), *reductions), pack, halo=(image,))
+            yield Schedule(
+                axes, packable(shape, axes), stage=(weights,), halo=(image,), prefetch=True
+            )
 
 
-def _streams(dispatch: Dispatch, shape: Footprint, target: Target) -> Iterator[Schedule]:
-    """No staging. Invocations go along the result, and along a reduction that is long for it."""
-    size = min(_WORKGROUP, target.max_invocations)
-    pinned = [axis(n, register=shape.extents[n]) for n in shape.parallel if n in shape.pinned]
-    loops = tuple(name for name in shape.parallel if name not in shape.pinned)
-    outputs, steps = shape.extent(loops), dispatch.reduction_size
-    pack = tuple(k for k, o in enumerate(shape.operands) if o.can_pack and not o.windows)
-    if steps >= 32 and not shape.pinned:
-        yield from _spread_reduction(shape, target, size, pack)
-        if outputs < target.cores * _INVOCATIONS_PER_CORE or _reduces_along_memory(shape):
-            return
-    unrolled = [axis(n, register=shape.extents[n]) for n in shape.reductions]
-    if steps > 32 and not shape.pinned:
-        unrolled = [axis(shape.reductions, register=math.gcd(steps, 4))]
-    vector = math.gcd(shape.extents[loops[-1]], 4) if loops and not shape.pinned else 1
-    lanes = min(size // 2, _power_of_two(ceil_div(outputs, vector)))
-    along = [axis(loops, invocation=lanes, vector=vector)] if loops else []
-    yield Schedule((*pinned, *along, *unrolled), pack)
+def _sums(tile: Sequence[Axis]) -> int:
+    return math.prod(it.size(Role.REGISTER, Role.VECTOR) for it in tile)
 
 
-def _spread_reduction(
-    shape: Footprint, target: Target, size: int, pack: tuple[int, ...]
-) -> Iterator[Schedule]:
+def _unrolled_taps(shape: Footprint, taps: Loops, most: int) -> list[Axis]:
+    """The innermost taps unrolled, up to `most` steps, and the others as loops."""
+    roles = ["register" if shape.extent(taps[k:]) <= most else "serial" for k in range(len(taps))]
+    return [
+        axis(name, **{role: shape.extents[name]}) for name, role in zip(taps, roles, strict=True)
+    ]
+
+
+def _register_tiles(shape: Footprint, has_dot: bool, target: Target) -> Iterator[Variants]:
+    """No staging: the caches serve what neighbours share. For depthwise layers, pools, and
+    products with a short side. Each invocation moves whole vectors along the result's last axis."""
+    runs = shape.runs(shape.parallel)[-3:]
+    if not runs:
+        return
+    choices = []
+    for run in runs[:-1]:
+        is_shared = any(
+            o.loops.isdisjoint(run) or any(w.output in run for w in o.windows)
+            for o in shape.operands
+        )
+        unrolls = [n for n in (1, 2, 4) if n == 1 or (is_shared and n < shape.extent(run))]
+        unrolls += [shape.extent(run)] * (is_shared and shape.extent(run) <= _SHORT)
+        choices.append([axis(run, register=n) for n in unrolls])
+    extent = shape.extent(runs[-1])
+    vector = math.gcd(extent, _widest(shape.writes + shape.operands))
+    counts = {1, min(2, extent // vector), extent // vector if extent <= _SHORT else 1}
+    choices.append([axis(runs[-1], register=n, vector=vector) for n in sorted(counts)])
+    for tile in itertools.product(*choices):
+        if _sums(tile) * shape.accumulators <= _MAX_SUMS:
+            yield _register_tile(shape, tile, has_dot, target)
+
+
+def _register_tile(
+    shape: Footprint, tile: Sequence[Axis], has_dot: bool, target: Target
+) -> Variants:
+    """Deal invocations out around an invocation's tile, and along many channels too."""
+    taps = tuple(name for name in shape.reductions if name in {w.tap for w in shape.windows})
+    channels = tuple(name for name in shape.reductions if name not in taps)
+    extent = shape.extent(channels)
+    vector = math.gcd(extent, _widest(shape.operands))
+    vector = max(vector, 4) if has_dot and channels else vector
+    unrolled = {
+        "register": extent // vector if vector == 1 and extent <= _SHORT else 1,
+        "vector": vector,
+    }
+    window = _unrolled_taps(
+        shape, taps, _MAX_UNROLLED // 2 // _sums(tile) // math.prod(unrolled.values())
+    )
+    counts = [ceil_div(shape.extent(it.loops), it.tile) for it in tile]
+    for team in (1, 8) if extent >= 8 * vector else (1,):
+        size = min(max(_WORKGROUP // 2, target.lanes), target.max_invocations) // team
+        for lanes in _lane_counts(counts, max(size, 1)):
+            outer = [
+                axis(it.loops, invocation=n, register=it.tile)
+                for it, n in zip(tile[:-1], lanes, strict=False)
+            ]
+            last = axis(
+                tile[-1].loops,
+                register=tile[-1].size(Role.REGISTER),
+                invocation=lanes[-1],
+                vector=tile[-1].size(Role.VECTOR),
+            )
+            axes = (
+                *outer,
+                last,
+                *window,
+                *([axis(channels, invocation=team, **unrolled)] if channels else []),
+            )
+            yield (schedule := Schedule(axes, packable(shape, axes)))
+            if taps and not channels and all(len(it.loops) == 1 for it in axes):
+                yield replace(
+                    schedule, halo=(next(k for k, o in enumerate(shape.operands) if o.windows),)
+                )
+
+
+def _widest(accesses: Sequence[Reach]) -> int:
+    """The elements in a vector of the narrowest type that is moved."""
+    return max(VECTOR_BYTES // min((it.itemsize for it in accesses if it.loads), default=4), 4)
+
+
+def _lane_counts(tiles: Sequence[int], size: int) -> list[tuple[int, ...]]:
+    """Ways to deal `size` invocations to axes with so many tiles each, the last axis first."""
+    found = []
+    for first, second in itertools.product((8, 2, size), (4, size)):
+        lanes, left = [], size
+        for count, most in zip(reversed(tiles), (first, second, size, size), strict=False):
+            lanes.append(min(left, most, _power_of_two(count)))
+            left //= lanes[-1]
+        found.append(tuple(reversed(lanes)))
+    return list(dict.fromkeys(found))
+
+
+def _spread_reductions(shape: Footprint, target: Target) -> Iterator[Schedule]:
+    """Invocations, and then workgroups, share a reduction that is long for its few results."""
     outputs, steps = shape.extent(shape.parallel), shape.extent(shape.reductions)
     lanes = target.subgroup_size if "subgroup_shuffle" in target.features else None
-    is_along = _reduces_along_memory(shape)
-    if is_along or outputs < 32:
-        spread = min(max(_power_of_two(steps // 8), 32), size)
-    elif outputs < target.cores * _INVOCATIONS_PER_CORE:
-        spread = min(size // 32, _power_of_two(steps // 8))
-    else:
-        return
-    rows = min(size // spread, _power_of_two(outputs))
-    workgroups = ceil_div(outputs, rows)
-    parts = max(min(_BLOCKS_PER_CORE * target.cores // workgroups, steps // (32 * spread)), 1)
-    if lanes and spread % lanes == 0 and (is_along or rows == 1):
-        along = axis(shape.reductions, workgroup=parts, subgroup=spread // lanes, invocation=lanes)
-        beside = Axis(shape.parallel, (Factor(Role.SUBGROUP, rows),))
-    else:
-        along = axis(shape.reductions, workgroup=parts, invocation=spread)
-        beside = axis(shape.parallel, invocation=rows)
-    axes: Sequence[Axis] = (beside, along) if is_along else (along, beside)
-    yield Schedule(tuple(a for a in axes if a.loops), pack)
+    size = min(_WORKGROUP, target.max_invocations)
+    widest = _widest(shape.operands)
+    largest = max(shape.operands, key=lambda it: shape.extent(it.loops), default=None)
+    is_along = bool(
+        largest and (largest.can_pack or largest.offset.stride(shape.reductions[-1]) == 1)
+    )
+    for spread in (2, 8, 32, 64, 256):
+        if spread > size or 2 * spread > steps:
+            continue
+        vector = math.gcd(shape.extents[shape.reductions[-1]], widest) if is_along else 1
+        beside = (
+            1 if is_along or not shape.parallel else math.gcd(shape.extents[shape.parallel[-1]], 4)
+        )
+        rows = min(size // spread, _power_of_two(ceil_div(outputs, beside)))
+        workgroups = ceil_div(outputs, rows * beside)
+        trips = ceil_div(steps, spread * vector)
+        for parts in sorted({1, max(min(2 * target.cores // workgroups, trips // 4), 1)}):
+            unrolled = {"register": min(ceil_div(trips, parts), 8), "vector": vector}
+            if lanes and spread % lanes == 0 and is_along:
+                along = axis(
+                    shape.reductions,
+                    workgroup=parts,
+                    register=unrolled["register"],
+                    subgroup=spread // lanes,
+                    invocation=lanes,
+                    vector=vector,
+                )
+                across = Axis(shape.parallel, (Factor(Role.SUBGROUP, rows),))
+            else:
+                along = axis(
+                    shape.reductions,
+                    workgroup=parts,
+                    register=unrolled["register"],
+                    invocation=spread,
+                    vector=vector,
+                )
+                across = axis(shape.parallel, invocation=rows, vector=beside)
+            axes = tuple(a for a in ((across, along) if is_along else (along, across)) if a.loops)
+            yield Schedule(axes, packable(shape, axes))
 
 
-def _reduces_along_memory(shape: Footprint) -> bool:
-    largest = max(shape.operands, key=lambda o: shape.extent(o.loops), default=None)
-    return bool(largest and (largest.can_pack or largest.offset.stride(shape.reductions[-1]) == 1))
+def _stream(shape: Footprint, target: Target) -> Schedule:
+    """Invocations go along the result, a vector each; pinned loops are unrolled."""
+    pinned = [axis(n, register=shape.extents[n]) for n in shape.parallel if n in shape.pinned]
+    loops = tuple(name for name in shape.parallel if name not in shape.pinned)
+    unrolled = [axis(n, register=shape.extents[n]) for n in shape.reductions]
+    widest = _widest(shape.writes)
+    vector = math.gcd(shape.extents[loops[-1]], widest) if loops and not shape.pinned else 1
+    size = min(_WORKGROUP, target.max_invocations) // 2
+    lanes = min(size, _power_of_two(ceil_div(shape.extent(loops), vector)))
+    along = [axis(loops, invocation=lanes, vector=vector)] if loops else []
+    axes = (*pinned, *along, *unrolled)
+    return Schedule(axes, packable(shape, axes))
 
 
 def _power_of_two(number: int) -> int:

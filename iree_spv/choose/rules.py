@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from iree_spv.choose import cpu_rules, gpu_rules
-from iree_spv.choose.cost import estimate
+from iree_spv.choose import cost, cpu_rules, gpu_cost, gpu_rules, matrix_rules
+from iree_spv.choose.sides import Variants, sides_of
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import footprint
 from iree_spv.index import ceil_div
 from iree_spv.ir.graph import StructuredOp
 from iree_spv.rewrites import ConvolutionShape
-from iree_spv.schedule.model import Role, Schedule
+from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target
 
 _TILES_PER_LAYOUT = 40
+_TILES_PRICED = 12
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
 _WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (20, 1.1, 4), "gpu": (80, 1.1, 40)}
 
@@ -49,11 +52,30 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
     return min(costs, key=costs.__getitem__)
 
 
+def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
+    """A time in arbitrary units, to compare a dispatch's legal schedules."""
+    if _is_gpu(target):
+        return gpu_cost.cycles(gpu_cost.demand(dispatch, schedule, target), target)
+    counts = cost.count(footprint(dispatch), cost.cuts(schedule), schedule, target)
+    return float(cost.run_time(counts, target))
+
+
+def _is_gpu(target: Target) -> bool:
+    return target.rules == "gpu" or target.subgroup_size is None
+
+
 def _schedules(dispatch: Dispatch, target: Target, per_layout: int) -> Iterator[Schedule]:
-    is_gpu = target.rules == "gpu" or target.subgroup_size is None
-    for family in gpu_rules.families(dispatch, target) if is_gpu or target.matrix_shapes else ():
-        if not is_gpu and not any(schedule.has(Role.FRAGMENT) for schedule in family):
-            break  # Of a GPU's schedules, a software driver takes only those for matrix units.
-        yield from sorted(family, key=lambda schedule: estimate(dispatch, schedule, target))
-    if not is_gpu:
+    def ranked(tiles: Iterable[Variants]) -> list[Schedule]:
+        """Each tile is judged by its first variant, and only the best tiles have theirs priced."""
+        price = functools.cache(lambda schedule: estimate(dispatch, schedule, target))
+        firsts = [(first, rest) for rest in tiles if (first := next(rest, None))]
+        firsts.sort(key=lambda pair: price(pair[0]))
+        others = [it for _, rest in firsts[: max(_TILES_PRICED, per_layout)] for it in rest]
+        return sorted(dict.fromkeys([*(first for first, _ in firsts), *others]), key=price)
+
+    if sides := sides_of(dispatch):
+        yield from ranked(matrix_rules.tiles(dispatch, sides, target))
+    if not _is_gpu(target):
         yield from cpu_rules.schedules(dispatch, target, per_layout)
+    elif dispatch.reductions is not None:
+        yield from ranked(gpu_rules.tiles(dispatch, sides, target))

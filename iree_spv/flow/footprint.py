@@ -46,6 +46,8 @@ class Reach:
     loops: frozenset[str]
     loads: int
     offset: Index
+    itemsize: int  # Of what lies in memory.
+    staged_itemsize: int  # Of the value that is made from it.
     guarded: frozenset[str] = frozenset()  # The loops that its guards depend on.
     windows: tuple[SlidingAxis, ...] = ()
     can_pack: bool = False
@@ -135,6 +137,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
     reductions = [loop.name for loop in dispatch.reduction_loops if loop.name in wide]
     if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
         reductions.sort(key=lambda name: -free[0].offset.stride(name))
+    stored = [(write, write.value.dtype.itemsize) for write in dispatch.writes]
     pinned = _pinned(dispatch, expr.index_variables(updates) & wide)
     return Footprint(
         dispatch.extents,
@@ -142,7 +145,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
         tuple(reductions),
         tuple(operands),
         tuple(_reach(e, wide) for e in reads(results)),
-        tuple(Reach(w.offset.variables & wide, 1, w.offset) for w in dispatch.writes),
+        tuple(Reach(w.offset.variables & wide, 1, w.offset, size, size) for w, size in stored),
         pinned,
         dispatch.windows,
         len(dispatch.accumulators),
@@ -157,7 +160,9 @@ def _reach(
     guarded = expr.index_variables([e for e in expr.walk([value]) if e.op == "within"])
     offset = next(iter(read_offsets(value)), Index())
     loops = expr.index_variables([value]) & wide
-    return Reach(loops, len(reads([value])), offset, guarded, windows, can_pack)
+    found = reads([value])
+    sizes = (found or [value])[0].dtype.itemsize, value.dtype.itemsize
+    return Reach(loops, len(found), offset, *sizes, guarded, windows, can_pack)
 
 
 def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[SlidingAxis, ...]:

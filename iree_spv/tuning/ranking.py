@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iree_spv.choose import cost
+from iree_spv.choose import cost, rules
 from iree_spv.dtypes import Array
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import footprint
@@ -54,7 +54,9 @@ class Prospect:
                 features.update({(name, it): 1.5 for it in ([True] if value is True else value)})
         counts = cost.count(footprint(dispatch), cost.cuts(schedule), schedule, target)
         effort = 0.3 + 1e-9 * float(cost.compile_time(counts)) * (1 + schedule.peel)
-        return Prospect(math.log(max(cost.run_time(counts, target), 1e-9)), features, effort)
+        return Prospect(
+            math.log(max(rules.estimate(dispatch, schedule, target), 1e-9)), features, effort
+        )
 
 
 def choose(

@@ -1,14 +1,19 @@
 """What the rules choose, for every profile, shown without the hardware."""
 
+import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from iree_spv import ops
-from iree_spv.compiler import Options, compile_graph, plan
+from iree_spv.choose import rules
+from iree_spv.choose.tuned import Tuned
+from iree_spv.compiler import Options, compile_graph, plan, rewrite
 from iree_spv.dtypes import DType
 from iree_spv.errors import CompileWarning
+from iree_spv.flow.form import form_dispatches
 from iree_spv.frontend.mlir import read_mlir
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Access, Graph, Input, Port
@@ -16,11 +21,21 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.interpreter import Trap
 from iree_spv.kernel.statistics import statistics
 from iree_spv.reference import evaluate
-from iree_spv.schedule.model import Role
+from iree_spv.schedule.model import Role, Schedule, axis
+from iree_spv.schedule.verify import is_reduction
 from iree_spv.spirv import supports_cooperative_matrix
 from iree_spv.target import load_target, target_names
 from tests.support import needs
-from tests.support.kernels import check, graph_of, inputs_for, integers, layer, steps
+from tests.support.kernels import (
+    check,
+    expressions,
+    graph_of,
+    inputs_for,
+    integers,
+    layer,
+    options_for,
+    steps,
+)
 from tools.bench import layers
 from tools.fuzz.interpret import interpret_plan
 
@@ -78,7 +93,9 @@ def test_scaled_down_layers_pass_the_interpreter_for_every_profile(target):
 @pytest.mark.parametrize("removed", range(3))
 def test_the_interpreter_traps_a_removed_barrier(removed):
     graph = layer((9, 9), cin=8, cout=32)
-    planned = plan(graph, load_target("nvidia-ampere"))
+    sides = (axis(("oh", "ow"), invocation=16, vector=4), axis("oc", invocation=8, vector=4))
+    staged = Schedule((*sides, axis(("kh", "kw", "ic"), register=16)), stage=(0, 1), prefetch=True)
+    planned = plan(graph, load_target("nvidia-ampere"), options_for(staged))
     (step,) = planned.launches
     seen = iter(range(99))
 
@@ -109,14 +126,82 @@ def test_the_gpu_rules_kernels_are_right_on_every_driver(device, name):
     check(device, OTHERS[name](), rules="gpu", cores=40)
 
 
-def test_gpus_stage_products_and_halos_and_split_what_cannot_fill_them():
+def test_gpus_stage_large_products_and_split_what_cannot_fill_them():
     def schedule(graph):
         return steps(graph, target="nvidia-ampere")[0].schedule
 
-    assert schedule(layer()).stage == (0, 1)
-    assert schedule(layer()).prefetch
-    assert schedule(layer(cout=8, groups=8)).halo == schedule(OTHERS["pooling"]()).halo == (0,)
-    assert schedule(OTHERS["split product"]()).size(Role.WORKGROUP) > 1
+    product = schedule(layer((56, 56), cin=256, cout=128, kernel=1, pad=0, batch=8))
+    assert (product.stage, product.prefetch) == ((0, 1), True)
+    assert schedule(layer((64, 64), cin=64, cout=64, batch=8, dtype="float16")).halo == (0,)
+    shared = [axis for axis in schedule(OTHERS["split product"]()).axes if axis.loops == ("k",)]
+    assert shared[0].size(Role.WORKGROUP, Role.SUBGROUP, Role.INVOCATION) > 1
+
+
+@pytest.mark.parametrize("grouped", [False, True], ids=["pool", "depthwise"])
+def test_narrow_depthwise_layers_and_pools_move_sixteen_bytes_at_a_time(grouped):
+    x = ops.permute(ops.input((8, 56, 56, 96), "f16"), (0, 3, 1, 2))
+    weights = integers(96, 1, 3, 3, dtype="float16")
+    y = ops.conv2d(x, weights, padding=1, groups=96) if grouped else ops.max_pool2d(x, 3, 2, 1)
+    (step,) = steps(graph_of(ops.permute(y, (0, 2, 3, 1))), target="nvidia-ampere")
+    moved = [e for e in expressions(step.kernel.body) if e.op == "load"]
+    moved += [s.value for s in ir.statements(step.kernel.body) if isinstance(s, ir.Store)]
+    assert {e.shape for e in moved} == {(8,)}
+
+
+def _cost_per_product(target, size=28, cin=64, cout=64, kernel=3, batch=1, groups=1, dtype="f32"):
+    """The estimated time of the rules' choice, per operation."""
+    pad = (kernel // 2,) * 2
+    given = layers.Layer("sweep", (size,) * 2, cin, cout, (kernel,) * 2, pad, groups=groups)
+    graph = graph_for(replace(given, batch=batch, dtype=dtype))
+    (dispatch,) = form_dispatches(
+        rewrite(graph, Options(), Tuned(False, target)), target
+    ).dispatches
+    return (
+        rules.estimate(dispatch, next(rules.rule_schedules(dispatch, target)), target)
+        / dispatch.flops
+    )
+
+
+SWEEPS = {
+    "depthwise filter": [{"kernel": k, "groups": 64, "size": 64} for k in (5, 7, 9, 11)],
+    "filter with few outputs": [{"kernel": k, "cout": 3, "size": 64} for k in (5, 7, 9, 11)],
+    "outputs": [{"cout": n} for n in (4, 7, 8, 9, 16, 17, 24, 32, 33)],
+    "inputs": [{"cin": n} for n in (4, 7, 8, 9, 16, 17, 24, 32, 33)],
+    "image": [{"size": n} for n in (13, 16, 17, 24, 32, 33)],
+    "batch": [{"size": 1, "kernel": 1, "cin": 1024, "cout": 512, "batch": n} for n in range(5, 10)],
+}
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(n, marks=[pytest.mark.exhaustive] * (n != "nvidia-ampere")) for n in GPUS],
+)
+def test_no_small_step_in_a_shape_changes_the_estimated_cost_much(target, dtype):
+    for name, shapes in SWEEPS.items():
+        costs = [_cost_per_product(load_target(target), dtype=dtype, **it) for it in shapes]
+        jumps = [max(pair) / min(pair) for pair in itertools.pairwise(costs)]
+        assert max(jumps) < 2.5, (name, jumps)
+
+
+@pytest.mark.parametrize("target", GPUS)
+def test_layers_with_long_sums_or_few_outputs_fill_a_gpu_and_waste_little(target):
+    profile = load_target(target)
+
+    def first(**shape):
+        return steps(layer(**shape), target=target)[0]
+
+    def spread(step):
+        sums = [a for a in step.schedule.axes if is_reduction(step.dispatch, a)]
+        return math.prod(a.size(Role.SUBGROUP, Role.INVOCATION) for a in sums)
+
+    assert spread(first(size=(128, 128), cin=64, cout=64, groups=64, kernel=9, pad=4)) == 1
+    assert spread(first(size=(256, 256), cin=64, cout=3, kernel=9, pad=4)) <= 8
+    kernel = first(size=(8, 8), cin=4096, cout=1, kernel=3).kernel
+    assert math.prod(kernel.workgroup_count) >= min(profile.cores, 32)
+    assert kernel.workgroup_size % profile.lanes == 0
+    kernel = first(size=(64, 64), cin=8, cout=2, kernel=1, pad=0).kernel
+    assert sum(it.size for it in kernel.buffers if it.name.startswith("weights")) <= 64
 
 
 @pytest.mark.parametrize(

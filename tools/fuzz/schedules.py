@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
+from iree_spv.choose.sides import sides_of
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack
@@ -67,7 +68,7 @@ def draw(random: Random, dispatch: Dispatch, target: Target) -> Schedule:
     unrolled = 1
     for _ in range(random.randint(0, 6)):
         role = random.choice((Role.REGISTER, Role.REGISTER, Role.VECTOR, Role.SERIAL))
-        size = random.choice((2, 4, 4) if role is Role.VECTOR else (2, 3, 4, 5))
+        size = random.choice((2, 4, 4, 8) if role is Role.VECTOR else (2, 3, 4, 5))
         if unrolled * size <= _MAX_UNROLLED:
             unrolled *= size
             deal(role, size, [k for k in tileable if role not in sizes[k]])
@@ -77,9 +78,9 @@ def draw(random: Random, dispatch: Dispatch, target: Target) -> Schedule:
         deal(Role.WORKGROUP, random.randint(2, 3), list(range(len(parallel), len(groups))))
     axes = [_axis(random, *pair) for pair in zip(groups, sizes, strict=True)]
     schedule = Schedule(tuple(axes), peel=random.random() < 0.2, chain=random.random() < 0.3)
-    if target.matrix_shapes and dispatch.product and random.random() < 0.7:
-        schedule = _with_fragments(random, dispatch, target) or schedule
-    return _with_operand_choices(random, dispatch, schedule)
+    wants_matrices = target.matrix_shapes and dispatch.product and random.random() < 0.7
+    with_fragments = _with_fragments(random, dispatch, target) if wants_matrices else None
+    return with_fragments or _with_operand_choices(random, dispatch, schedule)
 
 
 def _fuse(random: Random, loops: list[Loop], shuffle: bool) -> list[tuple[str, ...]]:
@@ -106,28 +107,37 @@ def _axis(random: Random, loops: tuple[str, ...], sizes: dict[Role, int]) -> Axi
 
 
 def _with_fragments(random: Random, dispatch: Dispatch, target: Target) -> Schedule | None:
-    left, right = (index_variables([o.element]) for o in (dispatch.operands * 2)[:2])
-    names = [loop.name for loop in dispatch.parallel_loops]
-    rows, columns = (
-        tuple(name for name in names if name in own - other)
-        for own, other in ((left, right), (right, left))
-    )
+    """Either all loops of each side fused, or only the last of each, as a halo needs them."""
+    sides = sides_of(dispatch)
     shapes = [s for s in target.matrix_shapes if s.operand is dispatch.operands[0].value.dtype]
-    if not (rows and columns and shapes):
+    if not (sides and shapes):
         return None
-    shape = random.choice(shapes)
-    depth = tuple(loop.name for loop in dispatch.reduction_loops)
-    sides = [(rows, Role.SUBGROUP, shape.m), (columns, Role.SUBGROUP, shape.n)]
-    random.shuffle(sides)
-    axes = [
-        _axis(
-            random,
-            loops,
-            {role: random.randint(1, 2), Role.REGISTER: random.randint(1, 2), Role.FRAGMENT: side},
-        )
-        for loops, role, side in (*sides, (depth, Role.SERIAL, shape.k))
+    shape, is_halo = random.choice(shapes), bool(sides.channels) and random.random() < 0.5
+    rows, depth = (
+        (sides.rows[-1:], sides.channels[-1:]) if is_halo else (sides.rows, sides.shape.reductions)
+    )
+
+    def tiled(loops: tuple[str, ...], outer: Role, fragment: int) -> Axis:
+        sizes = {outer: random.randint(1, 2), Role.REGISTER: random.randint(1, 2)}
+        return _axis(random, loops, sizes | ({Role.FRAGMENT: fragment} if fragment else {}))
+
+    axes = [tiled(rows, Role.SUBGROUP, shape.m), tiled(sides.columns, Role.SUBGROUP, shape.n)]
+    axes += [tiled(sides.rows[-2:-1], Role.SUBGROUP, 0)] if is_halo and sides.rows[1:] else []
+    random.shuffle(axes)
+    axes.append(tiled(depth, random.choice((Role.SERIAL, Role.SUBGROUP, Role.WORKGROUP)), shape.k))
+    axes += [
+        Axis((tap,), (Factor(Role.SERIAL, dispatch.extents[tap]),)) for tap in sides.taps if is_halo
     ]
-    return Schedule(tuple(axes), stage=(0, 1))
+    image, weights = sides.operands
+    is_direct = can_pack(dispatch, weights) and random.random() < 0.3
+    return Schedule(
+        tuple(axes),
+        pack=(weights,) * (is_direct or (can_pack(dispatch, weights) and random.random() < 0.6)),
+        stage=(image,) * (not is_halo) + (weights,) * (not is_direct),
+        halo=(image,) * is_halo,
+        prefetch=random.random() < 0.5,
+        in_matrix=random.random() < 0.3,
+    )
 
 
 def _with_operand_choices(random: Random, dispatch: Dispatch, schedule: Schedule) -> Schedule:
@@ -137,7 +147,7 @@ def _with_operand_choices(random: Random, dispatch: Dispatch, schedule: Schedule
         if schedule.uses_subgroups and spread.isdisjoint(index_variables([operand.element])):
             ways += ["broadcast"] * 4
         way = random.choice(ways)
-        if way and number not in schedule.stage:
+        if way:
             chosen: dict[str, Any] = {way: (*getattr(schedule, way), number)}
             schedule = replace(schedule, **chosen)
         if way != "halo" and can_pack(dispatch, number) and random.random() < 0.6:
