@@ -126,7 +126,7 @@ def rewrite(
     ]
     if strategy:
         passes.append(("strategy", strategy.rewrite))
-    passes.append(("normalize", rewrites.normalize))
+    passes += [("normalize", rewrites.normalize), ("split-phases", rewrites.split_phases)]
     if precision != "f32":
         passes.append(("lower-precision", lambda g: rewrites.lower_precision(g, precision, kept)))
     passes.append(("fold-constants", rewrites.fold_constants))

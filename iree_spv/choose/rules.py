@@ -12,7 +12,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import footprint
 from iree_spv.index import ceil_div
 from iree_spv.ir.graph import StructuredOp
-from iree_spv.rewrites import ConvolutionShape
+from iree_spv.rewrites import ConvolutionShape, remaining_work
 from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target
 
@@ -42,13 +42,17 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
     """
     transform, product, weight = _WINOGRAD_COSTS[target.rules]
     pairs = shape.input_channels * shape.output_channels
+    taps = 9 * remaining_work(op)  # Fewer after upsampling, where the direct kernel goes by phases.
     costs: dict[int | None, float] = {
-        None: 0.9 * shape.batch * shape.height * shape.width * 9 * pairs
+        None: 0.9 * shape.batch * shape.height * shape.width * taps * pairs
     }
+    # Winograd needs the upsampled image in memory, which costs a store and a load per element.
+    pixels = shape.batch * shape.height * shape.width
+    spreading = 2 * transform * pixels * shape.input_channels if taps < 9 else 0
     for m in (2, 4):
         tiles = shape.batch * ceil_div(shape.height, m) * ceil_div(shape.width, m)
         transforms = tiles * transform * (shape.input_channels + shape.output_channels)
-        costs[m] = (m + 2) ** 2 * (pairs * (tiles * product + weight) + transforms)
+        costs[m] = (m + 2) ** 2 * (pairs * (tiles * product + weight) + transforms) + spreading
     return min(costs, key=costs.__getitem__)
 
 

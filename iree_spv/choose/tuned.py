@@ -20,6 +20,7 @@ from iree_spv.choose.entries import ConfigFile, Entry, read_file
 from iree_spv.choose.rules import winograd_tile
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.index import ceil_div
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Input, StructuredOp, producers
 from iree_spv.rewrites import ConvolutionShape
@@ -73,7 +74,17 @@ class Tuned:
         self._adopted.add(offer.entry.signature)
 
     def winograd_tile(self, op: StructuredOp, shape: ConvolutionShape) -> int | None:
-        """The variant that pays. `select_winograd` asks only where the user allowed Winograd."""
+        """The variant that pays and fits. It is asked for only where the user allowed Winograd."""
+        tile = self._fastest_tile(op, shape)
+        if tile is None:
+            return None
+        # A transformed image that no binding covers would be cut up at a loss, if it fits at all.
+        tiles = shape.batch * ceil_div(shape.height, tile) * ceil_div(shape.width, tile)
+        elements = tiles * (tile + 2) ** 2 * max(shape.input_channels, shape.output_channels)
+        limit = min(self.target.max_allocation, self.target.max_buffer_range)
+        return tile if elements * max(op.result.dtype.itemsize, 4) <= limit else None
+
+    def _fastest_tile(self, op: StructuredOp, shape: ConvolutionShape) -> int | None:
         signature = convolution_signature(op, shape)
         for files in (self.files, self.shipped):
             for _, entry in self.matches(signature, files):

@@ -19,7 +19,7 @@ _MAX_SELECTED = 4  # Up to so many arguments or constants are concatenated by a 
 
 
 @dataclass(frozen=True)
-class Part:
+class ConcatPart:
     """Where a tensor lies in the outermost concat that holds it."""
 
     whole: Tensor
@@ -57,14 +57,16 @@ def mark_concats(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def find_parts(graph: Graph) -> dict[Tensor, Part]:
+def find_parts(graph: Graph) -> dict[Tensor, ConcatPart]:
     """The place of each part of a marked concat, through any nesting."""
-    found: dict[Tensor, Part] = {}
+    found: dict[Tensor, ConcatPart] = {}
     for op in filter(is_in_place, reversed(graph.ops)):
-        outer = found.get(op.result) or Part(op.result, (0,) * len(op.result.shape))
+        outer = found.get(op.result) or ConcatPart(op.result, (0,) * len(op.result.shape))
         for access in op.inputs:
             pairs = zip(outer.origin, access.indices, strict=True)
-            found[access.tensor] = Part(outer.whole, tuple(at - i.constant for at, i in pairs))
+            found[access.tensor] = ConcatPart(
+                outer.whole, tuple(at - i.constant for at, i in pairs)
+            )
     return found
 
 

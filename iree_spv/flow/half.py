@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.concat import Part
+from iree_spv.flow.concat import ConcatPart
 from iree_spv.flow.group import has_reduction
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Graph, StructuredOp, Tensor
@@ -19,7 +19,7 @@ from iree_spv.ir.product import product_of
 _SELECTIONS = ("arg", "select", "maximumf", "minimumf", "maxnumf", "minnumf")
 
 
-def half_tensors(graph: Graph, parts: Mapping[Tensor, Part]) -> frozenset[Tensor]:
+def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[Tensor]:
     half = [op for op in graph.ops if op.precision != "f32"]
     if not half:
         return frozenset()

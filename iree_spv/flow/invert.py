@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from iree_spv.index import Atom, Index, Quotient, Remainder, Variable, linearize, weighted_sum
+from iree_spv.index import Atom, Index, Quotient, Remainder, linearize, weighted_sum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop
@@ -43,6 +43,7 @@ def invert(
 def _solve(loops: Sequence[Loop], equations: list[tuple[Index, Index]]) -> dict[str, Index] | None:
     """Read each left side as a number whose digits are pieces of the loop counters."""
     digits: dict[str, list[tuple[int, int, Index]]] = {loop.name: [] for loop in loops}
+    shifts: dict[str, int] = {}
     for left, right in equations:
         terms = sorted(left.terms, key=lambda term: -abs(term[1]))
         rest = right - left.low
@@ -53,7 +54,9 @@ def _solve(loops: Sequence[Loop], equations: list[tuple[Index, Index]]) -> dict[
                 return None
             value = rest // abs(weight)
             rest %= abs(weight)
-            name, place = piece
+            name, shift, place = piece
+            if shifts.setdefault(name, shift) != shift:
+                return None
             digits[name].append((place, atom.high + 1, value if weight > 0 else atom.high - value))
     point = {}
     for loop in loops:
@@ -62,18 +65,21 @@ def _solve(loops: Sequence[Loop], equations: list[tuple[Index, Index]]) -> dict[
             if place != covered:
                 return None
             covered *= radix
-        if covered < loop.extent:
+        shift = shifts.get(loop.name, 0)
+        if covered < loop.extent + shift:
             return None
-        point[loop.name] = weighted_sum((value, place) for place, _, value in digits[loop.name])
+        parts = ((value, place) for place, _, value in digits[loop.name])
+        point[loop.name] = weighted_sum(parts, -shift)
     return point
 
 
-def _piece(atom: Atom) -> tuple[str, int] | None:
-    """The variable and place of `variable // place % radix`, with either part optional."""
+def _piece(atom: Atom) -> tuple[str, int, int] | None:
+    """The parts of `(variable + shift) // place % radix`, in which each step is optional."""
+    place, number = 1, Index(((atom, 1),))
     if isinstance(atom, Remainder):
-        match atom.operand.terms, atom.operand.constant:
-            case ((Variable() | Quotient() as inner, 1),), 0:
-                atom = inner
-    if isinstance(atom, Quotient) and atom.operand.name:
-        return atom.operand.name, atom.divisor
-    return (atom.name, 1) if isinstance(atom, Variable) else None
+        number = atom.operand
+    match number.terms, number.constant:
+        case ((Quotient() as inner, 1),), 0:
+            place, number = inner.divisor, inner.operand
+    name = (number - number.constant).name
+    return (name, number.constant, place) if name else None

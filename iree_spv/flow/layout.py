@@ -7,6 +7,7 @@ one layout between its edges. The parts of a concat are boxes in the layout of t
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,6 @@ from iree_spv.flow.fuse import Fused
 from iree_spv.flow.group import Group, Output
 from iree_spv.index import Index, linearize, round_up
 from iree_spv.ir import expr
-from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.graph import Constant, Graph, Port, Tensor
 from iree_spv.ir.product import product_of
 from iree_spv.target import Target
@@ -158,13 +158,8 @@ def _with_innermost(shape: Sequence[int], axes: Sequence[int]) -> Layout:
 def _minor_loop(group: Group, layout_of: Callable[[Tensor], Layout | None]) -> str | None:
     """The loop that should run along memory in what the group stores."""
     wide = {loop.name for loop in group.loops if loop.extent > 1 and not loop.is_reduction}
-    roles = classify_loops(group.root) if group.root and product_of(group.root) else None
-    if isinstance(roles, ConvolutionLoops):
-        # The phases of a transposed convolution index only its filter, yet are no channels.
-        spatial = [i for i in group.outputs[0].indices if i.variables & {*roles.output_image}]
-        phases = frozenset().union(*(index.variables for index in spatial))
-        channels = [name for name in roles.depth + roles.output_channel if name in wide - phases]
-        return channels[-1] if channels else None
+    if group.root and product_of(group.root) and (channels := _channels(group)) is not None:
+        return next((name for name in channels[::-1] if name in wide), None)
     for e in expr.walk(group.loop_expressions):
         layout = layout_of(e.attr) if e.op == "element_of" else None
         indices = [index for arg in e.args if layout and (index := expr.index_of(arg)) is not None]
@@ -172,6 +167,25 @@ def _minor_loop(group: Group, layout_of: Callable[[Tensor], Layout | None]) -> s
             offset = layout.offset(indices)
             return next((name for name in sorted(wide) if offset.coefficient(name) == 1), None)
     return None
+
+
+def _channels(group: Group) -> list[str] | None:
+    """A convolution's loops over groups, then over output channels; None for another product."""
+    taps = {loop.name for loop in group.loops if loop.is_reduction}
+    for image, weights in itertools.permutations(group.operands[:2], 2):
+        windows = [i for i in image.indices if i.variables & taps and i.variables - taps]
+        in_image, in_weights = (_variables(own.indices) for own in (image, weights))
+        if sliding := _variables(windows) - taps - in_weights:
+            # Phases index the filter too, but share the result's axes with the sliding loops.
+            spatial = [index for index in group.outputs[0].indices if index.variables & sliding]
+            phases = _variables(spatial + [i for i in windows if i.variables & sliding])
+            names = [loop.name for loop in group.loops if loop.name in in_weights - taps - phases]
+            return sorted(names, key=lambda name: name not in in_image)
+    return None
+
+
+def _variables(indices: Sequence[Index]) -> frozenset[str]:
+    return frozenset().union(*(index.variables for index in indices))
 
 
 def _is_last(tensor: Tensor, axis: int, fused: Fused) -> bool:

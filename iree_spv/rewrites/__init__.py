@@ -8,6 +8,7 @@ from iree_spv.rewrites.constants import fold_constants
 from iree_spv.rewrites.decomposition import decompose, decompose_op
 from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
 from iree_spv.rewrites.normal_form import normalize
+from iree_spv.rewrites.phases import remaining_work, split_phases
 from iree_spv.rewrites.precision import check_precision, lower_precision
 from iree_spv.rewrites.quantized import lower_quantized
 from iree_spv.rewrites.scales import fold_scales
@@ -30,6 +31,8 @@ __all__ = [
     "lower_precision",
     "lower_quantized",
     "normalize",
+    "remaining_work",
     "select_winograd",
+    "split_phases",
     "winograd_op",
 ]

@@ -14,12 +14,11 @@ from iree_spv import rewrites
 from iree_spv.errors import ConfigError
 from iree_spv.flow.fuse import FUSE_PRODUCERS
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
-from iree_spv.ir.graph import Graph, Loop, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import STRATEGY, Graph, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.model import SOURCE_NAMES
 from iree_spv.strategy import steps
 from iree_spv.strategy.steps import Key, Loops, OpView, Step
 
-_HISTORY = "__strategy"  # The attribute that holds an op's `History`.
 _WINOGRAD = "winograd.multiply"
 
 
@@ -45,7 +44,7 @@ Note = Callable[[Step, StructuredOp | None, bool, str], None]
 
 
 def history(op: StructuredOp) -> History:
-    return op.attributes.get(_HISTORY) or History(
+    return op.attributes.get(STRATEGY) or History(
         op, (op.name, *op.attributes.get(SOURCE_NAMES, ())), op.loops
     )
 
@@ -160,7 +159,7 @@ def _maker(tensor: Tensor) -> StructuredOp:
 
 
 def _with_history(op: StructuredOp, new: History) -> StructuredOp:
-    return replace(op, attributes={**op.attributes, _HISTORY: new})
+    return replace(op, attributes={**op.attributes, STRATEGY: new})
 
 
 def _fused(request: Request, groups: Sequence[tuple[str, Loops]]) -> dict[str, Loops]:
