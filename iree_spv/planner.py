@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from iree_spv.choose.default import default_schedule
 from iree_spv.choose.rules import rule_schedules
+from iree_spv.choose.sweeps import rules_with_sweeps, sweep_schedule
 from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError
 from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
-from iree_spv.flow.unfuse import without_pools
+from iree_spv.flow.unfuse import without_pools, without_sweeps
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
 from iree_spv.schedule.model import Schedule
@@ -21,6 +23,7 @@ from iree_spv.schedule.verify import holds_windows, verify
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
+_SWEEP_ATTEMPTS = 8  # Each is lowered before its needs are known.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,8 @@ class Planner:
         """The launches for a dispatch under one schedule; a ConfigError if it is illegal."""
         verify(dispatch, schedule, self.target)
         parts = max((axis.step for axis in self._nest(dispatch, schedule).reduction), default=1)
+        if parts > 1 and dispatch.earlier:
+            raise ConfigError("it runs several reductions in turn, so none has a workgroup factor")
         if parts == 1 and not holds_windows(dispatch, schedule):
             unpooled, *pools = without_pools(dispatch)
             if exceeds_buffer_range(unpooled, self.target):
@@ -73,6 +78,8 @@ class Planner:
         return [first, *self.by_rule(final)]
 
     def by_rule(self, dispatch: Dispatch) -> list[Launch]:
+        if dispatch.earlier:
+            return self._sweeps_by_rule(dispatch)
         for schedule in rule_schedules(dispatch, self.target):
             try:
                 return self.apply(dispatch, schedule, "rule")
@@ -91,6 +98,13 @@ class Planner:
             raise LimitError(
                 f"{dispatch.title} does not fit: {error}; make the op smaller"
             ) from None
+
+    def _sweeps_by_rule(self, dispatch: Dispatch) -> list[Launch]:
+        """One kernel if one of the best rules allows it, and else a dispatch per reduction."""
+        for schedule in rules_with_sweeps(dispatch, self.target)[:_SWEEP_ATTEMPTS]:
+            with contextlib.suppress(ConfigError):
+                return self.apply(dispatch, schedule, "rule")
+        return [launch for piece in without_sweeps(dispatch) for launch in self.launches(piece)]
 
     def _choose(self, dispatch: Dispatch) -> list[Launch]:
         if self.strategy and (schedule := self.strategy(dispatch)) is not None:
@@ -123,5 +137,7 @@ class Planner:
     def _lower(self, dispatch: Dispatch, schedule: Schedule) -> Lowered:
         key = (dispatch.code, schedule)
         if key not in self._lowered:
-            self._lowered[key] = lower(dispatch, schedule, self.target)
+            numbers = range(len(dispatch.earlier))
+            earlier = [sweep_schedule(dispatch, k, schedule, self.target) for k in numbers]
+            self._lowered[key] = lower(dispatch, schedule, self.target, earlier)
         return self._lowered[key]

@@ -80,6 +80,33 @@ class Accumulator:
     initial: Expr
     update: Expr
 
+    def mapped(self, change: Callable[[Expr], Expr]) -> Accumulator:
+        return Accumulator(change(self.initial), change(self.update))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A reduction that runs before a dispatch's own, at each point of the same parallel loops.
+
+    What follows it names its results with `total`, numbered through all sweeps.
+    """
+
+    loops: tuple[Loop, ...]  # One for each reduction loop of the dispatch, under another name.
+    operands: tuple[Operand, ...]
+    accumulators: tuple[Accumulator, ...]
+
+    @property
+    def expressions(self) -> list[Expr]:
+        found = [operand.element for operand in self.operands]
+        return found + [e for a in self.accumulators for e in (a.initial, a.update)]
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Sweep:
+        return replace(
+            self,
+            operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
+            accumulators=tuple(accumulator.mapped(change) for accumulator in self.accumulators),
+        )
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -130,6 +157,7 @@ class Dispatch:
     writes: tuple[Write, ...]
     # For the loops that go on over the padding of a layout, their extents without it.
     real_extents: Mapping[str, int] = field(default_factory=dict)
+    earlier: tuple[Sweep, ...] = ()
 
     @property
     def title(self) -> str:
@@ -196,22 +224,31 @@ class Dispatch:
     def flops(self) -> int:
         """Operations of the reduction, or one per element where there is none; none for padding."""
         extents = [min(n, self.real_extents.get(name, n)) for name, n in self.extents.items()]
-        return math.prod(extents) * (2 if self.product else 1)
+        earlier = sum(self.sweep(number).flops for number in range(len(self.earlier)))
+        return math.prod(extents) * (2 if self.product else 1) + earlier
+
+    def sweep(self, number: int) -> Dispatch:
+        """An earlier sweep in the place of the dispatch's own reduction; the writes stay."""
+        it = self.earlier[number]
+        loops = (*self.parallel_loops, *it.loops)
+        return replace(
+            self, loops=loops, operands=it.operands, accumulators=it.accumulators, earlier=()
+        )
 
     @property
     def loop_expressions(self) -> list[Expr]:
         """Every expression that is a function of the loops, operands included."""
         found = [operand.element for operand in self.operands]
         found += [e for a in self.accumulators for e in (a.initial, a.update)]
+        found += [e for sweep in self.earlier for e in sweep.expressions]
         return found + [e for write in self.writes for e in write.expressions]
 
     def map_expressions(self, change: Callable[[Expr], Expr]) -> Dispatch:
         return replace(
             self,
             operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
-            accumulators=tuple(
-                Accumulator(change(a.initial), change(a.update)) for a in self.accumulators
-            ),
+            accumulators=tuple(accumulator.mapped(change) for accumulator in self.accumulators),
+            earlier=tuple(sweep.mapped(change) for sweep in self.earlier),
             writes=tuple(
                 replace(
                     w,
@@ -225,6 +262,7 @@ class Dispatch:
 
     def with_loops(self, loops: Sequence[Loop], old: Mapping[str, Index]) -> Dispatch:
         """The dispatch over other loops; `old` gives each replaced loop in terms of them."""
+        assert not self.earlier, "see flow.unfuse"
         mapped = self.map_expressions(lambda e: expr.substitute([e], old)[0])
         operands = [
             replace(o, indices=tuple(index.substitute(old) for index in o.indices))
@@ -261,6 +299,7 @@ class Dispatch:
             [access(write.slot, write.offset) for write in self.writes],
             [e.dtype.value for e in self.running],
             sorted({e.op for e in expr.walk(body) if e.op in ARITHMETIC and e.dtype.bits > 1}),
+            *(self.sweep(number).signature for number in range(len(self.earlier))),
         ]
         shape = "x".join(str(loop.extent) for loop in self.loops) or "scalar"
         return f"{shape}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
@@ -269,7 +308,7 @@ class Dispatch:
     def code(self) -> tuple[object, ...]:
         """Equal for dispatches that one kernel computes, on different buffers."""
         slots = [(s.size, s.storage.dtype, s.storage.kind == "constant") for s in self.slots]
-        body = (self.operands, self.accumulators, self.product, self.writes)
+        body = (self.operands, self.accumulators, self.product, self.writes, self.earlier)
         return (self.loops, tuple(slots), *body)
 
     def __str__(self) -> str:
@@ -278,9 +317,15 @@ class Dispatch:
         for k, slot in enumerate(self.slots):
             kind = "constant " * (slot.storage.kind == "constant")
             lines.append(f"slot {k}: {kind}{slot.size}x{slot.storage.dtype}")
-        parts = [(f"arg{k} at {list(o.indices)}", [o.value]) for k, o in enumerate(self.operands)]
-        for k, a in enumerate(self.accumulators):
-            parts.append((f"accumulator{k} (initial, update)", [a.initial, a.update]))
+        parts = []
+        reductions: list[Sweep | Dispatch] = [*self.earlier, self]
+        for it in reductions:
+            over = ", ".join(f"{loop.name}<{loop.extent}" for loop in it.loops)
+            when = "" if it is self else f"first, over {over}: "
+            for k, o in enumerate(it.operands):
+                parts.append((f"{when}arg{k} at {list(o.indices)}", [o.value]))
+            for k, a in enumerate(it.accumulators):
+                parts.append((f"{when}accumulator{k} (initial, update)", [a.initial, a.update]))
         for w in self.writes:
             if w.pool:
                 window = ", ".join(f"{name}={size}" for name, size in w.pool.window)
@@ -298,6 +343,11 @@ def coordinate(axis: int, extent: int) -> Index:
 
 def accumulator(number: int, dtype: DType) -> Expr:
     return expr.node("accumulator", dtype, (), number)
+
+
+def total(number: int, dtype: DType) -> Expr:
+    """The final value of an accumulator of an earlier sweep."""
+    return expr.node("total", dtype, (), number)
 
 
 def pooled(dtype: DType) -> Expr:

@@ -168,6 +168,7 @@ def _reach(
 def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[SlidingAxis, ...]:
     """Where an operand is the image of a convolution, whatever op it came from."""
     taps = [loop.index for loop in dispatch.reduction_loops]
+    indices = [_without_phases(dispatch, index) for index in indices]
     used = frozenset().union(*(index.variables for index in indices))
     loops = [loop for loop in dispatch.loops if loop.name in used]
     parts = classify_indices(loops, indices, taps, [x.index for x in dispatch.parallel_loops])
@@ -175,6 +176,15 @@ def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[SlidingAxis,
         return ()
     found = map(SlidingAxis, parts.output_image, parts.filter, parts.strides, parts.dilations)
     return tuple(w for w in found if min(dispatch.extents[w.output], dispatch.extents[w.tap]) > 1)
+
+
+def _without_phases(dispatch: Dispatch, index: Index) -> Index:
+    """`2 * position + phase + tap` is a window for each phase; take that of the first."""
+    parallel = [loop for loop in dispatch.parallel_loops if loop.name in index.variables]
+    if len(parallel) != 2 or len(index.variables) != 3:
+        return index
+    phase = min(parallel, key=lambda loop: (abs(index.coefficient(loop.name)), loop.extent))
+    return index.substitute({phase.name: Index()})
 
 
 def _pinned(dispatch: Dispatch, named: frozenset[str]) -> frozenset[str]:

@@ -56,7 +56,15 @@ def _dispatch(unpadded: Group, places: Places) -> Dispatch:
     writes = tuple(Write(0, Index(), o.value, o.guard, o.pool) for o in group.outputs)
     real = {name: n for name, n in unpadded.extents.items() if n != group.extents[name]}
     dispatch = Dispatch(
-        group.name, ops, group.loops, (), group.operands, group.accumulators, writes, real
+        group.name,
+        ops,
+        group.loops,
+        (),
+        group.operands,
+        group.accumulators,
+        writes,
+        real,
+        group.earlier,
     ).map_expressions(lambda e: expr.transform([e], flatten)[0])
     placed = []
     for output, write in zip(group.outputs, dispatch.writes, strict=True):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
-from iree_spv.flow.concat import Part, find_parts, is_in_place, mark_concats
+from iree_spv.flow.concat import ConcatPart, find_parts, is_in_place, mark_concats
 from iree_spv.flow.footprint import CHEAP_OPS
 from iree_spv.flow.group import Group, has_reduction, is_stored
 from iree_spv.flow.half import half_tensors, is_half_product, is_rounding
@@ -28,6 +28,7 @@ _KEEP = "__keep"  # An op with this attribute gets a buffer.
 _MAX_COMPLEXITY = 600  # Keeps a kernel's size, and the cost of fusing, bounded.
 _SMALL_GROWTH = 16  # What a pad or a bias adds, which even a larger group takes in,
 _MAX_SMALL_OPS = 32  # until it has this many ops.
+_MAX_PASSES = 3  # How often a normalisation may recompute its centred data.
 _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memory.
 
 
@@ -36,7 +37,7 @@ class Fused:
     """The groups that compute a graph, in an order in which they can run."""
 
     groups: Sequence[Group]
-    parts: Mapping[Tensor, Part]  # The tensors that are stored inside a concat,
+    parts: Mapping[Tensor, ConcatPart]  # The tensors that are stored inside a concat,
     results: Mapping[Tensor, int]  # those that are stored in a result's buffer,
     half: frozenset[Tensor]  # and the f32 ones that are stored in f16.
 
@@ -70,7 +71,7 @@ def fuse(graph: Graph, target: Target) -> Fused:
 
 
 def _without_result_copies(
-    groups: Sequence[Group], graph: Graph, parts: Mapping[Tensor, Part]
+    groups: Sequence[Group], graph: Graph, parts: Mapping[Tensor, ConcatPart]
 ) -> tuple[list[Group], dict[Tensor, int]]:
     """A result that has a buffer anyway is written once, straight to the result's own."""
     stored = {t for group in groups for t in group.stored} | {p.whole for p in parts.values()}
@@ -146,6 +147,7 @@ def _join(
         evaluations <= size
         or (one_load and work == 0)
         or all(map(_recomputes, readers))
+        or (evaluations <= _MAX_PASSES * size and _is_second_pass(op, readers))
         # What follows a reduction is better done once, as that reduction's epilogue.
         or (not after_reduction and (evaluations <= 2 * size or (one_load and work <= _CHEAP_WORK)))
     )
@@ -153,6 +155,18 @@ def _join(
     if joined and (product := _rescaled_product(op, half)):
         return joined if len(joined) == 1 and joined[0].with_root(product) else None
     return joined
+
+
+def _is_second_pass(op: StructuredOp, readers: Sequence[Group]) -> bool:
+    """Whether the op combines data with a statistic, for a reduction to a statistic of that size.
+
+    Such an op, like `x - mean` before the variance, can be no epilogue of what makes the data.
+    """
+    reduced = {g.root.results[0].size for g in readers if g.root} - {op.results[0].size}
+    sources = [op.operands[k].tensor for k in op.used_arguments]
+    if len(sources) == 1 and isinstance(sources[0], Result):  # As the exponential of a difference.
+        sources = list(sources[0].op.tensors)
+    return any(isinstance(tensor, Result) and tensor.size in reduced for tensor in sources)
 
 
 def _rescaled_product(op: StructuredOp, half: frozenset[Tensor]) -> StructuredOp | None:

@@ -9,18 +9,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Accumulator, Operand, Pool, accumulator, coordinate
+from iree_spv.flow.dispatch import Accumulator, Operand, Pool, Sweep, accumulator, coordinate
 from iree_spv.flow.invert import invert
 from iree_spv.index import Index, variable
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import Constant, Empty, Loop, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import STRATEGY, Constant, Empty, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
 
-STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has selected.
+_Reducing = TypeVar("_Reducing", "Group", Sweep)
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Group:
     root: StructuredOp | None = None
     operands: tuple[Operand, ...] = ()
     accumulators: tuple[Accumulator, ...] = ()
+    earlier: tuple[Sweep, ...] = ()
 
     @staticmethod
     def storing(tensors: Mapping[int | Tensor, Tensor]) -> Group:
@@ -86,7 +88,12 @@ class Group:
 
     @cached_property
     def extents(self) -> dict[str, int]:
-        return {loop.name: loop.extent for loop in self.loops}
+        """Of its own loops and those of its sweeps."""
+        return {loop.name: loop.extent for it in self.with_sweeps for loop in it.loops}
+
+    @property
+    def with_sweeps(self) -> list[Group | Sweep]:
+        return [self, *self.earlier]
 
     @property
     def running(self) -> tuple[Expr, ...]:
@@ -102,6 +109,7 @@ class Group:
         """Every expression that is a function of the loops, operands included."""
         found = [operand.element for operand in self.operands]
         found += [e for a in self.accumulators for e in (a.initial, a.update)]
+        found += [e for sweep in self.earlier for e in sweep.expressions]
         return found + [e for output in self.outputs for e in output.expressions]
 
     @cached_property
@@ -125,6 +133,8 @@ class Group:
         yield [a.update for a in self.accumulators], True
         for operand in self.operands:
             yield [operand.value], True
+        for sweep in self.earlier:
+            yield sweep.expressions, True
 
     def inline(self, op: StructuredOp) -> Group:
         """Compute an op without reductions at each place where the group reads it."""
@@ -141,9 +151,8 @@ class Group:
             self,
             outputs=tuple(output.mapped(change) for output in self.outputs),
             operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
-            accumulators=tuple(
-                Accumulator(change(a.initial), change(a.update)) for a in self.accumulators
-            ),
+            accumulators=tuple(accumulator.mapped(change) for accumulator in self.accumulators),
+            earlier=tuple(sweep.mapped(change) for sweep in self.earlier),
         )
 
     def with_extents(self, extents: Mapping[str, int], old: Mapping[str, Index]) -> Group:
@@ -152,12 +161,16 @@ class Group:
         def moved(indices: Sequence[Index]) -> tuple[Index, ...]:
             return tuple(index.substitute(old) for index in indices)
 
+        def refitted(it: _Reducing) -> _Reducing:
+            loops = tuple(replace(x, extent=extents.get(x.name, x.extent)) for x in it.loops)
+            operands = tuple(replace(o, indices=moved(o.indices)) for o in it.operands)
+            return replace(it, loops=loops, operands=operands)
+
         mapped = self.map_expressions(lambda e: expr.substitute([e], old)[0])
         return replace(
-            mapped,
-            loops=tuple(replace(x, extent=extents.get(x.name, x.extent)) for x in self.loops),
+            refitted(mapped),
             outputs=tuple(replace(o, indices=moved(o.indices)) for o in mapped.outputs),
-            operands=tuple(replace(o, indices=moved(o.indices)) for o in mapped.operands),
+            earlier=tuple(map(refitted, mapped.earlier)),
         )
 
     def extended(self, extents: Mapping[str, int]) -> Group:

@@ -5,6 +5,7 @@
 | Reads each element once, as a slice or a cast | Another store                                  |
 | Repeats elements, as nearest upsampling does  | A store per repetition                         |
 | Is a pool whose windows do not overlap        | A store of each window's combined values       |
+| Reduces over the same parallel loops          | A later sweep: see `flow.sweeps`               |
 | Copies a part of a concat, as its neighbour   | Another store of that neighbour                |
 
 A tensor that nothing reads afterwards is no longer stored. An op that a strategy selected keeps
@@ -15,13 +16,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from iree_spv.flow.concat import Part
+from iree_spv.flow.concat import ConcatPart
 from iree_spv.flow.dispatch import Pool, pooled
 from iree_spv.flow.group import Group, Output
 from iree_spv.flow.invert import Inverse, invert
+from iree_spv.flow.sweeps import chained
 from iree_spv.index import Index, Quotient, ceil_div, variable
 from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
@@ -35,12 +38,15 @@ _MAX_WINDOW = 16  # Points; one invocation must hold them all.
 
 
 def merge_groups(
-    groups: Sequence[Group], parts: Mapping[Tensor, Part], fits: Callable[[Group], bool]
+    groups: Sequence[Group],
+    parts: Mapping[Tensor, ConcatPart],
+    fits: Callable[[Group], bool],
 ) -> list[Group]:
     """`groups` are in running order. A merged group runs where its first member did."""
     done: list[Group] = []
     writer: dict[Tensor, int] = {}  # The last group so far that stores the tensor, or a part of it.
     copiers: dict[object, int] = {}
+    readers = Counter(tensor for group in groups for tensor in group.sites)
 
     def last_writer(tensor: Tensor) -> int:
         whole = parts[tensor].whole if tensor in parts else tensor
@@ -50,7 +56,8 @@ def merge_groups(
         # Everything that the group reads is there by the time that this one runs.
         number = max(map(last_writer, group.sites), default=-1)
         produced = [tensor for tensor in group.sites if last_writer(tensor) == number]
-        merged = _into_producer(group, done[number], produced) if number >= 0 else None
+        is_only = all(readers[t] == 1 for t in produced)
+        merged = _into_producer(group, done[number], produced, is_only) if number >= 0 else None
         kind = _kind_of_copy(group, parts)
         if merged is None and kind and copiers.get(kind, -1) > number:
             number = copiers[kind]
@@ -67,7 +74,9 @@ def merge_groups(
     return done
 
 
-def _into_producer(group: Group, producer: Group, produced: Sequence[Tensor]) -> Group | None:
+def _into_producer(
+    group: Group, producer: Group, produced: Sequence[Tensor], is_only_reader: bool
+) -> Group | None:
     """The producer with the group's stores too. `produced` is what the group reads of it."""
     if group.is_selected or (producer.is_selected and not producer.root):
         return None
@@ -76,7 +85,9 @@ def _into_producer(group: Group, producer: Group, produced: Sequence[Tensor]) ->
         return None
     stores = {tensor: outputs[0] for tensor, outputs in sources.items()}
     if group.root:
-        added = _as_pool(group, stores) if producer.root else None
+        added = _as_pool(group, producer, stores) if producer.root else None
+        if added is None and producer.root:
+            return chained(group, producer, stores, is_only_reader)
     else:
         added = _as_stores(group, stores) or _as_repeated_stores(group, stores)
     if added is None:
@@ -141,7 +152,7 @@ def _phases(group: Group, periods: Mapping[str, int]) -> Iterator[Group]:
         yield group.with_extents(extents, old)
 
 
-def _as_pool(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
+def _as_pool(group: Group, producer: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
     taps = [loop for loop in group.loops if loop.is_reduction and loop.extent > 1]
     is_small = 1 < math.prod(loop.extent for loop in taps) <= _MAX_WINDOW
     if not (group.root and is_small and len(group.accumulators) == 1):
@@ -158,7 +169,7 @@ def _as_pool(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | No
     if (found := _inverse(group, [term], stores)) is None:
         return None
     inverse, values = found
-    if (window := _window(inverse, {loop.name: loop.extent for loop in taps})) is None:
+    if (window := _window(inverse, producer, {loop.name: loop.extent for loop in taps})) is None:
         return None
     pool = Pool(window, form.combiner, expr.substitute([term], inverse.point, values)[0])
     result = pooled(total.dtype)
@@ -171,7 +182,9 @@ def _as_pool(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | No
     return [replace(_moved(output, inverse, {}), pool=pool) for output in finished]
 
 
-def _window(inverse: Inverse, taps: Mapping[str, int]) -> tuple[tuple[str, int], ...] | None:
+def _window(
+    inverse: Inverse, producer: Group, taps: Mapping[str, int]
+) -> tuple[tuple[str, int], ...] | None:
     """The producer's loops that the taps run along, if each window is an aligned run of them."""
     window: dict[str, int] = {}
     split: dict[str, Index] = {}
@@ -180,7 +193,9 @@ def _window(inverse: Inverse, taps: Mapping[str, int]) -> tuple[tuple[str, int],
             return None
         (name,) = names
         window[name] = size
-        split[name] = variable(f"{name}.window", 2**30 // size) * size + variable(tap + ".", size)
+        count = ceil_div(producer.extents[name], size)
+        split[name] = variable(name, count) * size * (count > 1) + variable(tap + ".", size)
+    # With each loop split into a window's number and a place in it, only its tap may see the place.
     inside = {tap + "." for tap in taps}
     for loop, index in inverse.point.items():
         moved = index.substitute(split)
@@ -197,7 +212,7 @@ def _moved(output: Output, inverse: Inverse, values: Mapping[Expr, Expr]) -> Out
     return Output(output.destination, indices, value, expr.all_of([inverse.guard, guard]))
 
 
-def _kind_of_copy(group: Group, parts: Mapping[Tensor, Part]) -> object:
+def _kind_of_copy(group: Group, parts: Mapping[Tensor, ConcatPart]) -> object:
     """Equal for groups without a reduction that fill parts of one concat, of about one size."""
     wholes = {parts[t].whole if t in parts else None for t in group.stored}
     if group.root or group.is_selected or len(wholes) != 1 or None in wholes:

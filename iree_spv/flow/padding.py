@@ -6,31 +6,34 @@ it too, and multiplies those zeros by zeros that are appended to its constant we
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from iree_spv.flow.dispatch import Operand, coordinate
+from iree_spv.flow.dispatch import Operand, Sweep, accumulator, coordinate
 from iree_spv.flow.group import Group, Output
 from iree_spv.flow.layout import Places
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Constant, Tensor
+from iree_spv.ir.graph import Constant, Loop, Tensor
 from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
 
 
 def pad_channels(group: Group, places: Places) -> Group:
-    extents: dict[str, int] = dict(_padded_reductions(group, places))
+    extents = dict(pair for it in group.with_sweeps for pair in _padded_reduction(it, places))
     paddings = [places[output.destination].padding for output in group.outputs]
     for output, padding in zip(group.outputs, paddings, strict=True):
         if padding and (name := output.indices[padding[0]].name):
             extents[name] = max(padding[1], extents.get(name, 0))
     if not extents:
         return group
-    longer = _with_padded_constants(group, extents).extended(extents)
+    loops = [loop for it in group.with_sweeps for loop in it.loops if loop.name in extents]
+    earlier = [replace(it, operands=_padded_constants(it, loops, extents)) for it in group.earlier]
+    operands = _padded_constants(group, loops, extents)
+    longer = replace(group, operands=operands, earlier=tuple(earlier)).extended(extents)
     outputs = [
         _zero_filled(new, old, padding, group.extents, longer) if padding else new
         for new, old, padding in zip(longer.outputs, group.outputs, paddings, strict=True)
@@ -56,12 +59,13 @@ def _parallel(group: Group) -> list[str]:
     return [loop.name for loop in group.loops if not loop.is_reduction]
 
 
-def _padded_reductions(group: Group, places: Places) -> list[tuple[str, int]]:
+def _padded_reduction(group: Group | Sweep, places: Places) -> list[tuple[str, int]]:
     """The loop over padded channels, if the group multiplies these by constants, and its extent."""
     if len(group.accumulators) != 1:
         return []
     update = group.accumulators[0].update
-    form = match_reduction(update, group.running[0], group.running)
+    running = accumulator(0, update.dtype)
+    form = match_reduction(update, running, (running,))
     product = match_product(form) if form else None
     if not (product and product.guard is expr.TRUE and len(group.operands) == 2):
         return []
@@ -76,8 +80,8 @@ def _padded_reductions(group: Group, places: Places) -> list[tuple[str, int]]:
         name = channel.name or ""
         others = [index for index in expr.indices_in([source.element, update]) if index != channel]
         is_alone = not any(name in index.variables for index in others)
-        is_whole = name not in _parallel(group) and channel.high + 1 == read.attr.shape[padding[0]]
-        if name and is_alone and is_whole and _constant_axis(constant, channel) is not None:
+        is_whole = Loop(name, read.attr.shape[padding[0]], is_reduction=True) in group.loops
+        if is_alone and is_whole and _constant_axis(constant, channel) is not None:
             return [(name, padding[1])]
     return []
 
@@ -105,26 +109,24 @@ def _constant_axis(operand: Operand, loop: Index) -> int | None:
     if len(axes) != 1 or operand.indices[axes[0]] != loop:
         return None
     own = expr.position(coordinate(axes[0], loop.high + 1))
-    found = [k for k, index in enumerate(value.args) if expr.index_variables([index]) == _of(own)]
+    found = [k for k, i in enumerate(value.args) if expr.index_variables([i]) & own.index.variables]
     is_plain = len(found) == 1 and value.args[found[0]] is own
     return found[0] if is_plain and value.attr.shape[found[0]] == loop.high + 1 else None
 
 
-def _of(value: Expr) -> frozenset[str]:
-    return expr.index_variables([value])
-
-
-def _with_padded_constants(group: Group, extents: Mapping[str, int]) -> Group:
+def _padded_constants(
+    group: Group | Sweep, loops: Sequence[Loop], extents: Mapping[str, int]
+) -> tuple[Operand, ...]:
     """Append zeros to the constant operands along the loops that are to be extended."""
     operands = list(group.operands)
-    for loop in group.loops:
-        for number, operand in enumerate(operands if loop.name in extents else ()):
+    for loop in loops:
+        for number, operand in enumerate(operands):
             if (axis := _constant_axis(operand, loop.index)) is not None:
                 value = operand.value
                 longer = _padded(value.attr, axis, extents[loop.name])
                 element = expr.node(value.op, value.dtype, value.args, longer)
                 operands[number] = replace(operand, value=element)
-    return replace(group, operands=tuple(operands))
+    return tuple(operands)
 
 
 def _padded(constant: Constant, axis: int, extent: int) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import PART, Dispatch, Storage
+from iree_spv.flow.unfuse import without_sweeps
 from iree_spv.ir import expr
 from iree_spv.ir.operations import Stage
 from iree_spv.ir.verify import expect, inside, loop_names, verify_expressions, verify_variables
@@ -16,7 +17,9 @@ def verify_dispatches(dispatches: Iterable[Dispatch]) -> None:
     written: set[Storage] = set()
     for dispatch in dispatches:
         with inside(f"dispatch {dispatch.name} of {dispatch.title}"):
-            for storage in _verify(dispatch):
+            *sweeps, rest = without_sweeps(dispatch) if dispatch.earlier else [dispatch]
+            written.update(it.slots[write.slot].storage for it in sweeps for write in it.writes)
+            for storage in (storage for it in (*sweeps, rest) for storage in _verify(it)):
                 has_contents = storage.kind in ("input", "constant") or storage in written
                 expect(has_contents, f"{storage.name!r} is read before it is written")
         written.update(dispatch.slots[write.slot].storage for write in dispatch.writes)

@@ -65,6 +65,7 @@ OPERATIONS: dict[str, Operation] = {
     # Built by flow/.
     "element_of": Operation(Stage.GROUP, None, Tensor),  # The tensor's element at indices.
     "accumulator": Operation(_FUSED, 0, int),  # The running value of that reduction.
+    "total": Operation(_FUSED, 0, int),  # The final value of an earlier sweep's accumulator.
     "pooled": Operation(_FUSED, 0),  # The terms of a pool's window, combined.
     "read": Operation(Stage.DISPATCH | Stage.TEMPLATE, 1, int),  # A slot's element at an offset.
     # Built by lower/memory.py.

@@ -16,7 +16,7 @@ from iree_spv.lower import halves
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
 from iree_spv.lower.operands import Supply
-from iree_spv.lower.results import write_results
+from iree_spv.lower.results import by_place, result_value, write_results
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Source, points
 from iree_spv.schedule.model import Role
@@ -71,15 +71,36 @@ class RegisterTile:
         return [Let(value) for value in made], values
 
     def finish(self, values: list[Expr]) -> list[Statement]:
-        scope, count = self.scope, len(self.scope.dispatch.accumulators)
-        places = [point for group in self.groups for point in group]
+        statements, totals = self._combined(values)
+        is_pending = is_spread(self.scope.nest)
+        return statements + write_results(self.scope, self._places, totals, is_pending)
+
+    def totals(self, values: list[Expr]) -> tuple[list[Statement], dict[Expr, Source]]:
+        """Each accumulator's final value at each unrolled point, for a later sweep to use."""
+        scope, (statements, rows) = self.scope, self._combined(values)
+        running = scope.dispatch.running
+        sources = {own: by_place(self._places, row) for own, row in zip(running, rows, strict=True)}
+        digits = [digit for axis in scope.nest.parallel for digit in axis.with_role(*UNROLLED)]
+        finals = {}
+        for own in running:
+            final = scope.template(result_value(scope, own, is_spread(scope.nest)), sources, digits)
+            row = [final(place) for place in self._places]
+            statements += map(Let, row)
+            finals[own] = by_place(self._places, row)
+        return statements, finals
+
+    @property
+    def _places(self) -> list[dict[str, int]]:
+        return [point for group in self.groups for point in group]
+
+    def _combined(self, values: list[Expr]) -> tuple[list[Statement], list[list[Expr]]]:
+        """Each accumulator at each place, over all the invocations that shared the reduction."""
+        count = len(self.scope.dispatch.accumulators)
         if len(self.groups[0]) > 1:
             values = [ir.element(value, k) for value in values for k in range(value.shape[0])]
         totals = [values[k::count] for k in range(count)]
-        statements: list[Statement] = []
-        if is_spread(scope.nest):
-            statements, totals = combine_across_invocations(scope, totals)
-        return statements + write_results(scope, places, totals, is_spread(scope.nest))
+        is_shared = is_spread(self.scope.nest)
+        return combine_across_invocations(self.scope, totals) if is_shared else ([], totals)
 
     def _update(self, values: list[Expr]) -> list[Expr]:
         """Any body. In a tile's overhang the accumulators are left alone."""

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.dispatch import Dispatch, total
 from iree_spv.index import Index, Variable, minimum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, Carried, For, If, Kernel, Let, Statement
-from iree_spv.lower import staging
+from iree_spv.lower import blocks, staging
 from iree_spv.lower.accumulate import Accumulation, RegisterTile
-from iree_spv.lower.halves import with_quick_rounding
 from iree_spv.lower.interior import interior
 from iree_spv.lower.matrix import FragmentTile
-from iree_spv.lower.operands import supply, with_negative_zeros
+from iree_spv.lower.operands import supply
 from iree_spv.lower.packing import Packing
-from iree_spv.lower.scope import Resources, Scope
+from iree_spv.lower.scope import Scope
+from iree_spv.lower.sweeps import sweep_scopes
+from iree_spv.lower.template import Source
 from iree_spv.schedule.model import Role, Schedule
-from iree_spv.schedule.nest import TiledAxis, distribute, fold
+from iree_spv.schedule.nest import TiledAxis
 from iree_spv.target import Target
 
 LoopBody = Callable[[list[Expr]], tuple[list[Statement], list[Expr]]]
@@ -37,15 +39,20 @@ class Lowered:
     loop_trips: int
 
 
-def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
-    """The kernel for a verified schedule. A ConfigError if it needs more than the target has."""
-    dispatch = with_quick_rounding(with_negative_zeros(dispatch), target)
-    nest = fold(distribute(dispatch, schedule, target))
-    scope = Scope(dispatch, schedule, target, nest, nest.ids, Resources())
-    body = _tile(scope)
+def lower(
+    dispatch: Dispatch, schedule: Schedule, target: Target, earlier: Sequence[Schedule] = ()
+) -> Lowered:
+    """The kernel for a verified schedule. A ConfigError if it needs more than the target has.
+
+    `earlier` has a schedule for each of the dispatch's earlier sweeps.
+    """
+    scopes = sweep_scopes(dispatch, [*earlier, schedule], target)
+    scope, nest = scopes[-1], scopes[-1].nest
+    trips = sum(it.nest.loop_trips for it in scopes)
+    body = _tile(scopes)
     if schedule.peel and (found := interior(scope)):
         condition, counters = found
-        inner = _tile(replace(scope, ids=nest.ids | counters))
+        inner = _tile([replace(it, ids=it.nest.ids | counters) for it in scopes])
         body = [If(condition, tuple(inner), tuple(body))]
     for loop in reversed(_tile_loops(nest.parallel) + _serial_loops(nest.parallel)):
         body = [replace(loop, body=tuple(body))]
@@ -56,7 +63,7 @@ def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
     for what, needed, limit in (
         ("bytes of shared memory", shared_bytes, target.max_shared_bytes),
         ("storage buffers", len(bound), target.max_bindings),
-        ("loop trips per invocation", nest.loop_trips, target.max_loop_trips),
+        ("loop trips per invocation", trips, target.max_loop_trips),
     ):
         if limit is not None and needed > limit:
             raise ConfigError(f"it needs {needed:,} {what}, but {target.name} allows {limit:,}")
@@ -78,18 +85,43 @@ def lower(dispatch: Dispatch, schedule: Schedule, target: Target) -> Lowered:
         nest.subgroup_size,
         tuple(body),
     )
-    return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, nest.loop_trips)
+    return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, trips)
 
 
-def _tile(scope: Scope) -> list[Statement]:
+def _tile(scopes: Sequence[Scope]) -> list[Statement]:
     """All the work on one tile of the parallel loops."""
+    statements: list[Statement] = []
+    totals: dict[Expr, Source] = {}
+    values: list[Expr] = []
+    count = 0
+    for scope, following in zip(scopes, [*scopes[1:], None], strict=True):
+        scope = replace(scope, totals=dict(totals))
+        supplies = [supply(scope, number) for number in range(len(scope.dispatch.operands))]
+        kind = FragmentTile if scope.schedule.has(Role.FRAGMENT) else RegisterTile
+        tile = kind(scope, supplies)
+        stages = [s.stage for s in supplies if s.stage]
+        work, values = _reduce(scope, tile, stages, values if scope.continues else tile.start())
+        statements += work
+        if following and not following.continues:
+            if not isinstance(tile, RegisterTile):
+                raise ConfigError("a later reduction cannot use sums that fragments hold")
+            work, sources = tile.totals(values)
+            statements += work
+            for number, (own, source) in enumerate(sources.items(), count):
+                totals[total(number, own.dtype)] = source
+        count += len(scope.dispatch.accumulators)
+    return statements + tile.finish(values)
+
+
+def _reduce(
+    scope: Scope, accumulation: Accumulation, stages: Sequence[staging.Stage], values: list[Expr]
+) -> tuple[list[Statement], list[Expr]]:
+    """The loops of one reduction, and the running values after them."""
     nest = scope.nest
-    supplies = [supply(scope, number) for number in range(len(scope.dispatch.operands))]
-    stages = [s.stage for s in supplies if s.stage]
-    kind = FragmentTile if scope.schedule.has(Role.FRAGMENT) else RegisterTile
-    accumulation: Accumulation = kind(scope, supplies)
     tile_loops = _tile_loops(nest.reduction)
-    compute = _looped(scope, _serial_loops(nest.reduction), accumulation.step)
+    begins = blocks.block_start(scope)
+    innermost = partial(blocks.step, accumulation, begins) if begins else accumulation.step
+    compute = _looped(scope, _serial_loops(nest.reduction), innermost)
 
     def copy(counters: dict[str, Index]) -> list[ir.Store]:
         return [store for stage in stages for store in staging.copy(scope, stage, counters)]
@@ -113,8 +145,8 @@ def _tile(scope: Scope) -> list[Statement]:
             raise ConfigError("prefetch needs one loop over reduction tiles: fuse the reductions")
         first = [*copy({tile_loops[0].counter.name: tile_loops[0].start}), Barrier()]
         step = prefetched
-    work, values = _looped(scope, tile_loops, step)(accumulation.start())
-    return first + work + accumulation.finish(values)
+    work, values = _looped(scope, tile_loops, step)(blocks.started(values) if begins else values)
+    return first + work, blocks.finished(values) if begins else values
 
 
 def _looped(scope: Scope, loops: Sequence[For], step: LoopBody) -> LoopBody:

@@ -34,12 +34,9 @@ def write_results(
     """
     dispatch, nest = scope.dispatch, scope.nest
     names = list(places[0])
-
-    def source(row: Sequence[Expr], own: Sequence[Point] = places) -> Source:
-        table = {tuple(p[name] for name in names): v for p, v in zip(own, row, strict=True)}
-        return lambda point: table[tuple([point[name] for name in names])]
-
-    sources = dict(zip(dispatch.running, map(source, totals), strict=True))
+    sources = {
+        own: by_place(places, row) for own, row in zip(dispatch.running, totals, strict=True)
+    }
     if digits is None:
         digits = [digit for axis in nest.parallel for digit in axis.digits if digit.name in names]
     vectors = [digit for digit in digits if digit.role is Role.VECTOR]
@@ -59,7 +56,7 @@ def write_results(
             combine = partial(expr.apply, write.pool.combiner)
             storing = [window[0] for window in windows]
             combined = [reduce(combine, map(term, window)) for window in windows]
-            sources[pooled(write.pool.term.dtype)] = source(combined, storing)
+            sources[pooled(write.pool.term.dtype)] = by_place(storing, combined)
         statements += stores(
             scope.buffer(write.slot),
             scope.place(result_offset(scope, write)),
@@ -69,6 +66,13 @@ def write_results(
             vectors,
         )
     return statements
+
+
+def by_place(places: Sequence[Point], values: Sequence[Expr]) -> Source:
+    """The value at whichever of the places a point lies; it may have further digits."""
+    names = list(places[0])
+    table = {tuple(p[name] for name in names): v for p, v in zip(places, values, strict=True)}
+    return lambda point: table[tuple([point[name] for name in names])]
 
 
 def result_value(scope: Scope, value: Expr, add_initial: bool) -> Expr:

@@ -41,6 +41,8 @@ class Scope:
     nest: Nest
     ids: Mapping[str, Index]
     resources: Resources
+    continues: bool = False  # Whether the reduction goes on from the previous sweep's values.
+    totals: Mapping[Expr, Source] = field(default_factory=dict)  # Those of earlier sweeps.
 
     def fresh(self) -> int:
         return next(self.resources.numbers)
@@ -57,6 +59,9 @@ class Scope:
         return self.resources.bound.setdefault(source, new)
 
     def shared(self, name: str, dtype: DType, size: int, overlays: str | None = None) -> FlatArray:
+        """An array in shared memory: the one that already has this name, if it is large enough."""
+        while (old := self.resources.shared.get(name)) and (old.dtype != dtype or old.size < size):
+            name += "_"
         new = FlatArray(name, dtype, round_up(size, 4), Space.SHARED, overlays=overlays)
         return self.resources.shared.setdefault(name, new)
 
@@ -93,5 +98,5 @@ class Scope:
             expr.transform(placed, bind)[0],
             self.nest.with_role(*UNROLLED) if digits is None else digits,
             self.nest.with_role(Role.VECTOR) if vectors is None else vectors,
-            sources,
+            {**self.totals, **(sources or {})},
         )

@@ -12,11 +12,14 @@ from iree_spv.target import Target
 
 
 def wasted_lanes(dispatch: Dispatch, schedule: Schedule, target: Target, lanes: int) -> float:
-    """The share of executed points that overhang a loop, or idle in a subgroup of `lanes`.
+    """The share of executed points that are padding, overhang, or idle in a subgroup of `lanes`.
 
     Invocations that share a reduction all do useful work, although only one of them stores.
     """
     nest = distribute(dispatch, schedule, target)
     inside = math.prod(axis.extent / (axis.tiles * axis.tile) for axis in nest.axes)
     filled = nest.workgroup_size / round_up(nest.workgroup_size, nest.subgroup_size or lanes)
-    return 1 - inside * filled
+    real = math.prod(
+        min(dispatch.real_extents.get(x, n) / n, 1) for x, n in dispatch.extents.items()
+    )
+    return 1 - inside * filled * real

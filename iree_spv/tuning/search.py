@@ -35,7 +35,7 @@ from iree_spv.tuning.moves import neighbours
 from iree_spv.tuning.ranking import Prospect, choose
 from iree_spv.tuning.results import Trial
 from iree_spv.tuning.specimen import Specimen, mismatch
-from iree_spv.tuning.store import Store
+from iree_spv.tuning.store import EntryStore
 
 PATIENCE = 8.0  # A candidate has hung once it takes this many times what it should, plus a second.
 _BASELINE_PATIENCE = 300.0
@@ -52,7 +52,7 @@ class Context:
     target: Target
     tuned: Tuned
     bench: Bench
-    store: Store
+    store: EntryStore
     from_default: bool
     max_unrolled: int
     began: float

@@ -25,7 +25,7 @@ from iree_spv.schedule.verify import MAX_UNROLLED
 from iree_spv.tuning.bench import Bench, Fault, OutOfTime
 from iree_spv.tuning.results import MAX_ERROR, DispatchResult, TuningResult
 from iree_spv.tuning.search import Context, Search
-from iree_spv.tuning.store import Store
+from iree_spv.tuning.store import EntryStore
 from iree_spv.tuning.variants import Choice, find_choices
 
 _GRACE = 1.08  # Work in hand when the budget ends may finish within this.
@@ -83,7 +83,7 @@ def tune(
     target = opened.target
     if target.matrix_shapes and not spirv.supports_cooperative_matrix():  # As compiling does.
         target = replace(target, matrix_shapes=())
-    files, store = user_files(configs), Store(output)
+    files, store = user_files(configs), EntryStore(output)
     entries = Tuned([*files, store.found], target)
     entries.shipped = entries.shipped if tuned else ()
     options = api.make_options(None, True, keep_f32, winograd=winograd, precision=precision)

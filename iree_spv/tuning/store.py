@@ -20,7 +20,7 @@ from iree_spv.errors import ConfigError
 _LOCK_SECONDS = 30
 
 
-class Store:
+class EntryStore:
     def __init__(self, output: str | os.PathLike[str]) -> None:
         """Refuses now, not after the tuning, a file that cannot be written or is not ours."""
         self.path = Path(os.path.realpath(output))

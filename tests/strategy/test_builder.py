@@ -89,7 +89,7 @@ def test_malformed_arguments_are_refused_at_once(call, reason):
 
 def network():
     x = ops.conv2d(ops.input((1, 4, 9, 9)), integers(8, 4, 3, 3))
-    return ops.max_pool2d(ops.conv2d(x, integers(16, 8, 1, 1)), 2)
+    return ops.max_pool2d(ops.conv2d(x, integers(16, 8, 1, 1)), 2, stride=1)
 
 
 @pytest.mark.parametrize(

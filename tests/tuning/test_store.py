@@ -6,7 +6,7 @@ import pytest
 
 from iree_spv.choose.entries import Entry, read_file
 from iree_spv.errors import ConfigError
-from iree_spv.tuning.store import Store
+from iree_spv.tuning.store import EntryStore
 
 
 def entry(signature="a", speedup=2.0, device=""):
@@ -15,7 +15,7 @@ def entry(signature="a", speedup=2.0, device=""):
 
 def test_several_writers_lose_nothing(tmp_path):
     def write(name):
-        store = Store(tmp_path / "c.json")
+        store = EntryStore(tmp_path / "c.json")
         for number in range(8):
             store.install(entry(f"{name}-{number}"))
             store.record(entry(f"{name}-{number}"), "installed")
@@ -23,11 +23,11 @@ def test_several_writers_lose_nothing(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, "abcd"))
     assert len(read_file(tmp_path / "c.json").entries) == 32
-    assert len(list(Store(tmp_path / "c.json").history())) == 32
+    assert len(list(EntryStore(tmp_path / "c.json").history())) == 32
 
 
 def test_of_two_tuners_the_greater_speedup_stays(tmp_path):
-    one, other = Store(tmp_path / "c.json"), Store(tmp_path / "c.json")
+    one, other = EntryStore(tmp_path / "c.json"), EntryStore(tmp_path / "c.json")
     one.install(entry(speedup=3))
     other.install(entry(speedup=2))
     other.install(entry(speedup=2, device="another"))
@@ -37,7 +37,7 @@ def test_of_two_tuners_the_greater_speedup_stays(tmp_path):
 
 
 def test_a_line_cut_short_costs_only_itself(tmp_path):
-    store = Store(tmp_path / "c.json")
+    store = EntryStore(tmp_path / "c.json")
     store.record(entry("a"), "timed")
     store.record(entry("b"), "timed")
     store.journal.write_bytes(store.journal.read_bytes()[:-9])
@@ -51,11 +51,11 @@ def test_a_line_cut_short_costs_only_itself(tmp_path):
 def test_another_kind_of_file_is_not_overwritten(tmp_path):
     (tmp_path / "layer.mlir").write_text("func.func @main() {}")
     with pytest.raises(ConfigError, match="no configuration file"):
-        Store(tmp_path / "layer.mlir")
+        EntryStore(tmp_path / "layer.mlir")
     assert (tmp_path / "layer.mlir").read_text() == "func.func @main() {}"
 
 
 @pytest.mark.parametrize("name", [".", "missing/c.json"])
 def test_an_impossible_output_is_refused_at_once(tmp_path, name):
     with pytest.raises(ConfigError, match="cannot write"):
-        Store(tmp_path / name)
+        EntryStore(tmp_path / name)

@@ -1,0 +1,138 @@
+"""Schedules for a dispatch with earlier sweeps. Each sweep gets the dispatch's own, refitted."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from dataclasses import replace
+
+from iree_spv.choose.default import default_schedule
+from iree_spv.choose.rules import estimate, rule_schedules
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import can_pack
+from iree_spv.index import ceil_div
+from iree_spv.schedule.model import Axis, Factor, Role, Schedule
+from iree_spv.schedule.nest import distribute
+from iree_spv.schedule.verify import extent, is_reduction, verify
+from iree_spv.target import Target
+
+_RULES_TRIED = 64
+_ROW_PADDING = 1.25  # About what padding its rows adds to a tile in shared memory.
+_MAX_GROWTH = 2.25  # Of the unrolled code: three taps a side for two.
+# One dispatch is preferred to a split reduction up to so many cores per workgroup, and for a
+# reduction of so few trips, which takes about as long as a launch.
+_MAX_IDLENESS = 8
+_FEW_TRIPS = 256
+_RESIZED = (Role.REGISTER, Role.SERIAL)
+
+
+def rules_with_sweeps(dispatch: Dispatch, target: Target) -> list[Schedule]:
+    """The best of the rules' schedules that suit all sweeps, by the cost of them all."""
+    first = list(itertools.islice(rule_schedules(dispatch, target), _RULES_TRIED))
+    first = first or [default_schedule(dispatch, target)]
+    costs = {}
+    for rule in first:
+        schedule = _without_parts(dispatch, rule, target)
+        if schedule is None or rule.has(Role.FRAGMENT) != first[0].has(Role.FRAGMENT):
+            continue
+        with contextlib.suppress(ConfigError):
+            costs[schedule] = estimate(dispatch, schedule, target) + sum(
+                estimate(dispatch.sweep(k), sweep_schedule(dispatch, k, schedule, target), target)
+                for k in range(len(dispatch.earlier))
+            )
+            if target.rules != "gpu":  # Their order weighs compile time too, so it stands.
+                break
+    return sorted(costs, key=costs.__getitem__)
+
+
+def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: Target) -> Schedule:
+    """The schedule of `dispatch.sweep(number)`, where the dispatch itself has `schedule`.
+
+    Parallel axes, and whatever spreads a reduction over invocations, stay as they are, so each
+    invocation holds the same results throughout. A ConfigError if no such schedule is legal.
+    """
+    sweep = dispatch.sweep(number)
+    pairs = zip(dispatch.reduction_loops, sweep.reduction_loops, strict=True)
+    names = {own.name: other.name for own, other in pairs}
+    renamed = [replace(a, loops=tuple(names.get(x, x) for x in a.loops)) for a in schedule.axes]
+    choices = [_refitted(a, extent(sweep, a)) if is_reduction(sweep, a) else [a] for a in renamed]
+    numbers = range(len(sweep.operands))
+    options = replace(
+        schedule,
+        pack=tuple(k for k in schedule.pack if k in numbers and can_pack(sweep, k)),
+        broadcast=tuple(k for k in schedule.broadcast if k in numbers),
+        stage=tuple(k for k in schedule.stage if k in numbers),
+        halo=tuple(k for k in schedule.halo if k in numbers),
+    )
+    growth = _MAX_GROWTH if target.rules == "gpu" else 1  # Software drivers compile slowly.
+    most = schedule.size(Role.REGISTER, Role.VECTOR) * growth
+    variants = [options]
+    if schedule.has(Role.FRAGMENT):  # Fragments of packed weights can be loaded from their buffer.
+        variants.append(replace(options, stage=tuple(set(options.stage) - set(options.pack))))
+    found = [replace(it, axes=axes) for it in variants for axes in itertools.product(*choices)]
+    own = _staged_bytes(dispatch, schedule)
+
+    def fits(candidate: Schedule) -> bool:
+        # The dispatch reuses a sweep's tile in shared memory if that is large enough.
+        tiles = _staged_bytes(sweep, candidate)
+        staged = sum(tiles.values()) + sum(n for k, n in own.items() if n > tiles.get(k, 0))
+        is_small = candidate.size(Role.REGISTER, Role.VECTOR) <= most
+        return is_small and staged * _ROW_PADDING <= target.max_shared_bytes
+
+    found = list(filter(fits, dict.fromkeys(found)))
+    fault = ConfigError("the earlier reduction cannot be tiled alike")
+    for candidate in sorted(found, key=lambda it: estimate(sweep, it, target)):
+        try:
+            verify(sweep, candidate, target)
+        except ConfigError as error:
+            fault = error
+        else:
+            return candidate
+    raise fault
+
+
+def _without_parts(dispatch: Dispatch, schedule: Schedule, target: Target) -> Schedule | None:
+    """The schedule with each reduction whole in a workgroup, unless that would idle the device."""
+    axes = [
+        replace(axis, factors=tuple(f for f in axis.factors if f.role is not Role.WORKGROUP))
+        if is_reduction(dispatch, axis)
+        else axis
+        for axis in schedule.axes
+    ]
+    whole = replace(schedule, axes=tuple(axes))
+    nest = distribute(dispatch, whole, target)
+    is_busy = math.prod(nest.workgroup_count) * _MAX_IDLENESS >= target.cores
+    is_short = math.prod(axis.tiles for axis in nest.reduction) <= _FEW_TRIPS
+    return whole if whole == schedule or is_busy or is_short else None
+
+
+def _staged_bytes(dispatch: Dispatch, schedule: Schedule) -> dict[int, int]:
+    """About how much shared memory each staged operand's tile takes, without padding."""
+    found = {}
+    for number in schedule.stage + schedule.halo:
+        operand = dispatch.operands[number]
+        used = frozenset().union(*(index.variables for index in operand.indices))
+        sides = [axis.tile for axis in schedule.axes if not used.isdisjoint(axis.loops)]
+        if number in schedule.halo:
+            reach = [(axis.loops[-1], axis.tile - 1) for axis in schedule.axes]
+            sides = [1 + sum(abs(i.coefficient(x)) * n for x, n in reach) for i in operand.indices]
+        found[number] = math.prod(sides) * operand.value.dtype.itemsize
+    return found
+
+
+def _refitted(axis: Axis, steps: int) -> list[Axis]:
+    """The axis with each size of its unrolled factor that leaves no more overhang than need be."""
+    factors = [factor for factor in axis.factors if factor.role is not Role.WORKGROUP]
+    if factors and factors[-1].role is Role.VECTOR:
+        factors[-1] = Factor(Role.VECTOR, math.gcd(factors[-1].size, steps))
+    place = next((k for k, factor in enumerate(factors) if factor.role in _RESIZED), None)
+    if place is None:
+        place = sum(factor.role not in (Role.VECTOR, Role.FRAGMENT) for factor in factors)
+        factors.insert(place, Factor(Role.REGISTER, 1))
+    old = factors.pop(place)
+    units = ceil_div(steps, math.prod(factor.size for factor in factors))
+    sizes = [n for n in range(1, 2 * axis.size(*_RESIZED, Role.VECTOR) + 2) if units % n == 0]
+    resized = ([*factors[:place], Factor(old.role, n), *factors[place:]] for n in sizes)
+    return [Axis(axis.loops, tuple(own)) for own in resized]

@@ -1,0 +1,47 @@
+"""Several reductions in turn in one kernel: a scope for each, over the same parallel tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.ir import expr
+from iree_spv.lower.halves import with_quick_rounding
+from iree_spv.lower.operands import with_negative_zeros
+from iree_spv.lower.scope import Resources, Scope
+from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.nest import distribute, fold
+from iree_spv.target import Target
+
+
+def sweep_scopes(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> list[Scope]:
+    """A scope per schedule: those of the earlier sweeps, and last the dispatch's own."""
+    sweeps = [*map(dispatch.sweep, range(len(dispatch.earlier))), replace(dispatch, earlier=())]
+    uses = [e for w in dispatch.writes for e in w.expressions]
+    uses += [accumulator.update for sweep in sweeps for accumulator in sweep.accumulators]
+    used = set(expr.walk(uses))
+    scopes: list[Scope] = []
+    resources = Resources()
+    for sweep, schedule in zip(sweeps, schedules, strict=True):
+        starts = [it.initial for it in sweep.accumulators if it.initial.op == "total"]
+        if starts:
+            # The running values are simply kept, so both sweeps must agree on the initial value
+            # that is in them, or is yet to be added.
+            (before,), (own,) = scopes[-1].dispatch.accumulators, sweep.accumulators
+            sweep = replace(sweep, accumulators=(replace(own, initial=before.initial),))
+        sweep = with_quick_rounding(with_negative_zeros(sweep), target)
+        nest = fold(distribute(sweep, schedule, target))
+        scope = Scope(sweep, schedule, target, nest, nest.ids, resources)
+        if starts and (starts[0] in used or _held(scope) != _held(scopes[-1])):
+            raise ConfigError("a sum cannot go on in the registers of the one before it")
+        scopes.append(replace(scope, continues=bool(starts)))
+    assert len({(it.nest.workgroup_count, it.nest.workgroup_size) for it in scopes}) == 1
+    return scopes
+
+
+def _held(scope: Scope) -> object:
+    """What decides how an invocation holds its running values, beside the parallel axes."""
+    product = scope.dispatch.product
+    return product and product.dtype, [axis.name for axis in scope.matrix_axes[:2]]
