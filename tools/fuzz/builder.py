@@ -16,6 +16,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Input, StructuredOp, Tensor, producers
 from iree_spv.reference import evaluate_op
+from iree_spv.rewrites import remaining_work
 
 _EXTENTS = (1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 33)
 _MAX_ELEMENTS = 4000
@@ -129,6 +130,8 @@ class Builder:
         points = math.prod(loop.extent for loop in op.loops)
         most = max(_MAX_ELEMENTS, 2 * self.size)
         if points > _POINTS_PER_ELEMENT * most or max(t.size for t in op.tensors) > most:
+            return False
+        if self.special and remaining_work(op) < 1:  # By phases, some NaNs become infinities.
             return False
         made = evaluate_op(op, self.values)
         floats = [k for k, result in enumerate(op.results) if result.dtype.is_float]

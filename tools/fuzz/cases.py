@@ -10,7 +10,7 @@ from typing import Any
 from iree_spv.compiler import Options, Strategy
 from iree_spv.dtypes import Array, DType
 from iree_spv.ir.graph import Graph, Input, Port, Tensor, producers
-from tools.fuzz import makers
+from tools.fuzz import blocks, makers
 from tools.fuzz.builder import Builder, largest
 from tools.fuzz.schedules import RandomSchedules
 
@@ -26,6 +26,7 @@ _TIGHT: dict[str, tuple[Any, ...]] = {
 }
 _WINOGRAD_ERRORS = {"f2": 0.0, "f4": 1e-4, "f6": 1e-3}  # As parts of the largest value met.
 _F16_ERROR = 1e-2
+_EVERY_BLOCK = 4  # One seed in so many begins with blocks of a network.
 _FIRST_HEAVY_SEED = 1_000_000  # From here on: longer programs, larger tensors, tighter limits.
 
 
@@ -65,6 +66,9 @@ def make_case(seed: int) -> Case:
         recipe = [makers.ALL] * random.randint(1, 5 * scale)
         if random.random() < 0.5:
             recipe[random.randrange(min(len(recipe), 2))] = makers.SUMS
+        if seed % _EVERY_BLOCK == _EVERY_BLOCK - 1:
+            precision = random.choice((precision, precision, "f16"))
+            recipe = [blocks.ALL] * random.randint(1, scale + 1) + recipe[: random.randint(0, 1)]
     else:
         builder = Builder(random, [DType.f32], False, size)
         recipe = [(makers.winograd_convolution,), *[makers.CONTINUOUS] * random.randint(0, 2)]

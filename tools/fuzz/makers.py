@@ -22,7 +22,7 @@ Maker = Callable[[Builder], Made]
 _FLOAT_COMBINERS = ("addf", "addf", "maximumf", "minimumf", "maxnumf", "minnumf")
 _EXTREMES = ("maxsi", "minsi", "maxui", "minui")
 _INTEGER_COMBINERS = ("addi", "addi", "muli", "andi", "ori", "xori", *_EXTREMES)
-_WIDER = {DType.f16: DType.f32, DType.bf16: DType.f32, DType.i8: DType.i32, DType.i16: DType.i32}
+WIDER = {DType.f16: DType.f32, DType.bf16: DType.f32, DType.i8: DType.i32, DType.i16: DType.i32}
 _ROWS = list(named.ROWS.values())
 _WINOGRAD_ROWS = [r for r in _ROWS if r.name.startswith("linalg.conv_2d_n") and r.name[-1] != "q"]
 
@@ -67,7 +67,7 @@ def _named(b: Builder, row: named.NamedOp, plain: bool = False) -> Made:
     _, weights, *zero_points, result = ([extents[x] for x in axes] for axes in row.operands)
     if min(result, default=0) < 0 or max(math.prod(weights), math.prod(result)) > 4 * b.size:
         return []
-    dtype = _WIDER.get(image.dtype, image.dtype) if b.chance(0.7) else image.dtype
+    dtype = WIDER.get(image.dtype, image.dtype) if b.chance(0.7) else image.dtype
     second = Empty(tuple(weights), dtype) if row.pooling else b.operand(weights, image.dtype)
     inputs = [image, second, *(b.operand((), DType.i32) for _ in zero_points)]
     return row.build(inputs, b.start(result, dtype), strides, dilations).results
@@ -80,7 +80,7 @@ def reduction(b: Builder) -> Made:
     value = expr.arg(0, source.dtype)
     body = []
     for k in range(count):
-        dtype = b.random.choice((source.dtype, _WIDER.get(source.dtype, source.dtype)))
+        dtype = b.random.choice((source.dtype, WIDER.get(source.dtype, source.dtype)))
         term = expr.convert(value, dtype)
         if b.chance(0.2):
             term = named.arithmetic("mul", term, term)

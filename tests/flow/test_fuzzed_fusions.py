@@ -1,0 +1,44 @@
+"""The fuzzer's seeds reach every fusion."""
+
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from iree_spv import compiler
+from iree_spv.choose.tuned import Tuned
+from iree_spv.errors import LimitError
+from iree_spv.flow.form import form_dispatches
+from iree_spv.flow.fuse import fuse
+from iree_spv.target import load_target
+from tools.fuzz.cases import make_case
+
+AMPERE = load_target("nvidia-ampere")
+
+
+def fusions_in(case):
+    graph = compiler.rewrite(case.graph, case.options, Tuned(False, AMPERE))
+    fused = fuse(graph, AMPERE)
+    yield from ["concat in place"] * bool(fused.parts) + ["f16 storage"] * bool(fused.half)
+    for dispatch in form_dispatches(graph, AMPERE).dispatches:
+        slots = Counter(write.slot for write in dispatch.writes)
+        continues = any(it.initial.op == "total" for it in dispatch.accumulators)
+        found = {
+            "pool": dispatch.windows,
+            "pool beside the unpooled": dispatch.windows and len(slots) > 1,
+            "repeated stores": max(slots.values()) > 1,
+            "phases": any(name.endswith("_phase") for name in dispatch.extents),
+            "continued sum": continues,
+            "second pass": dispatch.earlier and not continues,
+            "padded channels": dispatch.real_extents,
+        }
+        yield from (name for name, is_there in found.items() if is_there)
+
+
+@pytest.mark.filterwarnings("ignore::iree_spv.CompileWarning")
+def test_a_few_hundred_seeds_draw_every_fusion():
+    drawn = Counter()
+    for seed in range(3, 400, 4):
+        with suppress(LimitError):
+            drawn.update(set(fusions_in(make_case(seed))))
+    assert len(drawn) == 9, drawn
