@@ -23,7 +23,7 @@ from iree_spv.schedule.verify import holds_windows, verify
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
-_SWEEP_ATTEMPTS = 8  # Each is lowered before its needs are known.
+_SWEEP_ATTEMPTS = 16  # Each is lowered before its needs are known.
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from iree_spv.choose.default import default_schedule
 from iree_spv.choose.rules import estimate, rule_schedules
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import can_pack
+from iree_spv.flow.footprint import can_pack, footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.nest import distribute
@@ -56,7 +56,9 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
     sweep = dispatch.sweep(number)
     pairs = zip(dispatch.reduction_loops, sweep.reduction_loops, strict=True)
     names = {own.name: other.name for own, other in pairs}
-    renamed = [replace(a, loops=tuple(names.get(x, x) for x in a.loops)) for a in schedule.axes]
+    renamed = tuple(
+        replace(a, loops=tuple(names.get(x, x) for x in a.loops)) for a in schedule.axes
+    )
     choices = [_refitted(a, extent(sweep, a)) if is_reduction(sweep, a) else [a] for a in renamed]
     numbers = range(len(sweep.operands))
     options = replace(
@@ -72,6 +74,8 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
     if schedule.has(Role.FRAGMENT):  # Fragments of packed weights can be loaded from their buffer.
         variants.append(replace(options, stage=tuple(set(options.stage) - set(options.pack))))
     found = [replace(it, axes=axes) for it in variants for axes in itertools.product(*choices)]
+    if schedule.halo:  # The sweep's box may be far larger: four times, if it strides by 2.
+        found += [it for own in variants for it in _gathered(sweep, replace(own, axes=renamed))]
     own = _staged_bytes(dispatch, schedule)
 
     def fits(candidate: Schedule) -> bool:
@@ -79,6 +83,9 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
         tiles = _staged_bytes(sweep, candidate)
         staged = sum(tiles.values()) + sum(n for k, n in own.items() if n > tiles.get(k, 0))
         is_small = candidate.size(Role.REGISTER, Role.VECTOR) <= most
+        loops = sum(is_reduction(sweep, a) and a.tile < extent(sweep, a) for a in candidate.axes)
+        if candidate.prefetch and loops > 1:
+            return False
         return is_small and staged * _ROW_PADDING <= target.max_shared_bytes
 
     found = list(filter(fits, dict.fromkeys(found)))
@@ -91,6 +98,17 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
         else:
             return candidate
     raise fault
+
+
+def _gathered(sweep: Dispatch, schedule: Schedule) -> list[Schedule]:
+    """A halo's schedule as implicit GEMM: one axis of all reduction loops, cut like the first."""
+    parallel = [axis for axis in schedule.axes if not is_reduction(sweep, axis)]
+    reductions = [axis for axis in schedule.axes if is_reduction(sweep, axis)]
+    if not reductions or any(axis.size(Role.REGISTER) < axis.span for axis in reductions[1:]):
+        return []
+    fused = Axis(footprint(sweep).reductions, reductions[0].factors)
+    options = replace(schedule, stage=schedule.halo + schedule.stage, halo=())
+    return [replace(options, axes=(*parallel, it)) for it in _refitted(fused, extent(sweep, fused))]
 
 
 def _without_parts(dispatch: Dispatch, schedule: Schedule, target: Target) -> Schedule | None:
