@@ -77,7 +77,8 @@ def compile(
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
-    readable, present = pytorch.export_if_needed(source, example_inputs)
+    find_images = None if patch is None else lambda it: for_patch(read(it), patch).images
+    readable, present = pytorch.export_if_needed(source, example_inputs, find_images)
     model = read(readable, function, shapes, first, last, parameters, cache)
     present = None if last else present  # Other results than the module's.
     signless = frontend.is_mlir(readable)

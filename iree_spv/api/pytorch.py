@@ -6,12 +6,13 @@ import contextlib
 import importlib.util
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from iree_spv.bundle.patches import Images
 from iree_spv.dtypes import is_tensor
 from iree_spv.errors import CompileWarning, InputError, SourceError
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from iree_spv import frontend
 
 Source: TypeAlias = "torch.nn.Module | torch.export.ExportedProgram"
+FindImages: TypeAlias = Callable[["ModelProto"], Images]
 
 
 @dataclass(frozen=True)
@@ -40,18 +42,23 @@ class AsModuleResults:
 
 
 def export_if_needed(
-    source: Any, example_inputs: Any
+    source: Any, example_inputs: Any, find_images: FindImages | None = None
 ) -> tuple[frontend.Source, AsModuleResults | None]:
-    """PyTorch's sources as ONNX, and any other as it is."""
+    """PyTorch's sources as ONNX, and any other as it is.
+
+    `find_images` tells which axes will be cut into patches.
+    """
     torch = sys.modules.get("torch")  # Whoever has a module has imported it.
     if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
-        return _export(source, example_inputs)
+        return _export(source, example_inputs, find_images)
     if example_inputs is not None:
         raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
     return source, None
 
 
-def _export(source: Any, example_inputs: Any) -> tuple[ModelProto, AsModuleResults]:
+def _export(
+    source: Any, example_inputs: Any, find_images: FindImages | None
+) -> tuple[ModelProto, AsModuleResults]:
     import torch
 
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
@@ -66,11 +73,10 @@ def _export(source: Any, example_inputs: Any) -> tuple[ModelProto, AsModuleResul
         raise InputError("an exported program has its shapes already: drop example_inputs")
     positional, named = _examples(example_inputs) if is_module else ((), {})
     with _for_inference(source) if is_module else contextlib.nullcontext():
-        try:
-            done = torch.onnx.export(source, positional, kwargs=named, dynamo=True, verbose=False)
-        except Exception as error:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise SourceError(f"PyTorch cannot export the module to ONNX: {cause}") from error
+        done = _run_exporter(source, positional, named, {})
+        if is_module and find_images:
+            # At one size, an adaptive pool would look like a plain one, and pass for a local layer.
+            done = _run_exporter(source, positional, named, find_images(done.model_proto))
     signature = done.exported_program.graph_signature
     if changed := [
         *signature.buffers_to_mutate.values(),
@@ -84,6 +90,25 @@ def _export(source: Any, example_inputs: Any) -> tuple[ModelProto, AsModuleResul
     if structure.num_leaves != len(proto.graph.output):
         raise SourceError("the module returns something that is no tensor: return only tensors")
     return proto, AsModuleResults(structure)
+
+
+def _run_exporter(
+    source: Any, positional: Sequence[Any], named: Mapping[str, Any], open_axes: Images
+) -> Any:
+    import torch
+
+    tensors, shapes = [*positional, *named.values()], torch.export.ShapesCollection()
+    for position, axes in open_axes.items():
+        shapes[tensors[position]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    try:
+        dynamic = shapes.dynamic_shapes(source, positional, named) if open_axes else None
+        return torch.onnx.export(
+            source, positional, kwargs=named, dynamic_shapes=dynamic, dynamo=True, verbose=False
+        )
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        purpose = " for images of any size, which patches need" * bool(open_axes)
+        raise SourceError(f"PyTorch cannot export the module to ONNX{purpose}: {cause}") from error
 
 
 def _examples(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

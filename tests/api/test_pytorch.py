@@ -69,6 +69,20 @@ def test_an_exported_program_keeps_its_dynamic_dimensions(swiftshader):
         assert_close(program(x), module(x))
 
 
+def test_patches_are_checked_against_the_module_at_any_size(swiftshader):
+    def through(shrink):
+        module = Function(lambda x: x + nn.functional.interpolate(shrink(x), size=x.shape[2:]))
+        return module, iree_spv.compile(
+            module, example_inputs=X, patch=(12, 12), device=swiftshader
+        )
+
+    module, program = through(lambda x: nn.functional.max_pool2d(x, 3, 2, 1))
+    x = torch.randn(1, 3, 20, 34)
+    assert_close(program(x), module(x))
+    with pytest.raises(SourceError, match="patches"):
+        through(lambda x: nn.functional.adaptive_avg_pool2d(x, 4))
+
+
 def test_bfloat16_and_examples_by_name(swiftshader):
     x = X.bfloat16()
     program = iree_spv.compile(Function(torch.relu), example_inputs={"x": x}, device=swiftshader)

@@ -137,7 +137,7 @@ def test_a_bad_source_leaves_no_bundle():
 
 def test_every_stage_is_printed():
     text = spv_compile("chain.mlir --print-ir-after-all").stderr
-    stages = [text.index(f"IR Dump After {name}") for name in ("read", "flow", "lower", "emit")]
+    stages = [text.index(f"IR Dump After {name} ") for name in ("read", "flow", "lower", "emit")]
     assert stages == sorted(stages)
 
 
