@@ -77,12 +77,21 @@ def compile(
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
-    find_images = None if patch is None else lambda it: for_patch(read(it), patch).images
-    readable, present = pytorch.export_if_needed(source, example_inputs, find_images)
-    model = read(readable, function, shapes, first, last, parameters, cache)
-    present = None if last else present  # Other results than the module's.
-    signless = frontend.is_mlir(readable)
-    return compile_model(model, device, target, options, signless, patch, cache, present)
+    request = (function, shapes, first, last, parameters, cache)
+    if not pytorch.is_source(source):
+        if example_inputs is not None:
+            raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
+        model, signless = read(source, *request), frontend.is_mlir(source)
+        return compile_model(model, device, target, options, signless, patch, cache)
+    proto, assumptions, as_module = pytorch.export(
+        source,
+        example_inputs,
+        lambda it: {} if patch is None else for_patch(read(it), patch).images,
+    )
+    # With `first` the inputs are not the module's, and with `last` the results.
+    model = read(proto, *request) if first else assumptions.guard(read(proto, *request))
+    present = None if last else as_module
+    return compile_model(model, device, target, options, False, patch, cache, present)
 
 
 def load(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from iree_spv.api.pytorch_sizes import Assumptions
 from iree_spv.bundle.patches import Images
 from iree_spv.dtypes import is_tensor
 from iree_spv.errors import CompileWarning, InputError, SourceError
@@ -19,8 +20,6 @@ from iree_spv.errors import CompileWarning, InputError, SourceError
 if TYPE_CHECKING:
     import torch
     from onnx import ModelProto
-
-    from iree_spv import frontend
 
 Source: TypeAlias = "torch.nn.Module | torch.export.ExportedProgram"
 FindImages: TypeAlias = Callable[["ModelProto"], Images]
@@ -41,24 +40,15 @@ class AsModuleResults:
         return self.structure.unflatten(results)
 
 
-def export_if_needed(
-    source: Any, example_inputs: Any, find_images: FindImages | None = None
-) -> tuple[frontend.Source, AsModuleResults | None]:
-    """PyTorch's sources as ONNX, and any other as it is.
-
-    `find_images` tells which axes will be cut into patches.
-    """
+def is_source(source: object) -> bool:
     torch = sys.modules.get("torch")  # Whoever has a module has imported it.
-    if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram):
-        return _export(source, example_inputs, find_images)
-    if example_inputs is not None:
-        raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
-    return source, None
+    return bool(torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram))
 
 
-def _export(
-    source: Any, example_inputs: Any, find_images: FindImages | None
-) -> tuple[ModelProto, AsModuleResults]:
+def export(
+    source: Any, example_inputs: Any, find_images: FindImages
+) -> tuple[ModelProto, Assumptions, AsModuleResults]:
+    """`find_images` tells which axes will be cut into patches, if any."""
     import torch
 
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
@@ -74,9 +64,10 @@ def _export(
     positional, named = _examples(example_inputs) if is_module else ((), {})
     with _for_inference(source) if is_module else contextlib.nullcontext():
         done = _run_exporter(source, positional, named, {})
-        if is_module and find_images:
+        images = find_images(done.model_proto)
+        if is_module and images:
             # At one size, an adaptive pool would look like a plain one, and pass for a local layer.
-            done = _run_exporter(source, positional, named, find_images(done.model_proto))
+            done = _run_exporter(source, positional, named, images)
     signature = done.exported_program.graph_signature
     if changed := [
         *signature.buffers_to_mutate.values(),
@@ -89,7 +80,15 @@ def _export(
     proto, structure = done.model_proto, done.exported_program.call_spec.out_spec
     if structure.num_leaves != len(proto.graph.output):
         raise SourceError("the module returns something that is no tensor: return only tensors")
-    return proto, AsModuleResults(structure)
+    for position, axes in images.items() if is_module else ():
+        extents = proto.graph.input[position].type.tensor_type.shape.dim
+        if any(extents[axis].dim_value for axis in axes):
+            raise SourceError(
+                "PyTorch's export holds only at the example's size, but patches need any size: "
+                "give a larger example, or remove the layers that fix the size"
+            )
+    assumptions = Assumptions(done.exported_program, None if is_module else source, images)
+    return proto, assumptions, AsModuleResults(structure)
 
 
 def _run_exporter(
@@ -134,7 +133,7 @@ def _for_inference(module: Any) -> Iterator[None]:
     kinds = {type(part).__name__ for part in training}
     if changed := sorted(it for it in kinds if "Dropout" in it or "BatchNorm" in it):
         message = f"{changed[0]} is in training mode, but is compiled for inference: call eval()"
-        warnings.warn(message, CompileWarning, stacklevel=6)
+        warnings.warn(message, CompileWarning, stacklevel=5)
     for part in training:
         part.training = False
     try:

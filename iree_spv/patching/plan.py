@@ -22,6 +22,7 @@ Extent = TypeVar("Extent", int, int | None)
 
 # When a patch does not fit, multiples of these are tried, to learn which sizes do.
 _COMMON_STRIDES = (2**8, 2**8 * 3 * 5)
+_COLOURS = 4  # An axis that is no longer holds channels, even if the network could be cut along it.
 
 
 class PatchedModel:
@@ -210,7 +211,8 @@ def _find_images(model: Model, patch: Shape) -> Images:
     if not choices:
         raise InputError(f"the patch {spell(patch)} has more axes than any input: give fewer")
     choices.sort(key=merit, reverse=True)
-    candidates = [with_equal_extents(*it) for it in choices if it[0] == choices[0][0]]
+    rivals = [it for it in choices[1:] if it[0] == choices[0][0] and merit(it)[-1] > _COLOURS]
+    candidates = [with_equal_extents(*it) for it in (choices[0], *rivals)]
     if model.is_static:
         fixed = [tuple(n or 0 for n in shape) for shape in shapes]
         graph = model.specialize(fixed, {})

@@ -79,8 +79,20 @@ def test_patches_are_checked_against_the_module_at_any_size(swiftshader):
     module, program = through(lambda x: nn.functional.max_pool2d(x, 3, 2, 1))
     x = torch.randn(1, 3, 20, 34)
     assert_close(program(x), module(x))
-    with pytest.raises(SourceError, match="patches"):
+    with pytest.raises(SourceError, match=r"cannot be cut .* only where .*x.shape\[2\]"):
         through(lambda x: nn.functional.adaptive_avg_pool2d(x, 4))
+    with pytest.raises(SourceError, match=r"only where x.shape\[3\] <= 4000"):
+        through(lambda x: x if x.shape[3] > 4000 else -x)
+
+
+def test_an_exported_program_refuses_sizes_that_would_take_another_branch(swiftshader):
+    module = Function(lambda x: x + 1 if x.shape[1] % 4 else x * 2)
+    sizes = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    exported = torch.export.export(module, (torch.ones(2, 8),), dynamic_shapes=sizes)
+    program, x = iree_spv.compile(exported, device=swiftshader), torch.randn(1, 12)
+    assert_close(program(x), module(x))
+    with pytest.raises(InputError, match=r"assumes that .* wrong for inputs of 2x9"):
+        program(torch.ones(2, 9))
 
 
 def test_bfloat16_and_examples_by_name(swiftshader):
