@@ -16,19 +16,25 @@ from iree_spv.bundle.c_text import element_type, row, size_and_crc32, string
 from iree_spv.bundle.manifest import WEIGHTS, file_contents, slot_bytes
 from iree_spv.bundle.model import Buffer, Bundle, CutPort
 from iree_spv.bundle.requirements import LIMITS, requirements_of
+from iree_spv.bundle.slabs import WORK_PER_CORE, slabs
 from iree_spv.errors import BundleError
 from iree_spv.target import COMPONENT_TYPES
 
 SOURCES = Path(__file__).parent.parent / "c"
 
-# NAME.h would hide a system header, or the target NAME would mean something else to CMake.
+# NAME.h would hide another header, or the target NAME would mean something else to CMake.
 _RESERVED = re.compile(
     "assert|complex|ctype|endian|errno|features|fenv|float|inttypes|limits|locale|malloc|math|"
     "memory|signal|std(arg|bool|def|int|io|lib)|strings?|threads|time|wchar|vulkan|iree_spv.*|"
+    "alloca|bundle|fcntl|unistd|windows|c|m|dl|rt|pthread|"
     "all|clean|debug|depend|general|help|install|optimized|package|private|public|test",
     re.IGNORECASE,
 )
 _WORDS_PER_LINE = 8
+_MAX_RANK = 16  # As in iree_spv.h.
+# Steps are sized for the smallest GPUs. No barrier parts them, so a large one runs many at once.
+_CORES = 4
+_STEP_WORK = _CORES * WORK_PER_CORE
 
 
 def check_name(name: object) -> None:
@@ -78,11 +84,14 @@ def _tables(bundle: Bundle, name: str) -> str:
         return row(max(buffers[index].size_bytes for index in group), weights, port)
 
     ranges: list[str] = []
-    dispatches = []
-    for it in bundle.dispatches:
-        dispatches.append(
-            row(shaders[it.shader], len(ranges), row(*it.workgroup_count), int(it.barrier))
-        )
+    dispatches, steps, with_base = [], [], set()
+    for number, it in enumerate(bundle.dispatches):
+        for part in slabs(it, _CORES, _STEP_WORK):
+            waits = int(it.barrier and not any(part.base))
+            steps.append(row(number, waits, row(*part.base), row(*part.count), int(part.work)))
+            if any(part.base):
+                with_base.add(it.shader)
+        dispatches.append(row(shaders[it.shader], len(ranges)))
         ranges += [row(group_of[each.buffer], each.offset, each.size) for each in it.bindings]
     tables = {
         ("matrix", "matrices"): [
@@ -104,11 +113,13 @@ def _tables(bundle: Bundle, name: str) -> str:
                 string(it.entry_point),
                 binding_counts[it],
                 it.subgroup_size or 0,
+                int(it in with_base),
             )
             for it, k in shaders.items()
         ],
         ("range", "ranges"): ranges,
         ("dispatch", "dispatches"): dispatches,
+        ("step", "steps"): steps,
         ("port", "ports"): [_port_row(buffers[k], group_of[k], cuts.get(k)) for k in ports],
     }
     patching = bundle.patching
@@ -148,6 +159,8 @@ def _tables(bundle: Bundle, name: str) -> str:
 
 def _port_row(buffer: Buffer, group: int, cut: CutPort | None) -> str:
     itemsize, shape = buffer.dtype.itemsize, buffer.shape
+    if len(shape) > _MAX_RANK:
+        raise BundleError(f"{buffer.name!r} has over {_MAX_RANK} axes: reshape it for a C package")
     sizes = (itemsize, len(shape), _numbers(shape), math.prod(shape) * itemsize, buffer.size_bytes)
     tensor = row(string(buffer.name), string(element_type(buffer)), *sizes)
     axes = [row(it.axis, it.growth, it.margin) for it in cut.axes] if cut else [row(0, 0, 0)]

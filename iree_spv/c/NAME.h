@@ -66,9 +66,12 @@ iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffer
 iree_spv_status NAME_record(const NAME_binding *binding, VkCommandBuffer commands,
                             iree_spv_error *error);
 
-/* A run has a step for each dispatch of each patch. Ranges let it spread over several submissions.
- * They must execute in order, with no other run of the same model between them. */
+/* A run has a step for each dispatch of each patch, and several for a long dispatch. Ranges let it
+ * spread over several submissions. They must execute in order, with no other run of the same model
+ * between them. NAME_steps_within counts the steps from `first` on that together take at most `work`
+ * arithmetic operations, such as IREE_SPV_SAFE_WORK. It gives at least 1 until the run ends. */
 uint64_t NAME_step_count(const NAME_binding *binding);
+uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t work);
 iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
                                   uint64_t first, uint64_t count, iree_spv_error *error);
 

@@ -157,7 +157,7 @@ static void transfer(const char *path, const struct tensor *tensor, int is_input
 /* Submits a few steps at a time, as a GPU's watchdog ends a submission that takes seconds. */
 static void run(const iree_spv_device *gpu, uint32_t family, NAME_model *model,
                 const NAME_binding *binding) {
-  const uint64_t steps = NAME_step_count(binding), steps_per_submission = 16;
+  const uint64_t steps = NAME_step_count(binding);
   iree_spv_error error;
   VkQueue queue;
   VkCommandPool pool;
@@ -175,8 +175,8 @@ static void run(const iree_spv_device *gpu, uint32_t family, NAME_model *model,
   STRUCTURE(VkSubmitInfo, submit, SUBMIT_INFO);
   submit.commandBufferCount = 1;
   submit.pCommandBuffers = &commands;
-  for (uint64_t first = 0; first < steps; first += steps_per_submission) {
-    uint64_t count = steps - first < steps_per_submission ? steps - first : steps_per_submission;
+  for (uint64_t first = 0, count; first < steps; first += count) {
+    count = NAME_steps_within(binding, first, IREE_SPV_SAFE_WORK);
     CHECK(vkBeginCommandBuffer(commands, &begin));
     if (first == 0) check(NAME_record_upload(model, commands, &error), &error);
     check(NAME_record_range(binding, commands, first, count, &error), &error);

@@ -69,9 +69,13 @@ struct NAME_shader_row {
   size_t code_bytes;
   const char *entry_point;
   uint32_t binding_count, subgroup_size;
+  uint32_t has_base; /* Whether a step launches it from another workgroup than the first. */
 };
 struct NAME_range_row { uint32_t buffer; uint64_t offset, bytes; };
-struct NAME_dispatch_row { uint32_t shader, first_range, workgroups[3], barrier; };
+struct NAME_dispatch_row { uint32_t shader, first_range; };
+
+/* A box of a dispatch's workgroups: all of them, unless it is long. */
+struct NAME_step_row { uint32_t dispatch, barrier, base[3], workgroups[3]; uint64_t work; };
 
 struct NAME_needs {
   uint32_t features, subgroup_size, workgroups[3];
@@ -80,15 +84,16 @@ struct NAME_needs {
 
 struct NAME_tables {
   iree_spv_info info;
-  uint32_t step[IREE_SPV_MAX_PATCH_RANK]; /* From one patch to the next. */
+  uint32_t pitch[IREE_SPV_MAX_PATCH_RANK]; /* From one patch to the next. */
   uint32_t weights_crc32;
   struct NAME_needs needs;
-  uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count;
+  uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count, step_count;
   const struct NAME_matrix_row *matrices;
   const struct NAME_buffer_row *buffers;
   const struct NAME_shader_row *shaders;
   const struct NAME_range_row *ranges;
   const struct NAME_dispatch_row *dispatches;
+  const struct NAME_step_row *steps;
   const struct NAME_port_row *ports;
 };
 
@@ -99,7 +104,7 @@ struct NAME_tables {
   F(CreatePipelineLayout) F(DestroyPipelineLayout) F(CreateComputePipelines) F(DestroyPipeline)  \
   F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets)                     \
   F(UpdateDescriptorSets) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdBindPipeline)              \
-  F(CmdBindDescriptorSets) F(CmdDispatch)
+  F(CmdBindDescriptorSets) F(CmdDispatchBase)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 struct NAME_functions { DEVICE_FUNCTIONS(DECLARE_FUNCTION) };
 

@@ -183,6 +183,7 @@ static iree_spv_status create_pipeline(const NAME_model *model, const struct NAM
             PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO);
   size.requiredSubgroupSize = shader->subgroup_size;
   STRUCTURE(VkComputePipelineCreateInfo, info, COMPUTE_PIPELINE_CREATE_INFO);
+  if (shader->has_base) info.flags = VK_PIPELINE_CREATE_DISPATCH_BASE_BIT;
   info.layout = made->layout;
   info.stage.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO;
   info.stage.stage = VK_SHADER_STAGE_COMPUTE_BIT;

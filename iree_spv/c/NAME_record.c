@@ -1,6 +1,6 @@
 /* Records a run: the dispatches, and with patches the copies that cut and join the image.
  *
- * Patches start a step apart, and the last is moved inward until its edge is the image's. Each
+ * Patches start a pitch apart, and the last is moved inward until its edge is the image's. Each
  * keeps its results from where the one before it stopped. */
 #include "NAME_internal.h"
 
@@ -34,14 +34,14 @@ void NAME_record_barrier(const NAME_model *model, VkCommandBuffer commands) {
 static uint64_t patches_along(const NAME_binding *binding, uint32_t axis) {
   const struct NAME_tables *tables = NAME_get_tables();
   uint64_t beyond = binding->image_size[axis] - tables->info.patch[axis];
-  return (beyond + tables->step[axis] - 1) / tables->step[axis] + 1;
+  return (beyond + tables->pitch[axis] - 1) / tables->pitch[axis] + 1;
 }
 
 /* Where patch `number` along an axis starts, in strides. */
 static uint64_t start_of(const NAME_binding *binding, uint32_t axis, uint64_t number) {
   const struct NAME_tables *tables = NAME_get_tables();
   uint64_t last = binding->image_size[axis] - tables->info.patch[axis];
-  uint64_t start = number * tables->step[axis];
+  uint64_t start = number * tables->pitch[axis];
   return (start < last ? start : last) / tables->info.stride[axis];
 }
 
@@ -109,21 +109,33 @@ static void copy_patch(const NAME_binding *binding, VkCommandBuffer commands, ui
   }
 }
 
-static void dispatch(const NAME_binding *binding, VkCommandBuffer commands, uint32_t index) {
-  const struct NAME_dispatch_row *row = &NAME_get_tables()->dispatches[index];
+static void launch(const NAME_binding *binding, VkCommandBuffer commands,
+                   const struct NAME_step_row *step) {
+  const struct NAME_dispatch_row *row = &NAME_get_tables()->dispatches[step->dispatch];
   const NAME_model *model = binding->model;
   const struct NAME_pipeline *pipeline = &model->pipelines[row->shader];
   VkPipelineBindPoint point = VK_PIPELINE_BIND_POINT_COMPUTE;
   model->vk.CmdBindPipeline(commands, point, pipeline->pipeline);
-  model->vk.CmdBindDescriptorSets(commands, point, pipeline->layout, 0, 1, &binding->sets[index], 0, NULL);
-  model->vk.CmdDispatch(commands, row->workgroups[0], row->workgroups[1], row->workgroups[2]);
+  model->vk.CmdBindDescriptorSets(commands, point, pipeline->layout, 0, 1, &binding->sets[step->dispatch], 0, NULL);
+  model->vk.CmdDispatchBase(commands, step->base[0], step->base[1], step->base[2],
+                            step->workgroups[0], step->workgroups[1], step->workgroups[2]);
 }
 
 uint64_t NAME_step_count(const NAME_binding *binding) {
-  uint64_t count = binding ? NAME_get_tables()->dispatch_count : 0;
+  uint64_t count = binding ? NAME_get_tables()->step_count : 0;
   for (uint32_t axis = 0; count && axis < NAME_info()->patch_rank; axis++)
     count *= patches_along(binding, axis);
   return count;
+}
+
+uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t work) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  uint64_t end = first, total = 0;
+  for (uint64_t steps = NAME_step_count(binding); end < steps; end++) {
+    total += tables->steps[end % tables->step_count].work;
+    if (total > work && end > first) break;
+  }
+  return end - first;
 }
 
 iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
@@ -141,16 +153,16 @@ iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer c
                      "the weights are not on the device: call NAME_record_upload first");
   NAME_record_barrier(model, commands);
   for (uint64_t step = first; step < first + count; step++) {
-    uint64_t patch = step / tables->dispatch_count;
-    uint32_t index = (uint32_t)(step % tables->dispatch_count);
+    uint64_t patch = step / tables->step_count;
+    uint32_t index = (uint32_t)(step % tables->step_count);
     if (tables->info.patch_rank && index == 0) {
       for (uint32_t port = 0; port < inputs; port++) copy_patch(binding, commands, port, patch);
       NAME_record_barrier(model, commands);
-    } else if (step > first && tables->dispatches[index].barrier) {
+    } else if (step > first && tables->steps[index].barrier) {
       barrier(model, commands, 1);
     }
-    dispatch(binding, commands, index);
-    if (tables->info.patch_rank && index == tables->dispatch_count - 1) {
+    launch(binding, commands, &tables->steps[index]);
+    if (tables->info.patch_rank && index == tables->step_count - 1) {
       NAME_record_barrier(model, commands);
       for (uint32_t port = inputs; port < ports; port++) copy_patch(binding, commands, port, patch);
     }

@@ -9,6 +9,8 @@
 
 #define IREE_SPV_MAX_RANK 16
 #define IREE_SPV_MAX_PATCH_RANK 3
+/* Arithmetic operations that even a GPU of 10 GFLOP/s ends well before its watchdog fires. */
+#define IREE_SPV_SAFE_WORK (UINT64_C(1) << 33)
 
 typedef enum iree_spv_status {
   IREE_SPV_OK = 0,

@@ -9,9 +9,9 @@ import os
 import threading
 from typing import Any, Protocol, Self
 
+from iree_spv.bundle.slabs import WORK_PER_CORE
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import drivers, vk
-from iree_spv.runtime.commands import WORK_PER_CORE
 from iree_spv.runtime.memory import CACHED, LOCAL, VISIBLE, Allocator
 from iree_spv.runtime.physical import PhysicalDevice
 

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from iree_spv.bundle.model import DispatchCommand, Shader
+from iree_spv.bundle.slabs import Slab, slabs
 from iree_spv.runtime import vk
-from iree_spv.runtime.commands import Recording, Slab, slabs
+from iree_spv.runtime.commands import Recording
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
 from iree_spv.runtime.pipeline_cache import PipelineCache

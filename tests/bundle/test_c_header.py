@@ -75,3 +75,13 @@ def test_names_stay_text_and_altered_weights_are_refused(tmp_path):
     (tmp_path / "weights.bin").write_bytes(bytes(256))
     done, _ = run(tmp_path, "swiftshader", inputs, 2)
     assert done.returncode == 1 and "altered" in done.stderr
+
+
+def test_a_second_models_header_is_an_error(tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.h").write_text(c_header(dataclasses.replace(chain(), function=name)))
+    (tmp_path / "same.c").write_text('#include "a.h"\n#include "a.h"\n')
+    (tmp_path / "both.c").write_text('#include "a.h"\n#include "b.h"\n')
+    c_programs.build("cc", "-fsyntax-only", tmp_path / "same.c")
+    with pytest.raises(AssertionError, match="--c-package"):
+        c_programs.build("cc", "-fsyntax-only", tmp_path / "both.c")

@@ -245,6 +245,9 @@ int main(int argc, char **argv) {
       OK(upscaler_record_upload(upscaler, commands[frame], &error));
     }
     const uint64_t steps = denoiser_step_count(first[frame]), split = frame * (steps / 3 + 1);
+    REQUIRE(denoiser_steps_within(first[frame], split, 0) == 1);
+    REQUIRE(denoiser_steps_within(first[frame], split, IREE_SPV_SAFE_WORK) == steps - split);
+    REQUIRE(denoiser_steps_within(first[frame], steps, IREE_SPV_SAFE_WORK) == 0);
     OK(denoiser_record_range(first[frame], commands[frame], 0, split, &error));
     OK(denoiser_record_range(first[frame], commands[frame], split, steps - split, &error));
     OK(upscaler_record(second[frame], commands[frame], &error));

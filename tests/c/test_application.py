@@ -1,11 +1,13 @@
 """application.cpp, which owns its device, runs two packages in one command buffer."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import iree_spv
+from iree_spv.bundle import c_package
 from tests.support import c_programs, needs
 from tests.support.fully_convolutional import Net, denoiser, image, upscaler
 from tests.support.onnx_models import run_onnxruntime
@@ -60,8 +62,16 @@ def assert_right(folder, second, tolerance):
     np.testing.assert_allclose(actual, expected, tolerance, tolerance)
 
 
+@pytest.fixture(autouse=True)
+def short_steps(monkeypatch):
+    """So that these small layers are cut as long ones are."""
+    monkeypatch.setattr(c_package, "_STEP_WORK", 10**5)
+
+
 def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver, device):
     program = make_program(tmp_path, SANITIZERS, upscaler(), device=device)
+    tables = (tmp_path / "upscaler/upscaler_tables.c").read_text()
+    assert re.search(r"\{\d+, 0, \{[1-9]\d*, 0, 0\}", tables), "no step starts within a dispatch"
     faults = ["faults"] * (driver == "swiftshader")
     command = [program, tmp_path, "3", *map(str, SIZE), *faults]
     # Debian's validation layer leaks memory itself, so each of the two checks gets its own run.

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from iree_spv.bundle.slabs import WORK_PER_CORE, slabs
 from iree_spv.compiler import compile_graph
 from iree_spv.reference import evaluate
 from iree_spv.runtime import DeviceArray, Executable, vk
-from iree_spv.runtime.commands import WORK_PER_CORE, slabs
 from tests.support import kernels
 from tests.support.handmade import chain, chain_case
 
