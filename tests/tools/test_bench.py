@@ -62,8 +62,11 @@ def test_a_contender_that_fails_is_named_and_left_out(monkeypatch):
     for name in ("right", "wrong", "crashing", "refusing"):
         monkeypatch.setitem(contenders.PREPARE, name, getattr(fake_contenders, name))
     monkeypatch.setitem(contenders.PREPARE, contenders.OURS, fake_contenders.right)
-    with race.lineup([contenders.OURS, "right", "wrong", "crashing", "refusing"]) as field:
-        entries = race.race(field, SMALL, contenders.Settings(""), seconds=1, rounds=3)
+    names = [contenders.OURS, "right", "wrong", "crashing", "refusing"]
+    workloads = [SMALL, dataclasses.replace(SMALL, cout=3)]  # Each must meet its own answer.
+    with race.lineups(names, 2) as fields:
+        first, entries = race.race(fields, workloads, contenders.Settings(""), race.Pace(1, 3))
+    assert first["right"].error == entries["right"].error == 0
     ours, right, *failed = entries.values()
     assert [entry.note.split()[0] for entry in failed] == ["wrong", "crashed", "cannot"]
     assert [entry.seconds for entry in failed] == [None] * 3

@@ -105,9 +105,9 @@ def _time_calls(
 ) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     report.print_header(title, names)
-    with race.lineup(names) as field:
+    with race.lineups(names) as fields:
         for workload in workloads:
-            entries = race.race(field, workload, settings, seconds, rounds=15)
+            (entries,) = race.race(fields, [workload], settings, race.Pace(seconds, rounds=15))
             flops = workload.flops if isinstance(workload, layers.Layer) else entries[OURS].flops
             report.print_race(workload.name, entries, flops)
             ratio = race.ratio(entries)

@@ -29,6 +29,8 @@ GROUPS = {
     "layers_f32_1": ("f32", 1),
 }
 NETWORKS = ("resnet50", "denoiser", "mobilenet_v2", "upscaler", "detector")
+_SOFTWARE_PACE = race.Pace(0.3, rounds=3)
+_GPU_PACE = race.Pace(0.1, rounds=5, burst=0.02)  # A GPU has no threads to wake.
 _QUICK_CASES = ("f16_matrices", "exported_cnn")
 _QUICK_LAYER = layers.Layer("small_3x3", (8, 8), 16, 16, (1, 3), (0, 1))
 
@@ -53,6 +55,12 @@ _QUICK_LAYER = layers.Layer("small_3x3", (8, 8), 16, 16, (1, 3), (0, 1))
     help="cpu tries the cuDNN part without CUDA.",
 )
 @click.option("--minutes", default=7.0, help="Start no further timing after this long.")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1),
+    default=max((os.cpu_count() or 1) // 2, 1),
+    help="Rows that are made ready at once; fewer need less memory.",
+)
 @click.option("-o", "--output", default="gpu-check.json", metavar="FILE", help="The report.")
 @click.option(
     "--pack", type=click.Path(path_type=Path), metavar="DIR", help="Write an offline kit instead."
@@ -68,6 +76,7 @@ def main(
     configs: tuple[str, ...],
     torch_device: str,
     minutes: float,
+    jobs: int,
     output: str,
     pack: Path | None,
     python: str | None,
@@ -95,24 +104,19 @@ def main(
     if "cases" in wanted:
         _check_cases(_QUICK_CASES if quick else cases.NAMES, info.name, result)
         report.write_json(result, output)
-    with race.lineup(names, patience=90) as field, tempfile.TemporaryDirectory() as scratch:
-        for group, (dtype, batch) in GROUPS.items():
-            raced: list[dict[str, race.Entry]] = []
-            for row in (row for row in wanted if row.startswith(f"{group}/")):
-                if time.monotonic() > deadline:
-                    result["left_out"].append(row)
-                    continue
-                if not raced:
-                    report.print_header(group, names)
-                name = row.partition("/")[2]
-                workload = _workload(name, dtype, batch, Path(scratch), info.kind != "software")
-                raced.append(entries := race.race(field, workload, settings, 0.3, rounds=3))
-                flops = getattr(workload, "flops", entries[OURS].flops)
-                report.print_race(name, entries, flops)
-                result["rows"].append({"name": row, "flops": flops, "entries": entries})
-                report.write_json(result, output)
-            if raced:
-                result["means"][group] = {peer: _mean(raced, peer) for peer in names[1:]}
+    rows = [row for row in wanted if row != "cases"]
+    for row, flops, entries in _race_rows(rows, names, settings, info.kind, jobs, deadline):
+        group, _, name = row.partition("/")
+        if not any(it["name"].startswith(f"{group}/") for it in result["rows"]):
+            report.print_header(group, names)
+        report.print_race(name, entries, flops)
+        result["rows"].append({"name": row, "flops": flops, "entries": entries})
+        report.write_json(result, output)
+    result["left_out"] = rows[len(result["rows"]) :]
+    click.echo()
+    for group in GROUPS:
+        if raced := [it["entries"] for it in result["rows"] if it["name"].startswith(f"{group}/")]:
+            result["means"][group] = {peer: _mean(group, raced, peer) for peer in names[1:]}
     report.write_json(result, output)
     faults = sum(case["outcome"] != "right" for case in result["cases"].values())
     faults += sum(row["entries"][OURS].seconds is None for row in result["rows"])
@@ -129,7 +133,32 @@ def _rows(quick: bool) -> Iterator[str]:
             yield f"{group}/{name}"
 
 
-def _workload(name: str, dtype: str, batch: int, scratch: Path, is_gpu: bool) -> Workload:
+def _race_rows(
+    rows: Sequence[str],
+    names: Sequence[str],
+    settings: Settings,
+    kind: str,
+    jobs: int,
+    deadline: float,
+) -> Iterator[tuple[str, int, dict[str, race.Entry]]]:
+    """Each row with its operations and entries. Compiling takes longer than timing, so `jobs`
+    rows are made ready side by side."""
+    is_gpu = kind != "software"
+    pace = _GPU_PACE if is_gpu else _SOFTWARE_PACE
+    with race.lineups(names, jobs, patience=90) as fields, tempfile.TemporaryDirectory() as scratch:
+        for start in range(0, len(rows), jobs):
+            if time.monotonic() > deadline:
+                return
+            wave = rows[start : start + jobs]
+            workloads = [_workload(row, Path(scratch), is_gpu) for row in wave]
+            raced = race.race(fields, workloads, settings, pace)
+            for row, workload, entries in zip(wave, workloads, raced, strict=True):
+                yield row, getattr(workload, "flops", entries[OURS].flops), entries
+
+
+def _workload(row: str, scratch: Path, is_gpu: bool) -> Workload:
+    group, _, name = row.partition("/")
+    dtype, batch = GROUPS[group]
     if not batch:
         return network(name, scratch, is_gpu, dtype)
     layer = next(it for it in [_QUICK_LAYER, *layers.load()] if it.name == name)
@@ -145,13 +174,14 @@ def _check_cases(names: Sequence[str], device: str, result: dict[str, Any]) -> N
             result["cases"][name] = case
 
 
-def _mean(raced: list[dict[str, race.Entry]], peer: str) -> float | None:
+def _mean(group: str, raced: list[dict[str, race.Entry]], peer: str) -> float | None:
     clock = "device_seconds" if peer == "cuDNN" else "seconds"
     ratios = [race.ratio({name: it[name] for name in (OURS, peer)}, clock) for it in raced]
     mean = race.geometric_mean(ratios)
     kind = "device time" if peer == "cuDNN" else "whole calls"
     count = sum(ratio is not None for ratio in ratios)
-    click.echo(f"geometric mean of {count} against {peer}, by {kind}: {report.figure(mean, '.2f')}")
+    figure = report.figure(mean, ".2f")
+    click.echo(f"{group}: geometric mean of {count} against {peer}, by {kind}: {figure}")
     return mean
 
 

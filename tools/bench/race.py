@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import multiprocessing
 import os
@@ -10,19 +11,31 @@ import re
 import signal
 import statistics
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from tools.bench import contenders, layers
 from tools.bench.contenders import Failure, Settings, Workload
+from tools.bench.layers import Array
 
 TOLERANCES = {"f32": 1e-3, "f16": 3e-2}  # To tell wrong from inexact; the error itself is reported.
 BURST_SECONDS = 0.15  # A turn lasts this long, or one call.
 SLOW_SECONDS = 3.0  # A call this long is not repeated: warming up is lost in it.
+
+Field: TypeAlias = Sequence["Contender"]
+
+
+@dataclass(frozen=True)
+class Pace:
+    seconds: float  # For about so long each contender is timed on a workload,
+    rounds: int  # in at most so many turns.
+    burst: float = BURST_SECONDS
 
 
 @dataclass
@@ -46,11 +59,11 @@ def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def warm(call: Callable[[], Any]) -> float:
+def warm(call: Callable[[], Any], burst: float = BURST_SECONDS) -> float:
     """The median of a burst of calls. After another's turn, a driver's threads wake on one core
     and take milliseconds to spread, which would double any short call that was timed alone."""
     times = [_timed(call)[0]]
-    while sum(times) < BURST_SECONDS:
+    while sum(times) < burst:
         times.append(_timed(call)[0])
     return statistics.median(times[1:] or times)
 
@@ -64,34 +77,50 @@ def _peak_bytes() -> int | None:
 
 
 def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: Path) -> None:
-    """Answer requests: a workload to make ready, or which of its times to measure."""
+    """Answer requests: to make a workload ready in a numbered slot, or to time what a slot has."""
     for descriptor in (1, 2):  # The peers print much about the device.
         os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    slots: dict[int, contenders.Ready] = {}
     while True:
         request = pipe.recv()
         try:
-            if isinstance(request, tuple):
-                start = time.perf_counter()
-                ready = prepare(*request, scratch)
-                first, result = _timed(ready.call)
-                entry = Entry(first, prepare_seconds=time.perf_counter() - start)
-                entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
-                entry.matrix_units = ready.matrix_units
-                pipe.send((entry, request[0].checked_part(ready.answer(result))))
-            elif request == "call":
-                pipe.send(warm(ready.call))
-            else:
-                pipe.send(ready.device_seconds and ready.device_seconds())
+            match request:
+                case ("prepare", slot, workload, settings):
+                    slots.pop(slot, None)
+                    start = time.perf_counter()
+                    slots[slot] = prepare(workload, settings, scratch)
+                    pipe.send(_first_call(slots[slot], workload, start))
+                case ("time", slot, burst):
+                    pipe.send(_turn(slots[slot], burst))
         except Exception as error:
             pipe.send(Failure(str(error).partition("\n")[0] or repr(error)))
 
 
+def _first_call(ready: contenders.Ready, workload: Workload, start: float) -> tuple[Entry, Array]:
+    first, result = _timed(ready.call)
+    entry = Entry(first, prepare_seconds=time.perf_counter() - start)
+    entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
+    entry.matrix_units = ready.matrix_units
+    return entry, workload.checked_part(ready.answer(result))
+
+
+def _turn(ready: contenders.Ready, burst: float) -> tuple[float, float | None]:
+    return warm(ready.call, burst), ready.device_seconds() if ready.device_seconds else None
+
+
 class Contender:
+    """A process. Any thread may ask it; the requests take turns."""
+
     def __init__(self, name: str, scratch: Path, patience: float) -> None:
         self.name, self.scratch, self.patience = name, scratch, patience
         self.process: Any = None
+        self._lock = threading.Lock()
 
-    def ask(self, request: object) -> Any:
+    def ask(self, *request: object) -> Any:
+        with self._lock:
+            return self._ask(request)
+
+    def _ask(self, request: object) -> Any:
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, far_end = context.Pipe()
@@ -124,35 +153,66 @@ class Contender:
 
 
 @contextlib.contextmanager
-def lineup(names: Sequence[str], patience: float = 120) -> Iterator[list[Contender]]:
+def lineups(names: Sequence[str], count: int = 1, patience: float = 120) -> Iterator[list[Field]]:
+    """A field for each of `count` workloads that are made ready at once.
+
+    They all share cuDNN's process: it chooses its algorithms by timing them, one at a time.
+    """
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Or idle threads spin in another's turn.
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        field = [Contender(name, Path(scratch), patience) for name in names]
-        for contender in field:
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(name: str, number: int) -> Contender:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            contender = Contender(name, Path(scratch), patience)
             stack.callback(contender.stop)
-        yield field
+            return contender
+
+        yield [[start(name, k * (name != "cuDNN")) for name in names] for k in range(count)]
 
 
 def race(
-    field: Sequence[Contender], workload: Workload, settings: Settings, seconds: float, rounds: int
+    fields: Sequence[Field], workloads: Sequence[Workload], settings: Settings, pace: Pace
+) -> Iterator[dict[str, Entry]]:
+    """Make each workload ready in a field of its own, and only then time them one after another.
+
+    With one field, the contenders prepare in turn too, so that `prepare_seconds` is fair.
+    """
+    threads = 1 if len(fields) == 1 else len(fields) * (len(fields[0]) + 1)
+    with ThreadPoolExecutor(threads) as pool:
+        prepared = [
+            {it: pool.submit(it.ask, "prepare", slot, workload, settings) for it in fields[slot]}
+            for slot, workload in enumerate(workloads)
+        ]
+        # Of a copy, or the workload's arrays would be sent along with it.
+        answers = [pool.submit(replace(workload).answer) for workload in workloads]
+    for slot, workload in enumerate(workloads):
+        entries = _checked(prepared[slot], answers[slot].result(), TOLERANCES[workload.dtype])
+        _time_in_turns([it for it in fields[slot] if entries[it.name].seconds], slot, entries, pace)
+        yield entries
+
+
+def _checked(
+    prepared: dict[Contender, Future[tuple[Entry, Array]]], expected: Array, tolerance: float
 ) -> dict[str, Entry]:
-    """Check each answer, then call in turns, each contender for about `seconds` in all."""
-    expected = replace(workload).answer()  # A copy, or its arrays would be sent too.
     entries: dict[str, Entry] = {}
-    turns: dict[Contender, int] = {}
-    for contender in field:
+    for contender, reply in prepared.items():
         try:
-            entry, answer = contender.ask((workload, settings))
+            entry, answer = reply.result()
         except Failure as fault:
             entries[contender.name] = Entry(note=str(fault))
             continue
         error = layers.relative_error(answer, expected)
         entry.error, entry.calls = (error if math.isfinite(error) else None), 1
         entries[contender.name] = entry
-        if error > TOLERANCES[workload.dtype]:
+        if error > tolerance:
             entry.seconds, entry.note = None, f"wrong answer (relative error {error:.1e})"
-        else:
-            turns[contender] = rounds
+    return entries
+
+
+def _time_in_turns(field: Field, slot: int, entries: dict[str, Entry], pace: Pace) -> None:
+    rounds = pace.rounds
+    turns = dict.fromkeys(field, rounds)
     # Warm calls decide how many turns each gets: a first call may include the driver's compiler.
     samples: dict[Contender, list[tuple[float, float | None]]] = {it: [] for it in turns}
     for number in range(rounds):
@@ -160,20 +220,19 @@ def race(
             if (number + 1) * turns[contender] // rounds == number * turns[contender] // rounds:
                 continue  # Fewer turns are spread out, as the machine's speed drifts.
             try:
-                taken.append((contender.ask("call"), contender.ask("device")))
+                taken.append(contender.ask("time", slot, pace.burst))
             except Failure as fault:
                 entries[contender.name], turns[contender] = Entry(note=str(fault)), 0
                 taken.clear()
                 continue
             if len(taken) == 1:
-                cost = max(taken[0][0], BURST_SECONDS)
-                turns[contender] = 0 if cost > SLOW_SECONDS else max(3, int(seconds / cost))
+                cost = max(taken[0][0], pace.burst)
+                turns[contender] = 0 if cost > SLOW_SECONDS else max(3, int(pace.seconds / cost))
     for contender, taken in samples.items():
         if taken:
             entry, (calls, clocked) = entries[contender.name], zip(*taken, strict=True)
             entry.seconds, entry.calls = statistics.median(calls), len(calls)
             entry.device_seconds = None if None in clocked else statistics.median(clocked)
-    return entries
 
 
 def ratio(entries: dict[str, Entry], clock: str = "seconds") -> float | None:
