@@ -45,10 +45,15 @@ QUIRKS = frozenset(
         "few_registers",  # only a few sums stay in registers through their steps
         "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
+        "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
     )
 )
 # Those of the driver for which each family of rules was written.
-_USUAL_QUIRKS = {"gpu": frozenset(), "swiftshader": QUIRKS - {"scalar_moves"}, "lavapipe": QUIRKS}
+_USUAL_QUIRKS = {
+    "gpu": frozenset(),
+    "swiftshader": QUIRKS - {"scalar_moves"},
+    "lavapipe": QUIRKS - {"slow_integers"},
+}
 SCHEMA_PATH = Path(__file__).with_name("target.schema.json")
 _MOST_PROFILE_BYTES = 2**20
 

@@ -90,6 +90,8 @@ PRICES = {
     for column, family in enumerate(_FAMILIES)
 }
 _MATRIX_SPEEDUP = 4
+_UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
+_ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
 
 
 def cuts(schedule: Schedule) -> list[Cut]:
@@ -120,7 +122,7 @@ def compile_time(found: Estimate) -> Number:
 
 
 def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:
-    """What the dispatch does when cut so; of `options`, the axes are not looked at."""
+    """Instruction counts for these tile sizes. `options` says only how operands are supplied."""
     named = {name for cut in axes for name in cut.loops}
     axes = [
         *axes,
@@ -149,14 +151,25 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
     work.arithmetic = trips * steps * max(volume / size / _MATRIX_SPEEDUP, 1)
     work.arithmetic = work.arithmetic + visits * results * shape.result_work
     work.carried = (trips - visits) * outputs * shape.accumulators
-    work.stored = visits * results * len(shape.writes) * (2 if parts > 1 else 1)
-    accesses = results * len(shape.writes)
+    accesses = 0
     for write in shape.writes:
-        work.addresses = work.addresses + visits * results / _vector(shape, write, parallel, False)
+        width = _vector(shape, write, parallel, False)
+        stores = results / _per_word(write, width)
+        if f"storage{8 * write.itemsize}" not in target.features:
+            stores = stores * np.where(width * write.itemsize < 4, _ATOMIC_STORE, 1)
+        work.stored = work.stored + visits * stores * (2 if parts > 1 else 1)
+        work.addresses = work.addresses + visits * results / width
+        accesses = accesses + stores
     for number, operand in enumerate(shape.operands):
         own = [cut for cut in axes if not operand.loops.isdisjoint(cut.loops)]
         needed = _distinct(operand, own, lambda cut: cut.unrolled * cut.fragment)
         is_uniform = all(cut.lanes == 1 for cut in own)
+        # Lanes that share an operand load vectors of it only along the reduction.
+        is_shared = number in options.broadcast
+        along = [cut for cut in own if not is_shared or cut.loops[0] in shape.reductions]
+        per_word = _per_word(operand, _vector(shape, operand, along, number in options.pack))
+        if operand.itemsize < 4 and volume == 1:
+            work.arithmetic = work.arithmetic + trips * needed * _UNPACK
         if number in options.stage + options.halo:
             held = _distinct(operand, own, _staged_width, number in options.halo)
             copied = np.ceil(held / size / subgroups)
@@ -165,15 +178,13 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
             )
             work.barriers = 2 * stages
             times, loads, is_uniform, accesses = stages, copied, False, accesses + needed
-        elif number in options.broadcast:
-            work.broadcasts = work.broadcasts + trips * needed
-            times, loads, is_uniform = trips, np.ceil(needed / size), False
+        elif is_shared:
+            work.broadcasts = work.broadcasts + trips * needed / per_word
+            times, loads, is_uniform = trips, np.ceil(needed / per_word / size), False
         else:
-            times, loads = trips, needed
-        is_packed = number in options.pack
-        _add_loads(
-            work, operand, times * loads, _vector(shape, operand, own, is_packed), is_uniform
-        )
+            times, loads = trips, needed / per_word
+        width = _vector(shape, operand, own, number in options.pack) / per_word
+        _add_loads(work, operand, times * loads, width, is_uniform)
         accesses = accesses + loads * operand.loads
     for other in shape.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
@@ -213,6 +224,11 @@ def _vector(shape: Footprint, reach: Reach, axes: Sequence[Cut], is_packed: bool
         elif reach.offset.coefficient(cut.loops[-1]) == 1:
             width = np.maximum(width, np.gcd(cut.vector, shape.extent(cut.loops)))
     return width
+
+
+def _per_word(reach: Reach, width: Number) -> Number:
+    """The elements of a vector that share a 32-bit word, and so a load, a guard and a broadcast."""
+    return np.minimum(width, max(4 // reach.itemsize, 1))
 
 
 def _add_loads(work: Work, reach: Reach, elements: Number, width: Number, is_uniform: bool) -> None:

@@ -17,6 +17,9 @@ _MAX_SUBGROUPS = 8
 _MAX_DEPTH = 8  # Fragments along the reduction in one tile.
 _MAX_TAPS = 25  # A halo's taps are unrolled.
 _MIN_USE = 1 / 8  # Of a fragment's area. Matrix units are about this much faster than the others.
+# Emulated matrices are several times slower than plain code. A quantized model cannot opt out of
+# them, so they get only the products of bytes that are too small for it to matter.
+_MAX_EMULATED_BYTE_FLOPS = 2**23
 
 
 def tiles(dispatch: Dispatch, sides: Sides, target: Target) -> Iterator[Variants]:
@@ -30,7 +33,8 @@ def tiles(dispatch: Dispatch, sides: Sides, target: Target) -> Iterator[Variants
     for matrix in offered[:1] + narrow[:1]:
         use = min(rows / matrix.m, 1) * min(columns / matrix.n, 1)
         if target.has_quirk("inlined_matrices"):
-            yield from [iter([_smallest(sides, matrix)])] * (use == 1)
+            is_slow = matrix.operand.itemsize == 1 and dispatch.flops > _MAX_EMULATED_BYTE_FLOPS
+            yield from [iter([_smallest(sides, matrix)])] * (use == 1 and not is_slow)
         elif use >= _MIN_USE:
             yield from _gathered(sides, matrix, target)
             yield from _halos(sides, matrix, target)

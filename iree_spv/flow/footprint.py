@@ -24,7 +24,7 @@ _MAX_PINNED_POINTS = 4096
 CHEAP_OPS = {
     *("addf", "subf", "mulf", "divf", "negf", "absf", "addi", "subi", "muli", "cmpf", "cmpi"),
     *("maximumf", "minimumf", "maxnumf", "minnumf", "maxsi", "minsi", "maxui", "minui"),
-    *("andi", "ori", "xori", "select", *CASTS),
+    *("andi", "ori", "xori", "select", "roundeven", "floor", "ceil", "trunc", *CASTS),
 }
 _OTHER_OP = 20  # About how many simple instructions a math function becomes.
 

@@ -12,7 +12,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.product import Multiplicand, Product
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Let, Statement
-from iree_spv.lower import halves
+from iree_spv.lower import float_runs, halves
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
 from iree_spv.lower.operands import Supply
@@ -127,6 +127,9 @@ class RegisterTile:
         if has_pairs and halves.has_half_runs(self.scope.dispatch, self.scope.target):
             factors = [self._factor(side, narrow=True) for side in product.sides]
             return halves.add_runs(factors, self.groups, list(points(self.steps)), values)
+        if float_runs.has_float_runs(product, self.scope.target):
+            factors = [self._factor(side, narrow=True) for side in product.sides]
+            return float_runs.add_float_runs(factors, self.groups, list(points(self.steps)), values)
         dotted = self._dotted_digit(product)
         left, right = (self._factor(side, narrow=dotted is not None) for side in product.sides)
         quad = list(points([dotted] if dotted else []))

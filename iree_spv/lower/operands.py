@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
 from iree_spv.index import Index, Variable, as_index, pick
@@ -75,7 +76,7 @@ def supply(scope: Scope, number: int) -> Supply:
         stage = staging.gathered(scope, number, value, order)
         return Supply(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if is_packed:
-        value = _pack(scope, value, _order_of_use(axes), overhanging, True)
+        value = _pack(scope, value, _order_of_use(axes, value.dtype), overhanging, True)
     zeroed = zeroed if is_zero else frozenset()
     indices = [scope.place(index.substitute(scope.nest.point)) for index in operand.indices]
     if any(axis.guard is not expr.TRUE for axis in axes):
@@ -154,11 +155,14 @@ def _outer_digits(axes: Sequence[TiledAxis]) -> list[Digit]:
     return [digit for axis in ordered for digit in (axis.counter, *axis.outer_digits)]
 
 
-def _order_of_use(axes: Sequence[TiledAxis]) -> list[Digit]:
+def _order_of_use(axes: Sequence[TiledAxis], dtype: DType) -> list[Digit]:
     """Digits such that a workgroup reads from front to back, and its lanes side by side."""
     ordered = sorted(axes, key=lambda axis: not axis.is_reduction)
     roles = (Role.SERIAL, Role.SUBGROUP, Role.REGISTER, Role.INVOCATION, Role.VECTOR)
     inner = [d for role in roles for axis in ordered for d in axis.inner_digits if d.role is role]
+    if dtype is DType.i8:  # Four steps in one word are what a packed dot product takes.
+        steps = [d for axis in axes if axis.is_reduction for d in axis.with_role(Role.VECTOR)]
+        inner.sort(key=lambda digit: digit in steps and digit.size >= 4)
     fragment = [digit for axis in ordered[::-1] for digit in axis.with_role(Role.FRAGMENT)]
     return _outer_digits(axes) + inner + fragment
 

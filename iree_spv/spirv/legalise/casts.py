@@ -16,17 +16,20 @@ from iree_spv.spirv.legalise import pairs
 from iree_spv.spirv.legalise.notation import Term, integer, is_nan, split
 from iree_spv.spirv.legalise.registers import held, is_held, shifted_source, words
 from iree_spv.spirv.machine import pack_halves
+from iree_spv.target import Target
 
 I32, F32 = DType.i32, DType.f32
 
 
-def rule(value: Expr, features: frozenset[str]) -> Expr | None:
-    op, dtype, (operand,) = value.op, value.dtype, value.args
+def rule(value: Expr, target: Target) -> Expr | None:
+    op, dtype, (operand,), features = value.op, value.dtype, value.args, target.features
     source, native64 = operand.dtype, "int64" in features
     if DType.index in (source, dtype):
         return _through_i64(value, native64)
     if op == "bitcast":
         return _bitcast(operand, dtype, native64)
+    if (op, source, dtype) == ("sitofp", DType.i8, F32) and target.has_quirk("slow_integers"):
+        return _byte_to_f32(operand).expr
     if source.bits < 32:
         wide = _widen(operand, signed=op in ("extsi", "sitofp"))
         if dtype is wide.dtype:
@@ -100,6 +103,14 @@ def _widen(value: Expr, signed: bool) -> Term:
         return word & ((1 << dtype.bits) - 1)
     spare = 32 - dtype.bits
     return (source << (spare - shift) if shift <= spare else word << spare).apply("shrsi", spare)
+
+
+def _byte_to_f32(value: Expr) -> Term:
+    """Without a shift: a multiplication moves the byte to the top, where it counts 2**24 times."""
+    word = words(value)[0]
+    source, shift = shifted_source(word)
+    top = source * 2 ** (24 - shift) if shift <= 24 else word * 2**24
+    return _unfolded("sitofp", top & 0xFF000000, F32) * 2.0**-24
 
 
 def _round_natively(x: Term, keeps_denormals: bool) -> Term:

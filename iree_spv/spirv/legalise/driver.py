@@ -144,5 +144,5 @@ class _Legaliser:
         if op in semantics.ARITHMETIC or op == "cmpi":
             return integers.rule(value, self.native64)
         if op in semantics.CASTS:
-            return casts.rule(value, self.target.features)
+            return casts.rule(value, self.target)
         return None

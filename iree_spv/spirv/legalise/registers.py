@@ -92,11 +92,30 @@ def move(value: Expr, native64: bool) -> Expr | None:
         return held(
             dtype, *[Term(ir.variable(f"{value.attr}.{n}", k)) for n, k in enumerate(kinds)]
         )
+    if dtype.bits < 32 and (together := _move_with_neighbours(value)):
+        return together
     if value.op == "select":
         pairs = zip(*[words(side, native64) for side in value.args[1:]], strict=True)
         return held(dtype, *[Term(value.args[0]).pick(*pair) for pair in pairs])
     moves = [node(value.op, DType.i32, (word.expr,), value.attr) for word in words(value.args[0])]
     return held(dtype, *map(Term, moves))
+
+
+def _move_with_neighbours(value: Expr) -> Expr | None:
+    """Move the whole word that a narrow element lies in, so that one move serves all its elements.
+
+    select(c, w >> n, k) == select(c, w, k repeated) >> n, and likewise for a subgroup operation.
+    """
+    dtype = value.dtype
+    if value.op != "select":
+        source, shift = shifted_source(words(value.args[0])[0])
+        return held(dtype, Term(node(value.op, DType.i32, (source.expr,), value.attr)) >> shift)
+    condition, chosen, otherwise = value.args
+    source, shift = shifted_source(words(chosen)[0])
+    if otherwise.op != "const" or shift % dtype.bits:
+        return None
+    repeated = integer(sum(otherwise.attr << place for place in range(0, 32, dtype.bits)))
+    return held(dtype, Term(condition).pick(source, repeated) >> shift)
 
 
 def shifted_source(word: Term) -> tuple[Term, int]:
