@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
@@ -31,8 +31,12 @@ def link(
     launches: Sequence[Launch],
     target: Target,
     progress: Callable[[int, int], None] | None = None,
+    known: MutableMapping[object, Shader] | None = None,
 ) -> Bundle:
-    """`ports` are the arguments and results, in order."""
+    """`ports` are the arguments and results, in order.
+
+    `known` keeps shaders for later links on this target. They keep their first names and comments.
+    """
     packed: dict[tuple[Slot, Packing], Slot] = {}
     slots = [
         [_slot(launch, source, packed) for source in launch.lowered.sources] for launch in launches
@@ -46,7 +50,7 @@ def link(
         for launch, own in zip(launches, slots, strict=True)
     ]
     barriers = find_barriers(touches)
-    shaders = _shaders(launches, target, progress)
+    shaders = _shaders(launches, target, progress, {} if known is None else known)
     dispatches = []
     for number, launch in enumerate(launches):
         bindings = [
@@ -150,12 +154,18 @@ def _arena(offsets: Mapping[Storage, int]) -> Buffer:
 
 
 def _shaders(
-    launches: Sequence[Launch], target: Target, progress: Callable[[int, int], None] | None
+    launches: Sequence[Launch],
+    target: Target,
+    progress: Callable[[int, int], None] | None,
+    known: MutableMapping[object, Shader],
 ) -> dict[int, Shader]:
     """A shader per distinct kernel. spirv-tools check one while the next is emitted."""
     users: dict[int, list[tuple[int, Launch]]] = {}
     for number, launch in enumerate(launches):
         users.setdefault(id(launch.lowered), []).append((number, launch))
+    kernels = {key: (it.dispatch.code, it.schedule) for key, ((_, it), *_) in users.items()}
+    shaders = {key: shader for key in users if (shader := known.get(kernels[key]))}
+    users = {key: own for key, own in users.items() if key not in shaders}
     pending: dict[int, Future[Shader]] = {}
     with ThreadPoolExecutor(2) as pool:
         for key, own in users.items():
@@ -174,7 +184,9 @@ def _shaders(
             pending[key] = pool.submit(_shader, name, module, launch.lowered)
             if progress:
                 progress(len(pending), len(users))
-        return {key: shader.result() for key, shader in pending.items()}
+        for key, made in pending.items():
+            shaders[key] = known[kernels[key]] = made.result()
+    return shaders
 
 
 def _shader(name: str, module: spirv.Module, lowered: Lowered) -> Shader:

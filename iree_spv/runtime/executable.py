@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, Self, overload
 
 import numpy as np
 
-from iree_spv.bundle.model import Buffer, Bundle
+from iree_spv.bundle.model import Buffer, Bundle, Shader
 from iree_spv.bundle.reflect import spirv_version
 from iree_spv.bundle.requirements import requirements_of, shortfalls
 from iree_spv.dtypes import Array
@@ -46,16 +46,19 @@ class Executable:
         bundle: Bundle,
         progress: Callable[[int, int], None] | None = None,
         cache: bool = False,
+        compiled: Mapping[Shader, vk.Handle] | None = None,
     ) -> None:
         """`progress(done, total)` hears of each shader that the driver has compiled.
 
         With `cache`, the driver's machine code is kept on disk for later processes.
+        `compiled` has pipelines that exist already, which the caller keeps alive.
         """
         _check_device(device, bundle)
         self.device = device
         self.bundle = bundle
         self._lifetime = Lifetime(device, self)
         self._recordings: dict[bool, Recording] = {}  # With and without timestamps.
+        self._repetitions: dict[int, Recording] = {}  # By their number of runs.
         try:
             with self._lifetime:
                 self._memory = self._allocate()
@@ -64,7 +67,7 @@ class Executable:
                 placed = zip(self._memory, bundle.buffers, strict=True)
                 self._lifetime.upload([(at, it.data) for at, it in placed if it.data is not None])
                 self._launches = prepare_launches(
-                    self._lifetime, bundle.dispatches, self._memory, progress, cache
+                    self._lifetime, bundle.dispatches, self._memory, progress, cache, compiled
                 )
         except BaseException:
             self.close()
@@ -98,22 +101,26 @@ class Executable:
             self._execute(self._timeable(arrays), [], timed=True)
             return self._intervals(len(self._launches))
 
-    def device_seconds(self, arrays: Sequence[Argument], repeats: int) -> float:
+    def device_seconds(self, arrays: Sequence[Argument] | None, repeats: int) -> float:
         """The mean of runs that follow each other on the device, without copies to or from it.
 
         Unlike `profile` it has no timestamp between dispatches, each of which drains a GPU.
+        With no `arrays`, it runs on those of the last `profile` or `device_seconds`.
         """
         with self._lifetime:
-            self._execute(self._timeable(arrays), [], timed=False)
-            with self._lifetime.record() as commands:
-                commands.add("ResetQueryPool", self._timestamps, 0, 2)
-                commands.timestamp(self._timestamps, 0)
-                for number, launch in [*enumerate(self._launches)] * repeats:
-                    if number == 0 or launch.dispatch.barrier:
-                        commands.barrier()
-                    launch.record(commands)
-                commands.timestamp(self._timestamps, 1)
-            self._lifetime.submit(commands)
+            if arrays is not None:
+                self._execute(self._timeable(arrays), [], timed=False)
+            if repeats not in self._repetitions:
+                with self._lifetime.record(keep=True) as commands:
+                    commands.add("ResetQueryPool", self._timestamps, 0, 2)
+                    commands.timestamp(self._timestamps, 0)
+                    for number, launch in [*enumerate(self._launches)] * repeats:
+                        if number == 0 or launch.dispatch.barrier:
+                            commands.barrier()
+                        launch.record(commands)
+                    commands.timestamp(self._timestamps, 1)
+                self._repetitions[repeats] = commands
+            self._lifetime.submit(self._repetitions[repeats])
             return self._intervals(1)[0] / repeats
 
     def poison(self) -> None:

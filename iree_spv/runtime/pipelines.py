@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +13,13 @@ from iree_spv.bundle.model import DispatchCommand, Shader
 from iree_spv.bundle.slabs import Slab, slabs
 from iree_spv.runtime import vk
 from iree_spv.runtime.commands import Recording
+from iree_spv.runtime.device import Device
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
 from iree_spv.runtime.pipeline_cache import PipelineCache
 
-_COMPILE_THREADS = 4  # A driver's compiler can take hundreds of megabytes for one shader.
+# A driver's compiler can take hundreds of megabytes for one shader.
+COMPILE_THREADS = min(4, os.cpu_count() or 1)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def prepare_launches(
     buffers: Sequence[DeviceBuffer],
     progress: Callable[[int, int], None] | None,
     cache: bool = False,
+    compiled: Mapping[Shader, vk.Handle] | None = None,
 ) -> list[BoundDispatch]:
     if not dispatches:
         return []
@@ -57,18 +60,17 @@ def prepare_launches(
         set_layouts[count], layouts[count] = create_layouts(lifetime, count)
     device = lifetime.device
     parts = {it: slabs(it, device.target.cores, device.budget) for it in dispatches}
-    flags = {it.shader: vk.PIPELINE_CREATE_DISPATCH_BASE_BIT for it in parts if parts[it][1:]}
+    flags, pipelines = pipeline_flags(device, dispatches), dict(compiled or {})
     # The largest go first, so that no thread is left alone with one at the end.
-    shaders = sorted(counts, key=lambda shader: -len(shader.spirv))
+    shaders = sorted((it for it in counts if it not in pipelines), key=lambda it: -len(it.spirv))
     known = PipelineCache(lifetime, shaders) if cache else None
     create = functools.partial(create_pipeline, lifetime, cache=known and known.handle)
-    jobs = [functools.partial(create, it, layouts[counts[it]], flags.get(it, 0)) for it in shaders]
-    pipelines = {}
-    made = lifetime.in_background(jobs, min(_COMPILE_THREADS, os.cpu_count() or 1))
+    jobs = [functools.partial(create, it, layouts[counts[it]], flags[it]) for it in shaders]
+    made = lifetime.in_background(jobs, COMPILE_THREADS)
     for shader, pipeline in zip(shaders, made, strict=True):
         pipelines[shader] = pipeline
         if progress:
-            progress(len(pipelines), len(shaders))
+            progress(len(pipelines), len(counts))
     if known:
         known.store()
     size = vk.struct(
@@ -89,6 +91,13 @@ def prepare_launches(
             )
         )
     return launches
+
+
+def pipeline_flags(device: Device, dispatches: Sequence[DispatchCommand]) -> dict[Shader, int]:
+    """A shader that is launched in slabs must be compiled for a base other than zero."""
+    cut = {it.shader for it in dispatches if slabs(it, device.target.cores, device.budget)[1:]}
+    base = vk.PIPELINE_CREATE_DISPATCH_BASE_BIT
+    return {it.shader: base * (it.shader in cut) for it in dispatches}
 
 
 def create_layouts(lifetime: Lifetime, count: int) -> tuple[vk.Handle, vk.Handle]:

@@ -64,24 +64,34 @@ def compile_shader(
     device: Device, dispatch: DispatchCommand, listings: bool = False
 ) -> CompiledShader | None:
     """Has the driver compile the dispatch's shader. None if it reports on no shader at all."""
-    physical = device.physical
-    if not physical.field("pipelineExecutableInfo"):
+    if not (flags := capture_flags(device, listings)):
         return None
-    flags = vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR
-    if listings:
-        flags |= vk.PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
     with Lifetime.temporary(device) as lifetime:
         _, layout = create_layouts(lifetime, len(dispatch.bindings))
         job = functools.partial(create_pipeline, lifetime, dispatch.shader, layout, flags)
         (pipeline,) = lifetime.in_background([job], 1)
-        whole = vk.struct("VkPipelineInfoKHR", pipeline=pipeline)
-        if not _enumerate(device, "Properties", "Properties", whole):
-            return None
-        first = vk.struct("VkPipelineExecutableInfoKHR", pipeline=pipeline, executableIndex=0)
-        found = _enumerate(device, "Statistics", "Statistic", first)
-        statistics = {vk.text(it.name): _value(it) for it in found}
-        texts = _listings(device, first) if listings else {}
-    return summarize(statistics, physical, dispatch.shader, texts)
+        return describe(device, pipeline, dispatch.shader, listings)
+
+
+def capture_flags(device: Device, listings: bool = False) -> int:
+    """The flags that make a pipeline fit for `describe`; 0 if the driver reports on none."""
+    if not device.physical.field("pipelineExecutableInfo"):
+        return 0
+    texts = vk.PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
+    return int(vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR | texts * listings)
+
+
+def describe(
+    device: Device, pipeline: vk.Handle, shader: Shader, listings: bool = False
+) -> CompiledShader | None:
+    whole = vk.struct("VkPipelineInfoKHR", pipeline=pipeline)
+    if not _enumerate(device, "Properties", "Properties", whole):
+        return None
+    first = vk.struct("VkPipelineExecutableInfoKHR", pipeline=pipeline, executableIndex=0)
+    found = _enumerate(device, "Statistics", "Statistic", first)
+    statistics = {vk.text(it.name): _value(it) for it in found}
+    texts = _listings(device, first) if listings else {}
+    return summarize(statistics, device.physical, shader, texts)
 
 
 def summarize(
