@@ -6,7 +6,7 @@ which lets the compiler fold and pack them, so each call checks that they are st
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 
 from iree_spv import api
 from iree_spv.api.program import MAX_SPECIALIZATIONS
+from iree_spv.errors import InputError, SourceError
 
 
 def backend(
@@ -28,11 +29,16 @@ def backend(
 
 
 class _Closed(torch.nn.Module):  # type: ignore[misc]
-    """The graph with some arguments fixed, by their positions."""
+    """The graph with some arguments fixed, by their positions, and only its tensors as results.
 
-    def __init__(self, graph: Any, fixed: Mapping[int, Any]) -> None:
+    `note` hears of each other result, such as a size, and of its position.
+    """
+
+    def __init__(
+        self, graph: Any, fixed: Mapping[int, Any], note: Callable[[int, Any], None]
+    ) -> None:
         super().__init__()
-        self.graph_module, self.fixed = graph, dict(fixed)
+        self.graph_module, self.fixed, self.note = graph, dict(fixed), note
         for position, value in fixed.items():
             if torch.is_tensor(value):
                 self.register_buffer(f"argument{position}", value)
@@ -41,13 +47,30 @@ class _Closed(torch.nn.Module):  # type: ignore[misc]
         arguments = list(inputs)
         for position, value in self.fixed.items():
             arguments.insert(position, getattr(self, f"argument{position}", value))
-        return self.graph_module(*arguments)
+        results = self.graph_module(*arguments)
+        for position, result in enumerate(results):
+            if not torch.is_tensor(result):
+                self.note(position, result)
+        return [it for it in results if torch.is_tensor(it)]
+
+
+class _WithoutGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Ties results to the arguments, so that `backward` fails instead of skipping the graph."""
+
+    @staticmethod
+    def forward(context: Any, run: Callable[[], Any], *arguments: Any) -> Any:
+        return run()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        raise InputError("the iree_spv backend is for inference: train with another backend")
 
 
 @dataclass(frozen=True)
 class _Version:
     program: api.Program
     fixed: Mapping[int, Any]
+    numbers: Mapping[int, Any]  # The results that are no tensors, by position.
 
 
 class _Compiled:
@@ -61,7 +84,7 @@ class _Compiled:
         fixed = {
             position: it
             for position, it in enumerate(arguments)
-            if self._is_weight[position] or not torch.is_tensor(it)
+            if self._is_weight[position] or _is_number(it)
         }
         inputs = [it for position, it in enumerate(arguments) if position not in fixed]
         types = [(it.shape, it.dtype) for it in inputs]
@@ -72,13 +95,30 @@ class _Compiled:
             fixed = {
                 k: it.detach().clone() if torch.is_tensor(it) else it for k, it in fixed.items()
             }
-            program = api.compile(
-                _Closed(self._graph, fixed), example_inputs=inputs, **self._options
-            )
-            version = _Version(program, fixed)
+            version = self._compile(fixed, inputs)
             self._versions = [(types, version), *self._versions][:MAX_SPECIALIZATIONS]
         device = next((it.device for it in arguments if torch.is_tensor(it)), "cpu")
-        return [torch.as_tensor(it).to(device) for it in version.program(*inputs)]
+
+        def run() -> tuple[Any, ...]:
+            return tuple(torch.as_tensor(it).to(device) for it in version.program(*inputs))
+
+        results = list(_WithoutGradient.apply(run, *arguments))
+        for position, number in version.numbers.items():
+            results.insert(position, number)
+        return results
+
+    def _compile(self, fixed: Mapping[int, Any], inputs: Sequence[Any]) -> _Version:
+        numbers: dict[int, Any] = {}
+        closed = _Closed(self._graph, fixed, numbers.__setitem__)
+        program = api.compile(closed, example_inputs=inputs, **self._options)
+        if not all(isinstance(it, int | float | None) for it in numbers.values()):
+            raise SourceError("a number is taken from a tensor's contents: return the tensor")
+        return _Version(program, fixed, numbers)
+
+
+def _is_number(argument: Any) -> bool:
+    """Dynamo passes a Python float that has changed between calls as a tensor of one double."""
+    return not torch.is_tensor(argument) or (argument.dtype, argument.ndim) == (torch.float64, 0)
 
 
 def _same(left: Any, right: Any) -> bool:

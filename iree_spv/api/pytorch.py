@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -61,7 +62,7 @@ def export(
         raise InputError("a module needs example_inputs: a tuple of tensors, or a dict by name")
     if not is_module and example_inputs is not None:
         raise InputError("an exported program has its shapes already: drop example_inputs")
-    positional, named = _examples(example_inputs) if is_module else ((), {})
+    positional, named = _examples(source, example_inputs) if is_module else ((), {})
     with _for_inference(source) if is_module else contextlib.nullcontext():
         done = _run_exporter(source, positional, named, {})
         images = find_images(done.model_proto)
@@ -110,7 +111,7 @@ def _run_exporter(
         raise SourceError(f"PyTorch cannot export the module to ONNX{purpose}: {cause}") from error
 
 
-def _examples(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _examples(module: Any, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def checked(key: object, value: Any) -> Any:
         if not is_tensor(value) and not isinstance(value, np.ndarray):
             raise InputError(
@@ -121,7 +122,9 @@ def _examples(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return value.detach().clone() if is_tensor(value) else _tensor(value.copy())
 
     if isinstance(given, Mapping):
-        return (), {name: checked(name, value) for name, value in given.items()}
+        # The program's inputs follow this order, which must be that of `forward`'s arguments.
+        declared = [name for name in inspect.signature(module.forward).parameters if name in given]
+        return (), {name: checked(name, given[name]) for name in [*declared, *given]}
     values = given if isinstance(given, list | tuple) else [given]
     return tuple(checked(*pair) for pair in enumerate(values)), {}
 

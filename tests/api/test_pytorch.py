@@ -101,6 +101,12 @@ def test_bfloat16_and_examples_by_name(swiftshader):
     assert_close(program(x), x.relu())
 
 
+def test_examples_by_name_keep_the_order_of_the_arguments(swiftshader):
+    module, examples = TwoHeads().eval(), {"guide": X, "image": X}
+    program = iree_spv.compile(module, example_inputs=examples, device=swiftshader)
+    assert_close(program(X, -X), module(X, -X))
+
+
 def test_parameters_are_values_for_ops(swiftshader):
     conv = nn.Conv2d(3, 2, 3)
     layer = ops.conv2d(ops.input(X.shape), conv.weight, conv.bias)
@@ -148,6 +154,18 @@ def test_torch_compile_follows_shapes_and_weights(compile_with_backend, monkeypa
     larger = torch.randn(1, 3, 9, 10)
     assert_close(compiled(larger, -larger), module(larger, -larger))
     assert len(programs) == 3
+    with pytest.raises(InputError, match="for inference"):
+        compiled(X, -X)["features"].sum().backward()
+
+
+def test_torch_compile_takes_and_gives_python_numbers(compile_with_backend):
+    def function(x, scale):
+        return x.shape[0] + 1, x * scale
+
+    compiled = compile_with_backend(function)
+    for size, scale in ((2, 1.5), (3, 2.5), (3, 0.25)):
+        x = torch.randn(size)
+        assert_close(compiled(x, scale), function(x, scale))
 
 
 @pytest.mark.parametrize("module", [nn.BatchNorm2d(3), Function(lambda x: x.add_(1) * 2)])
