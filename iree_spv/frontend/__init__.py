@@ -68,6 +68,11 @@ def _identify(source: Source) -> tuple[str, Any]:
             raise SourceError(f"{path} is a directory: give a source, or `load` or run a bundle")
         if path.name == "manifest.json":
             raise SourceError(f"{path} is part of a bundle: `load` or run its directory")
+        if path.suffix.lower() in (".pt", ".pt2", ".pth"):
+            raise SourceError(
+                f"{path} is PyTorch's: load it in Python and pass the module or exported program "
+                "to iree_spv.compile, or export it to ONNX"
+            )
         return "onnx" if path.suffix.lower() == ".onnx" else "mlir", path
     if type(source).__name__ == "ModelProto":  # By name, as onnx is optional and slow to import.
         return "onnx", source

@@ -210,6 +210,8 @@ def test_iree_spellings_of_module_and_device():
 def test_a_manifest_is_not_read_as_a_source():
     spv_compile("add.mlir -o out --target=swiftshader")
     assert "run its directory" in spv_run("out/manifest.json", 1).stderr
+    Path("net.pt2").write_bytes(b"PK")
+    assert "load it in Python" in spv_run("net.pt2", 1).stderr
 
 
 def test_seeded_inputs_get_a_batch_of_one():
