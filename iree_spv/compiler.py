@@ -130,6 +130,7 @@ def rewrite(
     if precision != "f32":
         passes.append(("lower-precision", lambda g: rewrites.lower_precision(g, precision, kept)))
     passes.append(("fold-constants", rewrites.fold_constants))
+    passes.append(("share-statistics", rewrites.share_statistics))
     for name, run in passes:
         graph = run(graph)
         _verify(name, verify.verify_graph, graph)

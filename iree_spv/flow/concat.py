@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from iree_spv.flow.group import has_reduction
 from iree_spv.ir import build, expr
-from iree_spv.ir.graph import Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Graph, Result, StructuredOp, Tensor
 
 _IN_PLACE = "__in_place"  # The axis, on a concat whose parts are stored in place.
 _MAX_SELECTED = 4  # Up to so many arguments or constants are concatenated by a select per element.
@@ -63,11 +63,27 @@ def find_parts(graph: Graph) -> dict[Tensor, ConcatPart]:
     for op in filter(is_in_place, reversed(graph.ops)):
         outer = found.get(op.result) or ConcatPart(op.result, (0,) * len(op.result.shape))
         for access in op.inputs:
-            pairs = zip(outer.origin, access.indices, strict=True)
-            found[access.tensor] = ConcatPart(
-                outer.whole, tuple(at - i.constant for at, i in pairs)
-            )
+            found[access.tensor] = ConcatPart(outer.whole, _origin(access, outer.origin))
     return found
+
+
+def stored_parts(tensor: Tensor, most: int) -> list[tuple[Tensor, tuple[int, ...]]] | None:
+    """The stored tensors that make up this one, with their origins; None if there are too many."""
+    found: list[tuple[Tensor, tuple[int, ...]]] = []
+    waiting = [(tensor, (0,) * len(tensor.shape))]
+    while waiting:
+        if len(found) + len(waiting) > most:
+            return None
+        part, origin = waiting.pop()
+        if isinstance(part, Result) and is_in_place(part.op):
+            waiting += [(a.tensor, _origin(a, origin)) for a in reversed(part.op.inputs)]
+        else:
+            found.append((part, origin))
+    return found
+
+
+def _origin(part: Access, outer: Sequence[int]) -> tuple[int, ...]:
+    return tuple(at - index.constant for at, index in zip(outer, part.indices, strict=True))
 
 
 def _concat_axis(op: StructuredOp) -> int | None:

@@ -7,7 +7,7 @@ gets a buffer. Then `flow.merge` joins whole groups. No group has more bindings 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
@@ -60,14 +60,32 @@ def fuse(graph: Graph, target: Target) -> Fused:
     def fits(group: Group) -> bool:
         return fused.bindings(group) <= target.max_bindings and group.complexity <= _MAX_COMPLEXITY
 
-    groups = merge_groups(groups, parts, fits)
-    needed = {*parts, *results, *(tensor for group in groups for tensor in group.sites)}
-    live = [
-        [o for o in g.outputs if o.destination in needed or isinstance(o.destination, int)]
-        for g in groups
-    ]
-    groups = [replace(group, outputs=tuple(own)) for group, own in zip(groups, live, strict=True)]
+    groups = _without_idle_stores(merge_groups(groups, parts, fits), results)
     return replace(fused, groups=groups, results=results)
+
+
+def _without_idle_stores(groups: Sequence[Group], results: Iterable[Tensor]) -> list[Group]:
+    """Drop the stores that merging left without a reader, and the groups that have no others."""
+    needed: set[Tensor] = set()
+
+    def need(tensors: Iterable[Tensor]) -> None:
+        waiting = list(tensors)
+        while waiting:
+            if (tensor := waiting.pop()) not in needed:
+                needed.add(tensor)
+                if isinstance(tensor, Result) and is_in_place(tensor.op):
+                    waiting += [access.tensor for access in tensor.op.inputs]
+
+    need(results)
+    live = []
+    for group in reversed(groups):
+        kept = [
+            o for o in group.outputs if isinstance(o.destination, int) or o.destination in needed
+        ]
+        if kept:
+            live.append(replace(group, outputs=tuple(kept)))
+            need(live[-1].sites)
+    return live[::-1]
 
 
 def _without_result_copies(

@@ -121,6 +121,8 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
         storage = Storage(name, "temporary", dtype, layout.shape, layout=words)
         places[whole] = Placed(storage, layout, padding)
     for tensor, part in fused.parts.items():
+        if part.whole not in places:  # The concat's consumer was shared out among its producers.
+            continue
         outer, padding = places[part.whole], None
         if outer.padding and _is_last(tensor, outer.padding[0], fused):
             axis, extent = outer.padding

@@ -8,6 +8,7 @@
 | Reduces over the same parallel loops          | A later sweep: see `flow.sweeps`               |
 | Copies a part of a concat, as its neighbour   | Another store of that neighbour                |
 
+The consumer of a concat is shared out: each part's producer does the share that reads its part.
 A tensor that nothing reads afterwards is no longer stored. An op that a strategy selected keeps
 its own dispatch.
 """
@@ -19,8 +20,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import add
 
-from iree_spv.flow.concat import ConcatPart
+from iree_spv.flow.concat import ConcatPart, stored_parts
 from iree_spv.flow.dispatch import Pool, pooled
 from iree_spv.flow.group import Group, Output
 from iree_spv.flow.invert import Inverse, invert
@@ -33,6 +35,7 @@ from iree_spv.ir.graph import Tensor
 from iree_spv.ir.reduction import match_reduction
 
 _MAX_OUTPUTS = 32
+_MAX_PRODUCERS = 8  # Of the parts of a concat, for its consumer to be shared out among them.
 _MAX_REPETITIONS = 4  # Each is a store in the producer's unrolled epilogue.
 _MAX_WINDOW = 16  # Points; one invocation must hold them all.
 
@@ -42,57 +45,132 @@ def merge_groups(
     parts: Mapping[Tensor, ConcatPart],
     fits: Callable[[Group], bool],
 ) -> list[Group]:
-    """`groups` are in running order. A merged group runs where its first member did."""
+    """`groups` are in running order. A merged group runs where its producer did."""
     done: list[Group] = []
-    writer: dict[Tensor, int] = {}  # The last group so far that stores the tensor, or a part of it.
+    writers: dict[Tensor, set[int]] = {}  # The groups that store the tensor,
+    latest: dict[Tensor, int] = {}  # and the last so far that stores a part of a concat.
     copiers: dict[object, int] = {}
     readers = Counter(tensor for group in groups for tensor in group.sites)
 
     def last_writer(tensor: Tensor) -> int:
         whole = parts[tensor].whole if tensor in parts else tensor
-        return writer.get(tensor, writer.get(whole, -1))
+        return max(writers[tensor]) if tensor in writers else latest.get(whole, -1)
+
+    def into_producers(group: Group, number: int) -> dict[int, Group] | None:
+        produced = [tensor for tensor in group.sites if last_writer(tensor) == number]
+        if all(writers.get(tensor) == {number} for tensor in produced):
+            is_only = all(readers[tensor] == 1 for tensor in produced)
+            merged = _into_producer(group, done[number], produced, is_only)
+            return {number: merged} if merged else None
+        stores = _stores_of(produced[0], writers, done)
+        others = [last_writer(tensor) for tensor in group.sites if tensor is not produced[0]]
+        if not stores or max(others, default=-1) >= min(own for own, _ in stores):
+            return None
+        return _into_each(group, stores, done)
 
     for group in groups:
         # Everything that the group reads is there by the time that this one runs.
         number = max(map(last_writer, group.sites), default=-1)
-        produced = [tensor for tensor in group.sites if last_writer(tensor) == number]
-        is_only = all(readers[t] == 1 for t in produced)
-        merged = _into_producer(group, done[number], produced, is_only) if number >= 0 else None
+        merged = into_producers(group, number) if number >= 0 else None
         kind = _kind_of_copy(group, parts)
         if merged is None and kind and copiers.get(kind, -1) > number:
-            number = copiers[kind]
-            merged = _side_by_side(done[number], group)
-        if merged and len(merged.outputs) <= _MAX_OUTPUTS and fits(merged):
-            done[number] = merged
-        else:
-            number = copiers[kind] = len(done)
-            done.append(group)
+            beside = _side_by_side(done[copiers[kind]], group)
+            merged = {copiers[kind]: beside} if beside else None
+        if not (
+            merged and all(len(g.outputs) <= _MAX_OUTPUTS and fits(g) for g in merged.values())
+        ):
+            merged, copiers[kind] = {len(done): group}, len(done)
+        for number, made in merged.items():
+            done[number : number + 1] = [made]
         for tensor in group.stored:
-            writer[tensor] = number
+            writers[tensor] = set(merged)
             if tensor in parts:
-                writer[parts[tensor].whole] = max(number, writer.get(parts[tensor].whole, -1))
+                latest[parts[tensor].whole] = max(latest.get(parts[tensor].whole, -1), *merged)
     return done
+
+
+def _stores_of(
+    tensor: Tensor, writers: Mapping[Tensor, set[int]], groups: Sequence[Group]
+) -> list[tuple[int, Output]] | None:
+    """The few stores that make up a tensor, as stores into it, each with its group's number."""
+    if (pieces := stored_parts(tensor, _MAX_PRODUCERS)) is None:
+        return None
+    found = [
+        (number, replace(o, destination=tensor, indices=tuple(map(add, o.indices, origin))))
+        for part, origin in pieces
+        for number in sorted(writers.get(part, ()))
+        for o in groups[number].outputs
+        if o.destination is part
+    ]
+    return found if len(found) <= _MAX_PRODUCERS else None
+
+
+def _into_each(
+    group: Group, stores: Sequence[tuple[int, Output]], groups: Sequence[Group]
+) -> dict[int, Group] | None:
+    """Each producer of a part of what the group reads, with that part's share of the group."""
+    merged: dict[int, Group] = {}
+    for number, store in stores:
+        assert isinstance(store.destination, Tensor)
+        producer = merged.get(number, groups[number])
+        if (made := _with_stores(group, producer, {store.destination: store})) is None:
+            return None
+        merged[number] = made
+    return merged
 
 
 def _into_producer(
     group: Group, producer: Group, produced: Sequence[Tensor], is_only_reader: bool
 ) -> Group | None:
-    """The producer with the group's stores too. `produced` is what the group reads of it."""
-    if group.is_selected or (producer.is_selected and not producer.root):
-        return None
+    """One group that does the work of both. `produced` is what the group reads of the producer."""
     sources = {t: [o for o in producer.outputs if o.destination is t] for t in produced}
     if any(len(outputs) != 1 for outputs in sources.values()):
         return None
     stores = {tensor: outputs[0] for tensor, outputs in sources.items()}
+    merged = _with_stores(group, producer, stores)
+    if merged is None and group.root and producer.root and not group.is_selected:
+        return chained(group, producer, stores, is_only_reader)
+    return merged
+
+
+def _with_stores(group: Group, producer: Group, stores: Mapping[Tensor, Output]) -> Group | None:
+    """The producer with the group's stores too."""
+    if group.is_selected or (not producer.root and (producer.is_selected or group.root)):
+        return None
     if group.root:
-        added = _as_pool(group, producer, stores) if producer.root else None
-        if added is None and producer.root:
-            return chained(group, producer, stores, is_only_reader)
+        producer, stores = _over_whole_windows(group, producer, stores)
+        added = _as_pool(group, producer, stores)
     else:
         added = _as_stores(group, stores) or _as_repeated_stores(group, stores)
     if added is None:
         return None
-    return replace(producer, outputs=(*producer.outputs, *added), ops=(*group.ops, *producer.ops))
+    ops = tuple(dict.fromkeys((*group.ops, *producer.ops)))
+    return replace(producer, outputs=(*producer.outputs, *added), ops=ops)
+
+
+def _over_whole_windows(
+    pool: Group, producer: Group, stores: Mapping[Tensor, Output]
+) -> tuple[Group, Mapping[Tensor, Output]]:
+    """Extend the producer's loops as far as the last windows overhang, which `ceil_mode` allows.
+
+    The pool puts its padding in the place of what the added points compute.
+    """
+    reads = [e for o in pool.operands for e in expr.walk([o.element]) if e.op == "element_of"]
+    if len(reads) != 1 or not (store := stores.get(reads[0].attr)):
+        return producer, stores
+    tensor, extents = reads[0].attr, {}
+    for own, position, extent in zip(store.indices, reads[0].args, tensor.shape, strict=True):
+        index = expr.index_of(position)
+        if index and extent <= index.high < extent + _MAX_WINDOW:
+            if not own.name or producer.extents[own.name] != extent:
+                return producer, stores
+            extents[own.name] = index.high + 1
+    if store.guard is not expr.TRUE or any(output.pool for output in producer.outputs):
+        return producer, stores
+    longer = {name: variable(name, extent) for name, extent in extents.items()}
+    indices = tuple(index.substitute(longer) for index in store.indices)
+    value = expr.substitute([store.value], longer)[0]
+    return producer.extended(extents), {**stores, tensor: Output(tensor, indices, value)}
 
 
 def _inverse(
@@ -109,7 +187,7 @@ def _inverse(
             known = [index for index in indices if index is not None]
             if len(known) < len(indices):
                 return None
-            inverse = invert(group.loops, known, e.attr.shape, store.indices)
+            inverse = invert(group.loops, known, _reach(store, e.attr), store.indices)
             found.append((inverse, store.guard, store.pool))
             values[e] = store.value
     if not found or found[0][0] is None or any(other != found[0] for other in found):
@@ -117,6 +195,12 @@ def _inverse(
     inverse, guard, _ = found[0]
     assert inverse is not None
     return Inverse(inverse.point, expr.all_of([guard, inverse.guard])), values
+
+
+def _reach(store: Output, tensor: Tensor) -> list[int]:
+    """The tensor's shape, or more where `_over_whole_windows` has extended the store's loops."""
+    pairs = zip(store.indices, tensor.shape, strict=True)
+    return [max(i.high + 1, n) if i.name and store.guard is expr.TRUE else n for i, n in pairs]
 
 
 def _as_stores(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:

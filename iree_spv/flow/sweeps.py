@@ -64,7 +64,7 @@ def chained(
 
 def _continues(group: Group, producer: Group, stores: Mapping[Tensor, Output]) -> bool:
     """Whether the group's sum of products starts from the producer's, and uses it no more."""
-    is_raw = [output.value for output in producer.outputs] == list(producer.running)
+    is_raw = [o.value for o in producer.outputs if o.value.op != "total"] == list(producer.running)
     uses = [e for output in group.outputs for e in output.expressions]
     uses += [*(o.value for o in group.operands), *(a.update for a in group.accumulators)]
     is_start = group.accumulators[0].initial.op == "element_of" and not _reads(uses, stores)

@@ -22,7 +22,7 @@ from functools import reduce
 import numpy as np
 
 from iree_spv.dtypes import DType
-from iree_spv.index import Index, Quotient, Remainder, ceil_div, pick
+from iree_spv.index import Index, Quotient, Remainder, ceil_div, maximum, minimum, pick
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import STRATEGY, Access, Empty, Graph, Loop, StructuredOp, Tensor
@@ -37,7 +37,7 @@ from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.spread import ZERO, Piece, conjuncts, holds, looked_up, pieces_of
 
 _MAX_PERIOD = 8
-_MAX_PIECES = 3
+_MAX_PIECES = 4
 _MAX_TABLE = 2**22  # Entries of a table of positions.
 _MAX_SHARE = 0.8  # Of the multiplications, for the rewrite to pay.
 _MAX_MERGED = 64  # Taps that are added into one weight.
@@ -57,6 +57,7 @@ class _Spread:
     """How a window meets a piece: with `i = output + tap - low`, at the source's `i // period`.
 
     Unless it `repeats`, only where `i % period == 0`. If it is `flipped`, taps count backwards.
+    If it `clamps`, the source's edges go on outwards, as where an upsampled image was reflected.
     """
 
     window: _Window
@@ -64,9 +65,13 @@ class _Spread:
     low: int
     repeats: bool
     flipped: bool
+    clamps: bool
 
     def sources(self, phase: int) -> range:
-        """The source's positions, relative to `q`, that the output `q * period + phase` meets."""
+        """The source's positions, relative to `q`, that the output `q * period + phase` meets.
+
+        The phase may exceed the period, where another part of the image has a longer one.
+        """
         first, last = phase - self.low, phase - self.low + self.window.tap.extent - 1
         start = first // self.period if self.repeats else ceil_div(first, self.period)
         return range(start, last // self.period + 1)
@@ -106,7 +111,7 @@ def split_phases_op(op: StructuredOp) -> Replacement:
     if isinstance(found := _analyse(op), str):
         return found
     image, parts = found
-    periods = {s.window.output.name: s.period for p in parts for s in p.spreads if s.period > 1}
+    periods = _periods(parts)
     start, shape = op.outputs[0], op.result.shape
     counts = [periods.get(index.name or "", 1) for index in start.indices]
     whole = [ceil_div(n, count) * count for n, count in zip(shape, counts, strict=True)]
@@ -125,6 +130,15 @@ def split_phases_op(op: StructuredOp) -> Replacement:
     return [total]
 
 
+def _periods(parts: Sequence[_Part]) -> dict[str, int]:
+    """Into how many phases each output loop is split, if into more than one."""
+    found: dict[str, int] = {}
+    for spread in (spread for part in parts for spread in part.spreads if spread.period > 1):
+        name = spread.window.output.name
+        found[name] = math.lcm(spread.period, found.get(name, 1))
+    return found
+
+
 def _share(op: StructuredOp, parts: Sequence[_Part]) -> float:
     steps = math.prod(loop.extent for loop in op.loops if loop.is_reduction)
     return sum(part.steps(op) for part in parts) / steps
@@ -139,10 +153,10 @@ def _analyse(op: StructuredOp) -> tuple[int, list[_Part]] | str:
         return "a strategy has selected it, with the loops that it has"
     for image in (0, 1):
         parts = _parts(op, product, image)
-        if parts and len(parts) <= _MAX_PIECES and _share(op, parts) <= _MAX_SHARE:
-            periods = {(s.window, s.period) for part in parts for s in part.spreads if s.period > 1}
-            if periods and len(periods) == len(dict(periods)):
-                return image, parts
+        if not parts or len(parts) > _MAX_PIECES or _share(op, parts) > _MAX_SHARE:
+            continue
+        if 1 < max(_periods(parts).values(), default=1) <= _MAX_PERIOD:
+            return image, parts
     return "its image is not spread out, or too little work would be saved"
 
 
@@ -215,12 +229,14 @@ def _fit(window: _Window, index: Index, tests: Sequence[Expr], piece: Piece) -> 
     first = np.unravel_index(np.argmax(met != ZERO), met.shape)
     for period, flipped in itertools.product(range(1, _MAX_PERIOD + 1), (False, True)):
         places = outputs + (taps[:, ::-1] if flipped else taps)
-        for repeats, rest in [(False, 0), *((True, rest) for rest in range(period))]:
+        for repeats, rest in [(False, 0), *((True, rest) for rest in range(-period, period))]:
             low = int(places[first] - met[first] * period - rest)
             sources, rests = np.divmod(places - low, period)
             is_real = (sources >= 0) & (sources < extent) & (repeats | (rests == 0))
             if np.array_equal(np.where(is_real, sources, ZERO), met):
-                return _Spread(window, period, low, repeats, flipped)
+                return _Spread(window, period, low, repeats, flipped, clamps=False)
+            if repeats and np.array_equal(sources.clip(0, extent - 1), met):
+                return _Spread(window, period, low, repeats, flipped, clamps=True)
     return None
 
 
@@ -241,15 +257,13 @@ def _convolve(
         output, tap = here[spread.window.output.name], here[spread.window.tap.name]
         own = phases.get(spread.window.output.name)
         phase = own.index if own else Index()
+        count = own.extent if own else 1
+        runs = [spread.sources(number) for number in range(count)]
+        source = pick(phase, [run.start for run in runs]) + tap
+        indices[spread.window.axis] = output * (count // spread.period) + source
         if spread.period == 1:
-            indices[spread.window.axis] = (
-                output * (own.extent if own else 1) + phase + tap - spread.low
-            )
             old = [tap]
         else:
-            runs = [spread.sources(number) for number in range(spread.period)]
-            source = pick(phase, [run.start for run in runs]) + tap
-            indices[spread.window.axis] = output + source
             is_met.append(
                 expr.within(pick(phase, [len(run) - 1 for run in runs]) - tap, spread.taps)
             )
@@ -263,7 +277,8 @@ def _convolve(
 
     lows = [max(-index.low, 0) for index in indices]
     pairs = zip(indices, lows, part.source.shape, strict=True)
-    padded = _padded(part.source, lows, [low + max(i.high + 1, n) for i, low, n in pairs])
+    shape = [low + max(i.high + 1, n) for i, low, n in pairs]
+    padded = _padded(part.source, lows, shape, [s.window.axis for s in part.spreads if s.clamps])
     inputs = [Access(padded, tuple(map(Index.__add__, indices, lows))), weights]
     written = []
     for index in op.outputs[0].indices:
@@ -319,7 +334,18 @@ def _weights(
     return Access(made.result if data is None else build.constant(data), point)
 
 
-def _padded(tensor: Tensor, lows: Sequence[int], shape: Sequence[int]) -> Tensor:
+def _padded(
+    tensor: Tensor, lows: Sequence[int], shape: Sequence[int], clamped: Sequence[int] = ()
+) -> Tensor:
+    """With zeros, or along the `clamped` axes with copies of the edge."""
+    if clamped:
+        longer = [shape[k] if k in clamped else n for k, n in enumerate(tensor.shape)]
+        indices = tuple(
+            minimum(maximum(index - lows[k], 0), tensor.shape[k] - 1) if k in clamped else index
+            for k, index in enumerate(build.point(longer))
+        )
+        tensor = build.compute("linalg.generic", longer, [Access(tensor, indices)], lambda x: x)
+        lows = [low * (k not in clamped) for k, low in enumerate(lows)]
     if tuple(shape) == tensor.shape:
         return tensor
     highs = [n - low - own for n, low, own in zip(shape, lows, tensor.shape, strict=True)]

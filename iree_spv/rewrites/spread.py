@@ -11,15 +11,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from iree_spv.dtypes import Array
+from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Result, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Result, StructuredOp, Tensor
 from iree_spv.reference.domain import compact
-from iree_spv.rewrites.common import is_elementwise
+from iree_spv.rewrites.common import is_elementwise, labelled, mapped, substitute_access
 from iree_spv.rewrites.constants import known_value
 
 ZERO = -1  # In a table: the piece is zero here.
-_MAX_DEPTH = 8  # Ops between an image and its source.
+_MAX_DEPTH = 10  # Ops between an image and its source.
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,16 +83,26 @@ def _of_value(op: StructuredOp, value: Expr, masks: list[Array], depth: int) -> 
             for side, own in zip(value.args[1:], (inside, outside), strict=True)
         ]
         return None if sides[0] is None or sides[1] is None else sides[0] + sides[1]
-    if value.op in ("extf", "truncf"):  # They keep zeros, so they commute with spreading.
-        found = _of_value(op, value.args[0], masks, depth)
-        return found and [replace(piece, source=_cast(op, piece, value)) for piece in found]
-    return None
+    # A function that keeps zeros, such as a cast or ReLU, commutes with spreading.
+    inner = value.args[0] if value.op in ("extf", "truncf") else _only_argument(value)
+    if inner is None:
+        return None
+    (function,) = expr.substitute([value], values={inner: expr.arg(0, inner.dtype)})
+    found = _of_value(op, inner, masks, depth)
+    if not (found and any(piece.is_spread for piece in found) and _keeps_zero(function)):
+        return None
+    return [replace(it, source=labelled(mapped(function, it.source), op)) for it in found]
 
 
-def _cast(op: StructuredOp, piece: Piece, value: Expr) -> Tensor:
-    made = build.elementwise(lambda element: expr.convert(element, value.dtype), piece.source)
-    assert isinstance(made, Result)
-    return replace(made.op, label=op.label).result
+def _only_argument(value: Expr) -> Expr | None:
+    found = [e for e in expr.walk([value]) if e.op == "arg"]
+    return found[0] if len(found) == 1 and not expr.index_variables([value]) else None
+
+
+def _keeps_zero(function: Expr) -> bool:
+    (argument,) = (e for e in expr.walk([function]) if e.op == "arg")
+    data = known_value(mapped(function, build.splat(expr.const(0, argument.dtype), (1,))))
+    return data is not None and not data.any()
 
 
 def _is_zero(op: StructuredOp, value: Expr) -> bool:
@@ -123,10 +134,17 @@ def _of_operand(
     op: StructuredOp, number: int, masks: list[Array], depth: int
 ) -> list[Piece] | None:
     access, positions = op.operands[number], _positions(op)
-    if len(access.indices) != len(positions):
-        return None
-    if any(not i.variables <= {*own} for i, own in zip(access.indices, positions, strict=True)):
-        return None
+    units = {loop.name: Index() for loop in op.loops if loop.extent == 1}
+
+    def is_by_axis(indices: tuple[Index, ...]) -> bool:
+        pairs = zip(indices, positions, strict=False)
+        return len(indices) == len(positions) and all(i.variables <= {*own} for i, own in pairs)
+
+    # Upsampling is often spelled as a broadcast along new axes, between two reshapes.
+    while not is_by_axis((access := substitute_access(access, units)).indices):
+        if (source := _through_copy(access)) is None:
+            return None
+        access = source
     read = [
         np.broadcast_to(index.evaluate(own), mask.shape)
         for index, own, mask in zip(access.indices, positions, masks, strict=True)
@@ -135,6 +153,16 @@ def _of_operand(
         Piece(piece.source, tuple(map(looked_up, piece.tables, read, masks)))
         for piece in pieces_of(access.tensor, depth)
     ]
+
+
+def _through_copy(access: Access) -> Access | None:
+    """The same elements where they came from, if their tensor only moves another's."""
+    op = access.tensor.op if isinstance(access.tensor, Result) else None
+    if not (op and _is_gather(op) and op.body[0].op == "arg"):
+        return None
+    pairs = zip(op.outputs[0].indices, access.indices, strict=True)
+    point = {loop.name: Index() for loop in op.loops} | {o.name: i for o, i in pairs if o.name}
+    return substitute_access(op.operands[op.body[0].number], point)
 
 
 def looked_up(table: Array, positions: Array, mask: Array) -> Array:

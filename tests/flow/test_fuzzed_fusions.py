@@ -16,16 +16,24 @@ from tools.fuzz.cases import make_case
 AMPERE = load_target("nvidia-ampere")
 
 
+def is_padded(term):
+    return term.op == "select" and term.args[2].op == "const"
+
+
 def fusions_in(case):
     graph = compiler.rewrite(case.graph, case.options, Tuned(False, AMPERE))
     fused = fuse(graph, AMPERE)
     yield from ["concat in place"] * bool(fused.parts) + ["f16 storage"] * bool(fused.half)
+    stored = Counter(tensor for group in fused.groups for tensor in set(group.stored))
+    yield from ["consumer shared out"] * (max(stored.values(), default=0) > 1)
     for dispatch in form_dispatches(graph, AMPERE).dispatches:
         slots = Counter(write.slot for write in dispatch.writes)
         continues = any(it.initial.op == "total" for it in dispatch.accumulators)
         found = {
             "pool": dispatch.windows,
             "pool beside the unpooled": dispatch.windows and len(slots) > 1,
+            "overhanging pool": any(w.pool and is_padded(w.pool.term) for w in dispatch.writes),
+            "three sweeps": len(dispatch.earlier) > 1,
             "repeated stores": max(slots.values()) > 1,
             "phases": any(name.endswith("_phase") for name in dispatch.extents),
             "continued sum": continues,
@@ -41,4 +49,4 @@ def test_a_few_hundred_seeds_draw_every_fusion():
     for seed in range(3, 400, 4):
         with suppress(LimitError):
             drawn.update(set(fusions_in(make_case(seed))))
-    assert len(drawn) == 9, drawn
+    assert len(drawn) == 12, drawn

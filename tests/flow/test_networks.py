@@ -103,14 +103,35 @@ def residual(net):
     return net.conv(net.op("Relu", net.op("Add", net.conv(x, 5, activation=None), x)), 2)
 
 
+def activated_concat(net):
+    parts = [net.conv("image", 8, size, activation=None) for size in (1, 3)]
+    return net.conv(net.op("Tanh", net.concat(*parts)), 4, 1)
+
+
+def pooled_concat(net):
+    return net.conv(net.pool(net.concat(net.conv("image", 8), net.conv("image", 8))), 4, 1)
+
+
+def overhanging_pool(net):
+    x = net.op("MaxPool", net.conv("image", 8), kernel_shape=[3, 3], strides=[3, 3], ceil_mode=1)
+    return net.conv(x, 4, 1)
+
+
+def three_scales(net):
+    half = net.conv("image", 8, 3, 2)
+    quarter = net.enlarge(net.enlarge(net.conv(half, 8, 3, 2)))
+    return net.conv(net.concat(net.enlarge(half), "image", quarter), 8)
+
+
 BLOCKS = [split_block, half_a_split, dense_block, pooled, u_net, feature_pyramid, residual]
+BLOCKS += [activated_concat, pooled_concat, three_scales]
 
 
 def convolutions(proto):
     return sum(it.op_type == "Conv" for it in proto.graph.node)
 
 
-@pytest.mark.parametrize("layers", BLOCKS)
+@pytest.mark.parametrize("layers", [*BLOCKS, overhanging_pool])
 def test_a_block_takes_one_dispatch_per_convolution(swiftshader, layers):
     proto = network(layers)
     assert len(run(swiftshader, proto).dispatches) == convolutions(proto)
@@ -156,8 +177,29 @@ def test_a_chain_of_concats_copies_each_part_once():
     assert len(found) <= 5 and not temporaries(found)
 
 
-def test_upsampling_before_a_convolution_leaves_four_taps_of_nine(swiftshader):
-    proto = network(lambda net: net.conv(net.enlarge("image"), 5), size=(3, 5))
+def resized(net):
+    return net.conv(net.enlarge("image"), 5)
+
+
+def activated(net):
+    return net.conv(net.op("Relu", net.enlarge("image")), 5)
+
+
+def broadcast(net):
+    x = net.op("Reshape", "image", net.constant([1, 4, 3, 1, 5, 1], np.int64))
+    x = net.op("Expand", x, net.constant([1, 4, 3, 2, 5, 2], np.int64))
+    return net.conv(net.op("Reshape", x, net.constant([1, 4, 6, 10], np.int64)), 5)
+
+
+def reflected(net):
+    pads = net.constant([0, 0, 1, 1] * 2, np.int64)
+    x = net.op("Pad", net.enlarge("image"), pads, mode="reflect")
+    return net.op("Conv", x, net.constant(net.random.standard_normal((5, 4, 3, 3))))
+
+
+@pytest.mark.parametrize("layers", [resized, activated, broadcast, reflected])
+def test_upsampling_before_a_convolution_leaves_four_taps_of_nine(swiftshader, layers):
+    proto = network(layers, size=(3, 5))
     (dispatch,) = run(swiftshader, proto).dispatches
     assert dispatch.flops == 2 * (5 * 6 * 10) * (4 * 4)
 
@@ -193,6 +235,17 @@ def test_a_normalisation_takes_two_dispatches(last, target):
     plan = compiler.plan(specialize(proto, [image]), load_target(target))
     assert len(plan.launches) == 1 + 2
     assert_close(interpret_plan(plan, [image]), proto, image, 1e-5)
+
+
+def test_a_mean_that_the_source_takes_twice_is_taken_once(swiftshader):
+    def normalised(net):
+        first, second = (
+            net.op("Sub", "image", net.op("ReduceMean", "image", axes=[2, 3])) for _ in range(2)
+        )
+        variance = net.op("ReduceMean", net.op("Mul", second, second), axes=[2, 3])
+        return net.op("Div", first, net.op("Sqrt", variance))
+
+    assert len(run(swiftshader, network(normalised)).dispatches) == 2
 
 
 def test_the_mean_of_a_large_flat_image_does_not_drift(device):

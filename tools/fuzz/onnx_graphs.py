@@ -73,8 +73,10 @@ def _pool(net: _Network, x: str) -> str:
     if min(net.sides[x]) < size:
         return x
     kind = net.choices.choice(("MaxPool", "AveragePool"))
-    pooled = net.op(kind, net.layer(x), kernel_shape=[size] * 2, strides=[stride] * 2)
-    return net.resized(pooled, lambda n: (n - size) // stride + 1)
+    x = net.layer(x) if net.choices.random() < 0.7 else net.concat(net.layer(x), net.layer(x))
+    ceil = net.choices.randint(0, 1)
+    pooled = net.op(kind, x, kernel_shape=[size] * 2, strides=[stride] * 2, ceil_mode=ceil)
+    return net.resized(pooled, lambda n: (n - size + ceil * (stride - 1)) // stride + 1)
 
 
 def _decoder(net: _Network, x: str) -> str:
@@ -83,10 +85,17 @@ def _decoder(net: _Network, x: str) -> str:
         skip = net.layer(x)
         low = net.layer(net.resized(net.pool(skip), lambda n: n // 2))
         parts = [net.resized(net.enlarge(low), lambda n: 2 * n), skip]
-        return net.layer(net.concat(*net.choices.sample(parts, 2)))
+        parts += [x] * (net.choices.random() < 0.3)
+        return net.layer(net.concat(*net.choices.sample(parts, len(parts))))
     if 2 * max(net.sides[x]) > _MAX_SIDE:
         return x
-    return net.layer(net.resized(net.enlarge(x), lambda n: 2 * n))
+    x = net.resized(net.enlarge(x), lambda n: 2 * n)
+    if net.choices.random() < 0.5:
+        return net.layer(x)
+    x = net.op("Pad", x, net.constant([0, 0, 1, 1] * 2, np.int64), mode="reflect")
+    out = net.width()
+    weights = net.random.standard_normal((out, net.channels[x], 3, 3)) / net.channels[x] ** 0.5
+    return net.op("Conv", x, net.constant(weights / 3), channels=out)
 
 
 def _transposed(net: _Network, x: str) -> str:
@@ -106,7 +115,8 @@ def _dense(net: _Network, x: str) -> str:
     parts = [x]
     for _ in range(net.choices.randint(1, 3)):
         parts.append(net.layer(net.concat(*parts) if len(parts) > 1 else x))
-    return net.concat(*parts)
+    whole = net.concat(*parts)
+    return net.op("Tanh", whole) if net.choices.random() < 0.4 else whole
 
 
 def _split(net: _Network, x: str) -> str:
