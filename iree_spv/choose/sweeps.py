@@ -104,9 +104,10 @@ def _gathered(sweep: Dispatch, schedule: Schedule) -> list[Schedule]:
     """A halo's schedule as implicit GEMM: one axis of all reduction loops, cut like the first."""
     parallel = [axis for axis in schedule.axes if not is_reduction(sweep, axis)]
     reductions = [axis for axis in schedule.axes if is_reduction(sweep, axis)]
-    if not reductions or any(axis.size(Role.REGISTER) < axis.span for axis in reductions[1:]):
+    is_plain = all(axis.size(Role.REGISTER) == axis.span for axis in reductions[1:])
+    if not (is_plain and reductions and (loops := footprint(sweep).reductions)):
         return []
-    fused = Axis(footprint(sweep).reductions, reductions[0].factors)
+    fused = Axis(loops, reductions[0].factors)
     options = replace(schedule, stage=schedule.halo + schedule.stage, halo=())
     return [replace(options, axes=(*parallel, it)) for it in _refitted(fused, extent(sweep, fused))]
 
