@@ -31,13 +31,13 @@ class Memory:
         self.native64 = "int64" in target.features
         self.in_pairs = target.has_quirk("scalar_moves") and self.native64
         self.shared: dict[str, View] = {}
+        # Some devices multiply halves in registers of their own, which words would not reach.
+        self.in_halves = any(
+            isinstance(it, Let) and (it.value.op, it.value.dtype) == ("multiply_add", DType.f16)
+            for it in ir.statements(kernel.body)
+        )
         if kernel.shared:
             accesses = list(_accesses(kernel))
-            # Some devices multiply halves in registers of their own, which words would not reach.
-            self.in_halves = any(
-                isinstance(it, Let) and (it.value.op, it.value.dtype) == ("multiply_add", DType.f16)
-                for it in ir.statements(kernel.body)
-            )
             for buffer in kernel.shared:
                 own = [(width, writes) for used, width, writes in accesses if used == buffer]
                 self.shared[buffer.name] = self._shared_view(buffer, own)
@@ -71,7 +71,8 @@ class Memory:
         if buffer.space is Space.SHARED:
             return self.shared[buffer.name].dtype
         size = buffer.dtype.itemsize
-        return self._unit(buffer, width * size < 4 and f"storage{size * 8}" in self.features)
+        narrow = width * size < 4 or (self.in_halves and buffer.dtype is DType.f16 and width <= 4)
+        return self._unit(buffer, narrow and f"storage{size * 8}" in self.features)
 
     def _cells(self, buffer: FlatArray, offset: Expr, width: int) -> tuple[View, list[Expr], int]:
         """The view, the places that hold the elements, and how many scalars each place has."""
