@@ -46,13 +46,15 @@ QUIRKS = frozenset(
         "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
         "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
+        "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
     )
 )
 # Those of the driver for which each family of rules was written.
+_SOFTWARE_QUIRKS = frozenset(("serial_subgroups", "few_registers", "inlined_matrices"))
 _USUAL_QUIRKS = {
     "gpu": frozenset(),
-    "swiftshader": QUIRKS - {"scalar_moves"},
-    "lavapipe": QUIRKS - {"slow_integers"},
+    "swiftshader": _SOFTWARE_QUIRKS | {"slow_integers"},
+    "lavapipe": _SOFTWARE_QUIRKS | {"scalar_moves"},
 }
 SCHEMA_PATH = Path(__file__).with_name("target.schema.json")
 _MOST_PROFILE_BYTES = 2**20

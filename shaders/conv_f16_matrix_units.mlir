@@ -1,27 +1,27 @@
-// Half-precision operands and f32 sums on cooperative matrices.
+// Half-precision operands and f32 sums on cooperative matrices. One halo tile serves all taps.
 // target: nvidia-ampere
-func.func @main(%image: tensor<1x14x14x16xf16>, %filter: tensor<3x3x16x32xf16>, %bias: tensor<32xf32>) -> tensor<1x14x14x32xf32> {
+func.func @main(%image: tensor<1x56x56x32xf16>, %filter: tensor<3x3x32x32xf16>, %bias: tensor<32xf32>) -> tensor<1x56x56x32xf32> {
   %outside = arith.constant 0.0 : f16
   %padded = tensor.pad %image low[0, 1, 1, 0] high[0, 1, 1, 0] {
   ^bb0(%n: index, %h: index, %w: index, %c: index):
     tensor.yield %outside : f16
-  } : tensor<1x14x14x16xf16> to tensor<1x16x16x16xf16>
+  } : tensor<1x56x56x32xf16> to tensor<1x58x58x32xf16>
   %start = arith.constant 0.0 : f32
-  %empty = tensor.empty() : tensor<1x14x14x32xf32>
-  %filled = linalg.fill ins(%start : f32) outs(%empty : tensor<1x14x14x32xf32>) -> tensor<1x14x14x32xf32>
+  %empty = tensor.empty() : tensor<1x56x56x32xf32>
+  %filled = linalg.fill ins(%start : f32) outs(%empty : tensor<1x56x56x32xf32>) -> tensor<1x56x56x32xf32>
   %layer = linalg.conv_2d_nhwc_hwcf {strides = dense<1> : tensor<2xi64>, dilations = dense<1> : tensor<2xi64>}
-      ins(%padded, %filter : tensor<1x16x16x16xf16>, tensor<3x3x16x32xf16>)
-      outs(%filled : tensor<1x14x14x32xf32>) -> tensor<1x14x14x32xf32>
+      ins(%padded, %filter : tensor<1x58x58x32xf16>, tensor<3x3x32x32xf16>)
+      outs(%filled : tensor<1x56x56x32xf32>) -> tensor<1x56x56x32xf32>
   %relu = linalg.generic {
       indexing_maps = [affine_map<(n, h, w, c) -> (n, h, w, c)>,
                        affine_map<(n, h, w, c) -> (c)>,
                        affine_map<(n, h, w, c) -> (n, h, w, c)>],
       iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
-      ins(%layer, %bias : tensor<1x14x14x32xf32>, tensor<32xf32>) outs(%empty : tensor<1x14x14x32xf32>) {
+      ins(%layer, %bias : tensor<1x56x56x32xf32>, tensor<32xf32>) outs(%empty : tensor<1x56x56x32xf32>) {
   ^bb0(%sum: f32, %shift: f32, %unused: f32):
     %shifted = arith.addf %sum, %shift : f32
     %positive = arith.maximumf %shifted, %start : f32
     linalg.yield %positive : f32
-  } -> tensor<1x14x14x32xf32>
-  return %relu : tensor<1x14x14x32xf32>
+  } -> tensor<1x56x56x32xf32>
+  return %relu : tensor<1x56x56x32xf32>
 }

@@ -25,6 +25,21 @@ def test_the_assembly_is_current(source):
     assert is_current, "run python -m tools.update_gallery"
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    {
+        "conv_f16_matrix_units": ["fragment=", "halo=0"],
+        "conv_implicit_gemm": ["stage=0,1"],
+        "conv_register_tile": ["broadcast=0"],
+        "depthwise_halo": ["halo=0"],
+        "matvec_subgroup_sum": ["OpGroupNonUniformShuffleXor"],
+    }.items(),
+)
+def test_the_example_shows_what_its_comment_says(name, words):
+    stored = (GALLERY / f"{name}.spvasm").read_text(encoding="utf-8")
+    assert [word for word in words if word not in stored] == []
+
+
 @pytest.mark.parametrize("source", EXAMPLES, ids=lambda path: path.stem)
 def test_the_example_is_right(swiftshader, source):
     model = read_mlir(source)

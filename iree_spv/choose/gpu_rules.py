@@ -68,17 +68,21 @@ def _staged_product(sides: Sides, tile: Sequence[Axis], has_dot: bool, target: T
                 steps = {"register": deep // 2, "vector": 4} if has_dot else {"register": deep}
                 depth = axis(shape.reductions, workgroup=parts, invocation=team, **steps)
                 axes = (depth, *tile) if team > 1 else (*tile, depth)
-                yield Schedule(axes, packable(shape, axes), stage=sides.operands, prefetch=True)
+                yield from _staged(Schedule(axes, packable(shape, axes), stage=sides.operands))
 
 
 def _blocks(
     shape: Footprint, rows: Sequence[Axis], columns: Sequence[Axis], target: Target
 ) -> list[tuple[Axis, Axis]]:
     """Small blocks are bound by memory, so they serve only where large ones cannot fill the GPU."""
+
+    def used(side: Axis) -> float:
+        return shape.extent(side.loops) / ceil_div(shape.extent(side.loops), side.tile)
+
     pairs = list(itertools.product(rows, columns))
-    large = [(a, b) for a, b in pairs if a.tile * b.tile > _MIN_REUSE * (a.tile + b.tile)]
+    large = [(a, b) for a, b in pairs if used(a) * used(b) > _MIN_REUSE * (a.tile + b.tile)]
     counts = [
-        shape.extent(shape.parallel) // (a.tile * b.tile)
+        shape.extent(shape.parallel) / (used(a) * used(b))
         for a, b in large
         if _is_whole((a, b), target)
     ]
@@ -132,9 +136,14 @@ def _halo_product(sides: Sides, tile: Sequence[Axis], target: Target) -> Variant
                 axis(sides.channels, workgroup=parts, serial=trips, **step),
                 *taps,
             )
-            yield Schedule(
-                axes, packable(shape, axes), stage=(weights,), halo=(image,), prefetch=True
+            yield from _staged(
+                Schedule(axes, packable(shape, axes), stage=(weights,), halo=(image,))
             )
+
+
+def _staged(schedule: Schedule) -> Variants:
+    """Prefetching hides a load's latency, but takes registers."""
+    yield from (schedule, replace(schedule, prefetch=True))
 
 
 def _sums(tile: Sequence[Axis]) -> int:

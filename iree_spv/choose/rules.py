@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from iree_spv.choose import cost, cpu_rules, gpu_cost, gpu_rules, matrix_rules
+from iree_spv.choose.gpu_demand import demand
 from iree_spv.choose.sides import Variants, sides_of
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import footprint
@@ -59,7 +60,7 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
 def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
     """A time in arbitrary units, to compare a dispatch's legal schedules."""
     if _is_gpu(target):
-        return gpu_cost.cycles(gpu_cost.demand(dispatch, schedule, target), target)
+        return gpu_cost.cycles(demand(dispatch, schedule, target), target)
     counts = cost.count(footprint(dispatch), cost.cuts(schedule), schedule, target)
     return float(cost.run_time(counts, target))
 
