@@ -170,7 +170,7 @@ def _join(
         or (not after_reduction and (evaluations <= 2 * size or (one_load and work <= _CHEAP_WORK)))
     )
     joined = [group.inline(op) for group in readers] if pays else None
-    if joined and (product := _rescaled_product(op, half)):
+    if joined and (product := _rescaled_product(op)):
         return joined if len(joined) == 1 and joined[0].with_root(product) else None
     return joined
 
@@ -187,12 +187,12 @@ def _is_second_pass(op: StructuredOp, readers: Sequence[Group]) -> bool:
     return any(isinstance(tensor, Result) and tensor.size in reduced for tensor in sources)
 
 
-def _rescaled_product(op: StructuredOp, half: frozenset[Tensor]) -> StructuredOp | None:
+def _rescaled_product(op: StructuredOp) -> StructuredOp | None:
     """A product that the op scales, and whose sums may be out of f16's range until it has."""
     scaled = [
         e.args[0].attr for e in expr.walk(op.body) if e.op == "mulf" and e.args[0].op == "arg"
     ]
-    sources = [tensor for k in scaled if (tensor := op.operands[k].tensor) in half]
+    sources = [op.operands[k].tensor for k in scaled]
     return next((t.op for t in sources if isinstance(t, Result) and is_half_product(t.op)), None)
 
 

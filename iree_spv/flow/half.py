@@ -1,8 +1,9 @@
 """Choose the f32 tensors that are stored in f16, should they get a buffer.
 
 These are the activations of ops that are marked as half precision: what comes from a product with
-f16 operands, and what such a product is going to round anyway. Sums that are not layers' results,
-such as a variance, stay in f32, and so does whatever an f32 op makes or reads.
+f16 operands, and what such a product is going to round anyway. What may be far larger than an
+activation stays in f32: squares and exponentials, and sums that are not layers' results, such as a
+variance or a part of a convolution. So does whatever an f32 op makes or reads.
 """
 
 from __future__ import annotations
@@ -13,10 +14,13 @@ from iree_spv.dtypes import DType
 from iree_spv.flow.concat import ConcatPart
 from iree_spv.flow.group import has_reduction
 from iree_spv.ir import expr
-from iree_spv.ir.graph import Graph, StructuredOp, Tensor
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import PARTIAL, Graph, StructuredOp, Tensor
 from iree_spv.ir.product import product_of
 
 _SELECTIONS = ("arg", "select", "maximumf", "minimumf", "maxnumf", "minnumf")
+_GROWING = ("powf", "exp", "exp2", "expm1", "sinh", "cosh")
+_ARITHMETIC = ("addf", "subf", "mulf", "negf", "absf")
 
 
 def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[Tensor]:
@@ -25,7 +29,7 @@ def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[
         return frozenset()
     found: set[Tensor] = set()
     for op in half:
-        passes_on = not has_reduction(op) or _only_selects(op)
+        passes_on = _only_selects(op) or not (has_reduction(op) or _outgrows_inputs(op))
         if is_half_product(op) or (passes_on and not found.isdisjoint(_sources(op))):
             found.update(op.results)
     rounded: set[Tensor] = set()
@@ -35,6 +39,8 @@ def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[
             rounded.update(_sources(op))
         if op.precision == "f32":
             exact.update(op.tensors, op.results)
+        elif PARTIAL in op.attributes:
+            exact.update(op.results)
     found = {t for op in half for t in op.results if t in found or t in rounded}
     found = {t for t in found - exact if t.dtype is DType.f32}
     # The parts of a concat share one buffer, and so one type.
@@ -58,6 +64,20 @@ def _only_selects(op: StructuredOp) -> bool:
     floats = [e for e in expr.walk(op.body) if e.dtype.is_float and e.op != "const"]
     compares = any(e.op == "cmpf" for e in expr.walk(op.body))
     return not compares and all(e.op in _SELECTIONS for e in floats)
+
+
+def _outgrows_inputs(op: StructuredOp) -> bool:
+    """Whether the result has a power or an exponential as a term or a factor."""
+
+    def source(value: Expr) -> object:
+        return op.operands[value.number] if value.op == "arg" else value
+
+    growing: set[Expr] = set()
+    for e in expr.walk(op.body):
+        is_square = e.op == "mulf" and source(e.args[0]) == source(e.args[1])
+        if is_square or e.op in _GROWING or (e.op in _ARITHMETIC and growing.intersection(e.args)):
+            growing.add(e)
+    return not growing.isdisjoint(op.body)
 
 
 def _sources(op: StructuredOp) -> list[Tensor]:

@@ -18,7 +18,7 @@ from iree_spv.errors import InputError
 from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Empty, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import PARTIAL, Access, Empty, Graph, Result, StructuredOp, Tensor
 from iree_spv.ir.product import MAX_HALF_RUN
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import arguments, contraction, is_elementwise
@@ -49,7 +49,9 @@ def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[s
     """Set `precision` on each op of a normalized graph that may use it, and narrow the products."""
     narrowed: dict[Tensor, Tensor] = {}
     coordinates = _coordinate_ops(graph)
-    is_coordinate = (op in coordinates for op in graph.ops)  # `rule` sees the ops in this order.
+    # Such as the sums over the first part of a concat, from which those over the next start.
+    starts = {op.outputs[0].tensor for op in graph.ops if contraction(op)}
+    originals = iter(graph.ops)  # `rule` sees the ops in this order.
 
     def narrow(tensor: Tensor, exponents: Array) -> Tensor:
         if exponents.any():
@@ -59,7 +61,8 @@ def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[s
         return narrowed[tensor]
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
-        if next(is_coordinate) or op.label in keep_f32 or _needs_f32(op):
+        original = next(originals)
+        if original in coordinates or op.label in keep_f32 or _needs_f32(op):
             return None
         op = replace(op, precision=precision)
         if (exponents := _operand_exponents(op)) is None:
@@ -78,7 +81,8 @@ def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[s
             for k in exponents
         }
         op = replace(op, inputs=inputs, body=expr.substitute(op.body, values=widened))
-        return [_scaled_back(op, exponents)]
+        last = _scaled_back(op, exponents)
+        return (_partial(last) if original.result in starts else last).results
 
     return graph.rewrite(rule)
 
@@ -143,7 +147,7 @@ def _channel_axes(op: StructuredOp, access: Access) -> list[int]:
     return [axis for axis, (index, n) in pairs if index.name in parallel and index.is_within(n)]
 
 
-def _scaled_back(op: StructuredOp, exponents: dict[int, Array]) -> Tensor:
+def _scaled_back(op: StructuredOp, exponents: dict[int, Array]) -> StructuredOp:
     """The sum of scaled operands, divided by their scales. Its initial value is added last."""
     uniform = sum(int(e.item()) for e in exponents.values() if e.size == 1)
     scales = [Access(_powers(np.array(-uniform)), ())] if uniform else []
@@ -152,10 +156,11 @@ def _scaled_back(op: StructuredOp, exponents: dict[int, Array]) -> Tensor:
             pairs = zip(op.inputs[k].indices, own.shape, strict=True)
             scales.append(Access(_powers(-own), tuple(i if n > 1 else Index() for i, n in pairs)))
     if not scales:
-        return op.result
+        return op
     start, shape = op.outputs[0], op.result.shape
     zero = Access(build.splat(expr.const(0, DType.f32), shape), start.indices)
-    inputs = (start, Access(replace(op, outputs=(zero,)).result, start.indices), *scales)
+    scaled = _partial(replace(op, outputs=(zero,))).result
+    inputs = (start, Access(scaled, start.indices), *scales)
     initial, total, *factors = (expr.arg(k, DType.f32) for k in range(len(inputs)))
     for factor in factors:
         total = expr.apply("mulf", total, factor)
@@ -167,7 +172,11 @@ def _scaled_back(op: StructuredOp, exponents: dict[int, Array]) -> Tensor:
         outputs=(Access(Empty(shape, DType.f32), start.indices),),
         body=(expr.apply("addf", total, initial),),
         attributes={},
-    ).result
+    )
+
+
+def _partial(op: StructuredOp) -> StructuredOp:
+    return replace(op, attributes={**op.attributes, PARTIAL: True})
 
 
 def _powers(exponents: Array) -> Tensor:

@@ -1,6 +1,7 @@
 """Half precision is never silently far off. Each test starts from ONNX."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,3 +120,43 @@ def test_check_names_the_flag_that_cures_activations_outside_f16(tmp_path, monke
     assert "second layer" in flags
     assert "first" not in flags
     assert CliRunner().invoke(run_command.main, words + flags).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        [node("LRN", "c", size=3)],
+        [node("ReduceL2", "c")],
+        [node("LpNormalization", "c", axis=1)],
+        [node("Mul", "c,c", "square"), node("AveragePool", "square", kernel_shape=[3, 3])],
+        [node("Div", "c,hundred", "d"), node("Exp", "d", "e"), node("ReduceSum", "e")],
+    ],
+    ids=lambda nodes: nodes[-1].op_type,
+)
+def test_squares_and_exponentials_of_activations_are_not_stored_in_f16(swiftshader, after):
+    constants = {"w": normal(4, 4, 1, 1), "hundred": np.float32(100)}
+    proto = model([node("Conv", "x,w", "c"), *after], {"x": SHAPE}, constants)
+    x = normal(*SHAPE, scale=500)
+    assert errors_by_channel(swiftshader, proto, x, precision="f16").max() < 2e-2
+
+
+def test_scaled_sums_that_get_a_buffer_stay_in_f32(swiftshader):
+    scales = np.float32([1e-12, 1e-8, 1e-4, 1])
+    proto = conv(normal(4, 4, 3, 3) * scales[:, None, None, None], normal(4) * scales)
+    target = replace(swiftshader.target, max_bindings=4)  # Too few for the scales and the bias.
+    errors = errors_by_channel(swiftshader, proto, normal(*SHAPE), precision="f16", target=target)
+    assert errors.max() < 5e-3
+
+
+@pytest.mark.parametrize(("weight", "image"), [(1e-9, 1), (1, 2e4)])
+def test_so_do_the_sums_over_a_part_of_a_concat(swiftshader, weight, image):
+    nodes = [
+        node("Resize", "x,,twice", "nearest"),
+        node("Resize", "x,,twice", "linear", mode="linear"),
+        node("Concat", "nearest,linear", "both", axis=1),
+        node("Conv", "both,w", pads=[1] * 4),
+    ]
+    constants = {"twice": np.float32([1, 1, 2, 2]), "w": normal(4, 8, 3, 3, scale=weight)}
+    proto, x = model(nodes, {"x": SHAPE}, constants), normal(*SHAPE).clip(-3, 3) * np.float32(image)
+    target = replace(swiftshader.target, max_bindings=4)
+    assert errors_by_channel(swiftshader, proto, x, precision="f16", target=target).max() < 5e-3
