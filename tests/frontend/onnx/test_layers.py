@@ -167,17 +167,22 @@ def test_a_comparison_in_double_needs_no_doubles(swiftshader, op, dtype):
     )
     nodes = [node("Cast", "x", "wide", to=11), node("Unsqueeze", "wide,last", "column")]
     nodes += [node(op, "column,limits"), node(op, "limits,column", "z")]
-    if dtype != "i8":
-        nodes += [node(op, "column,wide", "both")]
-    outputs = ",".join(n.output[0] for n in nodes[2:])
+    nodes += [node(op, "column,wide", "both")]
+    outputs = "y,z,both"
+    if dtype[0] == "f":
+        nodes += [node("Abs", "column", "size"), node(op, "size,limits", "far")]
+        outputs += ",far"
     proto = model(nodes, {"x": x}, {"limits": limits, "last": [1]}, outputs)
     assert_matches_onnxruntime(proto, [x], swiftshader)
 
 
-@pytest.mark.parametrize("types", [("f4", "i4"), ("u4", "f4"), ("u4", "i4")])
+@pytest.mark.parametrize("types", ["f4 i4", "u4 f4", "u4 i4", "i8 f4", "i8 i8", "u8 i8"])
 def test_a_comparison_in_double_of_two_types(swiftshader, types):
-    numbers = np.array([0, 1, -1, 2**24, 2**24 + 1, 2**31 - 1, 2**31])
-    a, b = numbers.astype(types[0])[:, None], numbers.astype(types[1])
+    whole = [0, 1, -1, 2**24, 2**24 + 1, 2**31 - 1, 2**31, -(2**63), 2**63 - 1]
+    whole = np.array([*whole, *range(2**53, 2**53 + 5), -(2**53) - 1, -(2**53)])
+    floats = np.float32([*whole, 0.5, -1e-40, -0.0, np.inf, np.nan])
+    a, b = (floats if it == "f4" else whole.astype(it) for it in types.split())
+    a = a[:, None]
     nodes = [node("Cast", "a", "c", to=11), node("Cast", "b", "d", to=11)]
     nodes += [node("Less", "c,d"), node("Equal", "c,d", "z")]
     proto = model(nodes, {"a": a, "b": b}, outputs="y,z")

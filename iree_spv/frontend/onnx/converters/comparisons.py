@@ -17,7 +17,7 @@ from iree_spv.ir.graph import Access, Empty, Result
 _RELATIONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt"}
 _RELATIONS |= {"GreaterOrEqual": "ge"}
 _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_MAX_MOVES = 8  # Reshapes and the like between a cast and its comparison.
+_MAX_MOVES = 8  # Reshapes, absolute values and the like between a cast and its comparison.
 
 
 @converts(*_RELATIONS)
@@ -29,21 +29,40 @@ def comparison(call: Call, left: Value, right: Value) -> Value:
             return result
         if b and (result := _against_numbers(b, _MIRRORED[relation], left)):
             return result
-        if a and b and max(a.dtype.bits, b.dtype.bits) <= 32:
+        if a and b:
             return apply(lambda x, y: _exactly(x, relation, y), a, b)
     return apply(lambda x, y: x.compare(relation, y), left, right)
 
 
 def _exactly(x: Scalar, relation: str, y: Scalar) -> Scalar:
-    """Compare two numbers, each an f32 or an integer of up to 32 bits."""
+    """Compare two numbers, each an f32 or an integer, as their doubles would."""
     if x.dtype.is_float and y.dtype.is_float:
         return x.compare(relation, y)
-    if y.dtype.is_float:
-        return _exactly(y, _MIRRORED[relation], x)
-    as_integers = x.to(DType.i64).compare(relation, y.to(DType.i64))
-    if not x.dtype.is_float:
-        return as_integers
-    return as_integers.where(x.compare("eq", y.to(x.dtype)), x.compare(relation, y.to(x.dtype)))
+    holds = _rank(x).compare(relation, _rank(y))
+    for number in (x, y):
+        if number.dtype.is_float:
+            holds = holds.call("andi", number.compare("eq", number))
+    return holds
+
+
+def _rank(x: Scalar) -> Scalar:
+    """An i64 that orders as the double does: the bits of its magnitude, with its sign."""
+    if x.dtype.is_float:  # A subnormal comes out too large, but still below 1.
+        given = Scalar(expr.cast("bitcast", x.expr, DType.i32))
+        size, is_negative = given.call("andi", 2**31 - 1).to(DType.i64), given < 0
+        bits = size * 2**29 + (1023 - 127) * 2**52
+    else:  # Shift the leading 1 to bit 63, and round to the 53 bits from there, ties to even.
+        whole = x.to(DType.i64, x.unsigned)
+        size, is_negative = Scalar(abs(whole).expr), whole < 0
+        normal, exponent = size, size.like(1022 + 63)
+        for step in (32, 16, 8, 4, 2, 1):
+            has_room = normal.call("shrui", 64 - step).compare("eq", 0)
+            normal = normal.call("shli", step).where(has_room, normal)
+            exponent = (exponent - step).where(has_room, exponent)
+        kept = normal.call("shrui", 11)
+        carry = (normal.call("andi", 2**11 - 1) + kept.call("andi", 1) > 2**10).to(DType.i64)
+        bits = exponent * 2**52 + kept + carry
+    return (-bits).where(is_negative, bits).where(size.compare("ne", 0), 0)
 
 
 def _before_widening(x: Value, moves: int = _MAX_MOVES) -> Value | None:
@@ -54,10 +73,17 @@ def _before_widening(x: Value, moves: int = _MAX_MOVES) -> Value | None:
     if not op.inputs or len(op.outputs) != 1:
         return None
     (body,), source = op.body, op.inputs[0]
-    if body.op == "arg" and moves and (narrow := _before_widening(Value(source.tensor), moves - 1)):
+    own = expr.arg(0, source.tensor.dtype)
+    only_signs = body.op in ("absf", "negf") and body.args == (own,)
+    narrow = None
+    if moves and (body is own or only_signs):
+        narrow = _before_widening(Value(source.tensor), moves - 1)
+    if narrow and (narrow.dtype.is_float or not only_signs):
+        copied = expr.arg(0, narrow.dtype)
+        copied = expr.apply(body.op, copied) if only_signs else copied
         output = Access(Empty(x.shape, narrow.dtype), op.outputs[0].indices)
         inputs = (Access(narrow.tensor, source.indices),)
-        moved = replace(op, inputs=inputs, outputs=(output,), body=(expr.arg(0, narrow.dtype),))
+        moved = replace(op, inputs=inputs, outputs=(output,), body=(copied,))
         return narrow.holding(moved.result)
     narrow = Value(source.tensor, body.op == "uitofp" and source.tensor.dtype is not DType.i1)
     element = Scalar(expr.arg(0, narrow.dtype), narrow.unsigned)
