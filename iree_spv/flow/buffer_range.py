@@ -9,6 +9,7 @@ The first of these that takes a good part off the excess is done, and the pieces
 | Cut the ends off a parallel loop        | Borders that read far away, as circular padding     |
 | Select among the windows of a buffer    | Any read, while the target has bindings left        |
 | Halve the loop that reaches furthest    | What is left, if a single point fits                |
+| Store a reduction before its epilogue   | One that had no binding to spare for its halves     |
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from collections.abc import Iterator, Sequence
 
 from iree_spv.errors import LimitError
 from iree_spv.flow.dispatch import Dispatch, read_offsets
-from iree_spv.flow.split import halvable_loops, halve, restrict, strip_mine
+from iree_spv.flow.split import halvable_loops, halve, restrict, strip_mine, without_epilogue
 from iree_spv.flow.unfuse import without_sweeps
 from iree_spv.flow.windows import banked, narrowed, overshoot
 from iree_spv.index import Quotient, Remainder
@@ -73,7 +74,15 @@ def _smaller(dispatch: Dispatch, target: Target) -> Sequence[Dispatch]:
             return pieces
     if selecting := banked(dispatch, target):
         return [selecting]
-    return _halves_of_furthest(dispatch, target)
+    return _halves_of_furthest(dispatch, target) or _bare_reduction(dispatch, target)
+
+
+def _bare_reduction(dispatch: Dispatch, target: Target) -> list[Dispatch]:
+    if not dispatch.reduction_loops:
+        return []
+    bare, epilogue = without_epilogue(dispatch)
+    frees = len(bare.slots) < len(dispatch.slots) and len(epilogue.slots) <= target.max_bindings
+    return [narrowed(piece, target) for piece in (bare, epilogue)] if frees else []
 
 
 def _halves(dispatch: Dispatch, loop: Loop, target: Target) -> list[Dispatch]:

@@ -74,6 +74,18 @@ def halve(dispatch: Dispatch, loop: Loop) -> tuple[Dispatch, Dispatch]:
     )
 
 
+def without_epilogue(dispatch: Dispatch) -> tuple[Dispatch, Dispatch]:
+    """A reduction that only stores its accumulators, and a dispatch that makes the results."""
+    slots, here = _scratch(dispatch, 1)
+    numbered = list(enumerate(dispatch.running, len(dispatch.slots)))
+    saves = tuple(Write(slot, here, value) for slot, value in numbered)
+    loads = {value: read(slot, value.dtype, expr.position(here)) for slot, value in numbered}
+    rest = replace(
+        dispatch, loops=dispatch.parallel_loops, slots=slots, operands=(), accumulators=()
+    ).map_expressions(lambda e: expr.substitute([e], values=loads)[0])
+    return trimmed(replace(dispatch, slots=slots, writes=saves)), trimmed(rest)
+
+
 def halvable_loops(dispatch: Dispatch) -> list[Loop]:
     """Where the order of a reduction matters, only its outermost loop can be cut."""
     reductions = [loop for loop in dispatch.reduction_loops if loop.extent > 1]

@@ -73,6 +73,7 @@ LAYERS = {
     "pixel shuffle": ([node("DepthToSpace", "large", "made", blocksize=2)], {}, CHANNELS // 4),
     "transpose": ([node("Transpose", "large", "made", perm=[0, 1, 3, 2])], {}, CHANNELS),
     "softmax of rows": ([node("Softmax", "large", "made", axis=2)], {}, CHANNELS),
+    "softmax of channels": ([node("Softmax", "large", "made", axis=1)], {}, CHANNELS),
     "warp": (
         [node("Cos", "grid", "points"), node("GridSample", "large,points", "made")],
         {"grid": normal(1, 30, 30, 2) * 3},
@@ -117,8 +118,17 @@ def test_a_layer_between_ports(swiftshader, name):
     check(swiftshader, name, False, 16)
 
 
-def test_circular_padding_without_a_binding_to_spare(swiftshader):
-    check(swiftshader, "circular padding", True, 4)
+@pytest.mark.parametrize(
+    ("name", "is_temporary"),
+    [
+        ("circular padding", True),
+        ("group norm", True),
+        ("cubic resize", True),
+        ("softmax of channels", False),
+    ],
+)
+def test_a_layer_without_a_binding_to_spare(swiftshader, name, is_temporary):
+    check(swiftshader, name, is_temporary, 4)
 
 
 def test_a_gather_without_a_binding_for_each_window_names_what_it_reads(swiftshader):

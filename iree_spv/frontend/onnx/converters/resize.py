@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.frontend.layers import movement
+from iree_spv.frontend.layers import lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import (
     Value,
@@ -23,9 +23,11 @@ from iree_spv.frontend.layers.value import (
     widened,
 )
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.index import Index
 from iree_spv.ir import build
+from iree_spv.ir.graph import Access
 
-_MAX_TAPS = 256  # Each is an op of its own.
+_MAX_TAPS = 256  # Each is a load in the kernel's code.
 _WEIGHT_ERROR = 2.0**-12  # Rounding may leave a sum of weighted bytes this far short of a whole.
 _MAPPINGS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
@@ -48,6 +50,9 @@ class _Axis:
     size: int
     scale: Fraction
     region: tuple[float, float]
+
+    def resized(self, shape: Sequence[int]) -> list[int]:
+        return [*shape[: self.number], self.size, *shape[self.number + 1 :]]
 
     def coordinates(self, mapping: str) -> Array:
         """Where each output lies in the input. Dividing last keeps ties exact."""
@@ -161,17 +166,42 @@ def _interpolate(call: Call, x: Value, axis: _Axis, coordinates: Array) -> Value
     if call.get("exclude_outside"):
         weights *= (positions >= 0) & (positions < axis.extent)
     weights /= weights.sum(axis=0)
-    operands = []
-    for row, weight in zip(positions, weights, strict=True):
-        if weight.any():
-            operands.append(_pick(x, axis, row, coordinates))
-            operands.append(movement.along(constant(weight.astype(x.numpy)), axis.number, x.rank))
+    positions, weights = positions[weights.any(axis=1)], weights[weights.any(axis=1)]
+    # All taps are one op's, so that `x` takes one binding, and no tap is ever stored.
+    shape, reads = axis.resized(x.shape), []
+    for row, weight in zip(positions, weights.astype(x.numpy), strict=True):
+        if (indices := _along_a_line(shape, axis, row, coordinates)) is None:
+            return _by_tables(x, axis, positions, weights)
+        reads.append(Access(x.tensor, indices))
+        reads.append(Access(constant(weight).tensor, (build.point(shape)[axis.number],)))
+    return x.holding(
+        build.compute("linalg.generic", shape, reads, lambda *it: _weighted(*map(Scalar, it)).expr)
+    )
 
-    def weighted(*terms: Scalar) -> Scalar:
-        first, *others = map(Scalar.__mul__, terms[0::2], terms[1::2])
-        return sum(others, first)
 
-    return apply(weighted, *operands)
+def _weighted(*terms: Scalar) -> Scalar:
+    first, *others = map(Scalar.__mul__, terms[0::2], terms[1::2])
+    return sum(others, first)
+
+
+def _by_tables(x: Value, axis: _Axis, positions: Array, weights: Array) -> Value:
+    """The tables have a row per tap."""
+    number, shape = axis.number, axis.resized(x.shape)
+    here = build.point(shape)
+
+    def element(image: lookup.Table, place: lookup.Table, weight: lookup.Table) -> list[Scalar]:
+        terms = []
+        for tap in range(len(positions)):
+            value = image[*here[:number], place[tap, here[number]], *here[number + 1 :]]
+            terms += [value, weight[tap, here[number]]]
+        return [_weighted(*terms)]
+
+    tables = [x, _table(axis, positions), constant(weights.astype(x.numpy))]
+    return lookup.generate(shape, element, tables=tables)[0]
+
+
+def _table(axis: _Axis, positions: Array) -> Value:
+    return constant(positions.clip(0, axis.extent - 1).astype(np.int32))
 
 
 def _cubic(distance: Array, a: float) -> Array:
@@ -182,18 +212,24 @@ def _cubic(distance: Array, a: float) -> Array:
 
 
 def _pick(x: Value, axis: _Axis, positions: Array, coordinates: Array) -> Value:
-    """`x` at these positions, clamped: by index arithmetic where they follow a line's floor."""
+    shape = axis.resized(x.shape)
+    if indices := _along_a_line(shape, axis, positions, coordinates):
+        return movement.view(x, shape, indices)
+    return movement.gather(x, _table(axis, positions), axis.number)
+
+
+def _along_a_line(
+    shape: Sequence[int], axis: _Axis, positions: Array, coordinates: Array
+) -> tuple[Index, ...] | None:
+    """The indices that read these positions, clamped, if they follow a line's floor."""
     positions, outputs = positions.astype(np.int64), np.arange(axis.size)
     rise = Fraction(float(coordinates[-1] - coordinates[0])) / max(axis.size - 1, 1)
     numerator, denominator = rise.limit_denominator(4096).as_integer_ratio()
     offset = int((positions * denominator - outputs * numerator).max())
     line = outputs * numerator + offset
     if np.abs(line).max() >= 2**30 or not np.array_equal(line // denominator, positions):
-        table = constant(positions.clip(0, axis.extent - 1).astype(np.int32))
-        return movement.gather(x, table, axis.number)
-    shape = list(x.shape)
-    shape[axis.number] = axis.size
+        return None
     indices = list(build.point(shape))
     position = (indices[axis.number] * numerator + offset) // denominator
     indices[axis.number] = movement.clamp(position, axis.extent)
-    return movement.view(x, shape, indices)
+    return tuple(indices)
