@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -16,7 +17,7 @@ from iree_spv.cli import common
 from iree_spv.schedule.verify import MAX_UNROLLED
 from iree_spv.tuning import tables
 from iree_spv.tuning.report import html_report
-from iree_spv.tuning.results import MAX_ERROR, TuningResult
+from iree_spv.tuning.results import TuningResult
 
 
 @common.command("spv-tune")
@@ -27,7 +28,7 @@ from iree_spv.tuning.results import MAX_ERROR, TuningResult
     type=click.FloatRange(0, min_open=True),
     default=60.0,
     metavar="SECONDS",
-    help="How long to search; 60 by default.",
+    help="How long to take in all; 60 by default.",
 )
 @common.device_option
 @common.source_options
@@ -35,9 +36,8 @@ from iree_spv.tuning.results import MAX_ERROR, TuningResult
 @click.option(
     "--max-error",
     type=click.FloatRange(0),
-    default=MAX_ERROR,
     metavar="ERROR",
-    help=f"The relative error that --winograd=auto may add to a layer; {MAX_ERROR} by default.",
+    help="The relative error that --winograd=auto may add to a layer; 2e-5 in f32 by default.",
 )
 @click.option(
     "--max-unrolled",
@@ -45,6 +45,13 @@ from iree_spv.tuning.results import MAX_ERROR, TuningResult
     default=MAX_UNROLLED,
     metavar="POINTS",
     help="Try no candidate that unrolls more; such kernels are slow to compile.",
+)
+@click.option(
+    "--max-compile",
+    type=click.FloatRange(0, min_open=True),
+    default=math.inf,
+    metavar="RATIO",
+    help="Take no kernel that the driver compiles this many times as slowly as the one in force.",
 )
 @click.option("--from-default", is_flag=True, help="Begin at the default schedule, not the rule's.")
 @click.option(
@@ -56,8 +63,8 @@ from iree_spv.tuning.results import MAX_ERROR, TuningResult
 def main(file: Path, budget: float, report: Path | None, **choices: Any) -> None:
     """Search for the fastest launch configurations of FILE (.mlir or .onnx) on a device.
 
-    Winners are written as they are found. Run it again to go on where it stopped, and give the
-    output to spv-compile or spv-run with --configs.
+    Winners are written once the whole program has run faster with them. Run it again to go on
+    where it stopped, and give the output to spv-compile or spv-run with --configs.
     """
     if report and not report.parent.is_dir():
         raise click.UsageError(f"there is no directory {str(report.parent)!r} for the report")
@@ -80,11 +87,13 @@ def main(file: Path, budget: float, report: Path | None, **choices: Any) -> None
 def _conclude(result: TuningResult, report: Path | None) -> None:
     if report:
         common.write_files({report: html_report(result).encode(errors="replace")})
-    common.print_table(*tables.dispatch_table(result))
+    if result.before:
+        common.print_table(*tables.dispatch_table(result))
     if result.convolutions:
         click.echo()
         common.print_table(*tables.winograd_table(result))
-    common.say(f"{result.seconds:.0f} s on {result.device}; the entries are in {result.output}")
+    for line in tables.conclusion(result):
+        common.say(line)
 
 
 @contextlib.contextmanager
@@ -97,7 +106,7 @@ def _progress(budget: float) -> Iterator[Callable[[TuningResult], None]]:
     is_terminal, gains = sys.stderr.isatty(), {"-", "1.00x"}
     # Drawing takes processor time, which a software driver would lack while it is timed.
     bar = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=1)
-    task = bar.add_task("measuring the schedules in force", total=budget)
+    task = bar.add_task("profiling the program", total=budget)
 
     def update(result: TuningResult) -> None:
         gain = tables.speedup(result.before, result.after)

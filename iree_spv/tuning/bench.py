@@ -1,7 +1,8 @@
-"""Load bundles into worker processes and time them there, within a deadline.
+"""Load bundles into the worker process, and check and time them there, within the budget.
 
-A driver compiles on one core, so the workers load side by side; callers time only once every load
-has ended. A worker that fails is replaced, and what it held is loaded again when next needed.
+There is one worker, since the same kernel runs at different speeds in two processes. It compiles
+several bundles side by side; callers time only once every load has ended. A worker that fails is
+replaced, and what it held is loaded again when next needed.
 """
 
 from __future__ import annotations
@@ -10,33 +11,31 @@ import contextlib
 import itertools
 import os
 import pickle
-import queue
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-from iree_spv.bundle.model import Bundle
 from iree_spv.dtypes import Array
 from iree_spv.runtime import Device, drivers
+from iree_spv.tuning.budget import Budget, OutOfTime
+from iree_spv.tuning.duel import Timer
+from iree_spv.tuning.protocol import Loaded, Request
+from iree_spv.tuning.values import Slack
 
 COMMAND = (sys.executable, "-P", "-m", "iree_spv.tuning.worker")
-WORKERS = 2
-# The results of a first run on poisoned outputs, and the seconds until they were there.
-Loaded: TypeAlias = tuple[list[Array], float]
-
-
-class OutOfTime(Exception):
-    """The deadline passed; no candidate is to blame."""
+# Compile times are then those of a first run, and losers do not fill the drivers' caches on disk.
+_NO_SHADER_CACHES = {"MESA_SHADER_CACHE_DISABLE": "true", "__GL_SHADER_DISK_CACHE": "0"}
 
 
 class Fault(Exception):
-    """A bundle crashed its worker, hung, or was refused by the device."""
+    """A bundle crashed the worker, hung, or was refused by the device or by the tuner."""
 
     def __init__(self, verdict: str, detail: str) -> None:
         super().__init__(detail)
@@ -44,30 +43,31 @@ class Fault(Exception):
 
 
 class _Worker:
-    def __init__(self, arguments: list[str], environment: dict[str, str]) -> None:
-        self.arguments, self.environment = arguments, environment
-        self.process: subprocess.Popen[bytes] | None = None
-        self.held: set[int] = set()
+    def __init__(self, device: Device) -> None:
+        files, selector = drivers.origin(device.physical)
+        paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+        settings = drivers.environment(files) | {"PYTHONPATH": os.pathsep.join(paths)}
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (It lives as long as the process.)
+        self.process = subprocess.Popen(
+            [*COMMAND, selector, device.name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env=os.environ | settings | _NO_SHADER_CACHES,
+            start_new_session=True,  # Ctrl-C is for the tuner, and must not look like a crash.
+        )
+        self.held: dict[int, Loaded | None] = {}  # None while it is loading.
+        self.has_answered = False
 
     def call(self, request: tuple[Any, ...], patience: float) -> Any:
-        if self.process is None:
-            self.log = tempfile.TemporaryFile()  # noqa: SIM115 (It lives as long as the process.)
-            self.process = subprocess.Popen(
-                [*COMMAND, *self.arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=self.log,
-                env=self.environment,
-                start_new_session=True,  # Ctrl-C is for the tuner, and must not look like a crash.
-            )
         process, end = self.process, time.monotonic() + patience
         assert process.stdin and process.stdout
-        alarm = threading.Timer(patience, process.kill)
+        alarm = threading.Timer(min(patience, threading.TIMEOUT_MAX), process.kill)
         alarm.start()
         try:
             pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
-            succeeded, reply = pickle.load(process.stdout)
+            outcome, reply = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             last_words = self.stop()
             if time.monotonic() >= end:
@@ -75,19 +75,24 @@ class _Worker:
             raise Fault("crashed", f"exit status {process.returncode} {last_words}") from None
         finally:
             alarm.cancel()
-        if not succeeded:
-            self.stop()  # The device may be lost.
+        self.has_answered = True
+        if outcome == "lost":
+            self.stop()
+        if outcome != "done":
             raise Fault("refused", reply)
         return reply
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.log.closed
+
     def stop(self) -> str:
         """End the process, and give the last line that it printed."""
-        process, self.process = self.process, None
-        self.held.clear()
-        if process is None:
+        if self.is_stopped:
             return ""
-        process.kill()
-        with contextlib.suppress(OSError), process:  # Closes the pipes, and waits.
+        self.held.clear()
+        self.process.kill()
+        with contextlib.suppress(OSError), self.process:  # Closes the pipes, and waits.
             pass
         with self.log:
             self.log.seek(0)
@@ -96,74 +101,105 @@ class _Worker:
 
 @dataclass(eq=False)
 class Subject:
-    """A bundle with its inputs, and how many seconds it may take to load or to run."""
+    """A bundle on the bench. The worker lets go of it when the tuner does."""
 
-    bundle: Bundle
-    inputs: list[Array]
-    patience: float
+    request: Request
+    patience: float  # The seconds that it may take to load, or to run.
     key: int = field(default_factory=itertools.count().__next__)
 
 
 class Bench:
-    def __init__(self, device: Device, deadline: float) -> None:
-        """`deadline` is a time of `time.monotonic`, at which any work in hand is cut off."""
-        self.deadline = deadline
-        files, selector = drivers.origin(device.physical)
-        paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-        if files:
-            environment |= {"VK_DRIVER_FILES": files, "VK_ICD_FILENAMES": files}
-        self._workers = [_Worker([selector, device.name], environment) for _ in range(WORKERS)]
-        self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(WORKERS)
+    """No request begins after the budget's deadline, and none lasts beyond its cutoff."""
 
-    def load(self, subject: Subject) -> Future[Loaded]:
-        return self._threads.submit(self._load, subject)
+    def __init__(self, device: Device, budget: Budget) -> None:
+        self._device, self._budget = device, budget
+        self._worker = _Worker(device)  # It starts up while the program is planned.
+        self._dropped: list[int] = []
+
+    def begin(self, subject: Subject) -> None:
+        """Start to load it, unless that has been done. `load` tells how it went."""
+        with contextlib.suppress(Fault):  # One that began earlier may be to blame.
+            self._begin(subject)
+
+    def load(self, subject: Subject) -> Loaded:
+        held = self._worker.held
+        has_company = any(it is None and key != subject.key for key, it in held.items())
+        try:
+            return self._load(subject)
+        except Fault:
+            if not (has_company and self._worker.is_stopped):
+                raise
+        return self._load(subject)  # Alone, so that a fault is its own.
+
+    def holds(self, subject: Subject) -> bool:
+        return subject.key in self._worker.held
 
     def time(self, subject: Subject) -> float:
-        """Seconds by device timestamps."""
-        if self._holder(subject) is None:
-            self.load(subject).result()
-        worker = self._holder(subject)
-        assert worker is not None
-        return float(self._call(worker, subject, "time"))
+        """Seconds of one run by device timestamps, with none between its dispatches."""
+        return float(self._ask(subject, "time"))
 
-    def drop(self, subject: Subject) -> None:
-        if worker := self._holder(subject):
-            worker.held.remove(subject.key)
-            with contextlib.suppress(Fault):
-                self._call(worker, subject, "drop")
+    def timer(self, subject: Subject) -> Timer:
+        return partial(self.time, subject)
+
+    def profile(self, subject: Subject) -> list[float]:
+        return list(self._ask(subject, "profile"))
+
+    def results(self, subject: Subject) -> list[Array]:
+        """Of a run on poisoned outputs."""
+        return list(self._ask(subject, "results"))
+
+    def has_nan(self, subject: Subject) -> bool:
+        return bool(self._ask(subject, "has_nan"))
+
+    def mismatch(self, subject: Subject, reference: Subject, slack: Slack) -> str:
+        """How its results depart from those of the reference, if they do."""
+        self.load(reference)
+        return str(self._ask(subject, "mismatch", reference.key, slack) or "")
+
+    def move(self, *subjects: Subject) -> None:
+        """Give them new memory. Where a buffer lies can be worth several percent."""
+        for subject in subjects:
+            self._ask(subject, "evict")
 
     def close(self) -> None:
-        self.deadline = 0.0
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for process in [worker.process for worker in self._workers]:
-            if process:
-                process.kill()
-        self._threads.shutdown()
-        for worker in self._workers:
-            worker.stop()
+        self._worker.stop()
 
-    def _holder(self, subject: Subject) -> _Worker | None:
-        return next((worker for worker in self._workers if subject.key in worker.held), None)
+    def _begin(self, subject: Subject) -> None:
+        if not self.holds(subject):
+            self._call(subject, "begin", subject.request)
+            self._worker.held[subject.key] = None
+            weakref.finalize(subject, self._dropped.append, subject.key)
 
     def _load(self, subject: Subject) -> Loaded:
-        worker = self._idle.get()
-        try:
-            results, seconds = self._call(worker, subject, "load", subject.bundle, subject.inputs)
-            worker.held.add(subject.key)
-            return results, seconds
-        finally:
-            self._idle.put(worker)
+        self._begin(subject)
+        if known := self._worker.held[subject.key]:
+            return known
+        seconds = min(subject.patience, self._budget.left)
+        loaded: Loaded | None = self._call(subject, "finish", seconds, extra=seconds)
+        if loaded is None:
+            self._budget.check()  # The worker lives on: the program's pipelines are still needed.
+            self._worker.stop()
+            raise Fault("hung", f"not loaded in {subject.patience:.0f} s")
+        self._worker.held[subject.key] = loaded
+        return loaded
 
-    def _call(self, worker: _Worker, subject: Subject, method: str, *arguments: Any) -> Any:
-        if (left := self.deadline - time.monotonic()) <= 0:
-            raise OutOfTime
+    def _ask(self, subject: Subject, method: str, *arguments: Any) -> Any:
+        self.load(subject)
+        return self._call(subject, method, *arguments)
+
+    def _call(self, subject: Subject, method: str, *arguments: Any, extra: float = 0.0) -> Any:
+        self._budget.check()
+        if self._worker.is_stopped:
+            self._worker = _Worker(self._device)
+        worker, cutoff = self._worker, self._budget.cutoff
+        dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
+        for key in dropped:
+            worker.held.pop(key, None)
+        left = cutoff - time.monotonic()
+        patience = min(subject.patience + extra, left) if worker.has_answered else left
         try:
-            return worker.call((method, subject.key, *arguments), min(subject.patience, left))
+            return worker.call((dropped, method, subject.key, *arguments), patience)
         except Fault:
-            if time.monotonic() >= self.deadline:
+            if time.monotonic() >= cutoff:
                 raise OutOfTime from None
             raise

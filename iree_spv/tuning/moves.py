@@ -10,7 +10,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div
 from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
-from iree_spv.schedule.verify import extent, is_reduction
+from iree_spv.schedule.verify import extent, is_reduction, matrix_axes
 from iree_spv.target import Target
 
 _RANK = {Role.WORKGROUP: 0, Role.SERIAL: 1, Role.SUBGROUP: 2, Role.REGISTER: 3}
@@ -28,21 +28,26 @@ def neighbours(dispatch: Dispatch, schedule: Schedule, target: Target) -> list[S
         *_traded(dispatch, whole),
         *_regrouped(dispatch, whole),
         *_with_lanes(whole, target),
+        *_dealt(dispatch, whole, target),
+        *_with_fragments(dispatch, whole, target),
     ]
     found = [_repaired(dispatch, tiling) for tiling in tilings] + [*_switched(dispatch, schedule)]
     return [other for other in dict.fromkeys(found) if other not in (schedule, whole)]
 
 
-def _with_size(schedule: Schedule, number: int, role: Role, size: int) -> Schedule:
-    """The schedule in which one axis has one factor of this role; an idle one is left out."""
-    axis = schedule.axes[number]
+def with_factor(axis: Axis, role: Role, size: int) -> Axis:
+    """The axis with one factor of this role, and no limit; an idle factor is left out."""
     roles = [factor.role for factor in axis.factors]
     later = (k for k, other in enumerate(roles) if _RANK[other] > _RANK[role])
     place = roles.index(role) if role in roles else next(later, len(roles))
     factors = [factor for factor in axis.factors if factor.role is not role]
     if size > 1 or role is Role.SUBGROUP:
         factors.insert(place, Factor(role, size))
-    return _with_axes(schedule, number, 1, replace(axis, factors=tuple(factors)))
+    return Axis(axis.loops, tuple(factors))
+
+
+def _with_size(schedule: Schedule, number: int, role: Role, size: int) -> Schedule:
+    return _with_axes(schedule, number, 1, with_factor(schedule.axes[number], role, size))
 
 
 def _with_axes(schedule: Schedule, first: int, count: int, *axes: Axis) -> Schedule:
@@ -88,6 +93,10 @@ def _regrouped(dispatch: Dispatch, schedule: Schedule) -> Iterator[Schedule]:
             outer, inner = Axis(axis.loops[:k]), Axis(axis.loops[k:], axis.factors)
             yield _with_axes(schedule, number, 1, outer, inner)
         kind = is_reduction(dispatch, axis)
+        if kind and axis.size(Role.SUBGROUP, Role.INVOCATION) > 1:
+            # Whether a team that shares the reduction is made of neighbours or of distant lanes.
+            rest = _with_axes(schedule, number, 1).axes
+            yield from (replace(schedule, axes=axes) for axes in ((axis, *rest), (*rest, axis)))
         later = [a for a in schedule.axes[number + 1 :] if is_reduction(dispatch, a) == kind]
         for other in later:
             swap = {axis: other, other: axis}
@@ -114,6 +123,35 @@ def _with_lanes(schedule: Schedule, target: Target) -> Iterator[Schedule]:
     for number, axis in enumerate(schedule.axes if target.subgroup_size else ()):
         lanes = _with_size(bare, number, Role.INVOCATION, target.subgroup_size or 1)
         yield _with_size(lanes, number, Role.SUBGROUP, axis.size(Role.SUBGROUP))
+
+
+def _dealt(dispatch: Dispatch, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    """Fewer workgroups that take an axis's tiles in turn, or tiles limited to equal sizes."""
+    for number, axis in enumerate(schedule.axes):
+        if is_reduction(dispatch, axis):
+            continue
+        length = extent(dispatch, axis)
+        tiles = ceil_div(length, axis.span)
+        for count in sorted({ceil_div(tiles, 2), ceil_div(tiles, 4), target.cores}):
+            if 1 < count < tiles:
+                yield _with_size(schedule, number, Role.WORKGROUP, count)
+        even = ceil_div(length, tiles) if tiles > 1 else axis.span
+        if axis.limit or (even < axis.span and not axis.has(Role.FRAGMENT)):
+            yield _with_axes(schedule, number, 1, replace(axis, limit=None if axis.limit else even))
+
+
+def _with_fragments(dispatch: Dispatch, schedule: Schedule, target: Target) -> Iterator[Schedule]:
+    """The target's other shapes of matrix, on tiles of about the same size."""
+    if not schedule.has(Role.FRAGMENT):
+        return
+    places = [schedule.axes.index(axis) for axis in matrix_axes(dispatch, schedule, target)]
+    for shape in target.matrix_shapes:
+        other = schedule
+        for number, side in zip(places, (shape.m, shape.n, shape.k), strict=True):
+            held = schedule.axes[number].size(Role.REGISTER, Role.FRAGMENT)
+            other = _with_size(other, number, Role.FRAGMENT, side)
+            other = _with_size(other, number, Role.REGISTER, ceil_div(held, side))
+        yield other
 
 
 def _repaired(dispatch: Dispatch, schedule: Schedule) -> Schedule:

@@ -14,8 +14,8 @@ from iree_spv.tuning.tables import milliseconds, speedup
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 16, 22, 36  # Margins around a plot, in pixels.
 _LEGEND = (
     '<p class="legend"><span class="timed">●</span> candidate <span class="installed">●</span> '
-    'installed <span class="failed">✕</span> wrong, crashed or hung '
-    '<span class="installed">━</span> in force <span>┅</span> before tuning. '
+    'installed <span class="failed">✕</span> dropped untimed '
+    '<span class="installed">━</span> fastest so far <span>┅</span> before tuning. '
     "Point at a candidate to see its schedule.</p>"
 )
 
@@ -40,7 +40,9 @@ def html_report(result: TuningResult) -> str:
         f"<p>On {escape(result.device)}, into <code>{escape(result.output)}</code>.</p>",
         '<div class="figures">',
         *(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items()),
-        "</div><h2>Best time against tuning time</h2>",
+        "</div>",
+        *(f"<p>{escape(line)}</p>" for line in tables.conclusion(result)),
+        "<h2>Best time against tuning time</h2>",
         _plot(whole, [], result.seconds, 960) if result.before else "<p>Nothing was measured.</p>",
         "<h2>Dispatches</h2>",
         _table(tables.dispatch_table(result)),
@@ -75,9 +77,10 @@ def _card(dispatch: DispatchResult, end: float, width: int) -> str:
         time = trial.ratio and trial.ratio * before
         verdict = f"{trial.verdict} {trial.detail}".strip()
         label = f"{milliseconds(time)} ms, {verdict}\n{trial.schedule}"
-        marks.append((trial.at, time, trial.verdict if time else "failed", label))
+        kind = "installed" if trial.verdict == "installed" else "timed"
+        marks.append((trial.at, time, kind if time else "failed", label))
         rows.append([milliseconds(time), f"{trial.at:.1f}", verdict, trial.schedule])
-        steps += [(trial.at, time)] if time and trial.verdict == "installed" else []
+        steps += [(trial.at, time)] if time and trial.verdict in ("won", "installed") else []
     listed = _table(([">ms", ">at s", "verdict", "schedule"], rows))
     return (
         f"<section><h3>{escape(dispatch.name)} <small>{escape(dispatch.op)}</small></h3>"

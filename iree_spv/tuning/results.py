@@ -1,18 +1,20 @@
-"""What a tuning run found. Times are seconds of device time for one launch."""
+"""What a tuning run found. Times are seconds; those of kernels and programs are the device's."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-MAX_ERROR = 2e-5  # By default, of a Winograd variant: within the tolerance of `spv-run --check`.
-
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate."""
+    """One candidate.
+
+    Its verdict is "installed"; "won", if it won its duels but is not in the file; "timed", if it
+    lost; or "spills", "slow to compile", "wrong", "crashed", "hung" or "refused".
+    """
 
     schedule: str
-    verdict: str  # "installed", "timed", "wrong", "crashed", "hung" or "refused".
+    verdict: str
     at: float  # Seconds since the tuning began.
     ratio: float | None = None  # Its time over the time before tuning, if it was timed.
     detail: str = ""
@@ -20,7 +22,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class DispatchResult:
-    """The dispatches of one signature."""
+    """The dispatches of one signature. Times are for one launch."""
 
     name: str
     op: str
@@ -53,15 +55,14 @@ class TuningResult:
     device: str
     output: str
     seconds: float
-    dispatches: tuple[DispatchResult, ...]
-    convolutions: tuple[WinogradResult, ...]
-    history: tuple[tuple[float, float], ...]  # Seconds of tuning, and the whole time by then.
-
-    @property
-    def before(self) -> float:
-        """The device time of all the dispatches that were measured."""
-        return sum((d.before or 0) * d.launches_before for d in self.dispatches)
-
-    @property
-    def after(self) -> float:
-        return sum((d.after or 0) * d.launches_after for d in self.dispatches)
+    dispatches: tuple[DispatchResult, ...] = ()
+    convolutions: tuple[WinogradResult, ...] = ()
+    history: tuple[tuple[float, float], ...] = ()  # Seconds of tuning, and `after` by then.
+    before: float = 0.0  # One run of the whole program; 0 if the budget did not allow one.
+    after: float = 0.0  # With the entries installed, as timed in turns with `before`.
+    spread: tuple[float, float] = (1.0, 1.0)  # A confidence interval for before / after.
+    turns: int = 0
+    installed: int = 0  # The entries that this run wrote.
+    # From the source to a first result with no cache, before and after; about.
+    first_result: tuple[float, float] = (0.0, 0.0)
+    notes: tuple[str, ...] = ()  # Why winners were not installed, and the like.

@@ -1,8 +1,8 @@
-"""The search for one dispatch's schedule.
+"""The search for the schedule of one signature's dispatches.
 
 The baseline is what the user would get without this run. The champion is the fastest so far. A
-candidate with the right values duels the champion; if it wins, it duels the baseline on fresh
-measurements, and only a second clear win installs it.
+candidate with the right values takes a few turns with the champion; if it leads, it duels the
+baseline in new memory. A clear win makes it the winner, which goes before the referee.
 """
 
 from __future__ import annotations
@@ -11,225 +11,335 @@ import contextlib
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from iree_spv.choose import rules
+from iree_spv.api import COMPILER_LOCK
 from iree_spv.choose.default import default_schedule
 from iree_spv.choose.entries import Entry
-from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError, ToolError
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
-from iree_spv.schedule.nest import UNROLLED
-from iree_spv.schedule.verify import verify
-from iree_spv.target import Target
-from iree_spv.tuning.bench import Bench, Fault, Loaded, Subject
-from iree_spv.tuning.duel import duel
-from iree_spv.tuning.moves import neighbours
-from iree_spv.tuning.ranking import Prospect, choose
+from iree_spv.tuning.bench import Bench, Fault, Subject
+from iree_spv.tuning.budget import Budget
+from iree_spv.tuning.builder import Builder
+from iree_spv.tuning.candidates import Candidates
+from iree_spv.tuning.duel import MARGIN, duel
 from iree_spv.tuning.results import Trial
-from iree_spv.tuning.specimen import Specimen, mismatch
+from iree_spv.tuning.specimen import Specimen
 from iree_spv.tuning.store import EntryStore
 
 PATIENCE = 8.0  # A candidate has hung once it takes this many times what it should, plus a second.
 _BASELINE_PATIENCE = 300.0
-_FAMILY = 400  # Of the rules' candidates, the best by the cost model.
-_PARENTS = 3  # The fastest so far, whose neighbours become candidates.
-_REMATCH = 0.92  # Of the champion's time; one that measured below it duels again.
-_FAILED = 3.0  # The ranking takes a failure for this many times the champion's time.
+_SCREENING_TURNS = 7
+_IN_PLACE_MARGIN = 0.98  # In the whole program, a winner must take less of the baseline's time.
+_EFFORT_ERROR = 1.3  # How far a candidate's predicted effort may exceed `max_compile`.
+_OVERHEAD = 0.02  # Seconds of a load that are no kernel's.
 
 
 @dataclass(frozen=True)
 class Context:
     """What the searches of one run share."""
 
-    target: Target
-    tuned: Tuned
+    builder: Builder
     bench: Bench
     store: EntryStore
+    budget: Budget
     from_default: bool
     max_unrolled: int
-    began: float
-    end: float  # No candidate begins that is expected to last beyond this.
+    max_compile: float
+    slowness: list[float] = field(default_factory=lambda: [1.0])  # Seconds taken, over efforts.
+
+
+@dataclass
+class Win:
+    schedule: Schedule
+    ratio: float  # Its time over the baseline's: alone at first, then in the whole program.
+    subjects: list[Subject]  # One for each code. They keep their shaders and pipelines alive.
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A candidate that is loading."""
+
+    schedule: Schedule
+    subject: Subject
+    build_seconds: float
+
+
+@dataclass(frozen=True)
+class _Baseline:
+    specimen: Specimen
+    subject: Subject
+    schedule: Schedule
+    source: str
 
 
 class Search:
     def __init__(self, dispatch: Dispatch, context: Context, past: list[Entry]) -> None:
         """`past` has the candidates of earlier runs; those without a speedup failed."""
-        self.dispatch, self.context, self.past = dispatch, context, past
+        self.dispatch, self.context = dispatch, context
+        self.candidates = Candidates(dispatch, context.builder.target, context.max_unrolled)
+        # A signature leaves out what a schedule's speed does not hang on, such as a padding's size.
+        self.codes: dict[object, Dispatch] = {}
         self.trials: list[Trial] = []
-        self.timings: list[float] = []  # Of the baseline.
-        self.ratio = 1.0  # The installed schedule's time over the baseline's.
-        self.best = 1.0  # The champion's.
+        self.seconds: float | None = None  # Of the baseline.
+        self.winner: Win | None = None
+        self.installed: Win | None = None
         self.spent = float(len(past))  # Seconds; about one for each candidate of earlier runs.
         self.is_over = False
         self.note = self.source = self.schedule = ""
-        self._ratios: dict[Schedule, float | None] = {}  # Everything tried; None if it failed.
-        self._prospects: dict[Schedule, Prospect | None] = {}  # None if illegal or hopeless.
-        self._parents: set[Schedule] = set()
-        self._settled: set[Schedule] = set()  # Champions, and those that had a rematch.
+        self._past = past
+        self._speedup = 1.0  # Of the entry in force.
+        self._baseline: _Baseline | None = None
+        self._default: Subject | None = None  # Until the baseline has been checked against it.
+        self._champion: Subject | None = None
         self._kernels: dict[int, Schedule] = {}
-        self._slowness = [1.0]  # Seconds taken to compile, over those expected.
 
     @property
-    def before(self) -> float | None:
-        return statistics.median(self.timings) if self.timings else None
+    def ratio(self) -> float:
+        return self.winner.ratio if self.winner else 1.0
 
-    def advance(self, count: int) -> None:
-        """Measure the baseline if that is still to do, or else up to `count` candidates."""
-        start = time.monotonic()
+    @property
+    def is_open(self) -> bool:
+        return self._champion is not None
+
+    def note_in_force(self, schedule: Schedule, source: str) -> None:
+        if self.source:
+            return
+        self.source, self.schedule, tuned = source, str(schedule), self.context.builder.tuned
+        files = {"configs": tuned.files, "shipped": tuned.shipped}.get(source, ())
+        entries = tuned.matches(self.dispatch.signature, files)
+        self._speedup = next((entry.speedup or 1.0 for _, entry in entries), 1.0)
+        ratios = self.candidates.ratios
+        for entry in self._past:
+            with contextlib.suppress(ConfigError):
+                ratio = self._speedup / entry.speedup if entry.speedup else None
+                ratios[entry.schedule_for(self.dispatch)] = ratio
+        if not self.context.from_default:
+            ratios[schedule] = 1.0
+            self.candidates.winner = schedule if files else None
+        self.candidates.settled.add(schedule)
+
+    def time_winner(self) -> float:
+        return self.context.bench.time(self.winner.subjects[0] if self.winner else self._base)
+
+    def enter(self, count: int) -> list[Entrant]:
+        """Begin to load up to `count` candidates, and whatever checking them needs."""
+        entrants: list[Entrant] = []
+        with self._working():
+            if not self.is_open:
+                self._open()
+            while len(entrants) < count and not self.is_over:
+                self.context.budget.check()
+                with COMPILER_LOCK:
+                    schedules = self.candidates.propose(count - len(entrants), self._most_effort())
+                self.is_over = not schedules
+                entrants += filter(None, map(self._enter, schedules))
+        return entrants
+
+    def check(self, entrants: Sequence[Entrant]) -> list[Entrant]:
+        """Wait for the loads, and give those whose values are right."""
+        right = []
+        with self._working():
+            if self._default:
+                self._check_baseline(self._default)
+            for entrant in entrants:
+                with self._blaming(entrant.schedule):
+                    self._check(entrant)
+                    right.append(entrant)
+        return right
+
+    def race(self, entrants: Sequence[Entrant]) -> None:
+        """No load may be under way. The fastest goes first, so that the others soon lose."""
+        with self._working():
+            bench, times = self.context.bench, {}
+            if self.seconds is None:
+                self.seconds = statistics.median(bench.time(self._base) for _ in range(3))
+            if self._default and self._default is self._champion:
+                outcome = duel(bench.timer(self._default), bench.timer(self._base))
+                self.candidates.best = outcome.ratio
+                self.candidates.ratios[self._default_schedule] = outcome.ratio
+            self._default = None
+            for entrant in entrants:
+                with self._blaming(entrant.schedule):
+                    times[entrant] = bench.time(entrant.subject) if entrants[1:] else 0.0
+            for entrant in sorted(times, key=times.__getitem__):
+                with self._blaming(entrant.schedule):
+                    self._race(entrant.schedule, entrant.subject)
+
+    def entry(self) -> Entry | None:
+        return self._entry(self.winner.schedule, self.winner.ratio) if self.winner else None
+
+    def judge(self, turns: Sequence[tuple[Mapping[str, float], Mapping[str, float]]]) -> None:
+        """Hold the winner to its times in the whole program, profiled after and before."""
+        key, winner = self.dispatch.signature, self.winner
+        ratios = [new[key] / old[key] for new, old in turns if key in new and key in old]
+        if not (winner and ratios):
+            return
+        winner.ratio = statistics.median(ratios)
+        to_beat = self.installed.ratio if self.installed else _IN_PLACE_MARGIN
+        if winner is not self.installed and winner.ratio >= to_beat:
+            self._retract(winner, "faster alone, but not in the whole program")
+
+    def _retract(self, loser: Win, reason: str) -> None:
+        name, candidates = str(loser.schedule), self.candidates
+        self.trials = [
+            replace(it, verdict="timed", ratio=loser.ratio, detail=reason)
+            if it.schedule == name
+            else it
+            for it in self.trials
+        ]
+        self._journal(loser.schedule, "timed", loser.ratio)
+        self.winner = winner = self.installed
+        self._champion = winner.subjects[0] if winner else self._base
+        candidates.best, candidates.winner = self.ratio, winner.schedule if winner else None
+
+    @property
+    def _base(self) -> Subject:
+        self._baseline = self._baseline or self._load_baseline(self.dispatch)
+        return self._baseline.subject
+
+    @property
+    def _default_schedule(self) -> Schedule:
+        with COMPILER_LOCK:
+            return default_schedule(self.dispatch, self.context.builder.target)
+
+    def _load_baseline(self, dispatch: Dispatch) -> _Baseline:
+        builder = self.context.builder
+        for is_positive in (False, True):
+            specimen = Specimen.of(dispatch, is_positive)
+            launches = builder.plan(specimen.dispatch)
+            subject = Subject(builder.request("baseline", specimen, launches), _BASELINE_PATIENCE)
+            if is_positive or not self.context.bench.has_nan(subject):
+                break
+        return _Baseline(specimen, subject, launches[0].schedule, launches[0].source)
+
+    def _open(self) -> None:
+        self._champion = self._base
+        assert self._baseline
+        in_force, default = self._baseline.schedule, self._default_schedule
+        self.note_in_force(in_force, self._baseline.source)
+        self._is_repeat(self._base, in_force)
+        if default != in_force:
+            with contextlib.suppress(ConfigError, LimitError):
+                self._default = self._build("default", self._baseline, default, _BASELINE_PATIENCE)
+                self.context.bench.begin(self._default)
+        if self.context.from_default:
+            self._champion = self._default or self._base
+            start = default if self._default else in_force
+            self.candidates.ratios[start] = 1.0
+            self.candidates.settled.add(start)
+
+    def _check_baseline(self, default: Subject) -> None:
+        assert self._baseline
+        if found := self.context.bench.mismatch(self._base, default, self._baseline.specimen.slack):
+            raise Fault("disagrees with the default one", found)
+
+    def _build(self, name: str, like: _Baseline, schedule: Schedule, patience: float) -> Subject:
+        builder, specimen = self.context.builder, like.specimen
+        # Dispatches of one signature may name their loops differently.
+        own = self._entry(schedule, None).schedule_for(specimen.dispatch)
+        request = builder.request(name, specimen, builder.plan(specimen.dispatch, own))
+        return Subject(request, patience)
+
+    def _most_effort(self) -> float:
+        """What surely loads before the deadline, beside another; and what `max_compile` allows."""
+        context = self.context
+        assert self._baseline
+        most = context.budget.left / statistics.median(context.slowness) / 2
+        own = self.candidates.prospect(self._baseline.schedule)
+        return min(most, own.effort * context.max_compile * _EFFORT_ERROR) if own else most
+
+    def _effort(self, schedule: Schedule) -> float:
+        prospect = self.candidates.prospect(schedule)
+        return prospect.effort if prospect else 1.0
+
+    def _enter(self, schedule: Schedule) -> Entrant | None:
+        """Begin to load a candidate, unless it is illegal, or its kernels are another's."""
+        context, start = self.context, time.monotonic()
+        assert self._baseline
+        expected = self._effort(schedule) * statistics.median(context.slowness)
+        expected += 4 * self.candidates.best * (self.seconds or 0)
+        # A hang must not take the whole of a short budget, or each run would meet it anew.
+        most = max(context.budget.seconds / 3, 3 * (expected + 1))
+        patience, subject = min(PATIENCE * (expected + 1), most), None
+        with self._blaming(schedule), contextlib.suppress(ConfigError, LimitError):
+            subject = self._build("candidate", self._baseline, schedule, patience)
+        if subject is None or self._is_repeat(subject, schedule):
+            self.candidates.discard(schedule)
+            return None
+        spills = context.bench.load(self._base).spills
+        subject.request = replace(subject.request, most_spills=spills)
+        context.bench.begin(subject)
+        self.candidates.ratios.setdefault(schedule, None)
+        return Entrant(schedule, subject, time.monotonic() - start)
+
+    def _is_repeat(self, subject: Subject, schedule: Schedule) -> bool:
+        launches = subject.request.bundle.dispatches
+        kernels = hash(tuple((launch.spirv, launch.workgroup_count) for launch in launches))
+        return self._kernels.setdefault(kernels, schedule) != schedule
+
+    def _check(self, entrant: Entrant) -> None:
+        context, subject = self.context, entrant.subject
+        assert self._baseline
+        loaded, base = context.bench.load(subject), context.bench.load(self._base)
+        cost = entrant.build_seconds + loaded.cold_seconds
+        context.slowness.append(cost / self._effort(entrant.schedule))
+        self.spent += loaded.cold_seconds
+        if loaded.spills > base.spills:
+            raise Fault("spills", f"the driver counts {loaded.spills}, against {base.spills}")
+        if loaded.cold_seconds > context.max_compile * base.cold_seconds + _OVERHEAD:
+            seconds = f"{loaded.cold_seconds:.2f} s, against {base.cold_seconds:.2f} s"
+            raise Fault("slow to compile", seconds)
+        if found := context.bench.mismatch(subject, self._base, self._baseline.specimen.slack):
+            raise Fault("wrong", found)
+
+    def _check_other_codes(self, schedule: Schedule) -> list[Subject]:
+        """An entry binds every dispatch of its signature, so it must be right for each."""
+        subjects = []
+        for other in self.codes.values():
+            if other is not self.dispatch:
+                baseline = self._load_baseline(other)
+                try:
+                    subjects.append(self._build("candidate", baseline, schedule, math.inf))
+                except (ConfigError, LimitError) as error:
+                    raise Fault("refused", f"for {other.title}: {error}") from None
+                slack = baseline.specimen.slack
+                if found := self.context.bench.mismatch(subjects[-1], baseline.subject, slack):
+                    raise Fault("wrong", f"for {other.title}: {found}")
+        return subjects
+
+    def _race(self, schedule: Schedule, subject: Subject) -> None:
+        bench, candidates = self.context.bench, self.candidates
+        champion = self._champion or self._base
+        outcome = duel(bench.timer(subject), bench.timer(champion), _SCREENING_TURNS)
+        if outcome.ratio >= MARGIN:
+            self._record(schedule, "timed", outcome.ratio * candidates.best)
+            return
+        bench.move(subject, self._base)
+        outcome = duel(bench.timer(subject), bench.timer(self._base))
+        is_ahead = outcome.ratio < candidates.best
+        if has_won := is_ahead and outcome.is_clear:
+            others = self._check_other_codes(schedule)
+            self.winner = Win(schedule, outcome.ratio, [subject, *others])
+            candidates.winner = schedule
+            self.spent /= 2  # Where one gain was, more tend to be.
+        if has_won or (is_ahead and candidates.best > 1):  # From the default, it may be behind.
+            self._champion, candidates.best = subject, outcome.ratio
+        candidates.settled.add(schedule)
+        self._record(schedule, "won" if has_won else "timed", outcome.ratio)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """Counts this process's time. A fault that no candidate took ends the search."""
+        start = time.thread_time()
         try:
-            self._round(count) if self.timings else self._open()
+            yield
         except Fault as fault:
             self.is_over, self.note = True, f"the schedule in force {fault.verdict}: {fault}"
         finally:
-            self.spent += time.monotonic() - start
-
-    def time_installed(self) -> float:
-        return self.context.bench.time(self._installed)
-
-    def _open(self) -> None:
-        dispatch, context, bench = self.dispatch, self.context, self.context.bench
-        default = default_schedule(dispatch, context.target)
-        for positive in (False, True):  # Roots and logarithms of negative values check nothing.
-            self._specimen = specimen = Specimen.of(dispatch, positive)
-            steps = list(Planner(context.target, context.tuned).launches(specimen.dispatch))
-            bundle = specimen.bundle("baseline", steps, context.target)
-            self._baseline = plain = Subject(bundle, specimen.inputs, _BASELINE_PATIENCE)
-            loads = [bench.load(self._baseline)]
-            is_other = steps[0].schedule != default
-            if is_other and (built := self._build("default", default, _BASELINE_PATIENCE)):
-                loads.append(bench.load(plain := built))
-            wait(loads)
-            results, self._expected = loads[0].result()[0], loads[-1].result()[0]
-            if positive or not any(np.isnan(array).any() for array in self._expected):
-                break
-            bench.drop(self._baseline)
-            bench.drop(plain)
-        if found := mismatch(results, self._expected):
-            raise Fault("disagrees with the default one", found)
-        self.source, self.schedule = steps[0].source, str(steps[0].schedule)
-        self._installed = self._champion = self._baseline
-        self.timings += [bench.time(self._baseline) for _ in range(3)]
-        files = {"configs": context.tuned.files, "shipped": context.tuned.shipped}
-        entries = context.tuned.matches(dispatch.signature, files.get(self.source, ()))
-        self._speedup = next((entry.speedup or 1.0 for _, entry in entries), 1.0)
-        for entry in self.past:
-            with contextlib.suppress(ConfigError):
-                ratio = self._speedup / entry.speedup if entry.speedup else None
-                self._ratios[entry.schedule_for(dispatch)] = ratio
-        start = steps[0].schedule
-        if plain is not self._baseline and context.from_default:
-            start, self._champion = default, plain
-            self.best = duel(self._timer(plain), self._timer(self._baseline)).ratio
-        elif plain is not self._baseline:
-            bench.drop(plain)
-        self._ratios[start] = self.best
-        self._settled.add(start)
-
-    def _timer(self, subject: Subject) -> Callable[[], float]:
-        return partial(self.context.bench.time, subject)
-
-    def _fastest(self) -> list[Schedule]:
-        return sorted((s for s, r in self._ratios.items() if r), key=lambda s: self._ratios[s] or 0)
-
-    def _consider(self, schedules: list[Schedule]) -> None:
-        for schedule in schedules:
-            if schedule not in self._prospects:
-                self._prospects[schedule] = None
-                if schedule.size(*UNROLLED) > self.context.max_unrolled:
-                    continue
-                with contextlib.suppress(ConfigError):
-                    verify(self.dispatch, schedule, self.context.target)
-                    prospect = Prospect.of(self.dispatch, schedule, self.context.target)
-                    self._prospects[schedule] = prospect if prospect.estimate < math.inf else None
-
-    def _propose(self, count: int) -> list[Schedule]:
-        if not self._prospects:
-            family = rules.candidates(self.dispatch, self.context.target)
-            self._consider([*self._ratios, *family[:_FAMILY]])
-        for parent in self._fastest()[:_PARENTS]:
-            if parent not in self._parents:
-                self._parents.add(parent)
-                self._consider(neighbours(self.dispatch, parent, self.context.target))
-        measured = [
-            (prospect, ratio or _FAILED * self.best)
-            for schedule, ratio in self._ratios.items()
-            if (prospect := self._prospects.get(schedule))
-        ]
-        left = (self.context.end - time.monotonic()) / statistics.median(self._slowness)
-        pool = {
-            schedule: prospect
-            for schedule, prospect in self._prospects.items()
-            if prospect and schedule not in self._ratios and prospect.effort * count / 2 < left
-        }
-        schedules = sorted(pool, key=lambda schedule: pool[schedule].estimate)
-        if measured and pool:
-            chosen = choose(measured, [pool[schedule] for schedule in schedules], count)
-            schedules = [schedules[number] for number in chosen]
-        # One that looks faster than the champion lost by noise, or its entry has been deleted.
-        leaders = [s for s in self._fastest() if (self._ratios[s] or 1) < _REMATCH * self.best]
-        rematch = [s for s in leaders if s not in self._settled and self._prospects.get(s)][:1]
-        self._settled.update(rematch)
-        return (rematch + schedules)[:count]
-
-    def _build(self, name: str, schedule: Schedule, patience: float) -> Subject | None:
-        """None if the schedule proves illegal as it is lowered."""
-        target, specimen = self.context.target, self._specimen
-        try:
-            steps = Planner(target).apply(specimen.dispatch, schedule, "configs")
-            return Subject(specimen.bundle(name, steps, target), specimen.inputs, patience)
-        except (ConfigError, LimitError):
-            return None
-
-    def _round(self, count: int) -> None:
-        schedules = self._propose(count)
-        self.is_over = not schedules
-        started = list(filter(None, map(self._start, schedules)))
-        wait([load for *_, load in started])
-        bench, right = self.context.bench, []
-        for schedule, subject, load in started:
-            with self._blaming(schedule):
-                results, seconds = load.result()
-                self._slowness.append(seconds / self._effort(schedule))
-                if found := mismatch(results, self._expected):
-                    raise Fault("wrong", found)
-                right.append((bench.time(subject), schedule, subject))
-        held = {self._champion, self._installed, *(subject for _, subject, _ in started)}
-        # The fastest goes first, so that the others lose after a few turns.
-        for _, schedule, subject in sorted(right, key=lambda found: found[0]):
-            with self._blaming(schedule):
-                self._race(schedule, subject)
-        for loser in held - {self._champion, self._installed, self._baseline}:
-            bench.drop(loser)
-
-    def _effort(self, schedule: Schedule) -> float:
-        return Prospect.of(self.dispatch, schedule, self.context.target).effort
-
-    def _start(self, schedule: Schedule) -> tuple[Schedule, Subject, Future[Loaded]] | None:
-        """Begin to load a candidate, unless it is illegal, or its kernels are another's."""
-        context = self.context
-        if time.monotonic() > context.end:
-            return None
-        expected = self._effort(schedule) * statistics.median(self._slowness)
-        expected += 4 * self.best * (self.before or 0)
-        # A hang must not take the whole of a short budget, or each run would meet it anew.
-        most = max((context.end - context.began) / 3, 3 * (expected + 1))
-        subject = None
-        with self._blaming(schedule):
-            subject = self._build("candidate", schedule, min(PATIENCE * (expected + 1), most))
-        launches = subject.bundle.dispatches if subject else ()
-        kernels = hash(tuple((launch.spirv, launch.workgroup_count) for launch in launches))
-        if subject is None or self._kernels.setdefault(kernels, schedule) != schedule:
-            self._prospects[schedule] = None
-            return None
-        return schedule, subject, context.bench.load(subject)
+            self.spent += time.thread_time() - start
 
     @contextlib.contextmanager
     def _blaming(self, schedule: Schedule) -> Iterator[None]:
@@ -240,39 +350,32 @@ class Search:
         except ToolError as error:
             self._record(schedule, "refused", None, str(error))
 
-    def _race(self, schedule: Schedule, subject: Subject) -> None:
-        outcome = duel(self._timer(subject), self._timer(self._champion))
-        if not outcome.is_clear:
-            self._record(schedule, "timed", outcome.ratio * self.best)
-            return
-        outcome = duel(self._timer(subject), self._timer(self._baseline))
-        self.timings.append(outcome.seconds)
-        self._champion, self.best = subject, outcome.ratio
-        if outcome.is_clear:
-            self.context.store.install(self._entry(schedule, outcome.ratio))
-            self._installed, self.ratio, self.schedule = subject, outcome.ratio, str(schedule)
-        self._settled.add(schedule)
-        self._record(schedule, "installed" if outcome.is_clear else "timed", outcome.ratio)
-
     def _record(
         self, schedule: Schedule, verdict: str, ratio: float | None, detail: str = ""
     ) -> None:
-        self._ratios[schedule] = ratio
-        at = time.monotonic() - self.context.began
-        self.trials.append(Trial(str(schedule), verdict, at, ratio, detail))
-        self.context.store.record(replace(self._entry(schedule, ratio), op="", layers=()), verdict)
+        self.trials.append(
+            Trial(str(schedule), verdict, self.context.budget.elapsed, ratio, detail)
+        )
+        self.spent += 4 * (ratio or 0) * (self.seconds or 0)
+        self._journal(schedule, verdict, ratio)
+
+    def _journal(self, schedule: Schedule, verdict: str, ratio: float | None) -> None:
+        self.candidates.ratios[schedule] = ratio
+        if verdict != "slow to compile":  # Another run may allow it.
+            entry = replace(self._entry(schedule, ratio), op="", layers=())
+            self.context.store.record(entry, verdict)
 
     def _entry(self, schedule: Schedule, ratio: float | None) -> Entry:
-        dispatch = self.dispatch
+        dispatch, target = self.dispatch, self.context.builder.target
         return Entry(
             dispatch.signature,
-            self.context.target.name,
-            self.context.target.device,
+            target.name,
+            target.device,
             op=dispatch.ops[0].name if dispatch.ops else "copy",
             layers=dispatch.layers,
             loops=tuple(dispatch.extents.items()),
             schedule=schedule,
-            milliseconds=ratio and rounded(1e3 * ratio * (self.before or 0)),
+            milliseconds=ratio and rounded(1e3 * ratio * (self.seconds or 0)),
             speedup=ratio and rounded(self._speedup / ratio),
         )
 

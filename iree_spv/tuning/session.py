@@ -1,9 +1,11 @@
-"""One run of the tuner: it finds the distinct dispatches, and shares the budget out among them."""
+"""One run of the tuner: profile the program, search in rounds, and have the referee confirm."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import statistics
 import time
 import warnings
 from collections import Counter, defaultdict
@@ -11,29 +13,38 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from iree_spv import api, compiler, frontend, spirv
+from iree_spv import api, frontend, spirv
 from iree_spv.api import arguments
 from iree_spv.api.program import DeviceChoice
-from iree_spv.choose.entries import ConfigFile, Entry
+from iree_spv.choose.entries import Entry
 from iree_spv.choose.tuned import Tuned, user_files
 from iree_spv.errors import CompileWarning, DeviceError, InputError
-from iree_spv.flow.buffer_range import fit_buffer_range
-from iree_spv.flow.form import form_dispatches
-from iree_spv.ir.graph import Graph
 from iree_spv.runtime import open_device
+from iree_spv.runtime.pipelines import COMPILE_THREADS
 from iree_spv.schedule.verify import MAX_UNROLLED
-from iree_spv.tuning.bench import Bench, Fault, OutOfTime
-from iree_spv.tuning.results import MAX_ERROR, DispatchResult, TuningResult
+from iree_spv.tuning import variants
+from iree_spv.tuning.bench import Bench, Fault
+from iree_spv.tuning.budget import Budget, OutOfTime
+from iree_spv.tuning.builder import Build, Builder, Form
+from iree_spv.tuning.candidates import Candidates
+from iree_spv.tuning.kin import family
+from iree_spv.tuning.referee import Referee, Verdict
+from iree_spv.tuning.results import DispatchResult, TuningResult
 from iree_spv.tuning.search import Context, Search
+from iree_spv.tuning.stakes import deal, stakes
 from iree_spv.tuning.store import EntryStore
-from iree_spv.tuning.variants import Choice, find_choices
+from iree_spv.tuning.variants import Choice
 
-_GRACE = 1.08  # Work in hand when the budget ends may finish within this.
-_PREPARATION = 0.35  # The share of the budget after which no more Winograd races are set up.
+Progress = Callable[[TuningResult], None]
+
+_PREPARATION = 0.35  # The share of the search's time after which no more Winograd races are set up.
+ROUND = 2 * COMPILE_THREADS  # Candidates that are loaded together.
+HEARINGS = 0.08  # The share of the time that hearings may take before the last one.
+_TRIAL_EFFORT = 0.7  # Of a usual candidate.
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C. What was found is in the output file, and in `result`."""
+    """Ctrl-C. What was confirmed is in the output file, and in `result`."""
 
     def __init__(self, result: TuningResult) -> None:
         self.result = result
@@ -48,7 +59,7 @@ def tune(
     device: DeviceChoice = None,
     configs: Any = None,
     winograd: str | Callable[[Any], Any] = "annotated",
-    max_error: float = MAX_ERROR,
+    max_error: float | None = None,
     precision: str = "f32",
     keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
@@ -58,148 +69,251 @@ def tune(
     tuned: bool = True,
     from_default: bool = False,
     max_unrolled: int = MAX_UNROLLED,
-    progress: Callable[[TuningResult], None] | None = None,
+    max_compile: float = math.inf,
+    progress: Progress | None = None,
 ) -> TuningResult:
-    """Search launch configurations for `budget` seconds, and add the winners to the file `output`.
+    """Search launch configurations for `budget` seconds, and add to the file `output` those with
+    which the whole program is faster.
 
     max_error: with winograd="auto", the relative error that a variant may add to a convolution.
     from_default: begin the search at the default schedule, not at the one in force.
-    max_unrolled: the most points that a candidate unrolls, which bounds its compile time.
+    max_unrolled: the most points that a candidate unrolls.
+    max_compile: how many times as long as the kernel in force a candidate may take to compile.
     progress: is given the result so far, after each round of candidates.
     The rest are as for `compile`. Give it the same ones, and `output` among its `configs`.
     """
-    began = time.monotonic()
     if not (isinstance(budget, int | float) and 0 < budget < 1e9):
         raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
-    if not (isinstance(max_error, int | float) and max_error >= 0):
+    if not (max_error is None or (isinstance(max_error, int | float) and max_error >= 0)):
         raise InputError(f"max_error must be a number, 0 or more, not {max_error!r}")
     if not (isinstance(max_unrolled, int) and max_unrolled > 0):
         raise InputError(f"max_unrolled must be a positive whole number, not {max_unrolled!r}")
-    model = api.read(source, function, shapes, first, last, parameters)
-    graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
+    if not (isinstance(max_compile, int | float) and max_compile > 0):
+        raise InputError(f"max_compile must be a positive number, not {max_compile!r}")
+    clock = Budget(budget)
+    options = api.make_options(None, True, keep_f32, winograd=winograd, precision=precision)
     opened = open_device(device)
     if not opened.physical.timestamp_bits:
         raise DeviceError(f"{opened.name} has no timestamps to tune by; choose another device")
-    target = opened.target
-    if target.matrix_shapes and not spirv.supports_cooperative_matrix():  # As compiling does.
-        target = replace(target, matrix_shapes=())
-    files, store = user_files(configs), EntryStore(output)
-    entries = Tuned([*files, store.found], target)
-    entries.shipped = entries.shipped if tuned else ()
-    options = api.make_options(None, True, keep_f32, winograd=winograd, precision=precision)
-    with contextlib.closing(Bench(opened, began + budget * _GRACE)) as bench:
-        context = Context(
-            target, entries, bench, store, from_default, max_unrolled, began, began + budget
-        )
-        session = _Session(graph, options, context)
+    with contextlib.closing(Bench(opened, clock)) as bench:
+        target = opened.target
+        if target.matrix_shapes and not spirv.supports_cooperative_matrix():  # As compiling does.
+            target = replace(target, matrix_shapes=())
+        files, start = user_files(configs), time.monotonic()
         try:
-            with contextlib.suppress(OutOfTime):
-                session.run(max_error, progress)
+            model = clock.compile(
+                lambda: api.read(source, function, shapes, first, last, parameters)
+            )
+            graph = clock.compile(
+                lambda: model.specialize(arguments.fixed_shapes(model.parameters), {})
+            )
+        except OutOfTime:
+            path = str(EntryStore(output).path)
+            warnings.warn(_too_short("read the model"), CompileWarning, stacklevel=2)
+            return TuningResult(function or "", target.device, path, clock.elapsed)
+        read_seconds, store = time.monotonic() - start, EntryStore(output)
+        entries = Tuned([*files, store.found], target)
+        entries.shipped = entries.shipped if tuned else ()
+        builder = Builder(graph, options, entries, clock)
+        limits = (from_default, max_unrolled, max_compile)
+        session = _Session(Context(builder, bench, store, clock, *limits), progress)
+        try:
+            session.run(read_seconds, max_error)
         except KeyboardInterrupt:
             raise Interrupted(session.result()) from None
         except Fault as fault:
-            raise DeviceError(f"a kernel {fault.verdict} on {opened.name}: {fault}") from None
+            raise DeviceError(f"the program {fault.verdict} on {opened.name}: {fault}") from None
+        finally:
+            clock.deadline = 0.0  # A stage that is still running stops at its next check.
     session.report_faults()
     return session.result()
 
 
+def _too_short(task: str) -> str:
+    return f"nothing was tuned, since the budget was too short to {task}; give it more"
+
+
 class _Session:
-    def __init__(self, graph: Graph, options: compiler.Options, context: Context) -> None:
-        self.graph, self.options, self.context = graph, options, context
+    def __init__(self, context: Context, progress: Progress | None) -> None:
+        self.context, self.progress = context, progress
         self.searches: dict[str, Search] = {}
         self.choices: list[Choice] = []
-        self.states: list[tuple[float, dict[str, float]]] = []  # Launches times ratio, by then.
-        self.past: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
-        for entry, _ in context.store.history():
-            self.past[entry.key].append(entry)
-        self.launches = self._launches_with(None)
+        self.launches: Counter[str] = Counter()  # Of each signature, before tuning.
+        self.referee: Referee | None = None
+        self.verdict: Verdict | None = None  # On the entries that are installed.
+        self.history: list[tuple[float, float]] = []  # Seconds of tuning, and the ratio by then.
+        self.notes: list[str] = []
+        self.shortfall = ""  # What the budget was too short for, if nothing could be tried.
+        self._forced = 0
+        self._heard: list[object] = []  # The winners at the last hearing.
+        self._hearing_seconds = 0.0
+        self._families: defaultdict[object, list[Candidates]] = defaultdict(list)
+        self._past: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
 
-    def run(self, max_error: float, progress: Callable[[TuningResult], None] | None) -> None:
-        context = self.context
-        is_auto = self.options.winograd == "auto"
-        for choice in find_choices(self.graph, context) if is_auto else ():
-            if time.monotonic() - context.began < _PREPARATION * (context.end - context.began):
-                is_kept = choice.op.label in self.options.keep_f32
-                precision = "f32" if is_kept else self.options.precision
-                choice.prepare(self._launches_with, precision, max_error)
+    def run(self, read_seconds: float, max_error: float | None) -> None:
+        context, budget = self.context, self.context.budget
+        self.shortfall = "plan the program"
+        with contextlib.suppress(OutOfTime):
+            for entry, _ in budget.compile(lambda: list(context.store.history())):
+                self._past[entry.key].append(entry)
+            choices = budget.compile(lambda: variants.find_choices(context, self.searches))
+            if max_error is not None:
+                self._enforce(choices, max_error)
+            self.launches = self._enrol(context.builder.form())
+            before = context.builder.build()
+            self.shortfall = "load and run the whole program"
+            referee = self._profile(before, read_seconds)
+            needed = budget.elapsed + referee.needs(False, False)
+            self.shortfall = f"try a candidate, after the {needed:.1f} s that the program takes"
+            self._hold_back(referee)
+            self._prepare(choices, max_error)
+            self._search(referee)
+        if self.referee:
+            self._conclude(self.referee)
+
+    def _enforce(self, choices: Sequence[Choice], max_error: float) -> None:
+        """A limit that the user gave binds the variants in force too, whatever that costs."""
+        builder = self.context.builder
+        for choice in choices:
+            if entry := choice.enforce(max_error):
+                self.context.store.replace(entry)
+                builder.tuned = builder.with_entries([entry])
+                self._forced += 1
+                self.notes.append(
+                    f"{choice.name} exceeded max_error, so it changed variant before any timing"
+                )
+
+    def _enrol(self, form: Form) -> Counter[str]:
+        """How often the form has each signature. Each new one gets its search."""
+        context, target = self.context, self.context.builder.target
+        with api.COMPILER_LOCK:
+            context.builder.tuned.expect(form.pieces)
+            for piece in form.pieces:
+                context.budget.check()
+                if (search := self.searches.get(piece.signature)) is None:
+                    past = self._past[piece.signature, target.name, target.device]
+                    self.searches[piece.signature] = search = Search(piece, context, past)
+                    search.candidates.kin = kin = self._families[family(piece)]
+                    kin.append(search.candidates)
+                search.codes.setdefault(piece.code, piece)
+        return form.counts
+
+    def _profile(self, before: Build, read_seconds: float) -> Referee:
+        self.referee = referee = Referee(self.context, before, read_seconds)
+        for piece, (launch, *_) in zip(before.form.pieces, before.launches, strict=True):
+            search = self.searches[piece.signature]
+            search.seconds = referee.profile[piece.signature]
+            search.note_in_force(launch.schedule, launch.source)
+        return referee
+
+    def _prepare(self, choices: Sequence[Choice], max_error: float | None) -> None:
+        budget, builder = self.context.budget, self.context.builder
+        end = time.monotonic() + _PREPARATION * budget.left
+        for choice in choices:
+            if time.monotonic() + variants.RIVALS * builder.form().seconds < end:
+                choice.prepare(lambda entries: self._enrol(builder.form(entries)), max_error)
                 self.choices.append(choice)
-        while (left := context.end - time.monotonic()) > 0 and (stakes := self._stakes()):
-            # Each dispatch's share of the budget follows its share of the time.
-            search = max(stakes, key=lambda search: stakes[search] / (search.spent + 2))
-            is_ample = left * stakes[search] > 15 * sum(stakes.values())
-            search.advance(4 if is_ample else 2)
+        if len(choices) > len(self.choices):
+            left_out = len(choices) - len(self.choices)
+            self.notes.append(f"{left_out} shapes of convolution had no time for a Winograd race")
+
+    def _search(self, referee: Referee) -> None:
+        budget = self.context.budget
+        while found := stakes(self.searches, self._launches("current"), self.choices):
+            self._round(found)
             for choice in self.choices:
-                choice.settle(self.searches)
-            now = {s: n * self.searches[s].ratio for s, n in self._launches_now().items()}
-            self.states.append((time.monotonic() - context.began, now))
-            if progress:
-                progress(self.result())
+                choice.settle()
+            needs = referee.needs(self._has_variants, True)
+            is_due = self._hearing_seconds + needs < HEARINGS * budget.elapsed
+            if is_due and self._winners != self._heard and budget.left > 2 * needs:
+                start = time.monotonic()
+                self._hear(referee, start + needs, is_last=False)
+                self._hearing_seconds += time.monotonic() - start
+            self._hold_back(referee)
+            if self.progress:
+                self.progress(self.result())
 
-    def _launches_with(self, entry: Entry | None) -> Counter[str]:
-        """How often the program launches each signature. Each new one gets its search."""
-        context, tuned = self.context, self.context.tuned
-        if entry is None and self.searches:
-            return self.launches
-        if entry:
-            tuned = Tuned([*tuned.files, ConfigFile("", (entry,))], context.target)
-            tuned.shipped = context.tuned.shipped
-        with warnings.catch_warnings():
-            if entry:  # The user did not ask for this variant.
-                warnings.simplefilter("ignore", CompileWarning)
-            graph = compiler.rewrite(self.graph, self.options, tuned)
-        launches: Counter[str] = Counter()
-        for whole in form_dispatches(graph, context.target).dispatches:
-            for dispatch in fit_buffer_range(whole, context.target):
-                signature = dispatch.signature
-                launches[signature] += 1
-                if signature not in self.searches:
-                    past = self.past[signature, context.target.name, context.target.device]
-                    self.searches[signature] = Search(dispatch, context, past)
-        return launches
+    def _round(self, found: dict[Search, float]) -> None:
+        """A dispatch that has no time yet is only timed: it may belong to a hopeless variant."""
+        trial_seconds = _TRIAL_EFFORT * statistics.median(self.context.slowness)
+        with api.COMPILER_LOCK:
+            dealt = deal(found, ROUND, trial_seconds)
+        entrants = {it: it.enter(count if it.seconds else 0) for it, count in dealt.items()}
+        right = {search: search.check(own) for search, own in entrants.items() if not search.note}
+        for search, own in right.items():
+            if not search.note:
+                search.race(own)
 
-    def _launches_now(self) -> Counter[str]:
+    def _hold_back(self, referee: Referee) -> None:
+        """End the search in time for the last hearing."""
+        budget = self.context.budget
+        budget.deadline = budget.end - referee.needs(self._has_variants, bool(self._winners))
+
+    def _conclude(self, referee: Referee) -> None:
+        budget = self.context.budget
+        budget.deadline = budget.cutoff
+        is_idle = all(it.is_over for it in self.searches.values())
+        if is_idle or any(it.trials for it in self.searches.values()):
+            self.shortfall = ""
+        try:
+            ample = time.monotonic() + 2 * referee.needs(self._has_variants, True)
+            self._hear(referee, min(ample, (budget.end + budget.cutoff) / 2), is_last=True)
+        except OutOfTime:
+            if self._winners != self._heard:
+                self.notes.append(
+                    "the budget ended before the latest winners were confirmed in the whole "
+                    "program; a second run tries them first"
+                )
+
+    def _hear(self, referee: Referee, until: float, is_last: bool) -> None:
+        """Entries that fail the last hearing are taken out again, if an earlier one passed them."""
+        verdict = referee.hear([*self.choices, *self.searches.values()], until)
+        self._heard = self._winners
+        is_passed = verdict is not None and verdict.match.is_clear
+        if not (is_passed or is_last):
+            return
+        if verdict and not is_passed:
+            low, high = (1 / bound for bound in reversed(verdict.match.bounds))
+            self.notes.append(
+                f"with {len(verdict.entries)} faster kernels the whole program ran "
+                f"{1 / verdict.match.ratio:.2f}x as fast ({low:.2f}x to {high:.2f}x), which is no "
+                "clear gain; a second run tries them again"
+            )
+        self.verdict = verdict if is_passed else None
+        entries = self.verdict.entries if self.verdict else []
+        self.context.store.install(entries)
+        signatures = {entry.signature for entry in entries}
+        for signature, search in self.searches.items():
+            search.installed = search.winner if signature in signatures else None
+        for choice in self.choices:
+            choice.installed = choice.current if choice.signature in signatures else choice.first
+        if self.verdict or self.history:
+            ratio = self.verdict.match.ratio if self.verdict else 1.0
+            self.history.append((self.context.budget.elapsed, ratio))
+
+    @property
+    def _winners(self) -> list[object]:
+        now = self._launches("current")
+        schedules = [(key, it.winner.schedule) for key in now if (it := self.searches[key]).winner]
+        return [*schedules, *((c.signature, c.current) for c in self.choices if c.entry())]
+
+    @property
+    def _has_variants(self) -> bool:
+        return any(choice.entry() for choice in self.choices)
+
+    def _launches(self, which: str) -> Counter[str]:
+        """With each convolution's "current" or "installed" variant."""
         launches = self.launches.copy()
         for choice in self.choices:
             launches.subtract(choice.launches[choice.first])
-            launches.update(choice.launches[choice.current])
+            launches.update(choice.launches[getattr(choice, which)])
         return +launches
-
-    def _stakes(self) -> dict[Search, float]:
-        """The seconds of the program that each unfinished search may improve."""
-        work = {
-            signature: 1 + s.dispatch.flops + 20 * sum(slot.size for slot in s.dispatch.slots)
-            for signature, s in self.searches.items()
-        }
-        known = {key: s.before * s.ratio for key, s in self.searches.items() if s.before}
-        rate = sum(known.values()) / sum(work[key] for key in known) if known else 1.0
-        seconds = {key: known.get(key, rate * work[key]) for key in work}
-        stakes = {key: n * seconds[key] for key, n in self._launches_now().items()}
-        for choice in self.choices:
-            totals = {
-                variant: sum(n * seconds[key] for key, n in launches.items())
-                for variant, launches in choice.launches.items()
-            }
-            whole = totals[choice.current]
-            for variant in choice.allowed:
-                # A rival is worth tuning as far as it may win, which it cannot until measured. So
-                # they are measured early, the likeliest first, and each to its last dispatch.
-                odds, launches = whole / (totals[variant] or 1), choice.launches[variant]
-                missing = len(launches.keys() - known.keys())
-                for key, n in launches.items():
-                    tuning = n * seconds[key] * min(odds, 1) ** 3
-                    stake = tuning if key in known else whole * odds**0.1 / (1 + missing / 3)
-                    stakes[key] = max(stakes.get(key, 0), stake)
-        return {
-            self.searches[k]: stake for k, stake in stakes.items() if not self.searches[k].is_over
-        }
 
     def report_faults(self) -> None:
         """A wrong value is a fault of the compiler or the driver, of which the user must hear."""
-        searches = list(self.searches.values())
-        failed = [search for search in searches if search.note]
-        if failed and not any(search.before for search in searches):
-            raise DeviceError(f"cannot tune {failed[0].dispatch.title}: {failed[0].note}")
-        for search in searches:
+        if self.shortfall:
+            warnings.warn(_too_short(self.shortfall), CompileWarning, stacklevel=3)
+        for search in self.searches.values():
             wrong = [trial for trial in search.trials if trial.verdict == "wrong"]
             if search.note or wrong:
                 fault = search.note or (
@@ -209,36 +323,57 @@ class _Session:
                 warnings.warn(f"{search.dispatch.title}: {fault}", CompileWarning, stacklevel=3)
 
     def result(self) -> TuningResult:
-        searches, now, context = self.searches, self._launches_now(), self.context
-        dispatches = []
-        for signature, search in searches.items():
-            dispatch, before = search.dispatch, search.before
-            dispatches.append(
-                DispatchResult(
-                    name=next(iter(dispatch.layers), dispatch.name),
-                    op=dispatch.name,
-                    signature=signature,
-                    launches_before=self.launches[signature],
-                    launches_after=now[signature],
-                    before=before,
-                    after=before and before * search.ratio,
-                    best=before and before * search.best,
-                    source=search.source,
-                    schedule=search.schedule,
-                    trials=tuple(search.trials),
-                    note=search.note,
-                )
-            )
-        history = [
-            (at, sum((searches[key].before or 0) * share for key, share in shares.items()))
-            for at, shares in self.states
-        ]
-        return TuningResult(
-            self.graph.name,
-            context.target.device,
+        context, referee, verdict = self.context, self.referee, self.verdict
+        result = TuningResult(
+            context.builder.graph.name,
+            context.builder.target.device,
             str(context.store.path),
-            time.monotonic() - context.began,
-            tuple(dispatches),
-            tuple(choice.result(searches) for choice in self.choices),
-            tuple(history),
+            context.budget.elapsed,
+            installed=self._forced + len(verdict.entries if verdict else ()),
+            notes=tuple(self.notes),
+        )
+        before = verdict.match.seconds if verdict else referee.seconds if referee else 0.0
+        # The machine's speed drifts, so the dispatches' times are scaled to add up to `before`.
+        total = sum((self.searches[key].seconds or 0) * n for key, n in self.launches.items())
+        scale, now = before / (total or 1), self._launches("installed")
+        result = replace(
+            result,
+            dispatches=tuple(self._dispatch(it, now, scale) for it in self.searches.values()),
+            convolutions=tuple(choice.result(scale) for choice in self.choices),
+            history=tuple((at, ratio * before) for at, ratio in self.history),
+            before=before,
+            after=before,
+            first_result=(referee.first_result,) * 2 if referee else (0.0, 0.0),
+        )
+        if not verdict:
+            return result
+        return replace(
+            result,
+            after=before * verdict.match.ratio,
+            spread=(1 / verdict.match.bounds[1], 1 / verdict.match.bounds[0]),
+            turns=verdict.match.turns,
+            first_result=(result.first_result[0], verdict.first_result),
+        )
+
+    def _dispatch(self, search: Search, now: Counter[str], scale: float) -> DispatchResult:
+        dispatch, win = search.dispatch, search.installed
+        before = search.seconds and search.seconds * scale
+        schedule = str(win.schedule) if win else search.schedule
+        trials = [
+            replace(it, verdict="installed") if win and it.schedule == schedule else it
+            for it in search.trials
+        ]
+        return DispatchResult(
+            name=next(iter(dispatch.layers), dispatch.name),
+            op=dispatch.name,
+            signature=dispatch.signature,
+            launches_before=self.launches[dispatch.signature],
+            launches_after=now[dispatch.signature],
+            before=before,
+            after=before and before * (win.ratio if win else 1),
+            best=before and before * search.candidates.best,
+            source=search.source,
+            schedule=schedule,
+            trials=tuple(trials),
+            note=search.note,
         )

@@ -1,7 +1,7 @@
 """The output file, and beside it the journal of every candidate, from which a later run resumes.
 
 Both change under one lock, and the file is replaced whole: whenever a tuner is killed, and however
-many write, the file is well formed and holds the best that any of them installed.
+many write, the file is well formed and holds the best that any of them has installed.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
@@ -31,15 +31,32 @@ class EntryStore:
             if not self.path.exists() or not self.path.stat().st_size:
                 self._write([])
             self.found: ConfigFile = read_file(self.path)
+        self._own: list[Entry] = []  # This run's entries in the file,
+        self._displaced: list[Entry] = []  # and those whose place they took.
+        self._known = list(self.found.entries)  # What this run has measured against.
 
-    def install(self, entry: Entry, insist: bool = False) -> None:
-        """Unless another tuner has installed a faster one for the same key meanwhile."""
+    def install(self, entries: Sequence[Entry]) -> None:
+        """Make these this run's entries. Where it had another before, the older one comes back.
+
+        An entry yields to a faster one for its key that another tuner has installed meanwhile.
+        """
+        if not (entries or self._own):
+            return
         with self._locked():
-            entries = read_file(self.path).entries if self.path.exists() else ()
-            rivals = [e for e in entries if e.key == entry.key and e not in self.found.entries]
-            if insist or all((rival.speedup or 0) <= (entry.speedup or 0) for rival in rivals):
-                self._write([other for other in entries if other.key != entry.key] + [entry])
-                self.found = ConfigFile(self.found.name, (*self.found.entries, entry))
+            kept = [entry for entry in self._read() if entry not in self._own]
+            taken = {entry.key for entry in kept}
+            kept += [entry for entry in self._displaced if entry.key not in taken]
+            rivals = {it.key: it.speedup or 0 for it in kept if it not in self._known}
+            self._own = [it for it in entries if rivals.get(it.key, 0) <= (it.speedup or 0)]
+            keys = {entry.key for entry in self._own}
+            self._displaced = [entry for entry in kept if entry.key in keys]
+            self._write([entry for entry in kept if entry.key not in keys] + self._own)
+
+    def replace(self, entry: Entry) -> None:
+        """For good, and whatever its speed."""
+        with self._locked():
+            self._write([other for other in self._read() if other.key != entry.key] + [entry])
+        self._known.append(entry)
 
     def record(self, entry: Entry, verdict: str) -> None:
         line = json.dumps({"verdict": verdict, "entry": entry.to_json()})
@@ -54,6 +71,9 @@ class EntryStore:
             with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError, ConfigError):
                 fields = json.loads(line)
                 yield Entry.from_json(fields["entry"]), str(fields["verdict"])
+
+    def _read(self) -> tuple[Entry, ...]:
+        return read_file(self.path).entries if self.path.exists() else ()
 
     def _write(self, entries: list[Entry]) -> None:
         draft = self.path.with_name(f".{self.path.name}.draft")

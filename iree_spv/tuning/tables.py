@@ -21,10 +21,32 @@ def speedup(before: float | None, after: float | None) -> str:
 
 def outcome(dispatch: DispatchResult) -> str:
     if dispatch.before is None:
-        return "failed" if dispatch.note else "not reached"
+        return "failed" if dispatch.note else "not timed"
     if not dispatch.launches_after:
         return "replaced" if dispatch.launches_before else "variant lost"
-    return "tuned" if dispatch.after != dispatch.before else f"kept ({dispatch.source})"
+    verdicts = {trial.verdict for trial in dispatch.trials}
+    if dispatch.after != dispatch.before or "won" in verdicts:
+        return "tuned" if "installed" in verdicts else "not confirmed"
+    if dispatch.note or not verdicts:
+        return "failed" if dispatch.note else "not tried"
+    return f"kept ({dispatch.source})"
+
+
+def conclusion(result: TuningResult) -> list[str]:
+    """The gain with its spread, its cost, and where the entries are; or why there are none."""
+    lines, (low, high) = list(result.notes), result.spread
+    if result.turns:
+        times = f"{milliseconds(result.before)} -> {milliseconds(result.after)} ms"
+        lines += [
+            f"the whole program: {times}, {speedup(result.before, result.after)} "
+            f"({low:.2f}x to {high:.2f}x over {result.turns} turns)",
+            "the first result, with no cache: about {:.1f} -> {:.1f} s".format(
+                *result.first_result
+            ),
+        ]
+    count = f"{result.installed} {'entry is' if result.installed == 1 else 'entries are'}"
+    written = f"{count} in {result.output}" if result.installed else "nothing was installed"
+    return [*lines, f"{result.seconds:.0f} s on {result.device}; {written}"]
 
 
 def dispatch_table(result: TuningResult) -> Table:
@@ -39,8 +61,7 @@ def dispatch_table(result: TuningResult) -> Table:
     before, after = result.before, result.after
     times = [milliseconds(before), milliseconds(after), speedup(before, after)]
     trials = sum(len(dispatch.trials) for dispatch in result.dispatches)
-    is_partial = any(row[-1] in ("failed", "not reached") for row in rows)
-    rows.append(["total", "", "", *times, str(trials), "of those measured" * is_partial])
+    rows.append(["total", "", "", *times, str(trials), ""])
     return ["layer", "op", ">launches", ">before ms", ">after ms", ">gain", ">tried", ""], rows
 
 

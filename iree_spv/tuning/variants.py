@@ -6,18 +6,21 @@ they have the fused neighbours and the layouts that they will have in use.
 
 from __future__ import annotations
 
+import contextlib
+import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
 from iree_spv import compiler
+from iree_spv.api import COMPILER_LOCK
 from iree_spv.choose.default import default_schedule
 from iree_spv.choose.entries import DIRECT, VARIANTS, Entry
 from iree_spv.choose.tuned import convolution_signature
+from iree_spv.errors import LimitError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Access, Empty, Graph, Input, Port, StructuredOp, Tensor
@@ -30,10 +33,14 @@ from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target
 from iree_spv.tuning.bench import Subject
 from iree_spv.tuning.duel import duel
+from iree_spv.tuning.protocol import Request
 from iree_spv.tuning.results import WinogradResult
 from iree_spv.tuning.search import Context, Search, rounded
 
 Variant = int | str
+RIVALS = len(VARIANTS) - 1
+# The added error that is allowed by default: a fifth of the tolerance of `spv-run --check`.
+_MAX_ERROR, _MAX_HALF_ERROR = 2e-5, 4e-4
 _SAMPLE = 12  # Rows, columns and output channels on which the error is measured.
 _DRIFT = 1.3  # A variant that seems this much slower, by older times, is not worth a duel.
 
@@ -45,99 +52,142 @@ class Choice:
     op: StructuredOp
     signature: str
     context: Context
-    first: Variant
-    current: Variant
-    launches: dict[Variant, Counter[str]] = field(default_factory=dict)
-    errors: dict[Variant, float] = field(default_factory=dict)
-    allowed: list[Variant] = field(default_factory=list)
-    speedup: float = 1.0
-    _raced: set[frozenset[tuple[str, float]]] = field(default_factory=set)
+    searches: Mapping[str, Search]
+    first: Variant  # In force before tuning.
+    launches: dict[Variant, Counter[str]] = field(default_factory=dict)  # Of those allowed.
+    _ratios: dict[Variant, float] = field(default_factory=dict)  # Winners' times over the first's.
+    _raced: set[frozenset[tuple[str, object]]] = field(default_factory=set)
 
-    def entry(self, variant: Variant) -> Entry:
-        context, layers = self.context, (self.op.label,) if self.op.label else ()
-        key = (self.signature, context.target.name, context.target.device)
-        return Entry(*key, self.op.name, layers, winograd=variant)
+    def __post_init__(self) -> None:
+        self.current = self.installed = self.first  # The fastest so far, and the one in the file.
 
-    def prepare(
-        self, launches_with: Callable[[Entry | None], Counter[str]], precision: str, limit: float
-    ) -> None:
-        """`launches_with` counts the program's dispatches, given one more entry."""
+    @property
+    def name(self) -> str:
+        return self.op.label or self.signature
+
+    @cached_property
+    def errors(self) -> dict[Variant, float]:
         is_marked = bool(self.op.attributes.get(ANNOTATION))  # Then it is never direct.
-        errors = _errors(self.op, self.context, precision)
-        self.errors = {v: errors[v] for v in VARIANTS if v != DIRECT or not is_marked}
-        allowed = [variant for variant, error in self.errors.items() if error <= limit]
-        self.allowed = allowed or [min(self.errors, key=self.errors.__getitem__)]
-        flows = {v: launches_with(self.entry(v)) for v in self.allowed if v != self.first}
-        flows[self.first] = launches_with(None)
+        errors = _errors(self.op, self.context, self._precision)
+        return {v: errors[v] for v in VARIANTS if v != DIRECT or not is_marked}
+
+    def enforce(self, limit: float) -> Entry | None:
+        """The entry for the most accurate variant, if the one in force exceeds the limit."""
+        if self.first == DIRECT or self.errors[self.first] <= limit:
+            return None
+        if (safest := min(self.errors, key=self.errors.__getitem__)) == self.first:
+            return None
+        self.first = self.current = self.installed = safest
+        return replace(self._entry(safest), error=rounded(self.errors[safest]))
+
+    def prepare(self, count: Callable[[list[Entry]], Counter[str]], limit: float | None) -> None:
+        """`count` counts the program's dispatches by signature, given more entries."""
+        if limit is None:
+            limit = _MAX_ERROR if self._precision == "f32" else _MAX_HALF_ERROR
+        flows = {self.first: count([])}
+        for variant, error in self.errors.items():
+            if error <= limit and variant != self.first:
+                with contextlib.suppress(LimitError):
+                    flows[variant] = count([self._entry(variant)])
         common = reduce(Counter.__and__, flows.values())
         self.launches = {variant: flow - common for variant, flow in flows.items()}
-        if self.current not in self.allowed:
-            self.current = min(self.allowed, key=self.errors.__getitem__)
-            entry = replace(self.entry(self.current), error=rounded(self.errors[self.current]))
-            self.context.store.install(entry, insist=True)
 
-    def seconds(self, searches: Mapping[str, Search]) -> dict[Variant, float]:
-        """Of each variant whose dispatches have all been measured."""
-        return {
-            variant: sum((searches[s].before or 0) * searches[s].ratio * n for s, n in own.items())
-            for variant, own in self.launches.items()
-            if own and all(searches[s].before and not searches[s].note for s in own)
-        }
-
-    def settle(self, searches: Mapping[str, Search]) -> None:
-        """Let each variant that may now be the faster duel the one in force."""
+    def settle(self) -> None:
+        """Let each variant that may now be the faster duel the one that leads."""
+        searches, seconds = self.searches, self._seconds()
 
         def run(variant: Variant) -> float:
-            return sum(searches[s].time_installed() * n for s, n in self.launches[variant].items())
+            return sum(searches[s].time_winner() * n for s, n in self.launches[variant].items())
 
-        seconds = self.seconds(searches)
-        for variant in sorted(seconds.keys() & self.allowed, key=seconds.__getitem__):
+        for variant in sorted(seconds, key=seconds.__getitem__):
             both = self.launches[variant] + self.launches[self.current]
-            state = frozenset((s, searches[s].ratio) for s in both)
+            state = frozenset((s, (it := searches[s].winner) and it.schedule) for s in both)
             is_near = seconds[variant] < _DRIFT * seconds.get(self.current, 0)
             if variant == self.current or not is_near or state in self._raced:
                 continue
             self._raced.add(state)
             outcome = duel(partial(run, variant), partial(run, self.current))
-            # Bring its older times into line, so that reports compare like with like.
+            # Bring the newcomer's older times into line, so that they compare like with like.
             drift = outcome.ratio * seconds[self.current] / seconds[variant]
-            for search in (searches[s] for s in self.launches[variant] if variant != self.first):
-                search.timings = [timing * drift for timing in search.timings]
-            seconds[variant] *= drift
+            newcomer, factor = (
+                (self.current, 1 / drift) if variant == self.first else (variant, drift)
+            )
+            for key in self.launches[newcomer].keys() - self.launches[self.first].keys():
+                searches[key].seconds = (searches[key].seconds or 0) * factor
+            seconds = self._seconds()
             if outcome.is_clear:
-                self.current, self.speedup = variant, self.speedup / outcome.ratio
-                entry = replace(
-                    self.entry(variant),
-                    milliseconds=rounded(1e3 * outcome.ratio * outcome.seconds),
-                    speedup=rounded(self.speedup),
-                    error=rounded(self.errors[variant]),
-                )
-                self.context.store.install(entry)
+                self._ratios[variant] = outcome.ratio * self._ratios.get(self.current, 1.0)
+                self._ratios.pop(self.first, None)
+                self.current = variant
 
-    def result(self, searches: Mapping[str, Search]) -> WinogradResult:
+    def entry(self) -> Entry | None:
+        if self.current == self.first:
+            return None
+        return replace(
+            self._entry(self.current),
+            milliseconds=rounded(1e3 * self._seconds().get(self.current, 0)),
+            speedup=rounded(1 / self._ratios[self.current]),
+            error=rounded(self.errors[self.current]),
+        )
+
+    def judge(self, turns: Sequence[tuple[Mapping[str, float], Mapping[str, float]]]) -> None:
+        """A neighbour's variant may have changed its dispatches; then only the match can tell."""
+        own, first = self.launches[self.current], self.launches[self.first]
+        ratios = [
+            sum(new[s] * n for s, n in own.items()) / sum(old[s] * n for s, n in first.items())
+            for new, old in turns
+            if self.current != self.first and own.keys() <= new.keys()
+        ]
+        if ratios:
+            self._ratios[self.current] = ratio = statistics.median(ratios)
+            self.current = self.current if ratio < 1 else self.installed
+
+    def result(self, scale: float) -> WinogradResult:
         def name(variant: Variant) -> str:
             return variant if isinstance(variant, str) else f"f{variant}"
 
         return WinogradResult(
-            self.op.label or self.signature,
+            self.name,
             name(self.first),
-            name(self.current),
-            {name(variant): seconds for variant, seconds in self.seconds(searches).items()},
+            name(self.installed),
+            {name(variant): seconds * scale for variant, seconds in self._seconds().items()},
             {name(variant): error for variant, error in self.errors.items()},
         )
 
+    @property
+    def _precision(self) -> str:
+        options = self.context.builder.options
+        return "f32" if self.op.label in options.keep_f32 else options.precision
 
-def find_choices(graph: Graph, context: Context) -> list[Choice]:
+    def _entry(self, variant: Variant) -> Entry:
+        target, layers = self.context.builder.target, (self.op.label,) if self.op.label else ()
+        key = (self.signature, target.name, target.device)
+        return Entry(*key, self.op.name, layers, winograd=variant)
+
+    def _seconds(self) -> dict[Variant, float]:
+        """Of each variant whose dispatches have all been measured."""
+        searches = self.searches
+        return {
+            variant: sum((searches[s].seconds or 0) * searches[s].ratio * n for s, n in own.items())
+            for variant, own in self.launches.items()
+            if own and all(searches[s].seconds and not searches[s].note for s in own)
+        }
+
+
+def find_choices(context: Context, searches: Mapping[str, Search]) -> list[Choice]:
     """One for each signature of convolution that `winograd="auto"` decides, the most work first."""
-    choices: dict[str, Choice] = {}
+    builder, choices = context.builder, {}
+    if builder.options.winograd != "auto":
+        return []
     work: Counter[str] = Counter()
-    for op in lower_quantized(graph).ops:  # What runs on bytes takes no Winograd.
+    for op in lower_quantized(builder.graph).ops:  # What runs on bytes takes no Winograd.
         marked = op.attributes.get(ANNOTATION, False)
         if isinstance(marked, bool) and not isinstance(shape := convolution_shape(op), str):
             signature = convolution_signature(op, shape)
-            tile = context.tuned.winograd_tile(op, shape)
-            variant = tile or (default_tile(shape) if marked else DIRECT)
-            choices.setdefault(signature, Choice(op, signature, context, variant, variant))
+            if signature not in choices:
+                tile = builder.tuned.winograd_tile(op, shape)
+                variant = tile or (default_tile(shape) if marked else DIRECT)
+                choices[signature] = Choice(op, signature, context, searches, variant)
             work[signature] += op.result.size * shape.input_channels
     return [choices[signature] for signature, _ in work.most_common()]
 
@@ -154,21 +204,21 @@ class _Plain:
 
 def _errors(op: StructuredOp, context: Context, precision: str) -> dict[Variant, float]:
     """How much further from float64 each variant is than direct convolution, on the device."""
-    graph, random = _sample(op), np.random.default_rng(0)
+    bench, target, random = context.bench, context.builder.target, np.random.default_rng(0)
+    with COMPILER_LOCK:
+        graph = _sample(op)
     tensors = [port.tensor for port in graph.inputs]
     arrays = [random.standard_normal(t.shape).astype(t.dtype.numpy) for t in tensors]
     subjects = {}
     for variant in VARIANTS:
         mode = "off" if variant == DIRECT else f"f{variant}"
         options = compiler.Options(False, _Plain(), mode, precision)
-        bundle = compiler.compile_graph(graph, context.target, options)
-        subjects[variant] = Subject(bundle, arrays, patience=60)
-    loads = {variant: context.bench.load(subject) for variant, subject in subjects.items()}
+        with COMPILER_LOCK:
+            bundle = compiler.compile_graph(graph, target, options)
+        subjects[variant] = Subject(Request(bundle, arrays), patience=60)
+        bench.begin(subjects[variant])
     (expected,) = evaluate(graph, arrays, precise=True)
-    wait(loads.values())
-    errors = {v: relative_error(load.result()[0][0], expected) for v, load in loads.items()}
-    for subject in subjects.values():
-        context.bench.drop(subject)
+    errors = {v: relative_error(bench.results(it)[0], expected) for v, it in subjects.items()}
     return {variant: max(0.0, error - errors[DIRECT]) for variant, error in errors.items()}
 
 

@@ -1,11 +1,13 @@
 """The tuner's worker with a made-up clock, and with faults for the candidates that a test names.
 
-`python faulty_worker.py PLAN ...`: PLAN is a JSON file. Its "faults" give, for the first candidates
-that any worker sees, "crash", "hang", "wrong" or "idle". The schedule in force takes 1 ms, and a
-candidate "ratio" times as long. A dispatch with a key of "scale" in its name takes that factor too.
+`python faulty_worker.py PLAN ...`: PLAN is a JSON file. Its "faults" give, for the first distinct
+candidates, "crash", "hang", "wrong", "idle", "spill" or "slow". A rule's kernel takes 1 ms. A
+candidate's or an entry's takes "ratio" times as long when alone, "in_profile" times in the whole
+program's profile, and "in_match" times when that is timed whole. A dispatch with a key of "scale"
+in its name takes that factor too.
 """
 
-import itertools
+import hashlib
 import json
 import os
 import sys
@@ -15,46 +17,69 @@ from pathlib import Path
 import filelock
 
 from iree_spv.runtime import Executable
-from iree_spv.tuning import worker
+from iree_spv.tuning import pipelines, worker
 
 PLAN = Path(sys.argv[1])
 plan = json.loads(PLAN.read_text())
-real_run = Executable.run
+real_run, real_of = Executable.run, pipelines.Pipelines.of
+claiming = filelock.FileLock(PLAN.with_name("claims.lock"))
 
 
-def claim_number():
-    for number in itertools.count():
-        try:
-            PLAN.with_name(f"claim-{number}").mkdir()
-        except FileExistsError:
-            continue
-        return number
+def claim(dispatch):
+    """The kernel's number among the candidates, which outlives this process."""
+    path, key = PLAN.with_name("claims"), hashlib.sha256(dispatch.spirv).hexdigest()
+    with claiming:
+        keys = list(dict.fromkeys([*(path.read_text().split() if path.exists() else []), key]))
+        path.write_text(" ".join(keys))
+    return keys.index(key)
 
 
-def is_candidate(executable):
-    return executable.bundle.function == "candidate"
+def fault_of(bundle):
+    if bundle.function == "candidate" and plan["faults"]:
+        return dict(enumerate(plan["faults"])).get(claim(bundle.dispatches[0]))
+    return None
+
+
+def of(self, bundle):
+    found, fault = real_of(self, bundle), fault_of(bundle)
+    for pipeline in found.values():
+        if pipeline.first_seconds is None:
+            pipeline.compile_seconds = 9 if fault == "slow" else 0.1
+            pipeline.spills = 64 * (fault == "spill")
+    return found
 
 
 def run(self, arrays):
-    fault = dict(enumerate(plan["faults"])).get(claim_number()) if is_candidate(self) else None
-    if fault == "crash":
-        os._exit(9)
-    if fault == "hang":
-        time.sleep(600)
+    fault = fault_of(self.bundle)
     if fault == "idle":  # As if the kernel stored nothing.
-        self._launches = []
+        self._launches, self._recordings = [], {}
     results = real_run(self, arrays)
     if fault == "wrong":
         results[0].flat[-1] += 1 / 256
     return results
 
 
+def seconds(bundle, in_program):
+    if bundle.function != "program":  # What a split reduction adds takes no time.
+        return [time_of(bundle.dispatches[0], plan["ratio"])] + [0] * len(bundle.dispatches[1:])
+    return [time_of(it, plan.get(in_program, plan["ratio"])) for it in bundle.dispatches]
+
+
+def time_of(dispatch, ratio):
+    scale = next((factor for part, factor in plan["scale"].items() if part in dispatch.name), 1)
+    return 1e-3 * scale * (ratio if dispatch.config_source == "configs" else 1)
+
+
 def profile(self, arrays):
-    name = self.bundle.dispatches[0].name
-    scale = next((factor for part, factor in plan["scale"].items() if part in name), 1)
-    return [1e-3 * scale * (plan["ratio"] if is_candidate(self) else 1)]
+    fault = fault_of(self.bundle)
+    if fault in ("crash", "spill"):  # A kernel that spills must not be run at all.
+        os._exit(9)
+    if fault == "hang":
+        time.sleep(600)
+    return seconds(self.bundle, "in_profile")
 
 
-Executable.run, Executable.profile = run, profile
+Executable.run, Executable.profile, pipelines.Pipelines.of = run, profile, of
+Executable.device_seconds = lambda self, *_: sum(seconds(self.bundle, "in_match"))
 with filelock.FileLock(PLAN.with_name(f"alive-{os.getpid()}")):
     worker.main()

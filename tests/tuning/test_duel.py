@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from iree_spv.tuning.duel import duel
+from iree_spv.tuning.duel import duel, match
 
 
-def outcomes(ratio, jitter, count=400):
+def outcomes(ratio, jitter, count=400, race=duel):
     for seed in range(count):
         rng, clock = random.Random(seed), itertools.count(seed * 7)
 
@@ -18,7 +18,7 @@ def outcomes(ratio, jitter, count=400):
             drift = 1.25 + 0.25 * math.sin(tick / 9)
             return seconds * drift * rng.lognormvariate(0, jitter) * (1.03 if tick % 2 else 1)
 
-        yield duel(lambda: timer(ratio), lambda: timer(1))
+        yield race(lambda: timer(ratio), lambda: timer(1))
 
 
 def share_clear(ratio, jitter):
@@ -27,13 +27,28 @@ def share_clear(ratio, jitter):
 
 @pytest.mark.parametrize("jitter", [0, 0.05, 0.2])
 def test_noise_seldom_makes_a_winner(jitter):
-    assert share_clear(1.0, jitter) <= 0.04
+    assert share_clear(1.0, jitter) <= 0.01
     assert share_clear(1.15, jitter) <= 0.005
 
 
 def test_a_real_gain_is_found_through_drift():
     assert share_clear(0.85, 0.05) >= 0.98
     assert share_clear(0.6, 0.2) >= 0.95
+
+
+@pytest.mark.parametrize("ratio", [1.0, 0.8])
+def test_a_match_brackets_the_true_ratio(ratio):
+    def race(*timers):
+        turns = itertools.count(5)
+        return match(*timers, lambda: next(turns) < 30)
+
+    found = list(outcomes(ratio, 0.1, race=race))
+    assert sum(it.bounds[0] <= ratio <= it.bounds[1] for it in found) >= 0.97 * len(found)
+    assert sum(it.is_clear for it in found) == pytest.approx(len(found) * (ratio < 1), abs=6)
+
+
+def test_a_match_that_has_no_time_still_takes_five_turns():
+    assert match(lambda: 1, lambda: 2, lambda: False).turns == 5
 
 
 def test_a_gain_within_the_margin_is_no_win():

@@ -1,10 +1,12 @@
 """Whole runs on tiny layers. The clock is made up, and a count of rounds ends each, not time."""
 
+import itertools
 import json
 import math
 import re
 import subprocess
 import sys
+import threading
 from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
@@ -15,9 +17,10 @@ import pytest
 from click.testing import CliRunner
 
 import iree_spv
+from iree_spv import ops
 from iree_spv.choose.entries import read_file
 from iree_spv.cli import tune as command
-from iree_spv.tuning import bench, search, session
+from iree_spv.tuning import bench, builder, search, session, tables
 from iree_spv.tuning.report import html_report
 from tests.support import needs
 from tests.support.programs import MATMULS, elementwise
@@ -29,11 +32,14 @@ WORKER = Path(__file__).parent.parent / "support" / "faulty_worker.py"
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    def set_plan(faults=(), ratio=0.5, scale=None):
+    def set_plan(faults=(), ratio=0.5, scale=None, **in_program):
         path = tmp_path / "plan.json"
-        path.write_text(json.dumps({"faults": faults, "ratio": ratio, "scale": scale or {}}))
+        fields = {"faults": faults, "ratio": ratio, "scale": scale or {}} | in_program
+        path.write_text(json.dumps(fields))
         monkeypatch.setattr(bench, "COMMAND", (sys.executable, "-P", str(WORKER), str(path)))
 
+    monkeypatch.setattr(session, "HEARINGS", math.inf)  # After each round with a new winner.
+    monkeypatch.setattr(session, "ROUND", 2)
     return set_plan
 
 
@@ -57,6 +63,19 @@ def tune(output, swiftshader):
     return run
 
 
+@pytest.fixture
+def finish(output, swiftshader, monkeypatch):
+    """A run whose search ends after some rounds, and which then concludes as usual."""
+
+    def run(source=MATMULS, rounds=1, **options):
+        count, stakes = itertools.count(), real_stakes
+        monkeypatch.setattr(session, "stakes", lambda *it: next(count) < rounds and stakes(*it))
+        return iree_spv.tune(source, output=output, **{"device": swiftshader} | options)
+
+    real_stakes = session.stakes
+    return run
+
+
 def trials(result):
     return [trial for dispatch in result.dispatches for trial in dispatch.trials]
 
@@ -73,7 +92,6 @@ def test_a_winner_survives_ctrl_c_applies_and_is_not_tried_again(plan, tune, out
     x, w = np.random.default_rng(0).integers(-3, 4, (2, 4, 4)).astype(np.float32)
     assert (program(x, w) == x @ w @ w @ w @ w).all()
 
-    plan(ratio=1)
     again = tune()
     assert again.dispatches[0].source == "configs"
     assert {t.schedule for t in trials(again)}.isdisjoint(t.schedule for t in trials(result))
@@ -81,18 +99,118 @@ def test_a_winner_survives_ctrl_c_applies_and_is_not_tried_again(plan, tune, out
 
     output.unlink()  # The journal then gives the best of the past another chance.
     earlier = {trial.schedule for trial in trials(result) + trials(again)}
-    assert len([t for t in trials(tune(until=trials)) if t.schedule in earlier]) == 1
+    assert trials(tune(until=trials))[0].schedule in earlier
 
 
 def test_faults_cost_one_candidate_each_and_are_never_installed(plan, tune, output, monkeypatch):
-    plan(["crash", "wrong", "idle", "hang"], ratio=0.5)
-    monkeypatch.setattr(search, "PATIENCE", 4.0)
-    result = tune(until=lambda result: result.after < result.before)
+    plan(["crash", "wrong", "idle", "hang", "spill", "slow"], ratio=0.5)
+    monkeypatch.setattr(search, "PATIENCE", 2.0)
+    result = tune(until=lambda result: result.after < result.before, max_compile=20)
     verdicts = [trial.verdict for trial in trials(result)]
-    assert sorted(verdicts[:4]) == ["crashed", "hung", "wrong", "wrong"]
+    faults = ["crashed", "hung", "slow to compile", "spills", "wrong", "wrong"]
+    assert sorted(verdicts[:6]) == faults
     (entry,) = read_file(output).entries
     assert [t.schedule for t in trials(result) if t.verdict == "installed"] == [str(entry.schedule)]
-    assert html_report(result).count('<text class="failed"') >= 4
+    assert html_report(result).count('<text class="failed"') >= 6
+
+
+def test_the_figure_reported_is_the_whole_programs_with_its_spread_and_cost(plan, finish, output):
+    plan(ratio=0.5, in_profile=0.7, in_match=0.8)
+    result = finish()
+    assert (result.before, result.after) == pytest.approx((0.004, 0.0032))
+    assert result.spread == pytest.approx((1.25, 1.25)) and result.turns >= 5
+    assert read_file(output).entries[0].speedup == pytest.approx(1 / 0.7, 1e-3)
+    whole, first, last = tables.conclusion(result)
+    assert "4.00 -> 3.20 ms, 1.25x (1.25x to 1.25x over" in whole and "first result" in first
+    assert last.endswith(f"1 entry is in {output}")
+
+
+def test_a_slower_first_result_is_reported(plan, finish):
+    plan(["slow", "slow"], ratio=0.5)
+    before, after = finish().first_result
+    assert after - before == pytest.approx(9, abs=2)
+
+
+@pytest.mark.parametrize("stage", ["in_profile", "in_match"])
+def test_a_kernel_that_is_faster_only_alone_is_not_installed(plan, finish, output, stage):
+    plan(ratio=0.5, **{stage: 1.0})
+    result = finish()
+    assert any(trial.detail or trial.verdict == "won" for trial in trials(result))
+    assert read_file(output).entries == () and result.after == result.before
+    assert "nothing was installed" in tables.conclusion(result)[-1]
+
+
+def test_entries_that_fail_the_last_timing_are_taken_out_again(plan, finish, output, monkeypatch):
+    def spoil(result):
+        assert result.installed == len(read_file(output).entries) == 1
+        monkeypatch.setattr(bench.Bench, "time", lambda *_: 1.0)
+
+    plan(ratio=0.5)
+    result = finish(progress=spoil)
+    assert read_file(output).entries == () and (result.installed, result.turns) == (0, 0)
+    assert "no clear gain" in result.notes[0]
+
+
+def stack(*widths, padding=(1,)):
+    x = ops.input((1, 8, 6, 6))
+    pairs = zip((8, *widths), widths, itertools.cycle(padding), strict=False)
+    for before, after, pad in pairs:
+        x = ops.conv2d(x, np.ones((after, before, 3, 3), np.float32), padding=pad)
+    return x
+
+
+def test_the_program_that_is_timed_is_the_one_that_compile_makes(
+    plan, finish, output, swiftshader, monkeypatch
+):
+    def describe(dispatches):
+        return [(d.spirv, d.bindings, d.workgroup_count, d.barrier) for d in dispatches]
+
+    builds, build = [], builder.Builder.build
+    monkeypatch.setattr(
+        builder.Builder, "build", lambda *it: builds.append(build(*it)) or builds[-1]
+    )
+    plan(ratio=0.5)
+    source = stack(8, 8, 8, 12)
+    assert finish(source, rounds=2).installed
+    for made, configs in ((builds[0], None), (builds[-1], output)):
+        program = iree_spv.compile(source, device=swiftshader, configs=configs)
+        assert describe(made.subject.request.bundle.dispatches) == describe(program.dispatches)
+
+
+def test_every_dispatch_is_timed_and_none_is_called_kept_untried(plan, tune):
+    plan(ratio=1)
+    result = tune(stack(8, 12, 16, 20), until=trials)
+    assert [d.before for d in result.dispatches] == pytest.approx([1e-3] * 4)
+    outcomes = {(bool(d.trials), tables.outcome(d)) for d in result.dispatches}
+    assert outcomes == {(True, "kept (rule)"), (False, "not tried")}
+
+
+def test_a_stage_that_outlasts_the_budget_is_not_awaited(output, swiftshader, monkeypatch):
+    may_end = threading.Event()
+    monkeypatch.setattr(builder, "form_dispatches", lambda *_: may_end.wait(60))
+    try:
+        with pytest.warns(iree_spv.CompileWarning, match="nothing was tuned.* too short to"):
+            result = iree_spv.tune(MATMULS, output=output, device=swiftshader, budget=0.5)
+    finally:
+        may_end.set()
+    assert result.seconds < 30 and result.before == result.after == 0
+    assert str(output) not in " ".join(tables.conclusion(result))
+
+
+@pytest.mark.parametrize("kind", ["f16", "f16-fast", "int8"])
+def test_no_right_candidate_is_called_wrong_in_lower_precision(finish, lavapipe, kind):
+    needs.module("onnxruntime")
+    from tools.bench import networks, quantized
+
+    def layers(net):
+        return net.conv(net.conv("image", 16, activation="silu"), 16, 1)
+
+    model = networks.Network(layers, 8, (6, 6), (6, 6)).build()
+    source = quantized.quantize(model, "qdq") if kind == "int8" else model
+    precision = "f32" if kind == "int8" else kind
+    result = finish(source, device=lavapipe, precision=precision, max_unrolled=64, budget=30)
+    assert trials(result) and not any(dispatch.note for dispatch in result.dispatches)
+    assert {trial.verdict for trial in trials(result)} <= {"timed", "won", "installed"}
 
 
 def test_the_search_from_the_default_installs_nothing_slower(plan, tune, output):
@@ -134,19 +252,19 @@ def test_winograd_is_raced_under_the_error_limit(plan, tune, output, swiftshader
     assert any("winograd" in dispatch.name for dispatch in program.dispatches)
 
     output.write_text(output.read_text().replace(f'"winograd": {entry.winograd}', '"winograd": 6'))
-    tune(source, lambda result: True, winograd="auto", max_error=1e-6)
+    assert "max_error" in tune(source, bool, winograd="auto", max_error=1e-6).notes[0]
     assert read_file(output).entries[0].winograd != 6
 
 
 def test_real_timestamps_on_each_driver(tune, device):
     result = tune(device=device, until=trials)
-    assert {trial.verdict for trial in trials(result)} <= {"timed", "installed"}
+    assert {trial.verdict for trial in trials(result)} <= {"timed", "won", "installed"}
     assert 0 < result.after <= result.before
 
 
 def test_the_command_ends_with_its_budget_a_table_and_a_report(tmp_path, output):
     (tmp_path / "a.mlir").write_text(elementwise("8x8"))
-    words = [tmp_path / "a.mlir", "-o", output, "--budget=2", "--report", tmp_path / "a.html"]
+    words = [tmp_path / "a.mlir", "-o", output, "--budget=4", "--report", tmp_path / "a.html"]
     words += ["--device", needs.driver("swiftshader")]
     done = CliRunner().invoke(command.main, list(map(str, words)))
     assert done.exit_code == 0, done.output
@@ -161,7 +279,9 @@ def test_a_worker_that_cannot_start_is_an_error(monkeypatch, output, swiftshader
         iree_spv.tune(MATMULS, output=output, device=swiftshader)
 
 
-@pytest.mark.parametrize("bad", [{"budget": 0}, {"budget": float("nan")}, {"max_error": -1}])
+@pytest.mark.parametrize(
+    "bad", [{"budget": 0}, {"budget": float("nan")}, {"max_error": -1}, {"max_compile": 0}]
+)
 def test_bad_numbers_are_refused(bad, output):
     with pytest.raises(iree_spv.Error, match=next(iter(bad))):
         iree_spv.tune(MATMULS, output=output, **bad)
@@ -184,7 +304,8 @@ def test_a_killed_tuner_leaves_its_winner_and_no_worker(plan, output, tmp_path):
     plan(ratio=0.5)
     script = f"""
 import os, iree_spv
-from iree_spv.tuning import bench
+from iree_spv.tuning import bench, session
+session.HEARINGS = 1e9
 bench.COMMAND = {bench.COMMAND!r}
 device = {needs.driver("swiftshader")!r}
 end = lambda result: result.after < result.before and os.kill(os.getpid(), 9)

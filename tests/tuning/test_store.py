@@ -17,7 +17,7 @@ def test_several_writers_lose_nothing(tmp_path):
     def write(name):
         store = EntryStore(tmp_path / "c.json")
         for number in range(8):
-            store.install(entry(f"{name}-{number}"))
+            store.install([entry(f"{name}-{k}") for k in range(number + 1)])
             store.record(entry(f"{name}-{number}"), "installed")
 
     with ThreadPoolExecutor(4) as pool:
@@ -28,12 +28,21 @@ def test_several_writers_lose_nothing(tmp_path):
 
 def test_of_two_tuners_the_greater_speedup_stays(tmp_path):
     one, other = EntryStore(tmp_path / "c.json"), EntryStore(tmp_path / "c.json")
-    one.install(entry(speedup=3))
-    other.install(entry(speedup=2))
-    other.install(entry(speedup=2, device="another"))
+    one.install([entry(speedup=3)])
+    other.install([entry(speedup=2), entry(speedup=2, device="another")])
     assert [e.speedup for e in read_file(one.path).entries] == [3, 2]
-    other.install(entry(speedup=4))
+    other.install([entry(speedup=4), entry(speedup=2, device="another")])
     assert [e.speedup for e in read_file(one.path).entries] == [4, 2]
+
+
+def test_an_entry_that_is_withdrawn_gives_its_place_back(tmp_path):
+    EntryStore(tmp_path / "c.json").install([entry("a", 3), entry("b", 3)])
+    store = EntryStore(tmp_path / "c.json")
+    for speedup in (4, 5):
+        store.install([entry("a", speedup), entry("c")])
+    assert [e.speedup for e in read_file(store.path).entries] == [5, 3, 2]
+    store.install([])
+    assert read_file(store.path).entries == store.found.entries
 
 
 def test_a_line_cut_short_costs_only_itself(tmp_path):

@@ -1,0 +1,62 @@
+"""The time that one run of the tuner may take, from before the source is read."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from iree_spv.api import COMPILER_LOCK
+
+T = TypeVar("T")
+
+_GRACE = 1.08  # Work in hand when the budget ends may finish within this many times the budget.
+
+
+class OutOfTime(Exception):
+    """The deadline passed; no candidate is to blame."""
+
+
+class Budget:
+    """Its moments are those of `time.monotonic`."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.began = time.monotonic()
+        self.end = self.began + seconds
+        self.cutoff = self.began + seconds * _GRACE
+        self.deadline = self.end  # Of the present phase: no work begins after it.
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    @property
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def check(self) -> None:
+        if self.left <= 0:
+            raise OutOfTime
+
+    def compile(self, work: Callable[[], T]) -> T:
+        """The result of a stage of the compiler, which on a deep model may outlast the budget.
+
+        A stage cannot be stopped, so it has a thread, in which a late one runs out unawaited.
+        """
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                with COMPILER_LOCK:
+                    self.check()
+                    future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        if not wait([future], max(self.left, 0)).done:
+            raise OutOfTime
+        return future.result()

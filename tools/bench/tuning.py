@@ -1,0 +1,188 @@
+"""`python -m tools.bench.tuning`: whether the tuner's claims hold, and its budget."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import click
+import numpy as np
+import onnx
+
+import iree_spv
+from iree_spv import ops, spirv
+from iree_spv.schedule.model import Axis, Factor, Role, Schedule
+from iree_spv.tuning import session
+from iree_spv.tuning.candidates import Candidates
+from iree_spv.tuning.duel import in_turns
+from iree_spv.tuning.results import TuningResult
+from tools.bench import report
+from tools.bench.networks import NETWORKS, Builder, Network
+
+_LEAST_TURNS = 15
+
+
+@click.group(help=__doc__)
+@report.driver_option
+@click.option("--busy", is_flag=True, help="Keep one core busy meanwhile.")
+@click.pass_context
+def main(context: click.Context, driver: str | None, busy: bool) -> None:
+    os.environ["MESA_SHADER_CACHE_DISABLE"] = "true"
+    click.echo(report.choose_device(driver).name + ", beside a busy process" * busy)
+    context.obj = Path(context.with_resource(tempfile.TemporaryDirectory()))
+    if busy:
+        context.with_resource(_busy_process())
+
+
+@contextlib.contextmanager
+def _busy_process() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+@main.command()
+@click.option("--tries", default=100)
+@click.pass_obj
+def itself(folder: Path, tries: int) -> None:
+    """Tune a layer whose every candidate is the kernel in force, compiled anew."""
+    weights = np.ones((96, 48, 1, 1), np.float32)
+    layer = ops.conv2d(ops.input((1, 48, 16, 16)), weights)
+    program = iree_spv.compile(layer, tuned=False, cache=False)
+    in_force = Schedule.from_json(dict(program.dispatches[0].config))
+    binary, stamps = program.dispatches[0].spirv, itertools.count(1)
+    # Factors of 1 make a schedule new, and leave its kernel as it is.
+    spellings = itertools.product((Role.SERIAL, Role.REGISTER), repeat=tries.bit_length())
+    *outer, last = in_force.axes
+    twins = (
+        replace(in_force, axes=(*outer, Axis(last.loops, (*idle, *last.factors))))
+        for roles in itertools.islice(spellings, tries)
+        if (idle := [Factor(role, 1) for role in roles])
+    )
+    copies = []
+
+    def stamped(text: str, assemble: Callable[[str], bytes] = spirv.assemble) -> bytes:
+        """The header's third word names the generator. A new one gets a pipeline of its own."""
+        made = assemble(text)
+        copies.append(made == binary)
+        return made[:8] + next(stamps).to_bytes(4, "little") + made[12:]
+
+    installs: set[str] = set()
+
+    def note(result: TuningResult) -> None:
+        installs.update(t.schedule for t in result.dispatches[0].trials if t.verdict == "installed")
+
+    with (
+        mock.patch.object(Candidates, "propose", lambda _, n, __: [*itertools.islice(twins, n)]),
+        mock.patch.object(spirv, "assemble", stamped),
+        mock.patch.object(session, "HEARINGS", math.inf),  # Each winner is heard at once.
+    ):
+        output = folder / "configs.json"
+        result = iree_spv.tune(layer, output=output, budget=5 * tries, tuned=False, progress=note)
+    note(result)
+    trials = result.dispatches[0].trials
+    if sum(copies) <= len(trials):
+        raise click.ClickException("the candidates were not the kernel in force")
+    won = sum(trial.verdict != "timed" or bool(trial.detail) for trial in trials)
+    click.echo(f"of {len(trials)} tries, {won} won their duel and {len(installs)} were installed")
+
+
+@main.command()
+@click.argument("requests", nargs=-1, required=True, metavar="NAME[=HxW]...")
+@click.option("--budget", default=60.0)
+@click.option("--seconds", default=4.0, help="Of the fresh timing.")
+@click.option("--winograd", default="annotated")
+@click.option("--precision", default="f32")
+@click.pass_obj
+def claims(
+    folder: Path, requests: tuple[str, ...], budget: float, seconds: float, **options: Any
+) -> None:
+    """Tune networks; then compile each with and without the entries, and time calls in turns."""
+    for number, request in enumerate(requests):
+        name, _, asked = request.partition("=")
+        model = NETWORKS[name].build([int(side) for side in asked.split("x") if side])
+        shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
+        image = np.random.default_rng(0).standard_normal(shape, np.float32)
+        output = folder / f"{number}.json"
+        result = iree_spv.tune(model, output=output, budget=budget, **options)
+        low, high = result.spread
+        click.echo(
+            f"{request}: {result.seconds:.1f} s, {sum(len(d.trials) for d in result.dispatches)} "
+            f"tried, {result.installed} installed; claims {result.before / result.after:.3f}x "
+            f"({low:.2f} to {high:.2f}), first result {result.first_result[0]:.1f} -> "
+            f"{result.first_result[1]:.1f} s",
+        )
+        for line in result.notes:
+            click.echo(f"  {line}")
+        if result.installed:
+            _time_afresh(model, image, output, seconds, options)
+
+
+def _time_afresh(
+    model: onnx.ModelProto, image: Any, output: Path, seconds: float, options: dict[str, Any]
+) -> None:
+    calls, firsts = [], []
+    for configs in (None, output):
+        start = time.perf_counter()
+        program = iree_spv.compile(model, configs=configs, cache=False, **options)
+        program(image)
+        firsts.append(time.perf_counter() - start)
+        calls.append(partial(_seconds, partial(program, image)))
+    ratios, end = [], time.perf_counter() + seconds
+    for before, after in in_turns(*calls):
+        ratios.append(before / after)
+        if len(ratios) >= _LEAST_TURNS and time.perf_counter() > end:
+            break
+    click.echo(
+        f"  afresh: {statistics.median(ratios):.3f}x over {len(ratios)} turns, first result "
+        f"{firsts[0]:.1f} -> {firsts[1]:.1f} s"
+    )
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+@main.command()
+@click.argument("budgets", nargs=-1, required=True, type=float)
+@click.option("--layers", default=3000)
+@click.option("--winograd", default="annotated")
+@click.pass_obj
+def deep(folder: Path, budgets: tuple[float, ...], layers: int, winograd: str) -> None:
+    """Time the command spv-tune, from its start to its exit, on a long chain of convolutions."""
+
+    def chain(net: Builder) -> str:
+        x = "image"
+        for number in range(layers):
+            x = net.conv(x, (8, 12, 16)[number % 3], (3, 1)[number % 2])
+        return x
+
+    onnx.save(Network(chain, 3, (8, 8), (8, 8)).build(), folder / "deep.onnx")
+    for number, budget in enumerate(budgets):
+        words = [folder / "deep.onnx", "-o", folder / f"{number}.json", f"--budget={budget}"]
+        command = [sys.executable, "-m", "iree_spv.cli.tune", *words, f"--winograd={winograd}"]
+        start = time.perf_counter()
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+        click.echo(f"a budget of {budget:g} s took {time.perf_counter() - start:.1f} s:")
+        click.echo("".join(f"  {line}\n" for line in done.stderr.splitlines()[-3:]), nl=False)
+
+
+if __name__ == "__main__":
+    main()
