@@ -131,8 +131,11 @@ from iree_spv.tuning import bench, candidates, session
 from iree_spv.schedule.model import Schedule, axis
 from tools import drivers
 from tools.bench.layers import Layer
-bench.COMMAND = (*drivers.CHIPS["ampere"].python()[0], *bench.COMMAND[1:])
-bench.Bench.mismatch = lambda *_: ""  # Nothing executes.
+# Nothing executes, so there are neither timestamps nor values.
+timeless = "worker.Executable._intervals = lambda _, count: [1e-3] * count"
+script = f"from iree_spv.tuning import worker; {timeless}; worker.main()"
+bench.COMMAND = (*drivers.CHIPS["ampere"].python()[0], "-c", script)
+bench.Bench.mismatch = lambda *_: ""
 sides = axis("oh", register=6), axis("ow", register=6)
 huge, small = (Schedule((*sides, axis("oc", invocation=32, register=n))) for n in (8, 1))
 offers = iter([[huge, small]])

@@ -78,20 +78,8 @@ def compile(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
     request = (function, shapes, first, last, parameters, cache)
-    if not pytorch.is_source(source):
-        if example_inputs is not None:
-            raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
-        model, signless = read(source, *request), frontend.is_mlir(source)
-        return compile_model(model, device, target, options, signless, patch, cache)
-    proto, assumptions, as_module = pytorch.export(
-        source,
-        example_inputs,
-        lambda it: {} if patch is None else for_patch(read(it), patch).images,
-    )
-    # With `first` the inputs are not the module's, and with `last` the results.
-    model = read(proto, *request) if first else assumptions.guard(read(proto, *request))
-    present = None if last else as_module
-    return compile_model(model, device, target, options, False, patch, cache, present)
+    model, signless, present = read_any(source, example_inputs, patch, *request)
+    return compile_model(model, device, target, options, signless, patch, cache, present)
 
 
 def load(
@@ -120,6 +108,33 @@ def read(
     if shapes is None:
         return model
     return replace(model, parameters=arguments.with_shapes(model.parameters, shapes))
+
+
+def read_any(
+    source: frontend.Source | pytorch.Source,
+    example_inputs: Any,
+    patch: Sequence[int] | int | None,
+    function: str | None,
+    shapes: arguments.Shapes | None,
+    first: str | Sequence[str],
+    last: str | Sequence[str],
+    parameters: frontend.Files,
+    cache: bool = False,
+) -> tuple[Model, bool, Present | None]:
+    """As `read`, for PyTorch too. Also whether integers are signless, and how results return."""
+    request = (function, shapes, first, last, parameters, cache)
+    if not pytorch.is_source(source):
+        if example_inputs is not None:
+            raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
+        return read(source, *request), frontend.is_mlir(source), None
+    proto, assumptions, as_module = pytorch.export(
+        source,
+        example_inputs,
+        lambda it: {} if patch is None else for_patch(read(it), patch).images,
+    )
+    # With `first` the inputs are not the module's, and with `last` the results.
+    model = read(proto, *request) if first else assumptions.guard(read(proto, *request))
+    return model, False, None if last else as_module
 
 
 def compile_model(

@@ -136,7 +136,7 @@ def _for_inference(module: Any) -> Iterator[None]:
     kinds = {type(part).__name__ for part in training}
     if changed := sorted(it for it in kinds if "Dropout" in it or "BatchNorm" in it):
         message = f"{changed[0]} is in training mode, but is compiled for inference: call eval()"
-        warnings.warn(message, CompileWarning, stacklevel=5)
+        warnings.warn(message, CompileWarning, stacklevel=6)
     for part in training:
         part.training = False
     try:

@@ -33,6 +33,7 @@ from iree_spv.tuning.results import TuningResult
 @common.device_option
 @common.source_options
 @common.compiler_options
+@common.patch_option
 @click.option(
     "--max-error",
     type=click.FloatRange(0),

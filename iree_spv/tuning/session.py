@@ -11,14 +11,17 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from iree_spv import api, frontend, spirv
-from iree_spv.api import arguments
+from iree_spv.api import arguments, pytorch
 from iree_spv.api.program import DeviceChoice
 from iree_spv.choose.entries import Entry
 from iree_spv.choose.tuned import Tuned, user_files
 from iree_spv.errors import CompileWarning, DeviceError, InputError
+from iree_spv.ir.graph import Graph
+from iree_spv.ir.model import Model
 from iree_spv.runtime import open_device
 from iree_spv.runtime.pipelines import COMPILE_THREADS
 from iree_spv.schedule.verify import MAX_UNROLLED
@@ -51,7 +54,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 def tune(
-    source: frontend.Source,
+    source: frontend.Source | pytorch.Source,
     *,
     output: str | os.PathLike[str],
     budget: float = 60.0,
@@ -67,6 +70,8 @@ def tune(
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
     tuned: bool = True,
+    patch: Sequence[int] | int | None = None,
+    example_inputs: Any = None,
     from_default: bool = False,
     max_unrolled: int = MAX_UNROLLED,
     max_compile: float = math.inf,
@@ -101,12 +106,11 @@ def tune(
             target = replace(target, matrix_shapes=())
         files, start = user_files(configs), time.monotonic()
         try:
-            model = clock.compile(
-                lambda: api.read(source, function, shapes, first, last, parameters)
-            )
-            graph = clock.compile(
-                lambda: model.specialize(arguments.fixed_shapes(model.parameters), {})
-            )
+            request = (example_inputs, patch, function, shapes, first, last, parameters)
+            read = partial(api.read_any, source, *request)
+            # An export changes the module while it lasts, so it is awaited.
+            model, *_ = read() if pytorch.is_source(source) else clock.compile(read)
+            graph = clock.compile(lambda: _specialized(model, patch))
         except OutOfTime:
             path = str(EntryStore(output).path)
             warnings.warn(_too_short("read the model"), CompileWarning, stacklevel=2)
@@ -127,6 +131,13 @@ def tune(
             clock.deadline = 0.0  # A stage that is still running stops at its next check.
     session.report_faults()
     return session.result()
+
+
+def _specialized(model: Model, patch: Sequence[int] | int | None) -> Graph:
+    if patch is None:
+        return model.specialize(arguments.fixed_shapes(model.parameters), {})
+    patched = api.for_patch(model, patch)
+    return patched.specialize(arguments.fixed_shapes(patched.parameters), {})[0]
 
 
 def _too_short(task: str) -> str:

@@ -177,6 +177,16 @@ def test_the_program_that_is_timed_is_the_one_that_compile_makes(
         assert describe(made.subject.request.bundle.dispatches) == describe(program.dispatches)
 
 
+def test_a_pytorch_module_is_tuned_for_its_patch(plan, finish, output, swiftshader):
+    torch = needs.module("torch")
+    plan(ratio=0.5)
+    module = torch.nn.Conv2d(2, 4, 3, padding=1).eval()
+    options = {"example_inputs": (torch.zeros(1, 2, 12, 12),), "patch": 8}
+    assert finish(module, **options).installed
+    program = iree_spv.compile(module, device=swiftshader, configs=output, **options)
+    assert [dispatch.config_source for dispatch in program.dispatches] == ["configs"]
+
+
 def test_every_dispatch_is_timed_and_none_is_called_kept_untried(plan, tune):
     plan(ratio=1)
     result = tune(stack(8, 12, 16, 20), until=trials)
@@ -198,7 +208,8 @@ def test_a_stage_that_outlasts_the_budget_is_not_awaited(output, swiftshader, mo
 
 
 @pytest.mark.parametrize("kind", ["f16", "f16-fast", "int8"])
-def test_no_right_candidate_is_called_wrong_in_lower_precision(finish, lavapipe, kind):
+def test_no_right_candidate_is_called_wrong_in_lower_precision(plan, finish, lavapipe, kind):
+    plan(ratio=1)
     needs.module("onnxruntime")
     from tools.bench import networks, quantized
 
@@ -208,7 +219,7 @@ def test_no_right_candidate_is_called_wrong_in_lower_precision(finish, lavapipe,
     model = networks.Network(layers, 8, (6, 6), (6, 6)).build()
     source = quantized.quantize(model, "qdq") if kind == "int8" else model
     precision = "f32" if kind == "int8" else kind
-    result = finish(source, device=lavapipe, precision=precision, max_unrolled=64, budget=30)
+    result = finish(source, device=lavapipe, precision=precision, max_unrolled=64)
     assert trials(result) and not any(dispatch.note for dispatch in result.dispatches)
     assert {trial.verdict for trial in trials(result)} <= {"timed", "won", "installed"}
 

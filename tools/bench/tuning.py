@@ -110,7 +110,7 @@ def itself(folder: Path, tries: int) -> None:
 @click.option("--precision", default="f32")
 @click.pass_obj
 def claims(
-    folder: Path, requests: tuple[str, ...], budget: float, seconds: float, **options: Any
+    folder: Path, /, requests: tuple[str, ...], budget: float, seconds: float, **options: Any
 ) -> None:
     """Tune networks; then compile each with and without the entries, and time calls in turns."""
     for number, request in enumerate(requests):
