@@ -23,6 +23,7 @@ _MAX_SUMS = 64  # Per invocation.
 _MAX_UNROLLED = 2400  # Steps times sums: bounds the code, and the time to compile it.
 _MIN_RUN = 16  # Adjacent elements that a subgroup stores at once.
 _MIN_REUSE = 32  # Multiply-adds per element that a block loads.
+_WORDS_PER_TAP = 16  # About what a small tile loads for one tap.
 _SHORT = 8  # A loop this short may be unrolled whole.
 
 
@@ -37,8 +38,10 @@ def tiles(dispatch: Dispatch, sides: Sides | None, target: Target) -> Iterator[V
             yield _staged_product(
                 sides, sides.in_result_order(pair), _has_dot(dispatch, target), target
             )
+        quad = min(shape.extent(sides.channels), 4)
         for tile in _halo_tiles(sides, columns, target):
-            yield _halo_product(sides, tile, target)
+            for taps in _windows(shape, sides.taps, _MAX_UNROLLED // _sums(tile) // quad, target):
+                yield _halo_product(sides, tile, taps, target)
     yield from _register_tiles(shape, _has_dot(dispatch, target), target)
     yield from (iter([schedule]) for schedule in _spread_reductions(shape, target))
 
@@ -123,12 +126,13 @@ def _halo_tiles(sides: Sides, columns: Sequence[Axis], target: Target) -> Iterat
             yield sides.in_result_order(tile)
 
 
-def _halo_product(sides: Sides, tile: Sequence[Axis], target: Target) -> Variants:
+def _halo_product(
+    sides: Sides, tile: Sequence[Axis], taps: Sequence[Axis], target: Target
+) -> Variants:
     """Stage the box under the tile, a few channels at a time."""
     shape, (image, weights) = sides.shape, sides.operands
     channels = shape.extent(sides.channels)
     step = {"vector": 4} if channels >= 4 else {"register": channels}
-    taps = _unrolled_taps(shape, sides.taps, _MAX_UNROLLED // _sums(tile) // min(channels, 4))
     for _, trips in blocks(channels, 4, (1,), (2, 1, 3, 4)):
         for parts in sides.parts(tile, target):
             axes = (
@@ -150,12 +154,20 @@ def _sums(tile: Sequence[Axis]) -> int:
     return math.prod(it.size(Role.REGISTER, Role.VECTOR) for it in tile)
 
 
-def _unrolled_taps(shape: Footprint, taps: Loops, most: int) -> list[Axis]:
-    """The innermost taps unrolled, up to `most` steps, and the others as loops."""
-    roles = ["register" if shape.extent(taps[k:]) <= most else "serial" for k in range(len(taps))]
-    return [
-        axis(name, **{role: shape.extents[name]}) for name, role in zip(taps, roles, strict=True)
-    ]
+def _windows(shape: Footprint, taps: Loops, most: int, target: Target) -> list[list[Axis]]:
+    """Ways to unroll the innermost taps, up to `most` steps, and to loop over the others.
+
+    Less unrolling is offered where a window's operands might not fit in the registers.
+    """
+    found = []
+    for first in range(len(taps) + 1):
+        if (steps := shape.extent(taps[first:])) <= max(most, 1):
+            roles = ["serial"] * first + ["register"] * (len(taps) - first)
+            pairs = zip(taps, roles, strict=True)
+            found.append([axis(name, **{role: shape.extents[name]}) for name, role in pairs])
+            if steps * _WORDS_PER_TAP <= target.register_budget:
+                break
+    return found
 
 
 def _register_tiles(shape: Footprint, has_dot: bool, target: Target) -> Iterator[Variants]:
@@ -177,29 +189,31 @@ def _register_tiles(shape: Footprint, has_dot: bool, target: Target) -> Iterator
     vector = math.gcd(extent, _widest(shape.writes + shape.operands))
     counts = {1, min(2, extent // vector), extent // vector if extent <= _SHORT else 1}
     choices.append([axis(runs[-1], register=n, vector=vector) for n in sorted(counts)])
+    taps = tuple(name for name in shape.reductions if name in {w.tap for w in shape.windows})
+    depth = _channel_steps(shape, tuple(n for n in shape.reductions if n not in taps), has_dot)
     for tile in itertools.product(*choices):
         if _sums(tile) * shape.accumulators <= _MAX_SUMS:
-            yield _register_tile(shape, tile, has_dot, target)
+            most = _MAX_UNROLLED // 2 // _sums([*tile, depth])
+            for window in _windows(shape, taps, most, target):
+                yield _register_tile(shape, tile, window, depth, target)
 
 
-def _register_tile(
-    shape: Footprint, tile: Sequence[Axis], has_dot: bool, target: Target
-) -> Variants:
-    """Deal invocations out around an invocation's tile, and along many channels too."""
-    taps = tuple(name for name in shape.reductions if name in {w.tap for w in shape.windows})
-    channels = tuple(name for name in shape.reductions if name not in taps)
+def _channel_steps(shape: Footprint, channels: Loops, has_dot: bool) -> Axis:
+    """A vector of channels at a time, or a few odd ones all at once."""
     extent = shape.extent(channels)
     vector = math.gcd(extent, _widest(shape.operands))
     vector = max(vector, 4) if has_dot and channels else vector
-    unrolled = {
-        "register": extent // vector if vector == 1 and extent <= _SHORT else 1,
-        "vector": vector,
-    }
-    window = _unrolled_taps(
-        shape, taps, _MAX_UNROLLED // 2 // _sums(tile) // math.prod(unrolled.values())
-    )
+    return axis(channels, register=extent if vector == 1 and extent <= _SHORT else 1, vector=vector)
+
+
+def _register_tile(
+    shape: Footprint, tile: Sequence[Axis], window: Sequence[Axis], depth: Axis, target: Target
+) -> Variants:
+    """Deal invocations out around an invocation's tile, and along many channels too."""
+    channels, vector = depth.loops, depth.size(Role.VECTOR)
+    unrolled = {"register": depth.size(Role.REGISTER), "vector": vector}
     counts = [ceil_div(shape.extent(it.loops), it.tile) for it in tile]
-    for team in (1, 8) if extent >= 8 * vector else (1,):
+    for team in (1, 8) if shape.extent(channels) >= 8 * vector else (1,):
         size = min(max(_WORKGROUP // 2, target.lanes), target.max_invocations) // team
         for lanes in _lane_counts(counts, max(size, 1)):
             outer = [
@@ -219,7 +233,7 @@ def _register_tile(
                 *([axis(channels, invocation=team, **unrolled)] if channels else []),
             )
             yield (schedule := Schedule(axes, packable(shape, axes)))
-            if taps and not channels and all(len(it.loops) == 1 for it in axes):
+            if window and not channels and all(len(it.loops) == 1 for it in axes):
                 yield replace(
                     schedule, halo=(next(k for k, o in enumerate(shape.operands) if o.windows),)
                 )
