@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -51,6 +52,8 @@ class Planner:
     target: Target
     tuned: Tuned | None = None
     strategy: Callable[[Dispatch], Schedule | None] | None = None
+    # Networks repeat their layers. Both are keyed by `Dispatch.code`.
+    _ruled: dict[tuple[object, ...], Schedule] = field(default_factory=dict)
     _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
@@ -80,11 +83,12 @@ class Planner:
     def by_rule(self, dispatch: Dispatch) -> list[Launch]:
         if dispatch.earlier:
             return self._sweeps_by_rule(dispatch)
-        for schedule in rule_schedules(dispatch, self.target):
-            try:
-                return self.apply(dispatch, schedule, "rule")
-            except ConfigError:
-                continue
+        known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
+        for schedule in itertools.chain(known, rule_schedules(dispatch, self.target)):
+            with contextlib.suppress(ConfigError):
+                launches = self.apply(dispatch, schedule, "rule")
+                self._ruled[dispatch.code] = schedule
+                return launches
         schedule = default_schedule(dispatch, self.target)
         nest, cap = self._nest(dispatch, schedule), self.target.max_loop_trips
         if cap is not None and cap < nest.loop_trips <= cap * _MAX_PIECES:

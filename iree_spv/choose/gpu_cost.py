@@ -43,7 +43,7 @@ class Prices:
     barrier: float = 60.0
     dependent: float = 2.0  # and of each instruction, if a subgroup is alone.
     matrix_dependent: float = 20.0
-    dispatch: float = 4500.0  # A further dispatch that adds up parts,
+    dispatch: float = 4500.0  # The barrier before a dispatch that adds up parts,
     part_byte: float = 0.03  # and each byte that it reads.
     overlap: float = 2.5  # The norm in which the times of units that work side by side add up.
     hiding: float = 2.0  # Likewise for work and latency.
@@ -83,8 +83,9 @@ def cycles(need: Demand, target: Target, prices: Prices = PRICES) -> float:
         (queued * busy, (rounds + math.ceil(rounds)) / 2 * (p.start + waits + alone)), p.hiding
     )
     total *= max(pressure, 1) ** p.spilling
-    if need.is_finished_apart:
-        total += p.dispatch + p.part_byte * need.stored_bytes * need.workgroups / target.cores
+    if need.is_finished_apart:  # That dispatch waits out a start and a load of its own.
+        total += p.dispatch + p.start + p.fetch
+        total += p.part_byte * need.stored_bytes * need.workgroups / target.cores
     return float(total)
 
 

@@ -14,6 +14,7 @@ from iree_spv.flow.dispatch import coordinate
 from iree_spv.flow.form import form_dispatches
 from iree_spv.flow.layout import Layout
 from iree_spv.index import variable
+from iree_spv.link import link
 from iree_spv.schedule.model import Schedule
 from iree_spv.target import load_target
 from tests.support.kernels import Fixed, check, run_poisoned
@@ -273,17 +274,20 @@ def test_a_layout_can_block_and_pad_channels():
 
 
 @pytest.mark.parametrize(
-    ("name", "most"),
+    ("name", "layers"),  # Convolutions, products, global pools and overlapping pools.
     [("resnet50", 56), ("mobilenet_v2", 54), ("denoiser", 16), ("upscaler", 10), ("detector", 40)],
 )
-def test_a_network_has_a_dispatch_per_convolution_product_and_overlapping_pool(name, most):
-    found = dispatches(NETWORKS[name].build(NETWORKS[name].gpu_size), precision="f16")
-    assert len(found) <= most
-    assert {storage.dtype for storage in temporaries(found)} == {DType.f16}
+def test_a_network_has_about_a_dispatch_per_layer(name, layers):
+    graph, _ = graph_and_input(NETWORKS[name].build(NETWORKS[name].gpu_size))
+    plan = compiler.plan(graph, AMPERE, Options(False, precision="f16"))
+    assert len(plan.flow.dispatches) <= layers and len(plan.launches) <= layers + 2
+    assert {storage.dtype for storage in temporaries(plan.flow.dispatches)} == {DType.f16}
     if name == "denoiser":
-        storages = [slot.storage for it in found for slot in it.slots]
+        storages = [slot.storage for it in plan.launches for slot in it.dispatch.slots]
         assert sum(s.size * s.dtype.itemsize for s in storages if s.data is None) <= 2100e6
-        assert sum(it.flops for it in found) <= 400e9
+        assert sum(it.dispatch.flops for it in plan.launches) <= 400e9
+        bundle = link(name, plan.flow.inputs + plan.flow.outputs, plan.launches, plan.target)
+        assert sum(it.size_bytes for it in bundle.buffers if it.kind == "temporary") <= 450e6
 
 
 @pytest.mark.parametrize(
