@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
@@ -166,7 +166,7 @@ def _as_assembled(target: Target, flow: Flow) -> Target:
         CompileWarning,
         stacklevel=1,  # One place, so Python shows it once.
     )
-    return replace(target, matrix_shapes=(), features=target.features - {"cooperative_matrix"})
+    return target.without_matrices()
 
 
 def _show(launch: Launch, target: Target, observer: Observer) -> None:

@@ -15,7 +15,7 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.flow import memory
 from iree_spv.flow.dispatch import Slot, Storage
-from iree_spv.flow.memory import Place, Touch, find_barriers
+from iree_spv.flow.memory import ArenaOffset, Touch, find_barriers
 from iree_spv.index import round_up
 from iree_spv.kernel.ir import Space
 from iree_spv.lower import Lowered, Packing
@@ -85,7 +85,7 @@ def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packin
     return packed[slot, source]
 
 
-def _touch(slot: Slot, place: Place, writes: bool) -> Touch:
+def _touch(slot: Slot, place: ArenaOffset, writes: bool) -> Touch:
     itemsize = slot.storage.dtype.itemsize
     start = place.offset + slot.start * itemsize
     return Touch(place.arena, start, start + padded_bytes(slot.size * itemsize), writes)
@@ -93,7 +93,7 @@ def _touch(slot: Slot, place: Place, writes: bool) -> Touch:
 
 def _allocate(
     ports: Sequence[Storage], slots: Sequence[Sequence[Slot]], target: Target
-) -> tuple[list[Buffer], dict[Storage, Place]]:
+) -> tuple[list[Buffer], dict[Storage, ArenaOffset]]:
     """The bundle's buffers, and each storage's place in them.
 
     Each port is a buffer. The constants of one type share an arena, and so do all temporaries.
@@ -101,7 +101,7 @@ def _allocate(
     lives = memory.lifetimes([slot.storage for slot in own] for own in slots)
     sizes = {storage: _aligned_size(storage, target) for storage in (*ports, *lives)}
     buffers = [Buffer(it.name, it.kind, it.dtype, it.shape, it.unsigned) for it in ports]
-    places = {storage: Place(number, 0) for number, storage in enumerate(ports)}
+    places = {storage: ArenaOffset(number, 0) for number, storage in enumerate(ports)}
     groups: dict[DType | None, dict[Storage, int]] = {}
     for storage in lives:
         if storage not in places:
@@ -115,7 +115,7 @@ def _allocate(
             placed = memory.place_in_sequence(group, capacity)
         for arena in range(len(memory.arena_sizes(placed, group))):
             offsets = {it: place.offset for it, place in placed.items() if place.arena == arena}
-            places |= {it: Place(len(buffers), offset) for it, offset in offsets.items()}
+            places |= {it: ArenaOffset(len(buffers), offset) for it, offset in offsets.items()}
             buffers.append(_arena(offsets))
     return buffers, places
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +104,9 @@ class Target:
     def lanes(self) -> int:
         """How many invocations run in lockstep, as far as the rules know."""
         return self.subgroup_size or min(self.wave_size, self.max_invocations)
+
+    def without_matrices(self) -> Target:
+        return replace(self, matrix_shapes=(), features=self.features - {"cooperative_matrix"})
 
     def has_quirk(self, name: str) -> bool:
         assert name in QUIRKS, name

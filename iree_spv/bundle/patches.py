@@ -20,7 +20,7 @@ Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Window:
+class Overlay:
     """The same elements in a whole tensor and in a patch's buffer."""
 
     whole: Box
@@ -74,7 +74,7 @@ def whole_shape(bundle: Bundle, patching: Patching, port: CutPort, size: Shape) 
     return tuple(shape)
 
 
-def windows(bundle: Bundle, patching: Patching, size: Shape) -> Iterator[dict[int, Window]]:
+def overlays(bundle: Bundle, patching: Patching, size: Shape) -> Iterator[dict[int, Overlay]]:
     """For each patch, by buffer: the part of an input that it reads, or of a result it fills."""
     starts = _starts(patching, size)
     for numbers in itertools.product(*(range(len(own)) for own in starts)):
@@ -92,7 +92,7 @@ def windows(bundle: Bundle, patching: Patching, size: Shape) -> Iterator[dict[in
                     end -= it.margin
                 patch[it.axis] = slice(first, end)
                 whole[it.axis] = slice(origin + first, origin + end)
-            found[port.buffer] = Window(tuple(whole), tuple(patch))
+            found[port.buffer] = Overlay(tuple(whole), tuple(patch))
         yield found
 
 

@@ -45,9 +45,9 @@ class Prices:
     matrix_dependent: float = 20.0
     dispatch: float = 4500.0  # The barrier before a dispatch that adds up parts,
     part_byte: float = 0.03  # and each byte that it reads.
-    overlap: float = 2.5  # The norm in which the times of units that work side by side add up.
+    overlap: float = 2.5  # The exponent p: units that work side by side take (sum of t^p)^(1/p).
     hiding: float = 2.0  # Likewise for work and latency.
-    spilling: float = 3.0  # The power of an excess over the budgets.
+    spilling: float = 3.0  # The exponent of the penalty for exceeding a budget.
 
 
 PRICES = Prices()

@@ -18,7 +18,7 @@ from iree_spv.target import Target
 
 _LINE, _SECTOR = 128, 32  # Bytes that the caches handle at once, and the least that they move.
 _MATRIX_VOLUME = 16**3
-_ROW_PADDING = 1.2  # What padding its rows adds to a tile in shared memory.
+ROW_PADDING = 1.2  # About what padding its rows adds to a tile in shared memory.
 # Instructions, about:
 _PROLOGUE = 40  # for an invocation to find its tile,
 _TRIP = 4  # for a loop's counter and branch,
@@ -193,7 +193,7 @@ class _Counter:
             copies = math.ceil(tile / width / (self.subgroups * self.lanes))
             self._copies(operand, copies, fetches, (run, width), is_gathered, is_transposed)
             size = min(operand.itemsize, operand.staged_itemsize)
-            self.need.shared_bytes += tile * size * _ROW_PADDING
+            self.need.shared_bytes += tile * size * ROW_PADDING
 
     def _cache_traffic(
         self, operand: Reach, own: Sequence[Cut], elements: float, run: int, is_gathered: bool

@@ -59,13 +59,14 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
 
 def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
     """A time in arbitrary units, to compare a dispatch's legal schedules."""
-    if _is_gpu(target):
+    if has_gpu_rules(target):
         return gpu_cost.cycles(demand(dispatch, schedule, target), target)
     counts = cost.count(footprint(dispatch), cost.cuts(schedule), schedule, target)
     return float(cost.run_time(counts, target))
 
 
-def _is_gpu(target: Target) -> bool:
+def has_gpu_rules(target: Target) -> bool:
+    """The rules for software drivers need a subgroup size; those for GPUs serve any target."""
     return target.rules == "gpu" or target.subgroup_size is None
 
 
@@ -80,7 +81,7 @@ def _schedules(dispatch: Dispatch, target: Target, per_layout: int) -> Iterator[
 
     if sides := sides_of(dispatch):
         yield from ranked(matrix_rules.tiles(dispatch, sides, target))
-    if not _is_gpu(target):
+    if not has_gpu_rules(target):
         yield from cpu_rules.schedules(dispatch, target, per_layout)
     elif dispatch.reductions is not None:
         yield from ranked(gpu_rules.tiles(dispatch, sides, target))

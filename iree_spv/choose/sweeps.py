@@ -8,7 +8,8 @@ import math
 from dataclasses import replace
 
 from iree_spv.choose.default import default_schedule
-from iree_spv.choose.rules import estimate, rule_schedules
+from iree_spv.choose.gpu_demand import ROW_PADDING
+from iree_spv.choose.rules import estimate, has_gpu_rules, rule_schedules
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack, footprint
@@ -19,8 +20,7 @@ from iree_spv.schedule.verify import extent, is_reduction, verify
 from iree_spv.target import Target
 
 _RULES_TRIED = 64
-_ROW_PADDING = 1.25  # About what padding its rows adds to a tile in shared memory.
-_MAX_GROWTH = 2.25  # Of the unrolled code: three taps a side for two.
+_MAX_GROWTH = 2.25  # A sweep may unroll this much more: a 3x3 window against a 2x2 one.
 # One dispatch is preferred to a split reduction up to so many cores per workgroup, and for a
 # reduction of so few trips, which takes about as long as a launch.
 _MAX_IDLENESS = 8
@@ -42,7 +42,7 @@ def rules_with_sweeps(dispatch: Dispatch, target: Target) -> list[Schedule]:
                 estimate(dispatch.sweep(k), sweep_schedule(dispatch, k, schedule, target), target)
                 for k in range(len(dispatch.earlier))
             )
-            if target.rules != "gpu":  # Their order weighs compile time too, so it stands.
+            if not has_gpu_rules(target):  # Those rules weigh compile time too: take their first.
                 break
     return sorted(costs, key=costs.__getitem__)
 
@@ -68,7 +68,7 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
         stage=tuple(k for k in schedule.stage if k in numbers),
         halo=tuple(k for k in schedule.halo if k in numbers),
     )
-    growth = _MAX_GROWTH if target.rules == "gpu" else 1  # Software drivers compile slowly.
+    growth = _MAX_GROWTH if has_gpu_rules(target) else 1  # Software drivers compile slowly.
     most = schedule.size(Role.REGISTER, Role.VECTOR) * growth
     variants = [options]
     if schedule.has(Role.FRAGMENT):  # Fragments of packed weights can be loaded from their buffer.
@@ -86,7 +86,7 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
         loops = sum(is_reduction(sweep, a) and a.tile < extent(sweep, a) for a in candidate.axes)
         if candidate.prefetch and loops > 1:
             return False
-        return is_small and staged * _ROW_PADDING <= target.max_shared_bytes
+        return is_small and staged * ROW_PADDING <= target.max_shared_bytes
 
     found = list(filter(fits, dict.fromkeys(found)))
     fault = ConfigError("the earlier reduction cannot be tiled alike")

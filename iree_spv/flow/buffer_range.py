@@ -1,4 +1,4 @@
-"""Cut a dispatch until each piece binds only windows that are within the target's buffer range.
+"""Cut a dispatch until each piece binds only sections that are within the target's buffer range.
 
 The first of these that takes a good part off the excess is done, and the pieces are tried again.
 
@@ -7,7 +7,7 @@ The first of these that takes a good part off the excess is done, and the pieces
 | Halve a loop                            | Linear accesses, and gathers by a monotonic table   |
 | Strip-mine a loop, then halve           | A reshape across the layout, as in a group norm     |
 | Cut the ends off a parallel loop        | Borders that read far away, as circular padding     |
-| Select among the windows of a buffer    | Any read, while the target has bindings left        |
+| Select among the sections of a buffer    | Any read, while the target has bindings left        |
 | Halve the loop that reaches furthest    | What is left, if a single point fits                |
 | Store a reduction before its epilogue   | One that had no binding to spare for its halves     |
 """
@@ -18,10 +18,10 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 from iree_spv.errors import LimitError
+from iree_spv.flow.bindings import banked, narrowed, overshoot
 from iree_spv.flow.dispatch import Dispatch, read_offsets
 from iree_spv.flow.split import halvable_loops, halve, restrict, strip_mine, without_epilogue
 from iree_spv.flow.unfuse import without_sweeps
-from iree_spv.flow.windows import banked, narrowed, overshoot
 from iree_spv.index import Quotient, Remainder
 from iree_spv.ir.graph import Loop
 from iree_spv.target import Target
@@ -105,7 +105,7 @@ def _strip_mined(dispatch: Dispatch) -> list[Dispatch]:
     """The dispatch with the quotients and remainders of its loops as loops, if it has any."""
     offsets = [o for e in dispatch.loop_expressions for o in read_offsets(e)]
     atoms = [atom for o in (*offsets, *(w.offset for w in dispatch.writes)) for atom, _ in o.terms]
-    loops = {loop.name: loop for loop in dispatch.loops if loop.name not in dispatch.windows}
+    loops = {loop.name: loop for loop in dispatch.loops if loop.name not in dispatch.pool_sizes}
     for atom in atoms:
         if isinstance(atom, Quotient | Remainder):
             for name in sorted(atom.variables.intersection(loops)):
@@ -119,7 +119,7 @@ def _strip_mined(dispatch: Dispatch) -> list[Dispatch]:
 
 def _without_ends(dispatch: Dispatch, loop: Loop, goal: float, target: Target) -> list[Dispatch]:
     """The pieces before, in and after the longest range around the middle that meets the goal."""
-    window = dispatch.windows.get(loop.name, 1)
+    window = dispatch.pool_sizes.get(loop.name, 1)
     edges = [*range(0, loop.extent - window + 1, window), loop.extent]
 
     def misses(start: int, stop: int) -> bool:

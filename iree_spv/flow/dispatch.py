@@ -146,7 +146,10 @@ class Write:
 
 @dataclass(frozen=True, eq=False)
 class Dispatch:
-    """One kernel launch, before any tiling. Without reductions it has only `writes`."""
+    """One kernel's work before tiling; the planner may make several launches of it.
+
+    Without reductions it has only `writes`.
+    """
 
     name: str  # An ASCII identifier.
     ops: tuple[StructuredOp, ...]  # What was fused, the root first; none for a plain copy.
@@ -177,7 +180,7 @@ class Dispatch:
         return {loop.name: loop.extent for loop in self.loops}
 
     @cached_property
-    def windows(self) -> dict[str, int]:
+    def pool_sizes(self) -> dict[str, int]:
         """For each loop that a write pools along, the aligned run that holds whole windows."""
         found: dict[str, int] = {}
         for name, size in (pair for w in self.writes if w.pool for pair in w.pool.window):

@@ -1,6 +1,6 @@
 """A dispatch's memory accesses and work in summary: which loops move each access, and how far.
 
-Rules and the cost model see a dispatch only through this.
+Rules and the cost models see a dispatch's accesses only through this. They call it its `shape`.
 """
 
 from __future__ import annotations
@@ -147,7 +147,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
         tuple(_reach(e, wide) for e in reads(results)),
         tuple(Reach(w.offset.variables & wide, 1, w.offset, size, size) for w, size in stored),
         pinned,
-        dispatch.windows,
+        dispatch.pool_sizes,
         len(dispatch.accumulators),
         1 if dispatch.product or pinned else _work(updates),
         _work(results),

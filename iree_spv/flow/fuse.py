@@ -26,8 +26,10 @@ FUSE_PRODUCERS = "__fuse_producers"  # An op with this attribute recomputes what
 _KEEP = "__keep"  # An op with this attribute gets a buffer.
 
 _MAX_COMPLEXITY = 600  # Keeps a kernel's size, and the cost of fusing, bounded.
-_SMALL_GROWTH = 16  # What a pad or a bias adds, which even a larger group takes in,
-_MAX_SMALL_OPS = 32  # until it has this many ops.
+# A group beyond that still takes an op that adds at most _SMALL_GROWTH, such as a pad or a bias,
+# while it has fewer than _MAX_SMALL_OPS ops.
+_SMALL_GROWTH = 16
+_MAX_SMALL_OPS = 32
 _MAX_PASSES = 3  # How often a normalisation may recompute its centred data.
 _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memory.
 

@@ -57,8 +57,11 @@ class Layout:
         return self._flat.substitute(_by_coordinate(indices))
 
     def stride(self, axis: int) -> int:
-        """How far apart neighbours along one of the tensor's axes lie, if it is not blocked."""
-        return self._flat.coefficient(coordinate(axis, 1).name or "")
+        """How far apart neighbours along one of the tensor's axes lie. It must not be blocked."""
+        name = coordinate(axis, 1).name or ""
+        stride = self._flat.coefficient(name)
+        assert stride or name not in self._flat.variables, f"axis {axis} of {self} is blocked"
+        return stride
 
     def box(self, origin: Sequence[int], shape: Sequence[int]) -> Layout:
         """The layout of the part of the tensor that starts at `origin`."""

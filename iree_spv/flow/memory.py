@@ -11,7 +11,7 @@ from iree_spv.flow.dispatch import Storage
 Lifetime = range  # The dispatches from a tensor's first use to its last.
 
 
-class Place(NamedTuple):
+class ArenaOffset(NamedTuple):
     arena: int
     offset: int
 
@@ -39,20 +39,20 @@ def lifetimes(dispatches: Iterable[Iterable[Storage]]) -> dict[Storage, Lifetime
     return found
 
 
-def place_in_sequence(sizes: Mapping[Storage, int], capacity: int) -> dict[Storage, Place]:
+def place_in_sequence(sizes: Mapping[Storage, int], capacity: int) -> dict[Storage, ArenaOffset]:
     """One tensor after the other. A tensor larger than `capacity` has an arena to itself."""
     places, arena, end = {}, 0, 0
     for storage, size in sizes.items():
         if end and end + size > capacity:
             arena, end = arena + 1, 0
-        places[storage] = Place(arena, end)
+        places[storage] = ArenaOffset(arena, end)
         end += size
     return places
 
 
 def place_by_lifetime(
     sizes: Mapping[Storage, int], lives: Mapping[Storage, Lifetime], capacity: int
-) -> dict[Storage, Place]:
+) -> dict[Storage, ArenaOffset]:
     """Tensors that are never alive together may overlap.
 
     The least total size is NP-hard to find, and the largest live set bounds it from below. Greedy
@@ -85,7 +85,7 @@ def place_by_lifetime(
     return min(attempts, key=lambda attempt: attempt[0])[1]
 
 
-def arena_sizes(places: Mapping[Storage, Place], sizes: Mapping[Storage, int]) -> list[int]:
+def arena_sizes(places: Mapping[Storage, ArenaOffset], sizes: Mapping[Storage, int]) -> list[int]:
     ends: dict[int, int] = {}
     for storage, (arena, offset) in places.items():
         ends[arena] = max(ends.get(arena, 0), offset + sizes[storage])
@@ -97,9 +97,9 @@ def _place_greedily(
     sizes: Mapping[Storage, int],
     neighbours: Mapping[Storage, Sequence[Storage]],
     capacity: int,
-) -> dict[Storage, Place]:
+) -> dict[Storage, ArenaOffset]:
     """First fit: each tensor takes the lowest offset that its placed neighbours leave free."""
-    places: dict[Storage, Place] = {}
+    places: dict[Storage, ArenaOffset] = {}
     capacities: list[int] = []
     for storage in order:
         size = sizes[storage]
@@ -110,10 +110,10 @@ def _place_greedily(
                 if other.arena == arena and other.offset < offset + size:
                     offset = max(offset, other.offset + other_size)
             if offset + size <= limit:
-                places[storage] = Place(arena, offset)
+                places[storage] = ArenaOffset(arena, offset)
                 break
         else:
-            places[storage] = Place(len(capacities), 0)
+            places[storage] = ArenaOffset(len(capacities), 0)
             capacities.append(max(size, capacity))
     return places
 

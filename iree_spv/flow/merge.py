@@ -6,7 +6,7 @@
 | Repeats elements, as nearest upsampling does  | A store per repetition                         |
 | Is a pool whose windows do not overlap        | A store of each window's combined values       |
 | Reduces over the same parallel loops          | A later sweep: see `flow.sweeps`               |
-| Copies a part of a concat, as its neighbour   | Another store of that neighbour                |
+| Fills part of a concat, without a reduction   | A store of an earlier part of similar size     |
 
 The consumer of a concat is shared out: each part's producer does the share that reads its part.
 A tensor that nothing reads afterwards is no longer stored. An op that a strategy selected keeps

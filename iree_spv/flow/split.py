@@ -55,7 +55,7 @@ def share_reduction(dispatch: Dispatch, parts: int) -> tuple[Dispatch, Dispatch]
 
 def halve(dispatch: Dispatch, loop: Loop) -> tuple[Dispatch, Dispatch]:
     """The two halves of a loop. Those of a reduction hand their accumulators on through memory."""
-    window = dispatch.windows.get(loop.name, 1)
+    window = dispatch.pool_sizes.get(loop.name, 1)
     middle = max(loop.extent // 2 // window, 1) * window
     first = restrict(dispatch, loop, 0, middle)
     second = restrict(dispatch, loop, middle, loop.extent)
@@ -90,7 +90,7 @@ def halvable_loops(dispatch: Dispatch) -> list[Loop]:
     """Where the order of a reduction matters, only its outermost loop can be cut."""
     reductions = [loop for loop in dispatch.reduction_loops if loop.extent > 1]
     parallel = [
-        x for x in dispatch.parallel_loops if x.extent >= 2 * dispatch.windows.get(x.name, 1)
+        x for x in dispatch.parallel_loops if x.extent >= 2 * dispatch.pool_sizes.get(x.name, 1)
     ]
     return parallel + (reductions if dispatch.reductions else reductions[:1])
 

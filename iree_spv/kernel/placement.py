@@ -26,7 +26,7 @@ from iree_spv.kernel.ir import (
 
 
 def place(kernel: Kernel) -> Kernel:
-    return replace(kernel, body=_Placer().block(kernel.body, _Scope(floor=0)))
+    return replace(kernel, body=_Placer().block(kernel.body, _Level(floor=0)))
 
 
 def reads_shared(value: Expr) -> bool:
@@ -34,7 +34,7 @@ def reads_shared(value: Expr) -> bool:
 
 
 @dataclass
-class _Scope:
+class _Level:
     floor: int  # The outermost depth that work may move to from here.
     statements: list[Statement] = field(default_factory=list)
     values: list[Expr] = field(default_factory=list)
@@ -43,56 +43,56 @@ class _Scope:
 
 class _Placer:
     def __init__(self) -> None:
-        self.scopes: list[_Scope] = []
+        self.levels: list[_Level] = []
         self.depths: dict[Expr, int] = {}  # Of the values that are available now.
         self.counter_depths: dict[str, int] = {}
 
     def block(
-        self, body: Sequence[Statement], scope: _Scope, results: Sequence[Expr] = ()
+        self, body: Sequence[Statement], level: _Level, results: Sequence[Expr] = ()
     ) -> tuple[Statement, ...]:
-        self.scopes.append(scope)
+        self.levels.append(level)
         for statement in body:
-            self.statement(statement, scope)
+            self.statement(statement, level)
         self.evaluate(*results)
-        for value in self.scopes.pop().values:
+        for value in self.levels.pop().values:
             del self.depths[value]
-        return tuple(scope.statements)
+        return tuple(level.statements)
 
-    def statement(self, statement: Statement, scope: _Scope) -> None:
-        depth = len(self.scopes)
+    def statement(self, statement: Statement, level: _Level) -> None:
+        depth = len(self.levels)
         match statement:
             case Let(value):
                 return self.evaluate(value)
             case Store() | MatrixStore() if statement.guard is not TRUE:
-                return self.guarded_store(statement, scope)
+                return self.guarded_store(statement, level)
             case Store() | MatrixStore():
                 self.evaluate(statement.value, statement.offset)
             case If(condition, then, otherwise):
                 self.evaluate(condition)
-                arms = [self.block(arm, _Scope(floor=depth)) for arm in (then, otherwise)]
+                arms = [self.block(arm, _Level(floor=depth)) for arm in (then, otherwise)]
                 statement = If(condition, *arms)
             case For(counter=counter, carried=carried):
                 self.evaluate(*[value.initial for value in carried])
                 variables = [value.variable for value in carried]
                 self.depths.update(dict.fromkeys(variables, depth))
                 self.counter_depths[counter.name] = depth
-                inner = _Scope(scope.floor, values=variables.copy())
+                inner = _Level(level.floor, values=variables.copy())
                 body = self.block(statement.body, inner, [value.update for value in carried])
                 statement = replace(statement, body=body)
                 self.depths.update(dict.fromkeys(variables, depth - 1))
-                scope.values += variables
+                level.values += variables
             case Barrier():
                 pass
-        scope.statements.append(statement)
-        scope.open_branch = None
+        level.statements.append(statement)
+        level.open_branch = None
 
-    def guarded_store(self, store: Store | MatrixStore, scope: _Scope) -> None:
+    def guarded_store(self, store: Store | MatrixStore, level: _Level) -> None:
         if store.guard is FALSE:
             return
         self.evaluate(store.value, store.offset, store.guard)
         stores: tuple[Statement, ...] = (replace(store, guard=TRUE),)
-        if scope.open_branch is not None:
-            branch, *since = scope.statements[scope.open_branch :]
+        if level.open_branch is not None:
+            branch, *since = level.statements[level.open_branch :]
             assert isinstance(branch, If)
             # Joining delays the earlier stores, which a read of shared memory might notice.
             noticed = any(
@@ -100,13 +100,13 @@ class _Placer:
             )
             noticed = noticed and any(isinstance(s, Let) and reads_shared(s.value) for s in since)
             if branch.condition is store.guard and not noticed:
-                del scope.statements[scope.open_branch]
+                del level.statements[level.open_branch]
                 stores = branch.then + stores
-        scope.open_branch = len(scope.statements)
-        scope.statements.append(If(store.guard, stores))
+        level.open_branch = len(level.statements)
+        level.statements.append(If(store.guard, stores))
 
     def evaluate(self, *roots: Expr) -> None:
-        depths, scopes = self.depths, self.scopes
+        depths, scopes = self.depths, self.levels
         floor = scopes[-1].floor
         stack = list(roots[::-1])
         while stack:

@@ -9,12 +9,11 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
+from iree_spv.ir.product import MAX_HALF_RUN
 from iree_spv.kernel import ir
 from iree_spv.lower.memory import gather
 from iree_spv.lower.template import Point, Source
 from iree_spv.target import Target
-
-_RUN = 32  # The most products that are summed in f16.
 
 
 def has_half_runs(dispatch: Dispatch, target: Target) -> bool:
@@ -31,7 +30,7 @@ def add_runs(
 
     Each group of points is one vector. Returns the values made, in the order of the code.
     """
-    length = ceil_div(len(steps), ceil_div(len(steps), _RUN))
+    length = ceil_div(len(steps), ceil_div(len(steps), MAX_HALF_RUN))
     made = []
     for first in range(0, len(steps), length):
         runs = [gather([expr.const(0, DType.f16)] * len(group)) for group in groups]

@@ -114,7 +114,10 @@ def _tile(scopes: Sequence[Scope]) -> list[Statement]:
 
 
 def _reduce(
-    scope: Scope, accumulation: Accumulation, stages: Sequence[staging.Stage], values: list[Expr]
+    scope: Scope,
+    accumulation: Accumulation,
+    stages: Sequence[staging.StagedTile],
+    values: list[Expr],
 ) -> tuple[list[Statement], list[Expr]]:
     """The loops of one reduction, and the running values after them."""
     nest = scope.nest

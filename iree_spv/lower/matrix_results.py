@@ -151,7 +151,7 @@ class _Strip:
         pooled = {
             axis.digits[-1]: size
             for axis in nest.parallel
-            if (size := max(scope.dispatch.windows.get(loop.name, 1) for loop in axis.loops)) > 1
+            if (size := max(scope.dispatch.pool_sizes.get(loop.name, 1) for loop in axis.loops)) > 1
         }
         sides = [axis.digits[-1] for axis in scope.matrix_axes[:2]]
         self.lines, self.length = sorted(

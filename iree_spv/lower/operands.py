@@ -16,7 +16,7 @@ from iree_spv.lower import staging
 from iree_spv.lower.memory import fetch
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.scope import Scope
-from iree_spv.lower.staging import Stage
+from iree_spv.lower.staging import StagedTile
 from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Digit, TiledAxis, count
@@ -29,7 +29,7 @@ class Supply:
     element: Source
     fetched: Expr  # The element in terms of the nest's variables, as the inner loops get it.
     zeroed: frozenset[str] = frozenset()  # The reduction axes in whose overhang it is zero.
-    stage: Stage | None = None
+    stage: StagedTile | None = None
 
 
 def with_negative_zeros(dispatch: Dispatch) -> Dispatch:

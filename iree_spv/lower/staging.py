@@ -24,7 +24,7 @@ _MAX_COPY_STEPS = 256
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagedTile:
     """A tile in shared memory, which holds `value` at each point of `dimensions`."""
 
     buffer: FlatArray
@@ -70,13 +70,13 @@ def _fragment_order(
     return [*parallel, side, *taps, depth]
 
 
-def gathered(scope: Scope, number: int, value: Expr, axes: Sequence[TiledAxis]) -> Stage:
+def gathered(scope: Scope, number: int, value: Expr, axes: Sequence[TiledAxis]) -> StagedTile:
     """An element for each point of the tile, along the axes that the operand depends on."""
     dimensions = [axis.local for axis in axes]
     return _stage(scope, number, value, dimensions, [digit.index for digit in dimensions])
 
 
-def box(scope: Scope, number: int) -> tuple[Stage, frozenset[str]]:
+def box(scope: Scope, number: int) -> tuple[StagedTile, frozenset[str]]:
     """The bounding box of what the tile reads, each element once.
 
     For fragments it is zero in the overhang of the reductions that are returned.
@@ -111,7 +111,7 @@ def box(scope: Scope, number: int) -> tuple[Stage, frozenset[str]]:
     return _stage(scope, number, value, dimensions, places), frozenset(zeroed)
 
 
-def copy(scope: Scope, stage: Stage, counters: dict[str, Index]) -> list[Store]:
+def copy(scope: Scope, stage: StagedTile, counters: dict[str, Index]) -> list[Store]:
     """Fill the tile, for the given values of reduction counters; lanes read side by side."""
     value = expr.substitute([stage.value], counters)[0]
     stride = _source_strides(value, stage.dimensions)
@@ -145,7 +145,7 @@ def copy(scope: Scope, stage: Stage, counters: dict[str, Index]) -> list[Store]:
 
 def _stage(
     scope: Scope, number: int, value: Expr, dimensions: Sequence[Digit], places: Sequence[Index]
-) -> Stage:
+) -> StagedTile:
     kept = [(d, place) for d, place in zip(dimensions, places, strict=True) if d.size > 1]
     digits = tuple(digit for digit, _ in kept)
     sides = {axis.local.name for axis in scope.matrix_axes}
@@ -161,7 +161,7 @@ def _stage(
     buffer = scope.shared(f"tile{number}", value.dtype, size)
     offset = weighted_sum(zip([place for _, place in kept], steps, strict=True))
     fetched = fetch(buffer, expr.position(offset), scope.fresh())
-    return Stage(buffer, digits, tuple(steps), value, fetched)
+    return StagedTile(buffer, digits, tuple(steps), value, fetched)
 
 
 def _offsets(value: Expr) -> list[Index]:

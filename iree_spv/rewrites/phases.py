@@ -44,7 +44,7 @@ _MAX_MERGED = 64  # Taps that are added into one weight.
 
 
 @dataclass(frozen=True)
-class _Window:
+class _Slide:
     """An axis of the image that an output loop and a tap loop index."""
 
     axis: int
@@ -60,7 +60,7 @@ class _Spread:
     If it `clamps`, the source's edges go on outwards, as where an upsampled image was reflected.
     """
 
-    window: _Window
+    window: _Slide
     period: int
     low: int
     repeats: bool
@@ -182,7 +182,7 @@ def _parts(op: StructuredOp, product: Product, image: int) -> list[_Part] | None
     return parts
 
 
-def _windows(op: StructuredOp, image: Access, weights: Access) -> list[_Window]:
+def _windows(op: StructuredOp, image: Access, weights: Access) -> list[_Slide]:
     loops = {loop.name: loop for loop in op.loops}
     in_weights = frozenset().union(*(index.variables for index in weights.indices))
     found = []
@@ -191,12 +191,12 @@ def _windows(op: StructuredOp, image: Access, weights: Access) -> list[_Window]:
         if [loop.is_reduction for loop in used] == [False, True] and used[0].name not in in_weights:
             elsewhere = sum(not index.variables.isdisjoint(i.variables) for i in image.indices) > 1
             if not elsewhere and used[0].extent * used[1].extent <= _MAX_TABLE:
-                found.append(_Window(axis, *used))
+                found.append(_Slide(axis, *used))
     return found
 
 
 def _channels(
-    op: StructuredOp, image: Access, windows: Sequence[_Window], piece: Piece
+    op: StructuredOp, image: Access, windows: Sequence[_Slide], piece: Piece
 ) -> dict[str, range] | None:
     """The runs of reduction loops that a piece covers; None unless it covers all else as it is."""
     reductions = {loop.name: loop.extent for loop in op.loops if loop.is_reduction}
@@ -216,7 +216,7 @@ def _channels(
     return found
 
 
-def _fit(window: _Window, index: Index, tests: Sequence[Expr], piece: Piece) -> _Spread | None:
+def _fit(window: _Slide, index: Index, tests: Sequence[Expr], piece: Piece) -> _Spread | None:
     """The spread that gives the same source position as the op, at every output and tap."""
     outputs, taps = np.ogrid[: window.output.extent, : window.tap.extent]
     values = {window.output.name: outputs, window.tap.name: taps}

@@ -9,7 +9,7 @@ import numpy as np
 
 from iree_spv.bundle import patches
 from iree_spv.bundle.model import Patching
-from iree_spv.bundle.patches import Box, Window
+from iree_spv.bundle.patches import Box, Overlay
 from iree_spv.dtypes import Array
 from iree_spv.runtime import vk
 from iree_spv.runtime.array import DeviceArray
@@ -32,10 +32,10 @@ class PatchedExecutable:
             if (buffer := bundle.buffers[port.buffer]).kind == "output":
                 kind = patches.whole_shape(bundle, self._patching, port, size), buffer.numpy_dtype
                 results[port.buffer] = DeviceArray(device, *kind) if on_device else np.empty(*kind)
-        for inputs, windows in self._patches(arrays):
+        for inputs, overlays in self._patches(arrays):
             parts: Sequence[Argument] = self._executable.run(inputs, on_device)
             for (number, result), part in zip(results.items(), parts, strict=True):
-                _copy(part, windows[number].patch, result, windows[number].whole)
+                _copy(part, overlays[number].patch, result, overlays[number].whole)
         return list(results.values())
 
     def profile(self, arrays: Sequence[Argument]) -> list[float]:
@@ -48,22 +48,22 @@ class PatchedExecutable:
 
     def _patches(
         self, arrays: Sequence[Argument]
-    ) -> Iterator[tuple[list[Argument], dict[int, Window]]]:
+    ) -> Iterator[tuple[list[Argument], dict[int, Overlay]]]:
         bundle, device = self._executable.bundle, self._executable.device
         size = patches.image_size(self._patching, [array.shape for array in arrays])
         wholes = [
             it if isinstance(it, DeviceArray) and it.device is device else np.asarray(it)
             for it in arrays
         ]
-        for windows in patches.windows(bundle, self._patching, size):
+        for overlays in patches.overlays(bundle, self._patching, size):
             inputs = list(wholes)
             for number, whole in enumerate(wholes):
-                if number in windows and isinstance(whole, DeviceArray):
+                if number in overlays and isinstance(whole, DeviceArray):
                     inputs[number] = DeviceArray(device, bundle.buffers[number].shape, whole.dtype)
-                    _copy(whole, windows[number].whole, inputs[number], windows[number].patch)
-                elif number in windows:
-                    inputs[number] = np.asarray(whole)[windows[number].whole]
-            yield inputs, windows
+                    _copy(whole, overlays[number].whole, inputs[number], overlays[number].patch)
+                elif number in overlays:
+                    inputs[number] = np.asarray(whole)[overlays[number].whole]
+            yield inputs, overlays
 
 
 def _copy(source: Argument, part: Box, to: Argument, place: Box) -> None:

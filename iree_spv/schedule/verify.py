@@ -13,7 +13,7 @@ from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack
 from iree_spv.index import Index
-from iree_spv.ir.expr import TRUE, index_variables
+from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Role, Schedule
 from iree_spv.target import MatrixShape, Target
 
@@ -49,7 +49,7 @@ def holds_windows(dispatch: Dispatch, schedule: Schedule) -> bool:
 
     If not, the schedule is still legal, and the planner gives the pools dispatches of their own.
     """
-    for name, size in dispatch.windows.items():
+    for name, size in dispatch.pool_sizes.items():
         axis = next((axis for axis in schedule.axes if name in axis.loops), Axis((name,)))
         wide = [loop for loop in axis.loops if dispatch.extents[loop] > 1]
         if wide[-1] != name or (len(wide) > 1 and dispatch.extents[name] % size):
@@ -65,8 +65,10 @@ def holds_windows(dispatch: Dispatch, schedule: Schedule) -> bool:
             or axis.tile % size
         ):
             return False
-    sides = [a for a in schedule.axes if a.has(Role.FRAGMENT) and dispatch.windows.keys() & a.loops]
-    return len(sides) < 2 and not (dispatch.windows and schedule.in_matrix)
+    sides = [
+        a for a in schedule.axes if a.has(Role.FRAGMENT) and dispatch.pool_sizes.keys() & a.loops
+    ]
+    return len(sides) < 2 and not (dispatch.pool_sizes and schedule.in_matrix)
 
 
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:
@@ -79,8 +81,8 @@ def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple
         *schedule.pack,
     }:
         raise ConfigError("fragment factors need both multiplied operands in stage, halo or pack")
-    if dispatch.product.guard is not TRUE or schedule.broadcast:
-        raise ConfigError("fragment factors do not go with a guarded sum, or with broadcast")
+    if schedule.broadcast:
+        raise ConfigError("fragment factors do not go with broadcast")
     if schedule.has(Role.INVOCATION) or schedule.has(Role.VECTOR):
         raise ConfigError("fragment factors do not go with invocation or vector factors")
     uses = [index_variables([dispatch.operands[e.attr].element]) for e in operands]

@@ -122,7 +122,7 @@ class Candidates:
             for s in itertools.islice(legal, _FROM_RULES)
             if (found := self.prospect(s))
         }
-        if self.target.rules != "gpu":  # The prices of software drivers were fitted to them.
+        if not rules.has_gpu_rules(self.target):  # Software drivers' prices were fitted to them.
             return []
         worst = min(estimates.values(), default=0) + _PLAUSIBLE
         return sorted((s for s in estimates if estimates[s] <= worst), key=estimates.__getitem__)

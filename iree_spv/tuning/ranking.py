@@ -65,7 +65,7 @@ class Prospect:
 
 def _effort(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
     """A GPU's compiler takes about linear time, and a matrix is one value to it."""
-    if target.rules == "gpu":
+    if rules.has_gpu_rules(target):
         unrolled = schedule.size(*UNROLLED) * _MATRIX_POINTS ** schedule.has(Role.FRAGMENT)
         seconds = _SECONDS_PER_POINT * unrolled
     else:

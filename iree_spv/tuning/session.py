@@ -103,7 +103,7 @@ def tune(
     with contextlib.closing(Bench(opened, clock)) as bench:
         target = opened.target
         if target.matrix_shapes and not spirv.supports_cooperative_matrix():  # As compiling does.
-            target = replace(target, matrix_shapes=())
+            target = target.without_matrices()
         files, start = user_files(configs), time.monotonic()
         try:
             request = (example_inputs, patch, function, shapes, first, last, parameters)

@@ -30,8 +30,8 @@ def fusions_in(case):
         slots = Counter(write.slot for write in dispatch.writes)
         continues = any(it.initial.op == "total" for it in dispatch.accumulators)
         found = {
-            "pool": dispatch.windows,
-            "pool beside the unpooled": dispatch.windows and len(slots) > 1,
+            "pool": dispatch.pool_sizes,
+            "pool beside the unpooled": dispatch.pool_sizes and len(slots) > 1,
             "overhanging pool": any(w.pool and is_padded(w.pool.term) for w in dispatch.writes),
             "three sweeps": len(dispatch.earlier) > 1,
             "repeated stores": max(slots.values()) > 1,

@@ -270,6 +270,8 @@ def test_a_layout_can_block_and_pad_channels():
     blocked = Layout((2, 10, 4), (channel // 4, pixel, channel % 4))
     block, lane, place = variable("block", 2), variable("lane", 4), variable("place", 10)
     assert blocked.offset([block * 4 + lane, place]) == block * 40 + place * 4 + lane
+    with pytest.raises(AssertionError, match="blocked"):
+        blocked.stride(0)
     assert blocked.box([4, 0], [2, 10]).offset([lane % 2, place]) == 40 + place * 4 + lane % 2
 
 

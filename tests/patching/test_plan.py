@@ -30,13 +30,13 @@ def by_patches(graph, patching, arrays):
         port.buffer: np.full(patches.whole_shape(bundle, patching, port, size), np.nan)
         for port in patching.ports[-len(graph.results) :]
     }
-    for windows in patches.windows(bundle, patching, size):
-        inputs = [x[windows[k].whole] if k in windows else x for k, x in enumerate(arrays)]
+    for overlays in patches.overlays(bundle, patching, size):
+        inputs = [x[overlays[k].whole] if k in overlays else x for k, x in enumerate(arrays)]
         for (k, whole), part in zip(
             results.items(), reference.evaluate(graph, inputs), strict=True
         ):
-            assert np.isnan(whole[windows[k].whole]).all()
-            whole[windows[k].whole] = part[windows[k].patch]
+            assert np.isnan(whole[overlays[k].whole]).all()
+            whole[overlays[k].whole] = part[overlays[k].patch]
     return list(results.values())
 
 

@@ -86,7 +86,7 @@ UNITS = {
     "i8_matrices": UnitCase(_bytes_product, *_matrices(DType.i8)),
     "packed_dot_products": UnitCase(_bytes_product, *_feature("integer_dot_product"), True),
     "subgroup_sums": UnitCase(lambda: _layer((1, 1), 4100, 50, 1), *_feature("subgroup_shuffle")),
-    "split_reduction": UnitCase(lambda: _layer((4, 4), 1000, 16, 3), lambda _: True, _is_split),
+    "split_reduction": UnitCase(lambda: _layer((2, 2), 8000, 8, 3), lambda _: True, _is_split),
 }
 NAMES = (*UNITS, *FILES)
 
@@ -119,7 +119,7 @@ def _check_file(name: str, device: str) -> dict[str, Any]:
 def _check_unit(case: UnitCase, device: str) -> dict[str, Any]:
     target = replace(iree_spv.open_device(device).target, rules="gpu")
     if case.without_matrices:
-        target = replace(target, matrix_shapes=())
+        target = target.without_matrices()
     text, arguments, expected = case.problem()
     program = iree_spv.compile(text, device=device, target=target, tuned=False)
     has_run = any(map(case.is_used, program.dispatches))

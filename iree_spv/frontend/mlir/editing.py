@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from iree_spv.frontend.mlir import forms, plain
 from iree_spv.frontend.mlir.printer import Printer
-from iree_spv.frontend.mlir.program import Program
+from iree_spv.frontend.mlir.program import EntryPoint
 from iree_spv.frontend.mlir.site import as_integers
 from iree_spv.frontend.mlir.stand_ins import OWN_BODIES, stand_ins
 from iree_spv.frontend.mlir.syntax import Operation, Type, Value
@@ -29,7 +29,7 @@ _AFFINE_LAYOUT = re.compile(r"affine_map|strided|#\w+\s*(,|$)")
 class Editor:
     """`graph` has a result for each op that can be rewritten."""
 
-    def __init__(self, program: Program, data: bytes) -> None:
+    def __init__(self, program: EntryPoint, data: bytes) -> None:
         self._data, self._ops = data, stand_ins(program)
         self.graph = Graph("", (), tuple(Port("", x.results[0]) for x in self._ops.values()))
 

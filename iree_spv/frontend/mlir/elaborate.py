@@ -12,8 +12,8 @@ from iree_spv.dtypes import Array
 from iree_spv.errors import InputError, SourceError
 from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.frame import Frame, State
-from iree_spv.frontend.mlir.memory import Buffer, View
-from iree_spv.frontend.mlir.program import Program
+from iree_spv.frontend.mlir.memory import Allocation, MemRef
+from iree_spv.frontend.mlir.program import EntryPoint
 from iree_spv.frontend.mlir.site import Binding, as_tensor, contents, require
 from iree_spv.frontend.mlir.syntax import BUFFER_VIEW, FENCE, Type, Value, check_size
 from iree_spv.ir import expr
@@ -23,7 +23,7 @@ from iree_spv.ir.model import Model, Parameter, Shape
 _NAME_ATTRIBUTES = ("iree.abi.name", "ml_program.identifier", "onnx.name")
 
 
-def make_model(program: Program, archives: Archives) -> Model:
+def make_model(program: EntryPoint, archives: Archives) -> Model:
     entry = program.entry
     body, deciding = program.bodies[entry], program.deciding(entry)
     if not body.yielded and not any(value.type.is_memref for value in body.arguments):
@@ -44,7 +44,7 @@ def make_model(program: Program, archives: Archives) -> Model:
 
 
 def _specialize(
-    program: Program,
+    program: EntryPoint,
     archives: Archives,
     parameters: Sequence[Parameter],
     shapes: Sequence[Shape],
@@ -74,7 +74,7 @@ def _specialize(
     returned += [
         (value, x)
         for value, x in zip(body.arguments, arguments, strict=True)
-        if isinstance(x, View) and x.buffer.is_written and all(x != y for _, y in returned)
+        if isinstance(x, MemRef) and x.buffer.is_written and all(x != y for _, y in returned)
     ]
     if not returned:
         raise body.end.error(f"{entry.name!r} returns nothing and writes to none of its memrefs")
@@ -92,7 +92,7 @@ def _specialize(
 def _argument(value: Value, tensors: Iterator[Tensor]) -> Binding:
     if value.type.element == FENCE:
         return expr.TRUE
-    return View(Buffer(next(tensors))) if value.type.is_memref else next(tensors)
+    return MemRef(Allocation(next(tensors))) if value.type.is_memref else next(tensors)
 
 
 def _input(parameter: Parameter, shape: Shape) -> Input:
@@ -105,7 +105,7 @@ def _input(parameter: Parameter, shape: Shape) -> Input:
     return Input(shape, parameter.dtype, parameter.name)
 
 
-def _tensor_type(value: Value, program: Program) -> Type:
+def _tensor_type(value: Value, program: EntryPoint) -> Type:
     """The type of an argument or result. That of a buffer view is where it meets a tensor."""
     if value.type.element not in (BUFFER_VIEW, FENCE):
         return value.type

@@ -15,10 +15,10 @@ from iree_spv.frontend.mlir import literals
 from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.cursor import MAX_NESTING, PlacedError
-from iree_spv.frontend.mlir.memory import View
+from iree_spv.frontend.mlir.memory import MemRef
 from iree_spv.frontend.mlir.module import Function
 from iree_spv.frontend.mlir.ops import OPS
-from iree_spv.frontend.mlir.program import Program
+from iree_spv.frontend.mlir.program import EntryPoint
 from iree_spv.frontend.mlir.site import Binding, Datum, Site, as_tensor, contents, require
 from iree_spv.frontend.mlir.syntax import (
     BUFFER_VIEW,
@@ -39,7 +39,7 @@ from iree_spv.ir.model import SOURCE_NAMES
 class State:
     """What the frames of one run share."""
 
-    program: Program
+    program: EntryPoint
     archives: Archives
     stored: dict[str, Datum] = field(default_factory=dict)  # Globals, by initializers.
     is_initializing: bool = True
@@ -134,19 +134,19 @@ class Frame:
         results = [_placed(x, op, placed) if isinstance(x, Tensor) else x for x in results]
         for value, binding in zip(op.written, results, strict=False):
             view, tensor = self.data[value], as_tensor(contents(binding))
-            assert isinstance(view, View)
+            assert isinstance(view, MemRef)
             self._check_aliasing(op, view, tensor)
             site.write(view, tensor)
         for x in operands:
-            if isinstance(x, View):
+            if isinstance(x, MemRef):
                 x.buffer.contents = _placed(x.buffer.contents, op, placed)
         return results
 
-    def _check_aliasing(self, op: Operation, target: View, result: Tensor) -> None:
+    def _check_aliasing(self, op: Operation, target: MemRef, result: Tensor) -> None:
         """An op on tensors reads no new value, so it may read only the element that it writes."""
         inner = [value for region in op.regions for x in region.walk() for value in x.operands]
         uses = [self.data.get(value) for value in (*op.operands, *inner)]
-        aliases = [k for k, x in enumerate(uses) if isinstance(x, View) and x.may_overlap(target)]
+        aliases = [k for k, x in enumerate(uses) if isinstance(x, MemRef) and x.may_overlap(target)]
         if len(aliases) == 1:
             return
         is_elementwise = False
@@ -176,7 +176,7 @@ def _check_result(value: Value, binding: Binding) -> None:
     if declared.element != BUFFER_VIEW:
         found = binding.dtype if isinstance(binding, Expr) else binding
         fits = declared.dtype is binding.dtype and declared.admits(binding.shape)
-        fits &= declared.is_memref == isinstance(binding, View)
+        fits &= declared.is_memref == isinstance(binding, MemRef)
         require(fits, f"the result is {found}, but is declared as {declared}")
     if isinstance(binding, Expr) and declared.shape is not None:
         as_tensor(binding)

@@ -12,7 +12,7 @@ from iree_spv.ir.graph import Tensor
 
 
 @dataclass(eq=False)
-class Buffer:
+class Allocation:
     """An allocation, an argument or a global, with what it holds at this point of the program."""
 
     contents: Tensor
@@ -52,10 +52,10 @@ class Reshape:
 
 
 @dataclass(frozen=True)
-class View:
+class MemRef:
     """The value of a memref. Only logical indices count, so layouts play no part."""
 
-    buffer: Buffer
+    buffer: Allocation
     steps: tuple[Slice | Reshape, ...] = ()
 
     @property
@@ -66,9 +66,9 @@ class View:
     def dtype(self) -> DType:
         return self.buffer.contents.dtype
 
-    def then(self, step: Slice | Reshape) -> View:
+    def then(self, step: Slice | Reshape) -> MemRef:
         """A view of this view. A step that keeps the shape keeps every element in its place."""
-        return self if step.shape == self.shape else View(self.buffer, (*self.steps, step))
+        return self if step.shape == self.shape else MemRef(self.buffer, (*self.steps, step))
 
     def read(self) -> Tensor:
         return self._levels()[-1]
@@ -80,7 +80,7 @@ class View:
             contents = step.write(contents, whole)
         self.buffer.contents, self.buffer.is_written = contents, True
 
-    def may_overlap(self, other: View) -> bool:
+    def may_overlap(self, other: MemRef) -> bool:
         if self.buffer is not other.buffer:
             return False
         for own, theirs in zip(self.steps, other.steps, strict=False):

@@ -20,7 +20,7 @@ MAX_OPERATIONS = 200_000  # After inlining.
 
 
 @dataclass(frozen=True)
-class Program:
+class EntryPoint:
     """An entry point, its module's initializers, and the bodies of all that these reach."""
 
     module: Module
@@ -57,17 +57,17 @@ class Program:
         return {number for number, value in enumerate(body.arguments) if value in needed}
 
 
-def parse_program(data: bytes, name: str, function: str | None) -> Program:
+def parse_program(data: bytes, name: str, function: str | None) -> EntryPoint:
     """The program to compile, as its transform script leaves it."""
     cursor = AttributeParser(data, name)
     module = parse_module(cursor)
-    program = Program(module, _choose(module, name, function))
+    program = EntryPoint(module, _choose(module, name, function))
     _load(cursor, program, [program.entry, *program.initializers])
     follow_scripts(cursor, module, program.bodies, program.entry.scope[0])
     return program
 
 
-def parse_for_editing(data: bytes, name: str, function: str | None) -> Program | None:
+def parse_for_editing(data: bytes, name: str, function: str | None) -> EntryPoint | None:
     """Every function, or the named one with its callees; None if a graph can stand for the file.
 
     It cannot for memrefs, for shapes that a call decides, or for several functions and no entry.
@@ -77,11 +77,11 @@ def parse_for_editing(data: bytes, name: str, function: str | None) -> Program |
     wrapped = module.functions.by_name
     every = [f for f in module.functions.all() if f.body and f"{f.name}$async" not in wrapped]
     try:
-        program = Program(module, _choose(module, name, function))
+        program = EntryPoint(module, _choose(module, name, function))
     except SourceError:
         if function is not None or not every:
             raise
-        program = Program(module, every[0])
+        program = EntryPoint(module, every[0])
     else:
         _load(cursor, program, [program.entry])
         if not _is_open(program):
@@ -95,7 +95,7 @@ def parse_for_editing(data: bytes, name: str, function: str | None) -> Program |
     return program
 
 
-def _is_open(program: Program) -> bool:
+def _is_open(program: EntryPoint) -> bool:
     body = program.bodies[program.entry]
     imports = [op for op in body.operations if op.name == "hal.tensor.import"]
     types = [x.type for x in (*body.arguments, *(x for op in imports for x in op.results))]
@@ -103,7 +103,7 @@ def _is_open(program: Program) -> bool:
     return has_sizes or any(own.is_memref or None in (own.shape or ()) for own in types)
 
 
-def _load(cursor: AttributeParser, program: Program, starts: Sequence[Function]) -> None:
+def _load(cursor: AttributeParser, program: EntryPoint, starts: Sequence[Function]) -> None:
     measured: dict[Function, tuple[int, int]] = {}
 
     def load(current: Function, callers: tuple[Function, ...], place: Place) -> tuple[int, int]:

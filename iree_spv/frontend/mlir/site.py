@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.body import Body, element
-from iree_spv.frontend.mlir.memory import View
+from iree_spv.frontend.mlir.memory import MemRef
 from iree_spv.frontend.mlir.syntax import DYNAMIC, AffineMap, Opaque, Operation, Region, Type
 from iree_spv.ir import build
 from iree_spv.ir.expr import Expr
@@ -18,7 +18,7 @@ from iree_spv.ir.graph import Constant, StructuredOp, Tensor
 
 # A scalar is an expression if it is known or belongs to a body, and otherwise a tensor of rank 0.
 Datum: TypeAlias = Tensor | Expr
-Binding: TypeAlias = Datum | View  # What an SSA value stands for.
+Binding: TypeAlias = Datum | MemRef  # What an SSA value stands for.
 Reader: TypeAlias = Callable[["Site"], Binding | Sequence[Binding]]
 
 
@@ -83,12 +83,12 @@ class Site:
         """The next operand; of a memref, what it holds now."""
         return contents(self.binding())
 
-    def view(self) -> View:
-        if not isinstance(view := self.binding(), View):
+    def view(self) -> MemRef:
+        if not isinstance(view := self.binding(), MemRef):
             raise SourceError("expected a memref as the operand")
         return view
 
-    def write(self, view: View, tensor: Tensor) -> None:
+    def write(self, view: MemRef, tensor: Tensor) -> None:
         require(self.body is None, "a region cannot write to a memref; expected it to yield")
         self.frame.check_write()
         view.write(tensor)
@@ -193,7 +193,7 @@ def require(condition: object, message: str) -> None:
 
 
 def contents(binding: Binding) -> Datum:
-    return binding.read() if isinstance(binding, View) else binding
+    return binding.read() if isinstance(binding, MemRef) else binding
 
 
 def known(datum: Datum) -> Expr | None:

@@ -14,7 +14,7 @@ from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.frame import Frame, State
 from iree_spv.frontend.mlir.ops import linalg
-from iree_spv.frontend.mlir.program import Program
+from iree_spv.frontend.mlir.program import EntryPoint
 from iree_spv.frontend.mlir.site import Binding, Site
 from iree_spv.frontend.mlir.syntax import Operation, Region
 from iree_spv.ir import expr, named
@@ -28,7 +28,7 @@ _AMPLE = OPEN**2  # The extent of an axis that holds whatever indexes it.
 Axes = Sequence[Sequence[str | None]]  # For each axis of each operand, the loop that it is.
 
 
-def stand_ins(program: Program) -> dict[Operation, StructuredOp]:
+def stand_ins(program: EntryPoint) -> dict[Operation, StructuredOp]:
     """For each op that is one structured op, in the order of the file."""
     frame, found = _BlindFrame(State(program, Archives()), program.entry), {}
     for body in sorted(program.bodies.values(), key=lambda body: body.span):

@@ -21,7 +21,7 @@ from iree_spv.kernel.rounding import settle_rounding
 from iree_spv.kernel.verify import verify_kernel
 from iree_spv.spirv.legalise import casts, floats, integers, registers
 from iree_spv.spirv.legalise.indices import Indices, counter_variable
-from iree_spv.spirv.legalise.memory import Memory
+from iree_spv.spirv.legalise.memory import MemoryLegaliser
 from iree_spv.spirv.machine import View
 from iree_spv.target import Target
 
@@ -45,7 +45,7 @@ class _Legaliser:
         self.target = target
         self.native64 = "int64" in target.features
         self.indices = Indices(kernel)
-        self.memory = Memory(kernel, target)
+        self.memory = MemoryLegaliser(kernel, target)
         self.done: dict[Expr, Expr] = {}
 
     def block(self, body: Sequence[Statement]) -> tuple[Statement, ...]:

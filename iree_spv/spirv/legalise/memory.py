@@ -25,7 +25,7 @@ from iree_spv.target import Target
 _NARROW = {1: DType.i8, 2: DType.i16}
 
 
-class Memory:
+class MemoryLegaliser:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.features = target.features
         self.native64 = "int64" in target.features

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from iree_spv.frontend.mlir.memory import Buffer, Reshape, Slice, View
+from iree_spv.frontend.mlir.memory import Allocation, MemRef, Reshape, Slice
 from iree_spv.frontend.mlir.ops import tensor
 from iree_spv.frontend.mlir.site import Binding, Site, Table, as_tensor, require
 from iree_spv.ir.graph import Empty
@@ -16,7 +16,7 @@ _FLAGS = "?( restrict )? ?( writable )? ?( read_only )?"
 
 @OPS.reads("memref.alloc memref.alloca", "( %* ) ?( alignment = DIM )? {} : R", sized=True)
 def _allocate(site: Site) -> Binding:
-    return View(Buffer(Empty(site.shape(), site.type.dtype)))
+    return MemRef(Allocation(Empty(site.shape(), site.type.dtype)))
 
 
 @OPS.reads("memref.dealloc", "% {} : T0")
@@ -28,7 +28,7 @@ def _deallocate(site: Site) -> Sequence[Binding]:
 @OPS.reads("memref.get_global", "@name : R {}")
 def _global(site: Site) -> Binding:
     contents = as_tensor(site.frame.global_value(site.word("name")))
-    return View(Buffer(contents, "a global, and a program keeps no state between calls"))
+    return MemRef(Allocation(contents, "a global, and a program keeps no state between calls"))
 
 
 @OPS.reads("memref.cast memref.memory_space_cast", "% {} : T0 to R", folds=True)
@@ -79,7 +79,7 @@ def _to_tensor(site: Site) -> Binding:
 
 @OPS.reads("bufferization.to_buffer", f"% {_FLAGS} {{}} : R ?( to RETYPE )?", folds=True)
 def _to_buffer(site: Site) -> Binding:
-    return View(Buffer(site.tensor(), "the buffer of a tensor, which is undefined"))
+    return MemRef(Allocation(site.tensor(), "the buffer of a tensor, which is undefined"))
 
 
 @OPS.reads("bufferization.materialize_in_destination", f"% in {_FLAGS} % {{}} : F")
@@ -88,7 +88,7 @@ def _materialize(site: Site) -> Sequence[Binding]:
     target = site.tensor() if site.op.results else site.view()
     fits = (source.shape, source.dtype) == (target.shape, target.dtype)
     require(fits, f"expected a destination like {source}, found {target}")
-    if not isinstance(target, View):
+    if not isinstance(target, MemRef):
         return [source]
     site.write(target, source)
     return ()

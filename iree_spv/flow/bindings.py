@@ -1,4 +1,4 @@
-"""Bind a buffer that exceeds the target's range as windows, each a slot within that range."""
+"""Bind a buffer that exceeds the target's range as sections, each a slot within that range."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.target import Target
 
-_ALIGNMENT = 256  # Bytes; so a window starts at an offset that any device binds.
+_ALIGNMENT = 256  # Bytes; so a section starts at an offset that any device binds.
 
 
 def capacity(slot: Slot, target: Target) -> int:
@@ -28,7 +28,7 @@ def overshoot(slot: Slot, target: Target) -> int:
 def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
     """Narrow each slot that is too large to the offsets that the dispatch can reach.
 
-    Accesses that lie far apart, such as to both halves of a tensor, get a window each, if each
+    Accesses that lie far apart, such as to both halves of a tensor, get a section each, if each
     then fits and the target has the bindings.
     """
     large = [k for k, slot in enumerate(dispatch.slots) if overshoot(slot, target)]
@@ -42,21 +42,21 @@ def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
         if write.slot in large and write.guard is not expr.FALSE:
             reached[write.slot].append(_written(write, dispatch.slots))
     slots = list(dispatch.slots)
-    windows: dict[int, dict[int, Interval]] = {}  # For an old slot, the new ones that it became.
+    sections: dict[int, dict[int, Interval]] = {}  # For an old slot, the new ones that it became.
     for number in large:
         slot, size = dispatch.slots[number], capacity(dispatch.slots[number], target)
         spans = sorted(_aligned(span, slot) for span in reached[number] or [Interval(0, 0)])
         cover = _cover(spans, size)
         if max(w.size for w in cover) > size or len(slots) + len(cover) > target.max_bindings + 1:
             cover = _cover(spans, slot.size)
-        windows[number] = {number: cover[0]} | dict(enumerate(cover[1:], len(slots)))
+        sections[number] = {number: cover[0]} | dict(enumerate(cover[1:], len(slots)))
         slots[number], *more = [Slot(slot.storage, slot.start + w.low, w.size) for w in cover]
         slots += more
 
     def holder(old: int, span: Interval) -> tuple[int, int]:
         """The new slot, and its start in the old. For an access that never happens, any will do."""
-        own = windows[old]
-        number = next((k for k, window in own.items() if window.hull(span) == window), old)
+        own = sections[old]
+        number = next((k for k, section in own.items() if section.hull(span) == section), old)
         return number, own[number].low
 
     def moved_read(e: Expr, span: Interval) -> Expr:
@@ -73,9 +73,9 @@ def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
 
 
 def banked(dispatch: Dispatch, target: Target) -> Dispatch | None:
-    """Turn each read that spans more than the range into a select among reads of several windows.
+    """Turn each read that spans more than the range into a select among reads of several sections.
 
-    This serves any gather, at the price of a load per window. None if bindings run out.
+    This serves any gather, at the price of a load per section. None if bindings run out.
     """
     large = [k for k, slot in enumerate(dispatch.slots) if overshoot(slot, target)]
     banks: dict[Slot, int] = {}
@@ -112,7 +112,7 @@ def _aligned(span: Interval, slot: Slot) -> Interval:
 
 
 def _cover(spans: Sequence[Interval], size: int) -> list[Interval]:
-    """Sorted spans, joined as long as a window stays within `size`."""
+    """Sorted spans, joined as long as a section stays within `size`."""
     cover = [spans[0]]
     for span in spans[1:]:
         if cover[-1].hull(span).size <= size:
