@@ -46,6 +46,7 @@ QUIRKS = frozenset(
         "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
         "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
+        "slow_fetch",  # a loop that outgrows the instruction cache runs at half the speed
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
     )
 )
@@ -110,7 +111,14 @@ class Target:
 
     def has_quirk(self, name: str) -> bool:
         assert name in QUIRKS, name
-        return name in (_USUAL_QUIRKS[self.rules] if self.quirks is None else self.quirks)
+        return name in self._quirks
+
+    def with_quirk(self, name: str) -> Target:
+        return replace(self, quirks=self._quirks | {name})
+
+    @property
+    def _quirks(self) -> frozenset[str]:
+        return _USUAL_QUIRKS[self.rules] if self.quirks is None else self.quirks
 
 
 def launch_configs_directory() -> Path:

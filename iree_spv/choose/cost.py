@@ -62,33 +62,36 @@ class Work:
 
 @dataclass(frozen=True)
 class Estimate:
-    work: Work
+    trip: Work  # One trip of the innermost loop,
+    trips: Number
+    rest: Work  # and all that is outside it.
     workgroups: Number
     accumulators: Number  # Per invocation, like the rest.
     accesses: Number  # Loads and stores in the code.
     instructions: Number  # Arithmetic in the code.
 
 
-# The software drivers' prices are nanoseconds, from a fit to timed kernels: see
-# docs/performance.md.
-_FAMILIES = ("swiftshader", "lavapipe")
+# Nanoseconds on SwiftShader and on lavapipe, and bytes of SwiftShader's machine code. They are from
+# fits to timed kernels: see docs/performance.md.
 _PRICE_LIST = {
-    "arithmetic": (0.5, 0.52),
-    "carried": (1.5, 0.5),
-    "loaded": (6.7, 1.8),
-    "uniform": (8, 0.8),
-    "addresses": (2.1, 3.8),
-    "guards": (8.7, 1.3),
-    "broadcasts": (3.3, 0.4),
-    "shared": (10, 8),
-    "barriers": (200, 200),
-    "stored": (10.6, 10),
-    "launches": (150, 150),
+    "arithmetic": (0.5, 0.52, 16),
+    "carried": (1.5, 0.5, 100),
+    "loaded": (6.7, 1.8, 410),
+    "uniform": (8, 0.8, 340),
+    "addresses": (2.1, 3.8, 120),
+    "guards": (8.7, 1.3, 60),
+    "broadcasts": (3.3, 0.4, 68),
+    "shared": (10, 8, 330),
+    "barriers": (200, 200, 0),
+    "stored": (10.6, 10, 290),
+    "launches": (150, 150, 100),
 }
-PRICES = {
-    family: Work(**{kind: row[column] for kind, row in _PRICE_LIST.items()})
-    for column, family in enumerate(_FAMILIES)
-}
+_SWIFTSHADER, _LAVAPIPE, _CODE_BYTES = (
+    Work(**{kind: row[column] for kind, row in _PRICE_LIST.items()}) for column in range(3)
+)
+PRICES = {"swiftshader": _SWIFTSHADER, "lavapipe": _LAVAPIPE}
+_INSTRUCTION_CACHE = 32768
+_CACHE_EDGE = 20  # The larger, the more abruptly code slows down as it outgrows that.
 _MATRIX_SPEEDUP = 4
 _UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
 _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
@@ -110,8 +113,19 @@ def cuts(schedule: Schedule) -> list[Cut]:
 
 
 def run_time(found: Estimate, target: Target) -> Number:
-    total = found.work.priced(PRICES[target.rules])
+    prices = PRICES[target.rules]
+    trip, rest = found.trip.priced(prices), found.rest.priced(prices)
+    if target.has_quirk("slow_fetch"):
+        loop = found.trip.priced(_CODE_BYTES)
+        kernel = loop + found.rest.priced(_CODE_BYTES) / found.rest.launches
+        trip, rest = trip * _fetching(loop), rest * _fetching(kernel)
+    total = found.trips * trip + rest
     return total / found.workgroups * np.ceil(found.workgroups / target.cores)
+
+
+def _fetching(code_bytes: Number) -> Number:
+    """A factor on the time of code that repeats: a half if the instruction cache holds it."""
+    return 1 - 0.5 / (1 + (code_bytes / _INSTRUCTION_CACHE) ** _CACHE_EDGE)
 
 
 def compile_time(found: Estimate) -> Number:
@@ -147,10 +161,9 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
     volume = math.prod(cut.fragment for cut in axes)
     results = outputs * max(math.prod(cut.fragment for cut in parallel) // size, 1)
 
-    work = Work(launches=visits)
-    work.arithmetic = trips * steps * max(volume / size / _MATRIX_SPEEDUP, 1)
-    work.arithmetic = work.arithmetic + visits * results * shape.result_work
-    work.carried = (trips - visits) * outputs * shape.accumulators
+    work = Work(arithmetic=visits * results * shape.result_work, launches=visits)
+    trip = Work(arithmetic=steps * max(volume / size / _MATRIX_SPEEDUP, 1))
+    trip.carried = (1 - visits / trips) * outputs * shape.accumulators
     accesses = 0
     for write in shape.writes:
         width = _vector(shape, write, parallel, False)
@@ -169,22 +182,22 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
         along = [cut for cut in own if not is_shared or cut.loops[0] in shape.reductions]
         per_word = _per_word(operand, _vector(shape, operand, along, number in options.pack))
         if operand.itemsize < 4 and volume == 1:
-            work.arithmetic = work.arithmetic + trips * needed * _UNPACK
+            trip.arithmetic = trip.arithmetic + needed * _UNPACK
         if number in options.stage + options.halo:
             held = _distinct(operand, own, _staged_width, number in options.halo)
             copied = np.ceil(held / size / subgroups)
-            work.shared = (
-                work.shared + stages * copied + trips * needed / (size if volume > 1 else 1)
-            )
+            work.shared = work.shared + stages * copied
+            trip.shared = trip.shared + needed / (size if volume > 1 else 1)
             work.barriers = 2 * stages
-            times, loads, is_uniform, accesses = stages, copied, False, accesses + needed
+            place, times, loads, is_uniform = work, stages, copied, False
+            accesses = accesses + needed
         elif is_shared:
-            work.broadcasts = work.broadcasts + trips * needed / per_word
-            times, loads, is_uniform = trips, np.ceil(needed / per_word / size), False
+            trip.broadcasts = trip.broadcasts + needed / per_word
+            place, times, loads, is_uniform = trip, 1, np.ceil(needed / per_word / size), False
         else:
-            times, loads = trips, needed / per_word
+            place, times, loads = trip, 1, needed / per_word
         width = _vector(shape, operand, own, number in options.pack) / per_word
-        _add_loads(work, operand, times * loads, width, is_uniform)
+        _add_loads(place, operand, times * loads, width, is_uniform)
         accesses = accesses + loads * operand.loads
     for other in shape.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
@@ -194,7 +207,8 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
     if (spread := math.prod(cut.lanes * cut.subgroups for cut in reduction)) > 1:
         work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
     instructions = steps + results * shape.result_work
-    return Estimate(work, workgroups, results * shape.accumulators, accesses, instructions)
+    sums = results * shape.accumulators
+    return Estimate(trip, trips, work, workgroups, sums, accesses, instructions)
 
 
 def _staged_width(cut: Cut) -> Number:

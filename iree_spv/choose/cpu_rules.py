@@ -96,7 +96,7 @@ def _tiles(
         cuts[longest] = replace(cuts[longest], parts=min(parts, _MAX_PARTS))
     total = _score(shape, cuts, options, target)
     if lanes[-1] not in shape.parallel[-1:]:
-        total = total * 1.05  # Scattered stores cost more than the model's counts show.
+        total = total * _scattering(shape, cuts)
     total = np.broadcast_to(total, [len(choice) for choice in choices]).ravel()
     best = np.argsort(total, kind="stable")[:most] if most > 1 else [np.argmin(total)]
     for flat in best:
@@ -112,6 +112,14 @@ def _tiles(
             for cut, unroll in zip(cuts, unrolls, strict=True)
         ]
         yield float(total[flat]), replace(options, axes=tuple(axes))
+
+
+def _scattering(shape: Footprint, cuts: list[Cut]) -> cost.Number:
+    """A factor for lanes whose results lie apart. The counts do not show the cache lines that
+    they waste, which are most where an invocation has only one or two adjacent elements."""
+    runs = [(cut.unrolled, cut.loops) for cut in cuts if cut.loops[-1:] == shape.parallel[-1:]]
+    waste = sum((n < shape.extent(loops)) * 0.5 / n**2 for n, loops in runs)
+    return 1 + np.maximum(waste, 0.05)
 
 
 def _options(shape: Footprint, lanes: Loops, target: Target) -> Schedule:

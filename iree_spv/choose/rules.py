@@ -20,7 +20,7 @@ from iree_spv.target import Target
 _TILES_PER_LAYOUT = 40
 _TILES_PRICED = 12
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
-_WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (20, 1.1, 4), "gpu": (80, 1.1, 40)}
+_WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (30, 1.1, 12), "gpu": (80, 1.1, 40)}
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
@@ -44,11 +44,10 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
     transform, product, weight = _WINOGRAD_COSTS[target.rules]
     pairs = shape.input_channels * shape.output_channels
     taps = 9 * remaining_work(op)  # Fewer after upsampling, where the direct kernel goes by phases.
-    costs: dict[int | None, float] = {
-        None: 0.9 * shape.batch * shape.height * shape.width * taps * pairs
-    }
-    # Winograd needs the upsampled image in memory, which costs a store and a load per element.
     pixels = shape.batch * shape.height * shape.width
+    # Phases have two taps a side, and share hardly more loads than a plain product.
+    costs: dict[int | None, float] = {None: 0.9 * pixels * taps * pairs * product ** (taps < 9)}
+    # Winograd needs the upsampled image in memory, which costs a store and a load per element.
     spreading = 2 * transform * pixels * shape.input_channels if taps < 9 else 0
     for m in (2, 4):
         tiles = shape.batch * ceil_div(shape.height, m) * ceil_div(shape.width, m)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import platform
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from iree_spv.runtime import vk
@@ -218,6 +220,8 @@ class PhysicalDevice:
         cores = _processors() if kind == "software" else max(map(self.field, counts))
         allocation = self.field("maxMemoryAllocationSize")
         allocation = min(allocation, self.field("maxBufferSize") or allocation)
+        if profile.rules == "swiftshader" and _has_intel_processor():
+            profile = profile.with_quirk("slow_fetch")  # Its code is bulky; AMD's cores keep up.
         return dataclasses.replace(
             profile,
             device=vk.text(self._properties.deviceName),
@@ -288,6 +292,11 @@ def nearest_profile(vendor: int, name: str, release: tuple[int, ...]) -> str:
 
 def _version(packed: int) -> tuple[int, int, int]:
     return packed >> 22 & 0x7F, packed >> 12 & 0x3FF, packed & 0xFFF
+
+
+def _has_intel_processor() -> bool:
+    facts = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (facts.read_text() if facts.exists() else platform.processor())
 
 
 def _processors() -> int:
