@@ -46,7 +46,6 @@ QUIRKS = frozenset(
         "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
         "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
-        "slow_fetch",  # a loop that outgrows the instruction cache runs at half the speed
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
     )
 )
@@ -100,6 +99,7 @@ class Target:
     quirks: frozenset[str] | None = None  # From QUIRKS. None stands for those usual with `rules`.
     wave_size: int = 64  # Where `subgroup_size` is open: workgroups should be multiples of this.
     register_budget: int = 128  # Words per invocation that leave a quarter of full occupancy.
+    instruction_cache: int | None = None  # Bytes, where a larger loop runs at half the speed.
 
     @property
     def lanes(self) -> int:
@@ -111,14 +111,7 @@ class Target:
 
     def has_quirk(self, name: str) -> bool:
         assert name in QUIRKS, name
-        return name in self._quirks
-
-    def with_quirk(self, name: str) -> Target:
-        return replace(self, quirks=self._quirks | {name})
-
-    @property
-    def _quirks(self) -> frozenset[str]:
-        return _USUAL_QUIRKS[self.rules] if self.quirks is None else self.quirks
+        return name in (_USUAL_QUIRKS[self.rules] if self.quirks is None else self.quirks)
 
 
 def launch_configs_directory() -> Path:

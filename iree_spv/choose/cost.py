@@ -90,8 +90,7 @@ _SWIFTSHADER, _LAVAPIPE, _CODE_BYTES = (
     Work(**{kind: row[column] for kind, row in _PRICE_LIST.items()}) for column in range(3)
 )
 PRICES = {"swiftshader": _SWIFTSHADER, "lavapipe": _LAVAPIPE}
-_INSTRUCTION_CACHE = 32768
-_CACHE_EDGE = 20  # The larger, the more abruptly code slows down as it outgrows that.
+_CACHE_EDGE = 20  # The larger, the more abruptly code slows down as it outgrows the cache.
 _MATRIX_SPEEDUP = 4
 _UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
 _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
@@ -115,17 +114,17 @@ def cuts(schedule: Schedule) -> list[Cut]:
 def run_time(found: Estimate, target: Target) -> Number:
     prices = PRICES[target.rules]
     trip, rest = found.trip.priced(prices), found.rest.priced(prices)
-    if target.has_quirk("slow_fetch"):
+    if cache := target.instruction_cache:
         loop = found.trip.priced(_CODE_BYTES)
         kernel = loop + found.rest.priced(_CODE_BYTES) / found.rest.launches
-        trip, rest = trip * _fetching(loop), rest * _fetching(kernel)
+        trip, rest = trip * _fetching(loop / cache), rest * _fetching(kernel / cache)
     total = found.trips * trip + rest
     return total / found.workgroups * np.ceil(found.workgroups / target.cores)
 
 
-def _fetching(code_bytes: Number) -> Number:
+def _fetching(fullness: Number) -> Number:
     """A factor on the time of code that repeats: a half if the instruction cache holds it."""
-    return 1 - 0.5 / (1 + (code_bytes / _INSTRUCTION_CACHE) ** _CACHE_EDGE)
+    return 1 - 0.5 / (1 + fullness**_CACHE_EDGE)
 
 
 def compile_time(found: Estimate) -> Number:

@@ -16,6 +16,8 @@ KINDS = ("discrete", "integrated", "virtual", "software", "other")  # Best first
 _KIND_OF_TYPE = {1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _NEWEST_VERSION = (1, 3)  # What the instance asks for.
 _NVIDIA, _INTEL, _QUALCOMM, _APPLE = 0x10DE, 0x8086, 0x5143, 0x106B
+# SwiftShader's code is bulky. AMD's processors run its large loops well, and Intel's do not.
+_INTEL_INSTRUCTION_CACHE = 32768
 _VENDOR_PROFILES = {
     _NVIDIA: "nvidia-ampere",
     0x1002: "amd-rdna3",
@@ -221,7 +223,7 @@ class PhysicalDevice:
         allocation = self.field("maxMemoryAllocationSize")
         allocation = min(allocation, self.field("maxBufferSize") or allocation)
         if profile.rules == "swiftshader" and _has_intel_processor():
-            profile = profile.with_quirk("slow_fetch")  # Its code is bulky; AMD's cores keep up.
+            profile = dataclasses.replace(profile, instruction_cache=_INTEL_INSTRUCTION_CACHE)
         return dataclasses.replace(
             profile,
             device=vk.text(self._properties.deviceName),

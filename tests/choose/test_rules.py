@@ -267,3 +267,20 @@ def test_a_constant_too_repetitive_to_pack_still_gets_a_rule():
     op = named.ROWS["linalg.dot"].build([x, tiled], build.splat(expr.const(0, DType.f32)))
     first = steps(Graph("main", (Port("x", x),), (Port("y", op.result),)))[0]
     assert (first.source, first.schedule.pack) == ("rule", ())
+
+
+def test_where_instructions_are_fetched_slowly_a_product_gets_a_smaller_loop():
+    graph, usual = layer((14, 14), 256, 256, 1, 0), load_target("swiftshader")
+    large, small = (
+        plan(graph, target, Options(False)).launches[0].schedule.size(Role.REGISTER, Role.VECTOR)
+        for target in (usual, replace(usual, instruction_cache=32768))
+    )
+    assert 128 <= small <= large / 2
+
+
+@pytest.mark.parametrize("channels", [24, 32, 96])
+def test_on_software_drivers_the_lanes_of_a_depthwise_layer_share_cache_lines(channels):
+    own = layers.Layer("a", (112, 112), channels, channels, (3, 3), (1, 1), groups=channels)
+    target = replace(load_target("swiftshader"), instruction_cache=32768)
+    (launch,) = plan(graph_for(own), target, Options(False)).launches
+    assert [it.loops for it in launch.schedule.axes if it.has(Role.INVOCATION)] == [("c",)]

@@ -87,6 +87,14 @@ def gpu(monkeypatch):
     return make
 
 
+@pytest.mark.parametrize("is_intel", [False, True])
+def test_swiftshader_fetches_slowly_on_intel_processors(gpu, monkeypatch, is_intel):
+    monkeypatch.setattr(physical, "_has_intel_processor", lambda: is_intel)
+    target = gpu(0x1AE0, "SwiftShader Device", (4, 4, 4), deviceType=4).info.target
+    assert target.instruction_cache == (32768 if is_intel else None)
+    assert gpu(0x8086, "Arc", (8, 32, 32)).info.target.instruction_cache is None
+
+
 @pytest.mark.parametrize(
     ("vendor", "name", "sizes", "extension", "expected"),
     [

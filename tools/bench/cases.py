@@ -24,6 +24,8 @@ from tools.bench.layers import Array, Layer
 
 FILES = {path.stem: path for path in sorted((drivers.ROOT / "tests" / "cases").glob("*.mlir"))}
 
+_GPU_CORES = 32  # With fewer, the rules would see no need to split a reduction.
+
 Problem = tuple[str, list[Array], Array]  # MLIR, its arguments and its result.
 
 
@@ -117,7 +119,8 @@ def _check_file(name: str, device: str) -> dict[str, Any]:
 
 
 def _check_unit(case: UnitCase, device: str) -> dict[str, Any]:
-    target = replace(iree_spv.open_device(device).target, rules="gpu")
+    target = iree_spv.open_device(device).target
+    target = replace(target, rules="gpu", cores=max(target.cores, _GPU_CORES))
     if case.without_matrices:
         target = target.without_matrices()
     text, arguments, expected = case.problem()
