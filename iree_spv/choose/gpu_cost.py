@@ -47,6 +47,7 @@ class Prices:
     part_byte: float = 0.03  # and each byte that it reads.
     overlap: float = 2.5  # The exponent p: units that work side by side take (sum of t^p)^(1/p).
     hiding: float = 2.0  # Likewise for work and latency.
+    prefetching: float = 1.01  # Its code is longer, so it must gain at least this much.
     spilling: float = 3.0  # The exponent of the penalty for exceeding a budget.
 
 
@@ -83,6 +84,7 @@ def cycles(need: Demand, target: Target, prices: Prices = PRICES) -> float:
         (queued * busy, (rounds + math.ceil(rounds)) / 2 * (p.start + waits + alone)), p.hiding
     )
     total *= max(pressure, 1) ** p.spilling
+    total *= p.prefetching if need.prefetches else 1
     if need.is_finished_apart:  # That dispatch waits out a start and a load of its own.
         total += p.dispatch + p.start + p.fetch
         total += p.part_byte * need.stored_bytes * need.workgroups / target.cores
