@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 import fnmatch
-import math
 import tempfile
 from pathlib import Path
 
 import click
 
 import iree_spv
-from iree_spv.choose.entries import Entry, format_file, read_file
+from iree_spv.choose.entries import format_file, read_file
 from iree_spv.cli import common
-from iree_spv.schedule.nest import UNROLLED
 from iree_spv.tuning import tables
 from tools import drivers
 from tools.bench import layers, report
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 NEAR = 1.15
-# Shipped entries apply unasked, so they must compile quickly. SwiftShader's compile time grows
-# with the square of the accumulators, and passes 5 s at about 400.
-MAX_UNROLLED = 3600
-MAX_ACCUMULATORS = 340
-REDUCTIONS = ("kd", "kh", "kw", "ic", "k")
+MAX_COMPILE = 1.0  # Shipped entries apply unasked, so they must not delay the first result.
 
 
 @common.command("retune")
 @report.driver_option
 @click.option("--layers", "files", type=FILE, multiple=True, help="Like tools/layers.json.")
 @click.option("--only", default="*", metavar="NAMES", help="Layers by name; * and commas work.")
-@click.option("--model", type=FILE, help="Tune this model instead of layers.")
+@click.option("--model", "models", type=FILE, multiple=True, help="Tune it instead of layers.")
 @click.option("--budget", default=60.0, help="Seconds per layer or model, and per Winograd mode.")
 @click.option("--winograd", multiple=True, default=["annotated", "auto"], help="The modes to tune.")
 @click.option("--fresh", is_flag=True, help="Drop the driver's entries and journal first.")
@@ -39,7 +33,7 @@ def main(
     driver: str | None,
     files: tuple[Path, ...],
     only: str,
-    model: Path | None,
+    models: tuple[Path, ...],
     budget: float,
     winograd: tuple[str, ...],
     fresh: bool,
@@ -68,8 +62,8 @@ def main(
     work.write_text(
         format_file(read_file(shipped).entries if shipped.exists() and not fresh else [])
     )
-    jobs: list[tuple[str, str | Path, str]] = [(model.name, model, m) for m in winograd if model]
-    for layer in [] if model else chosen:
+    jobs: list[tuple[str, str | Path, str]] = [(m.name, m, w) for m in models for w in winograd]
+    for layer in [] if models else chosen:
         qualifies = layer.kernel == (3, 3) and layer.stride == layer.dilation == layer.groups == 1
         jobs += [(layer.name, layer.mlir(), mode) for mode in winograd[: None if qualifies else 1]]
     for name, source, mode in jobs:
@@ -81,25 +75,15 @@ def main(
                 device=device,
                 winograd=mode,
                 tuned=False,
-                max_unrolled=MAX_UNROLLED,
+                max_compile=MAX_COMPILE,
             )
         finally:
-            ship(work, shipped)
-        click.echo(f"\n{name}, winograd={mode}")
+            common.write_files({shipped: work.read_bytes()})
+        gain = result.before / result.after if result.after else 1
+        click.echo(f"\n{name}, winograd={mode}: {result.installed} installed, {gain:.2f}x")
         common.print_table(*tables.dispatch_table(result))
         if result.convolutions:
             common.print_table(*tables.winograd_table(result))
-
-
-def ship(work: Path, shipped: Path) -> None:
-    """Copy the entries that compile quickly."""
-
-    def accumulators(entry: Entry) -> int:
-        axes = entry.schedule.axes if entry.schedule else ()
-        return math.prod(a.size(*UNROLLED) for a in axes if a.loops[0] not in REDUCTIONS)
-
-    kept = [entry for entry in read_file(work).entries if accumulators(entry) <= MAX_ACCUMULATORS]
-    common.write_files({shipped: format_file(kept).encode()})
 
 
 def measure_search(chosen: list[layers.Layer], device: iree_spv.Device, budget: float) -> None:
