@@ -57,10 +57,10 @@ def mark_concats(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
-def find_parts(graph: Graph) -> dict[Tensor, ConcatPart]:
-    """The place of each part of a marked concat, through any nesting."""
+def find_parts(ops: Sequence[StructuredOp]) -> dict[Tensor, ConcatPart]:
+    """The place of each part of the marked concats among these ops, through any nesting."""
     found: dict[Tensor, ConcatPart] = {}
-    for op in filter(is_in_place, reversed(graph.ops)):
+    for op in filter(is_in_place, reversed(ops)):
         outer = found.get(op.result) or ConcatPart(op.result, (0,) * len(op.result.shape))
         for access in op.inputs:
             found[access.tensor] = ConcatPart(outer.whole, _origin(access, outer.origin))

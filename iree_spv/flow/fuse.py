@@ -55,19 +55,27 @@ class Fused:
 def fuse(graph: Graph, target: Target) -> Fused:
     """Group the ops of a normalized graph."""
     graph = mark_concats(graph).rewrite(lambda op: _fit_bindings(op, target))
-    parts = find_parts(graph)
+    parts = find_parts(graph.ops)
     fused = Fused((), parts, {}, half_tensors(graph, parts))
     groups, results = _without_result_copies(_form_groups(graph, fused, target), graph, parts)
 
     def fits(group: Group) -> bool:
         return fused.bindings(group) <= target.max_bindings and group.complexity <= _MAX_COMPLEXITY
 
-    groups = _without_idle_stores(merge_groups(groups, parts, fits), results)
-    return replace(fused, groups=groups, results=results)
+    groups, needed = _without_idle_stores(merge_groups(groups, parts, fits), results)
+    fused = replace(fused, groups=groups, results=results)
+    # A concat that nothing reads any more needs no memory: its parts get their own.
+    apart = replace(fused, parts=find_parts([op for op in graph.ops if op.results[0] in needed]))
+    return apart if all(apart.bindings(it) <= target.max_bindings for it in groups) else fused
 
 
-def _without_idle_stores(groups: Sequence[Group], results: Iterable[Tensor]) -> list[Group]:
-    """Drop the stores that merging left without a reader, and the groups that have no others."""
+def _without_idle_stores(
+    groups: Sequence[Group], results: Iterable[Tensor]
+) -> tuple[list[Group], set[Tensor]]:
+    """Drop the stores that merging left without a reader, and the groups that have no others.
+
+    Also gives the tensors that are still needed.
+    """
     needed: set[Tensor] = set()
 
     def need(tensors: Iterable[Tensor]) -> None:
@@ -87,7 +95,7 @@ def _without_idle_stores(groups: Sequence[Group], results: Iterable[Tensor]) -> 
         if kept:
             live.append(replace(group, outputs=tuple(kept)))
             need(live[-1].sites)
-    return live[::-1]
+    return live[::-1], needed
 
 
 def _without_result_copies(

@@ -178,6 +178,14 @@ def test_a_chain_of_concats_copies_each_part_once():
     assert len(found) <= 5 and not temporaries(found)
 
 
+def test_a_concat_whose_reader_was_shared_out_takes_no_memory():
+    def layers(net):
+        first = net.conv("image", 4)
+        return net.op("Tanh", net.concat(first, net.conv(first, 8)))
+
+    assert [it.shape for it in temporaries(dispatches(network(layers)))] == [(1, 8, 8, 4)]
+
+
 def resized(net):
     return net.conv(net.enlarge("image"), 5)
 
