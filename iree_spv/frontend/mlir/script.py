@@ -27,11 +27,12 @@ Handle: TypeAlias = list[Any]  # Operations, values or attributes, as the handle
 
 _ANNOTATION = "__winograd_conv"
 _ENTRY = "__transform_main"
+_OUTSIDE_THE_INTERFACE = ("index", "init_tensor", "pack", "softmax", "unpack")
 _MAX_STEPS = 1_000_000
 _DAG = "transform.iree.match.cast_compatible_dag_from_root"
 _FORMATS = {
     "transform.structured.match": (
-        "?( ops { $ops } )? ?( attributes $op_attrs )? "
+        "?( ops { $ops } )? ?( interface { &interface } )? ?( attributes $op_attrs )? "
         "?( filter_result_type = $filter_result_type )? "
         "?( filter_operand_types = $filter_operand_types )? in % {} : F"
     ),
@@ -68,7 +69,10 @@ def follow_scripts(
             require(entries, f"it has no sequence named @{_ENTRY}")
             interpreter = _Interpreter(cursor, scripts)
             interpreter.call(script, [[_payload(bodies)]])
-            require(interpreter.marks, f"it annotates no op of the program with {_ANNOTATION}")
+            require(
+                any(map(_is_linalg_op, interpreter.marks)),
+                f"it annotates no op of linalg in the program with {_ANNOTATION}",
+            )
         except SourceError as error:
             reason = str(error).partition("\n")[0]
             warnings.warn(
@@ -134,7 +138,7 @@ class _Interpreter:
     ) -> list[Handle]:
         given = op.attributes
         match op.name.removeprefix("transform."):
-            case "structured.match" if "interface" not in given:
+            case "structured.match" if _knows_interface(given.get("interface", 0)):
                 return [[x for root in operands[0] for x in _walk(root) if _is_match(x, given)]]
             case "annotate" if given["name"] == _ANNOTATION:
                 (value,) = operands[1] if operands[1:] else [True]
@@ -203,11 +207,22 @@ def _expect(op: Operation, holds: bool) -> None:
         raise _NoMatch(f"{op.name} at {op.place.location} fails")
 
 
+def _knows_interface(interface: Any) -> bool:
+    """The generic syntax has a number in place of the name."""
+    return _equal(interface, "LinalgOp") or _equal(interface, 0)
+
+
+def _is_linalg_op(op: Operation) -> bool:
+    dialect, _, name = op.name.partition(".")
+    return dialect == "linalg" and name not in _OUTSIDE_THE_INTERFACE
+
+
 def _is_match(op: Operation, wanted: Mapping[str, Any]) -> bool:
     names = [SPELLINGS.get(name, name) for name in wanted.get("ops", [op.name])]
     operands, results = (tuple(v.type for v in values) for values in (op.operands, op.results))
     return (
         op.name in [name.replace("util.func", "func.func") for name in names]
+        and ("interface" not in wanted or _is_linalg_op(op))
         and all(_equal(op.attributes.get(k), v) for k, v in wanted.get("op_attrs", {}).items())
         and ("filter_result_type" not in wanted or results == (wanted["filter_result_type"],))
         and wanted.get("filter_operand_types", operands) in (operands, tuple(set(operands)))

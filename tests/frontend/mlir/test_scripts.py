@@ -56,6 +56,7 @@ def marks(text):
     [
         (matching(f'ops{{["{CONV}", "linalg.matmul"]}}'), "", [True, True]),
         (matching("attributes {stage = 2}"), "", [None, True]),
+        (matching("interface{LinalgOp} attributes {stage = 2}"), "", [None, True]),
         (matching(f'ops{{["{CONV}"]}} filter_result_type = !y'), "", [True, None]),
         (matching(f'ops{{["{CONV}"]}} filter_operand_types = [!y, !w, !z]'), "", [None, True]),
         (
@@ -109,6 +110,8 @@ def test_the_marked_convolution_takes_winograd():
     [
         ("", "annotates no op"),
         (matching('ops{["linalg.matmul"]}'), "annotates no op"),
+        (matching('ops{["func.func"]}'), "annotates no op"),
+        (matching("interface{LoopLikeInterface}"), "this use of transform.structured.match"),
         (matching("").replace("__winograd_conv", "other"), "this use of transform.annotate"),
         (
             matching("") + "\n %g = transform.structured.generalize %found : (!op) -> !op",
