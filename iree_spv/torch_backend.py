@@ -6,6 +6,8 @@ which lets the compiler fold and pack them, so each call checks that they are st
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +16,21 @@ import torch
 
 from iree_spv import api
 from iree_spv.api.program import MAX_SPECIALIZATIONS
-from iree_spv.errors import InputError, SourceError
+from iree_spv.errors import CompileWarning, InputError, SourceError
+
+_OPTIONS = sorted(inspect.signature(api.compile).parameters.keys() - {"source", "example_inputs"})
 
 
 def backend(
-    graph: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+    graph: Any,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> _Compiled:
     """`options` are keyword arguments of `iree_spv.compile`."""
+    if mode:
+        message = f"mode={mode!r} is for PyTorch's own backend, and is not followed: use options="
+        warnings.warn(message, CompileWarning, stacklevel=2)
     is_weight = [
         isinstance(it, torch.nn.Parameter) or hasattr(it, "_dynamo_static_input_type")
         for it in example_inputs
@@ -108,6 +118,8 @@ class _Compiled:
         return results
 
     def _compile(self, fixed: Mapping[int, Any], inputs: Sequence[Any]) -> _Version:
+        if unknown := [name for name in self._options if name not in _OPTIONS]:
+            raise InputError(f"there is no option {unknown[0]!r}: the options are {_OPTIONS}")
         numbers: dict[int, Any] = {}
         closed = _Closed(self._graph, fixed, numbers.__setitem__)
         program = api.compile(closed, example_inputs=inputs, **self._options)

@@ -78,6 +78,7 @@ def export(
             f"the module changes {changed[0]!r} in place, which a program cannot do to its caller: "
             "work on a copy, return the new value, or call eval() if it is a running statistic"
         )
+    _restore_input_names(done)
     proto, structure = done.model_proto, done.exported_program.call_spec.out_spec
     if structure.num_leaves != len(proto.graph.output):
         raise SourceError("the module returns something that is no tensor: return only tensors")
@@ -109,6 +110,23 @@ def _run_exporter(
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         purpose = " for images of any size, which patches need" * bool(open_axes)
         raise SourceError(f"PyTorch cannot export the module to ONNX{purpose}: {cause}") from error
+
+
+def _restore_input_names(done: Any) -> None:
+    """The exporter renames an argument that has capitals or a builtin's name, or is returned."""
+    from onnxscript import ir
+    from torch.export.graph_signature import ConstantArgument, InputKind
+
+    program, inputs = done.exported_program, done.model.graph.inputs
+    call = program.module_call_graph[0].signature
+    positional, named = call.in_spec.unflatten(range(call.in_spec.num_leaves))
+    arguments = zip(call.forward_arg_names or (), [*positional, *named.values()], strict=False)
+    names = {leaf: name for name, leaf in arguments if isinstance(leaf, int)}
+    leaves = [it for it in program.graph_signature.input_specs if it.kind is InputKind.USER_INPUT]
+    kept = [k for k, it in enumerate(leaves) if not isinstance(it.arg, ConstantArgument)]
+    for leaf, value in zip(kept, inputs, strict=True):
+        value.name = names.get(leaf, value.name)
+    ir.passes.common.NameFixPass()(done.model)  # Other tensors of those names give way.
 
 
 def _examples(module: Any, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -107,6 +107,26 @@ def test_examples_by_name_keep_the_order_of_the_arguments(swiftshader):
     assert_close(program(X, -X), module(X, -X))
 
 
+class AwkwardNames(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.max = nn.Parameter(torch.randn(8))
+
+    def forward(self, image, Left, max, scale=2):
+        return image, (Left - max * self.max) * scale
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_inputs_have_the_names_of_the_arguments(is_exported, swiftshader):
+    module, given = AwkwardNames(), {"max": X * 3, "image": X, "Left": -X}
+    source, examples = module, given
+    if is_exported:
+        named = {"scale": 2, "max": X * 3, "Left": -X}
+        source, examples = torch.export.export(module, (X,), named), None
+    program = iree_spv.compile(source, example_inputs=examples, device=swiftshader)
+    assert_close(program(**given), module(**given))
+
+
 def test_parameters_are_values_for_ops(swiftshader):
     conv = nn.Conv2d(3, 2, 3)
     layer = ops.conv2d(ops.input(X.shape), conv.weight, conv.bias)
@@ -135,7 +155,9 @@ def compile_with_backend(swiftshader):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     group = "torch_dynamo_backends"
     backend = metadata.EntryPoint("", project["entry-points"][group]["iree_spv"], group).load()
-    yield lambda module: torch.compile(module, backend=backend, options={"device": swiftshader})
+    yield lambda module, **settings: torch.compile(
+        module, backend=backend, **settings or {"options": {"device": swiftshader}}
+    )
     torch.compiler.reset()
 
 
@@ -166,6 +188,13 @@ def test_torch_compile_takes_and_gives_python_numbers(compile_with_backend):
     for size, scale in ((2, 1.5), (3, 2.5), (3, 0.25)):
         x = torch.randn(size)
         assert_close(compiled(x, scale), function(x, scale))
+
+
+def test_torch_compile_answers_settings_that_it_does_not_know(compile_with_backend):
+    with pytest.raises(InputError, match=r"no option 'presicion'.*'precision'"):
+        compile_with_backend(lambda x: x + 1, options={"presicion": "f16"})(X)
+    with pytest.warns(iree_spv.CompileWarning, match="mode='max-autotune'"):
+        assert_close(compile_with_backend(lambda x: x + 2, mode="max-autotune")(X), X + 2)
 
 
 @pytest.mark.parametrize("module", [nn.BatchNorm2d(3), Function(lambda x: x.add_(1) * 2)])
