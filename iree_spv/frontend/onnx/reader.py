@@ -17,7 +17,7 @@ from iree_spv.dtypes import Array
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers.value import Value, constant
 from iree_spv.frontend.onnx import converters as converters  # Importing registers them.
-from iree_spv.frontend.onnx import protos, topology
+from iree_spv.frontend.onnx import masks, protos, topology
 from iree_spv.frontend.onnx.body import Body
 from iree_spv.frontend.onnx.node import Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import at, text
@@ -34,7 +34,7 @@ def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[st
         results = list(last) or [text(output.name) for output in graph.output]
         stored = {text(tensor.name) for tensor in graph.initializer}
         arguments = {text(x.name): x for x in graph.input if text(x.name) not in stored}
-        ordered = topology.in_order(graph, {*stored, *arguments})
+        ordered = masks.with_selections(graph, topology.in_order(graph, {*stored, *arguments}))
         topology.check_names([*first, *results], ordered, {*stored, *arguments})
         chosen, used = topology.select(ordered, first, results)
         if unused := [name for name in first if name not in used]:

@@ -20,6 +20,28 @@ def check(op, inputs, constants=(), device=None, tolerance=1e-5, **attributes):
     assert_matches_onnxruntime(*one_node(op, inputs, constants, **attributes), device, tolerance)
 
 
+def assignment_through_a_mask(x, mask, number, **attributes):
+    nodes = [
+        node("NonZero", "mask", "found"),
+        node("Transpose", "found", "points"),
+        node("Shape", "found", "count", start=1),
+        node("Expand", "number,count", "copies"),
+        node("Reshape", "copies,flat", "updates"),
+        node("ScatterND", "x,points,updates", **attributes),
+    ]
+    return model(nodes, {"x": x, "mask": mask}, {"number": number, "flat": [-1]}), [x, mask]
+
+
+def test_only_one_number_is_assigned_through_a_mask():
+    x, mask, seven = normal(2, 3), np.float32([[0, 2, 0], [-1, 0, 0]]), np.float32(7)
+    assert_matches_onnxruntime(*assignment_through_a_mask(x, mask, seven))
+    for number, attributes in ((np.float32([7, 8]), {}), (seven, {"reduction": "add"})):
+        with pytest.raises(SourceError, match="NonZero"):
+            specialize(*assignment_through_a_mask(x, mask, number, **attributes))
+    with pytest.raises(SourceError, match="Reshape"):
+        specialize(*assignment_through_a_mask(x, mask[:1], seven))
+
+
 @pytest.mark.parametrize("axis", [0, 1, -1])
 def test_gather_elements(swiftshader, axis):
     x, positions = normal(4, 5, 6), RNG.integers(-4, 4, (3, 5, 2))

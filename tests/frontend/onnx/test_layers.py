@@ -152,6 +152,18 @@ def test_other_fused_ops(op, constants, attributes):
     check(op, [normal(3, 4) * 3], constants, domain="com.microsoft", **attributes)
 
 
+@pytest.mark.parametrize(
+    ("left", "right", "attributes"),
+    [
+        ((2, 4, 3), (4, 5), {"transA": 1, "alpha": 0.25}),
+        ((4,), (2, 5, 4), {"transB": 1}),
+        ((3, 2, 6, 4), (5, 2, 6, 4), {"transBatchA": 1, "transBatchB": 1, "transB": 1}),
+    ],
+)
+def test_fused_matmul(left, right, attributes):
+    check("FusedMatMul", [normal(*left), normal(*right)], domain="com.microsoft", **attributes)
+
+
 @pytest.mark.parametrize("op", ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
 @pytest.mark.parametrize("dtype", ["f2", "f4", "i8", "u1", "?"])
 def test_a_comparison_in_double_needs_no_doubles(swiftshader, op, dtype):

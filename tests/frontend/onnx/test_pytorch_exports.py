@@ -79,6 +79,20 @@ class FlowWarp(nn.Module):
         return warped, torch.einsum("nchw,nchv->nhwv", *pair)
 
 
+class MaskedWarp(nn.Module):
+    """Blanks what a warp takes from outside the image, by assignments through masks."""
+
+    shapes = ((2, 3, 6, 7), (2, 6, 7, 2))
+
+    def forward(self, image, grid):
+        inside = functional.grid_sample(torch.ones_like(image), grid, align_corners=False)
+        inside[inside < 0.999] = 0
+        inside[inside > 0] = 1
+        warped = functional.grid_sample(image, grid, align_corners=False) * inside
+        warped[image < -1] = -2.5
+        return warped
+
+
 class ConvolutionalGru(nn.Module):
     """A convolutional GRU over the frames of a clip, then a plain one over the last state."""
 
@@ -120,7 +134,7 @@ def export(network, dynamo):
 
 
 @pytest.mark.parametrize("dynamo", [False, True], ids=["torchscript", "dynamo"])
-@pytest.mark.parametrize("network", [Detector, FlowWarp, ConvolutionalGru])
+@pytest.mark.parametrize("network", [Detector, FlowWarp, ConvolutionalGru, MaskedWarp])
 def test_on_swiftshader(network, dynamo, swiftshader):
     assert_matches_onnxruntime(*export(network, dynamo), swiftshader, 1e-4)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from onnx.defs import OpSchema
 
-from iree_spv.frontend.layers import activations
+from iree_spv.frontend.layers import activations, algebra, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, require
+from iree_spv.frontend.layers.value import Value, apply, require, widened
 from iree_spv.frontend.onnx.converters import network
 from iree_spv.frontend.onnx.converters.elementwise import FORMULAS
 from iree_spv.frontend.onnx.node import Call, converts, declare
@@ -43,6 +43,12 @@ _FUSED_GEMM = declare(
     {"activation": _KIND.STRING, "alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
     | {f"activation_{name}": _KIND.FLOAT for name in ("alpha", "beta", "gamma")},
 )
+_FUSED_MATMUL = declare(
+    "com.microsoft.FusedMatMul",
+    {"A": "T", "B": "T"},
+    _FLOATS,
+    {"alpha": 1.0, "transA": 0, "transB": 0, "transBatchA": 0, "transBatchB": 0},
+)
 
 
 @converts(_FUSED_CONV)
@@ -60,6 +66,22 @@ def fused_conv(
 def fused_gemm(call: Call, a: Value, b: Value, c: Value | None = None) -> Value:
     given = [call.get(f"activation_{name}") for name in ("alpha", "beta", "gamma")]
     return _activated(call, network.gemm(call, a, b, c), [x for x in given if x is not None])
+
+
+@converts(_FUSED_MATMUL)
+def fused_matmul(call: Call, a: Value, b: Value) -> Value:
+    def arranged(x: Value, side: str) -> Value:
+        rows_first, swaps = call.get(f"transBatch{side}"), call.get(f"trans{side}")
+        axes = list(range(x.rank))
+        if rows_first and x.rank > 2:
+            axes = [*axes[1:-1], 0, axes[-1]]
+        return movement.transpose(x, [*axes[:-2], *axes[-2:][::-1]] if swaps else axes)
+
+    left, right, alpha = arranged(a, "A"), arranged(b, "B"), call.get("alpha")
+    if alpha == 1:
+        return algebra.matmul(left, right)
+    product = algebra.matmul(widened(left), widened(right))
+    return apply(lambda element: element * alpha, product, dtype=a.dtype)
 
 
 @converts(declare("com.microsoft.QuickGelu", {"X": "T"}, _FLOATS, {"alpha": 1.702}))
