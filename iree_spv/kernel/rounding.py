@@ -16,17 +16,13 @@ from dataclasses import replace
 from iree_spv.dtypes import DType
 from iree_spv.ir import semantics
 from iree_spv.ir.expr import Expr, node, walk
+from iree_spv.ir.steps import APPROXIMATE, steps_among
 from iree_spv.kernel import ir
 from iree_spv.kernel.corrections import rounded_quotient, rounded_root
 from iree_spv.kernel.ir import For, Kernel, MatrixStore, Space, Store
 from iree_spv.kernel.traversal import expressions, map_expressions
 
 _SUMS = ("addf", "subf")
-_STEPS = {"floor", "ceil", "trunc", "round", "roundeven", "remf", "fptosi", "fptoui", "bitcast"}
-_STEPS |= {"powf"}  # A negative base needs a whole exponent.
-_EXACT = {*ir.RELAXABLE, "divf", "fma", "negf", "absf", "copysign", *_STEPS} - {"powf"}
-_EXACT |= {"maximumf", "minimumf", "maxnumf", "minnumf"}
-_APPROXIMATE = semantics.FLOAT_OPS.keys() - _EXACT  # exp, sqrt and the like.
 
 
 def settle_rounding(kernel: Kernel) -> Kernel:
@@ -39,14 +35,14 @@ def settle_rounding(kernel: Kernel) -> Kernel:
     if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt") for e in nodes):
         return kernel
     sources = _Sources(statements, mappings)
-    strict = sources.behind([*_stepped(nodes, roots), *_cancelling(nodes)])
+    strict = sources.behind([*steps_among(nodes, roots), *_cancelling(nodes)])
     # A later dispatch may take a step on what is stored, unless that is approximate anyway.
-    stored = sources.behind(sources.results, stops=_APPROXIMATE)
+    stored = sources.behind(sources.results, stops=APPROXIMATE)
     stored_as_is = sources.behind(sources.results, stops=semantics.FLOAT_OPS.keys() - {"sqrt"})
     approximate: set[Expr] = set()
     done: dict[Expr, Expr] = {}
     for old in nodes:
-        if old.op in _APPROXIMATE or not approximate.isdisjoint(old.args):
+        if old.op in APPROXIMATE or not approximate.isdisjoint(old.args):
             approximate.add(old)
         args = tuple([done[operand] for operand in old.args])
         attr = done[old.attr] if isinstance(old.attr, Expr) else old.attr
@@ -93,26 +89,6 @@ class _Sources:
                 key = value.attr[0] if value.op in ("load", "matrix_load") else value
                 stack += (*value.args, *self._given.get(key, ()))
         return found
-
-
-def _stepped(nodes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:
-    """The steps and the comparisons, except those at which the result is continuous."""
-    used = [*roots, *(x for e in nodes if not _is_continuous_select(e) for x in e.args)]
-    return [e for e in nodes if e.op in _STEPS] + [e for e in used if e.op == "cmpf"]
-
-
-def _is_continuous_select(e: Expr) -> bool:
-    """Whether it chooses by the sign of x between values that are 0 where x is, as LeakyReLU."""
-    if e.op != "select" or e.args[0].op != "cmpf":
-        return False
-    x, bound = e.args[0].args
-
-    def vanishes(value: Expr, depth: int = 3) -> bool:
-        passes = depth > 0 and value.op in ("mulf", "negf", "expm1", "tanh")
-        is_zero = value is x or (value.op == "const" and value.value == 0)
-        return is_zero or (passes and any(vanishes(it, depth - 1) for it in value.args))
-
-    return bound.op == "const" and bound.value == 0 and all(map(vanishes, e.args[1:]))
 
 
 def _cancelling(nodes: Sequence[Expr]) -> list[Expr]:

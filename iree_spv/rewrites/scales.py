@@ -17,6 +17,7 @@ from iree_spv.index import Index, delinearize, linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.steps import ops_before_steps
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import (
@@ -37,16 +38,23 @@ _MAX_VIEWS = 4  # Reshapes and transposes that may lie between the sum and the s
 
 
 def fold_scales(graph: Graph, spared: Container[str] = ()) -> Graph:
-    """Fold where that is possible, but for the ops whose label is in `spared`."""
+    """Fold where that is possible, but for the ops whose label is in `spared`.
+
+    Scaled weights are rounded, so nothing is folded before a step: with whole numbers,
+    `floor(sum(x * w) / 41)` is exact, and `floor(sum(x * (w / 41)))` can be 1 less.
+    """
+    before_steps = ops_before_steps(graph)
     users = Counter(tensor for op in graph.ops for tensor in set(op.tensors))
     users.update(port.tensor for port in graph.results)
     shared = {tensor for tensor, count in users.items() if count > 1}
     originals = iter(graph.ops)
 
     def rule(op: StructuredOp) -> Sequence[Tensor]:
-        found = "it is spared" if op.label in spared else fold_scales_op(op, shared)
+        original = next(originals)
+        is_spared = op.label in spared or original in before_steps
+        found = "it is spared" if is_spared else fold_scales_op(op, shared)
         results = op.results if isinstance(found, str) else found
-        pairs = zip(next(originals).results, results, strict=True)
+        pairs = zip(original.results, results, strict=True)
         shared.update([new for old, new in pairs if old in shared])
         return results
 

@@ -6,6 +6,7 @@ import pytest
 from iree_spv.dtypes import DType
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Constant, Empty, Input
+from iree_spv.reference import evaluate
 from iree_spv.rewrites import fold_constants, fold_scales
 from tests.support.graphs import assert_same_values, convolution, f32, graph_of
 
@@ -124,3 +125,46 @@ def halves():
 def test_what_cannot_or_need_not_fold_is_left(result):
     graph = graph_of(result)
     assert fold_scales(graph) is graph
+
+
+def select_by(predicate, x, bound, *choices):
+    return expr.select(expr.compare(predicate, x, expr.const(bound, f32)), *choices)
+
+
+STEPS = {
+    "floor": lambda x: expr.apply("floor", x),
+    "cast": lambda x: expr.convert(x, DType.i32),
+    "threshold": lambda x: select_by("oge", x, 1, expr.const(1, f32), expr.const(0, f32)),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("is_one_op", [False, True])
+def test_a_division_before_a_step_stays_exact(step, is_one_op):
+    def stepped(x):
+        return STEPS[step](relu(x))
+
+    def divided(x):
+        return expr.apply("divf", x, expr.const(41, f32))
+
+    ones = build.constant(np.ones((1, 1, 2, 2), np.float32))
+    y = convolution(Input((1, 15, 17, 2), f32), ones)
+    for body in [lambda x: stepped(divided(x))] if is_one_op else [divided, relu, stepped]:
+        y = build.elementwise(body, y)
+    whole = np.arange(1, 256, dtype=np.float32).reshape(1, 15, 17, 1)
+    (got,) = evaluate(fold_constants(fold_scales(graph_of(y))), [whole * np.float32([41, 0])])
+    assert (got == (1 if step == "threshold" else whole)).all()
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: build.elementwise(lambda x: select_by("ugt", x, 6, expr.const(6, f32), x), y),
+        lambda y: build.elementwise(lambda x: STEPS["floor"](expr.apply("exp", x)), y),
+        lambda y: build.elementwise(STEPS["floor"], convolution(y, positive(1, 1, 6, 2))),
+    ],
+    ids=["clamp", "approximate", "product"],
+)
+def test_a_scale_that_no_step_sees_is_folded(after):
+    folded = fold_constants(fold_scales(graph_of(after(batch_norm(layer(), 6)))))
+    assert "divf" not in [e.op for op in folded.ops for e in expr.walk(op.body)]
