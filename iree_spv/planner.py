@@ -71,7 +71,7 @@ class Planner:
             if exceeds_buffer_range(unpooled, self.target):
                 raise ConfigError("the results before pooling exceed the target's buffer range")
             first = Launch(unpooled, schedule, source, self._lower(unpooled, schedule), dispatch)
-            return [first, *(launch for pool in pools for launch in self.by_rule(pool))]
+            return [first, *(launch for pool in pools for launch in self._by_entry(pool))]
         if parts == 1:
             return [Launch(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
         partial, final = share_reduction(dispatch, parts)
@@ -119,9 +119,11 @@ class Planner:
                     f"{dispatch.title} cannot use the configuration from strategy "
                     f"({schedule}): {error}"
                 ) from None
-        return self._by_entry(dispatch, self.tuned) if self.tuned else self.by_rule(dispatch)
+        return self._by_entry(dispatch)
 
-    def _by_entry(self, dispatch: Dispatch, tuned: Tuned) -> list[Launch]:
+    def _by_entry(self, dispatch: Dispatch) -> list[Launch]:
+        if not (tuned := self.tuned):
+            return self.by_rule(dispatch)
         for offer in tuned.offers(dispatch):
             try:
                 launches = self.apply(dispatch, offer.entry.schedule_for(dispatch), offer.source)

@@ -19,7 +19,7 @@ def first_fault(data: Any, schema: Path, definition: str = "") -> str | None:
     fault = min(faults, key=lambda it: it.validator != "additionalProperties", default=None)
     if fault is None:
         return None
-    field, message = fault.json_path.removeprefix("$").removeprefix("."), fault.message[-200:]
+    field, message = fault.json_path.removeprefix("$").removeprefix("."), _shortened(fault.message)
     if fault.validator == "additionalProperties" and "properties" in fault.schema:
         known = fault.schema["properties"]
         unknown = next(name for name in fault.instance if name not in known)
@@ -30,6 +30,11 @@ def first_fault(data: Any, schema: Path, definition: str = "") -> str | None:
         names = [json.dumps(name) for x in fault.validator_value for name in x["required"]]
         message = f"it must have either {' or '.join(names)}"
     return f"{field[:200]}: {message}" if field else message
+
+
+def _shortened(message: str) -> str:
+    """It begins with the value and ends with what was expected, and either may be long."""
+    return message if len(message) <= 300 else f"{message[:100]} ... {message[-200:]}"
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import json
 import math
@@ -29,6 +28,7 @@ from iree_spv.bundle.verify import verify
 from iree_spv.dtypes import DType
 from iree_spv.errors import BundleError
 from iree_spv.index import round_up
+from iree_spv.schemas import first_fault
 from iree_spv.target import MatrixShape
 
 FORMAT = "iree_spv bundle"
@@ -224,26 +224,14 @@ def _parse(text: bytes) -> Json:
             raise BundleError(f"{MANIFEST} is nested too deeply")
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{MANIFEST} is cut off or is not JSON ({error})") from None
-    if fault := next(_validator().iter_errors(manifest), None):
-        raise BundleError(f"{MANIFEST} at {fault.json_path[:200]!r}: {fault.message[-200:]}")
+    if fault := first_fault(manifest, SCHEMA_PATH):
+        raise BundleError(f"{MANIFEST}: {fault}")
     return manifest
 
 
 def _depth(value: Any) -> int:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return 1 + max(map(_depth, items), default=0)
-
-
-@functools.cache
-def _validator() -> Any:
-    import jsonschema  # Slow to import, and only loading needs it.
-
-    standard = jsonschema.Draft202012Validator
-    types = standard.TYPE_CHECKER.redefine(
-        "integer", lambda _, value: type(value) is int
-    )  # Not 1.0
-    strict = jsonschema.validators.extend(standard, type_checker=types)
-    return strict(json.loads(SCHEMA_PATH.read_bytes()))
 
 
 def _buffer(entry: Json) -> Buffer:

@@ -106,8 +106,7 @@ class StrategyRun:
             if isinstance(step.action, steps.Decompose):
                 if tile := decomposed_tile(request.op, schedule, tiling):
                     self.tile_ops[dispatch] = tile
-                    self._implied.add(step)
-                    self._note(step, request.op, False, f"{_SAME_KERNEL}, as {tile}")
+                    self._note(step, request.op, True, tile)
             elif step in idle:
                 self._implied.add(step)
                 self._note(step, request.op, False, f"{_SAME_KERNEL} ({schedule})")

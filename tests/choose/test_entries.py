@@ -8,15 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
+import numpy as np
 import pytest
 
 import iree_spv
-from iree_spv import api, compiler
+from iree_spv import api, compiler, ops
 from iree_spv.choose import entries, tuned
 from iree_spv.choose.entries import Entry, format_file, read_file
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.schedule.model import Schedule, axis
 from iree_spv.target import launch_configs_directory, load_target
+from tests.support.kernels import Fixed
 from tests.support.programs import MATMULS, elementwise
 from tools.bench.layers import Layer
 
@@ -141,6 +143,23 @@ def test_a_file_that_serves_nothing_is_pointed_out(write, change, reason):
     with pytest.warns(CompileWarning, match=reason) as caught:
         steps(configs=[write(entry(**change)), write(entry()), write(entry()), write()])
     assert len(caught) == 1
+
+
+def test_a_pool_that_an_entry_takes_out_of_its_convolution_keeps_its_own_entry(write):
+    convolved = ops.conv2d(ops.input((1, 4, 8, 8)), np.ones((8, 4, 3, 3), "f4"), padding=1)
+    source = ops.max_pool2d(convolved, 2)
+    apart = [it.dispatch for it in steps(source, configs=False, strategy=Fixed(Schedule()))]
+    old = [
+        Entry(
+            f"old-{number}",
+            "swiftshader",
+            op=it.ops[0].name,
+            loops=tuple(it.extents.items()),
+            schedule=Schedule(),
+        )
+        for number, it in enumerate(apart)
+    ]
+    assert [it.source for it in steps(source, configs=write(*old))] == ["configs"] * 2
 
 
 def test_an_orphan_serves_its_op_and_extents_but_yields_to_an_exact_entry(write):

@@ -322,7 +322,7 @@ def test_a_tile_that_decomposes_is_named_though_its_kernel_stays():
     _, outcome, _ = outcomes(rows.generalize("conv_2d_nchw_fchw").decompose("conv_2d_nchw_fchw"))[
         -3:
     ]
-    assert not outcome.applied and outcome.detail.endswith(
+    assert outcome.applied and outcome.detail == (
         "each workgroup's tile is linalg.conv_1d_ncw_fcw "
         "ins(tensor<1x4x10xf32>, tensor<8x4x3xf32>) outs(tensor<1x8x8xf32>)"
     )
