@@ -46,6 +46,7 @@ QUIRKS = frozenset(
         "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
         "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
+        "costly_loads",  # each load from a buffer keeps several registers while it is in flight
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
     )
 )

@@ -75,6 +75,11 @@ def demand(dispatch: Dispatch, schedule: Schedule, target: Target) -> Demand:
     return _Counter(dispatch, schedule, target).count()
 
 
+def load_registers(target: Target) -> int:
+    """How many times its own size a load from a buffer takes in registers while in flight."""
+    return 8 if target.has_quirk("costly_loads") else 1
+
+
 class _Counter:
     def __init__(self, dispatch: Dispatch, schedule: Schedule, target: Target) -> None:
         self.shape = shape = footprint(dispatch)
@@ -93,6 +98,7 @@ class _Counter:
             self.half_rate = 2 if invocations > lanes else 1
             lanes *= self.half_rate
         self.lanes = lanes
+        self.load_registers = load_registers(target)
         self.subgroups = math.prod(cut.subgroups for cut in axes) * ceil_div(invocations, lanes)
         # How many of each axis's invocations share a subgroup; the last axis is the fastest.
         self.in_subgroup, left = {}, lanes
@@ -186,7 +192,7 @@ class _Counter:
             read = min(vector, VECTOR_BYTES // operand.itemsize) if is_gathered else read
             self._register_reads(operand, own, used, read, is_packed, is_staged)
             if operand.windows and not is_gathered:
-                self.need.registers.windows += used * operand.itemsize / 4
+                self.need.registers.windows += used * self._words(operand)
             is_along = any(c.vector > 1 and _steps(operand).get(c.loops[-1]) == 1 for c in own)
             is_transposed = is_gathered and read > 1 and not (is_packed or is_along)
         if is_staged:
@@ -250,12 +256,16 @@ class _Counter:
             need.global_lines += loads * operand.loads * lines
             need.loads += loads * operand.loads
             need.guards += loads * bool(operand.guarded)
-        is_widened = size < 4 and not (self._has_dot or self._has_halves)
-        need.instructions += elements * is_widened
-        words = 1 if is_widened else size / 4
+        words = self._words(operand)
+        need.instructions += elements * (words > size / 4)  # To widen them.
         side = math.prod(cut.unrolled for cut in own if cut in self.parallel)
         need.registers.operands += side * words
-        need.registers.hoistable += used * words
+        need.registers.hoistable += used * words * (1 if is_staged else self.load_registers)
+
+    def _words(self, operand: Reach) -> float:
+        """The registers that an element takes: narrow ones are widened, unless they are packed."""
+        is_packed = self._has_dot or self._has_halves
+        return operand.itemsize / 4 if is_packed else max(operand.itemsize / 4, 1)
 
     def _copies(
         self,

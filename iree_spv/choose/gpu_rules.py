@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from iree_spv.choose.gpu_demand import load_registers
 from iree_spv.choose.sides import Loops, Sides, Variants, blocks, packable
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import Footprint, Reach, footprint
@@ -165,7 +166,7 @@ def _windows(shape: Footprint, taps: Loops, most: int, target: Target) -> list[l
             roles = ["serial"] * first + ["register"] * (len(taps) - first)
             pairs = zip(taps, roles, strict=True)
             found.append([axis(name, **{role: shape.extents[name]}) for name, role in pairs])
-            if steps * _WORDS_PER_TAP <= target.register_budget:
+            if steps * _WORDS_PER_TAP * load_registers(target) <= target.register_budget:
                 break
     return found
 

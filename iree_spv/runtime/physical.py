@@ -224,6 +224,9 @@ class PhysicalDevice:
         allocation = min(allocation, self.field("maxBufferSize") or allocation)
         if profile.rules == "swiftshader" and _has_intel_processor():
             profile = dataclasses.replace(profile, instruction_cache=_INTEL_INSTRUCTION_CACHE)
+        if profile.name == "qualcomm-adreno" and "storage16" not in features:  # As the 630.
+            quirks = frozenset((*(profile.quirks or ()), "costly_loads"))
+            profile = dataclasses.replace(profile, quirks=quirks)
         return dataclasses.replace(
             profile,
             device=vk.text(self._properties.deviceName),

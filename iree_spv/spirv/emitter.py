@@ -183,9 +183,11 @@ class _Emitter:
             self.ids[value.variable] = self.fresh(_identifier(value.variable.attr))
         bounds = f"{self.id(loop.carried[0].variable)} {self.declare.integer(loop.counter.extent)}"
         more = self.result("more", f"OpSLessThan {self.declare.type(DType.i1)} {bounds}")
-        # A staged loop is as large as its schedule wants it; unrolling would cost registers.
+        # A staged loop is as large as its schedule wants it; unrolling would cost registers,
+        # as it would for any loop where loads are costly.
         is_staged = any(isinstance(statement, Barrier) for statement in loop.body)
-        self.write(f"OpLoopMerge {end} {latch} {'DontUnroll' if is_staged else 'None'}")
+        is_kept = is_staged or self.target.has_quirk("costly_loads")
+        self.write(f"OpLoopMerge {end} {latch} {'DontUnroll' if is_kept else 'None'}")
         self.write(f"OpBranchConditional {more} {body} {end}")
         self.arm(body, loop.body, latch)
         self.lines[phis_at:phis_at] = [
