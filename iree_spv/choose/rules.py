@@ -21,6 +21,7 @@ _TILES_PER_LAYOUT = 40
 _TILES_PRICED = 12
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
 _WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (30, 1.1, 12), "gpu": (80, 1.1, 40)}
+_CACHED_WINOGRAD_COSTS = (28, 1.4, 4)  # Products gain most from fitting an instruction cache.
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
@@ -41,7 +42,8 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
     Costs are in multiply-adds of the direct kernel. The product's cost more, since no window is
     shared and, with few tiles, each weight serves few of them. F(6,3) is left to those who ask.
     """
-    transform, product, weight = _WINOGRAD_COSTS[target.rules]
+    prices = _CACHED_WINOGRAD_COSTS if target.instruction_cache else _WINOGRAD_COSTS[target.rules]
+    transform, product, weight = prices
     pairs = shape.input_channels * shape.output_channels
     taps = 9 * remaining_work(op)  # Fewer after upsampling, where the direct kernel goes by phases.
     pixels = shape.batch * shape.height * shape.width
