@@ -105,17 +105,17 @@ def _time_calls(
 ) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     report.print_header(title, names)
-    with race.lineups(names) as fields:
-        for workload in workloads:
+    for workload in workloads:
+        with race.lineups(names) as fields:  # New processes, so that peak memory is the workload's.
             (entries,) = race.race(fields, [workload], settings, race.Pace(seconds, rounds=15))
-            flops = workload.flops if isinstance(workload, layers.Layer) else entries[OURS].flops
-            report.print_race(workload.name, entries, flops)
-            ratio = race.ratio(entries)
-            rows.append({"name": workload.name, "flops": flops, "ratio": ratio, "entries": entries})
-            for name, entry in entries.items() if isinstance(workload, Model) else ():
-                first = report.figure(entry.prepare_seconds, ".1f")
-                peak = report.figure(entry.peak_bytes, ".0f", 1e-6)
-                click.echo(f"  {name}: {first} s from the file to a result, {peak} MB at most")
+        flops = workload.flops if isinstance(workload, layers.Layer) else entries[OURS].flops
+        report.print_race(workload.name, entries, flops)
+        ratio = race.ratio(entries)
+        rows.append({"name": workload.name, "flops": flops, "ratio": ratio, "entries": entries})
+        for name, entry in entries.items() if isinstance(workload, Model) else ():
+            first = report.figure(entry.prepare_seconds, ".1f")
+            peak = report.figure(entry.peak_bytes, ".0f", 1e-6)
+            click.echo(f"  {name}: {first} s from the file to a result, {peak} MB at most")
     ratios = [row["ratio"] for row in rows if row["ratio"]]
     mean = race.geometric_mean(ratios)
     if len(ratios) > 1:
