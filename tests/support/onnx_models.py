@@ -44,12 +44,26 @@ def run_reference(source, arrays, **cut):
     return reference.evaluate(specialize(source, arrays, **cut), arrays)
 
 
+def _multiplies_unsigned_by_signed(proto):
+    types = {tensor.name: tensor.data_type for tensor in proto.graph.initializer}
+    mixed = [onnx.TensorProto.UINT8, onnx.TensorProto.INT8]
+    return any(
+        [types.get(name) for name in product.input[2:4]] == mixed
+        for product in proto.graph.node
+        if product.op_type in ("QLinearConv", "QLinearMatMul", "QGemm")
+    )
+
+
 def run_onnxruntime(proto, arrays):
     runtime = needs.module("onnxruntime")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if _multiplies_unsigned_by_signed(proto):
+        # Without VNNI, its kernels for these saturate at 16 bits. The cure is an optimiser pass.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     session = runtime.InferenceSession(proto.SerializeToString(), options)
     names = [given.name for given in session.get_inputs()]
     return session.run(None, dict(zip(names, arrays, strict=True)))
