@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -31,6 +32,8 @@ def pytest_configure(config):
     cache = tempfile.TemporaryDirectory(prefix="cache-")
     config.add_cleanup(cache.cleanup)
     os.environ["XDG_CACHE_HOME"] = cache.name
+    # A shell starts its background jobs with Ctrl-C ignored, and some tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     drivers.preload()
 
 
