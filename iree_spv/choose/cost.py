@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from iree_spv.flow.footprint import Footprint, Reach
+from iree_spv.flow.footprint import AccessPattern, Footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.target import Target
@@ -134,19 +134,19 @@ def compile_time(found: Estimate) -> Number:
     return 2.2e5 * found.instructions + 1.5e3 * found.accesses * live
 
 
-def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:
+def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:
     """Instruction counts for these tile sizes. `options` says only how operands are supplied."""
     named = {name for cut in axes for name in cut.loops}
     axes = [
         *axes,
-        *(Cut((name,)) for name in shape.parallel + shape.reductions if name not in named),
+        *(Cut((name,)) for name in footprint.parallel + footprint.reductions if name not in named),
     ]
-    reduction = [cut for cut in axes if not set(cut.loops).isdisjoint(shape.reductions)]
-    parallel = [cut for cut in axes if not set(cut.loops).isdisjoint(shape.parallel)]
+    reduction = [cut for cut in axes if not set(cut.loops).isdisjoint(footprint.reductions)]
+    parallel = [cut for cut in axes if not set(cut.loops).isdisjoint(footprint.parallel)]
     size = target.subgroup_size or 32
 
     def tiles(cut: Cut) -> Number:
-        return np.ceil(shape.extent(cut.loops) / cut.width / cut.serial)
+        return np.ceil(footprint.extent(cut.loops) / cut.width / cut.serial)
 
     lanes = math.prod(cut.lanes for cut in axes)
     subgroups = math.prod(cut.subgroups for cut in axes) * ceil_div(lanes, size)
@@ -156,30 +156,30 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
     stages = visits * np.ceil(math.prod(tiles(cut) for cut in reduction) / parts)
     trips = stages * math.prod(cut.serial for cut in reduction)
     outputs = math.prod(cut.unrolled for cut in parallel)
-    steps = outputs * math.prod(cut.unrolled for cut in reduction) * shape.step_work
+    steps = outputs * math.prod(cut.unrolled for cut in reduction) * footprint.step_work
     volume = math.prod(cut.fragment for cut in axes)
     results = outputs * max(math.prod(cut.fragment for cut in parallel) // size, 1)
 
-    work = Work(arithmetic=visits * results * shape.result_work, launches=visits)
+    work = Work(arithmetic=visits * results * footprint.result_work, launches=visits)
     trip = Work(arithmetic=steps * max(volume / size / _MATRIX_SPEEDUP, 1))
-    trip.carried = (1 - visits / trips) * outputs * shape.accumulators
+    trip.carried = (1 - visits / trips) * outputs * footprint.accumulators
     accesses = 0
-    for write in shape.writes:
-        width = _vector(shape, write, parallel, False)
+    for write in footprint.writes:
+        width = _vector(footprint, write, parallel, False)
         stores = results / _per_word(write, width)
         if f"storage{8 * write.itemsize}" not in target.features:
             stores = stores * np.where(width * write.itemsize < 4, _ATOMIC_STORE, 1)
         work.stored = work.stored + visits * stores * (2 if parts > 1 else 1)
         work.addresses = work.addresses + visits * results / width
         accesses = accesses + stores
-    for number, operand in enumerate(shape.operands):
+    for number, operand in enumerate(footprint.operands):
         own = [cut for cut in axes if not operand.loops.isdisjoint(cut.loops)]
         needed = _distinct(operand, own, lambda cut: cut.unrolled * cut.fragment)
         is_uniform = all(cut.lanes == 1 for cut in own)
         # Lanes that share an operand load vectors of it only along the reduction.
         is_shared = number in options.broadcast
-        along = [cut for cut in own if not is_shared or cut.loops[0] in shape.reductions]
-        per_word = _per_word(operand, _vector(shape, operand, along, number in options.pack))
+        along = [cut for cut in own if not is_shared or cut.loops[0] in footprint.reductions]
+        per_word = _per_word(operand, _vector(footprint, operand, along, number in options.pack))
         if operand.itemsize < 4 and volume == 1:
             trip.arithmetic = trip.arithmetic + needed * _UNPACK
         if number in options.stage + options.halo:
@@ -195,18 +195,18 @@ def count(shape: Footprint, axes: Sequence[Cut], options: Schedule, target: Targ
             place, times, loads, is_uniform = trip, 1, np.ceil(needed / per_word / size), False
         else:
             place, times, loads = trip, 1, needed / per_word
-        width = _vector(shape, operand, own, number in options.pack) / per_word
+        width = _vector(footprint, operand, own, number in options.pack) / per_word
         _add_loads(place, operand, times * loads, width, is_uniform)
         accesses = accesses + loads * operand.loads
-    for other in shape.others:
+    for other in footprint.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
         loads = math.prod(cut.unrolled for cut in own)
-        _add_loads(work, other, visits * loads, _vector(shape, other, own, False), False)
+        _add_loads(work, other, visits * loads, _vector(footprint, other, own, False), False)
         accesses = accesses + loads
     if (spread := math.prod(cut.lanes * cut.subgroups for cut in reduction)) > 1:
         work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
-    instructions = steps + results * shape.result_work
-    sums = results * shape.accumulators
+    instructions = steps + results * footprint.result_work
+    sums = results * footprint.accumulators
     return Estimate(trip, trips, work, workgroups, sums, accesses, instructions)
 
 
@@ -215,12 +215,12 @@ def _staged_width(cut: Cut) -> Number:
 
 
 def _distinct(
-    reach: Reach, axes: Sequence[Cut], size: Callable[[Cut], Number], overlap: bool = True
+    access: AccessPattern, axes: Sequence[Cut], size: Callable[[Cut], Number], overlap: bool = True
 ) -> Number:
     """How many elements a tile reads, neighbouring windows sharing theirs."""
     total = math.prod(size(cut) for cut in axes)
     alone = {cut.loops[0]: size(cut) for cut in axes if len(cut.loops) == 1}
-    for w in reach.windows if overlap else ():
+    for w in access.windows if overlap else ():
         if w.output in alone and w.tap in alone:
             outputs, taps = alone[w.output], alone[w.tap]
             span = (outputs - 1) * abs(w.stride) + (taps - 1) * abs(w.dilation)
@@ -229,26 +229,30 @@ def _distinct(
     return total
 
 
-def _vector(shape: Footprint, reach: Reach, axes: Sequence[Cut], is_packed: bool) -> Number:
+def _vector(
+    footprint: Footprint, access: AccessPattern, axes: Sequence[Cut], is_packed: bool
+) -> Number:
     width = 1
     for cut in axes:
         if is_packed:
             width = np.maximum(width, cut.vector)
-        elif reach.offset.coefficient(cut.loops[-1]) == 1:
-            width = np.maximum(width, np.gcd(cut.vector, shape.extent(cut.loops)))
+        elif access.offset.coefficient(cut.loops[-1]) == 1:
+            width = np.maximum(width, np.gcd(cut.vector, footprint.extent(cut.loops)))
     return width
 
 
-def _per_word(reach: Reach, width: Number) -> Number:
+def _per_word(access: AccessPattern, width: Number) -> Number:
     """The elements of a vector that share a 32-bit word, and so a load, a guard and a broadcast."""
-    return np.minimum(width, max(4 // reach.itemsize, 1))
+    return np.minimum(width, max(4 // access.itemsize, 1))
 
 
-def _add_loads(work: Work, reach: Reach, elements: Number, width: Number, is_uniform: bool) -> None:
-    elements = elements * reach.loads
+def _add_loads(
+    work: Work, access: AccessPattern, elements: Number, width: Number, is_uniform: bool
+) -> None:
+    elements = elements * access.loads
     if is_uniform:
         work.uniform = work.uniform + elements
     else:
         work.loaded = work.loaded + elements
         work.addresses = work.addresses + elements / width
-    work.guards = work.guards + (elements if reach.guarded else 0)
+    work.guards = work.guards + (elements if access.guarded else 0)

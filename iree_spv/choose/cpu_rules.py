@@ -15,7 +15,7 @@ import numpy as np
 from iree_spv.choose import cost
 from iree_spv.choose.cost import Cut
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import Footprint, footprint
+from iree_spv.flow.footprint import Footprint, footprint_of
 from iree_spv.index import ceil_div, round_up
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.target import Target
@@ -36,42 +36,42 @@ Loops = tuple[str, ...]
 
 def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Schedule]:
     """The best few register tiles for each choice of the lanes' axis, best first."""
-    shape = footprint(dispatch)
-    parallel = shape.runs(shape.parallel)
+    footprint = footprint_of(dispatch)
+    parallel = footprint.runs(footprint.parallel)
     is_free = dispatch.reductions is not None
-    reductions = _reduction_axes(shape) if is_free else [shape.reductions]
-    if is_free and shape.reductions and not shape.pinned:
-        choices = [*parallel, max(reductions, key=shape.extent)]
+    reductions = _reduction_axes(footprint) if is_free else [footprint.reductions]
+    if is_free and footprint.reductions and not footprint.pinned:
+        choices = [*parallel, max(reductions, key=footprint.extent)]
     else:
-        choices = [run for run in parallel if shape.pinned.isdisjoint(run)]
+        choices = [run for run in parallel if footprint.pinned.isdisjoint(run)]
     # Lanes that lie side by side in the result come first, and so win a tie.
-    choices = sorted(choices, key=lambda run: run[-1] not in shape.parallel[-1:])
+    choices = sorted(choices, key=lambda run: run[-1] not in footprint.parallel[-1:])
     found = [
         ranked
         for lanes in choices
-        for ranked in _tiles(shape, parallel, reductions, lanes, target, is_free, per_layout)
+        for ranked in _tiles(footprint, parallel, reductions, lanes, target, is_free, per_layout)
     ]
     return [schedule for _, schedule in sorted(found, key=lambda ranked: ranked[0])]
 
 
-def _reduction_axes(shape: Footprint) -> list[Loops]:
+def _reduction_axes(footprint: Footprint) -> list[Loops]:
     """Only one axis is cut into parts, so the others must be short; and the grid stays small."""
-    runs = shape.runs(shape.reductions)
-    others = shape.extent(shape.reductions) // max(map(shape.extent, runs), default=1)
-    are_many = len(runs) > _REDUCTION_AXES and not shape.pinned
-    return [shape.reductions] if others > _LONG_REDUCTION or are_many else runs
+    runs = footprint.runs(footprint.reductions)
+    others = footprint.extent(footprint.reductions) // max(map(footprint.extent, runs), default=1)
+    are_many = len(runs) > _REDUCTION_AXES and not footprint.pinned
+    return [footprint.reductions] if others > _LONG_REDUCTION or are_many else runs
 
 
-def _score(shape: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> cost.Number:
+def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> cost.Number:
     """Run time with a share of the compile time, and a steep rise where that is too long."""
-    found = cost.count(shape, cuts, options, target)
+    found = cost.count(footprint, cuts, options, target)
     compile_time = cost.compile_time(found)
     over = np.maximum(compile_time / _MAX_COMPILE, 1) ** 2
     return (cost.run_time(found, target) + compile_time / _CALLS) * over
 
 
 def _tiles(
-    shape: Footprint,
+    footprint: Footprint,
     parallel: list[Loops],
     reductions: list[Loops],
     lanes: Loops,
@@ -81,87 +81,93 @@ def _tiles(
 ) -> Iterator[tuple[float, Schedule]]:
     """The `most` best schedules with the lanes along one axis, each with its score."""
     runs = [run for run in parallel if run != lanes] + [lanes] * (lanes in parallel) + reductions
-    tiled = _worth_tiling(shape, parallel, lanes)
+    tiled = _worth_tiling(footprint, parallel, lanes)
     spread = dict.fromkeys(runs, 1) | {lanes: target.subgroup_size or 1}
-    choices = [_unrolls(shape, run, spread[run], run in tiled + reductions) for run in runs]
-    options = _options(shape, lanes, target)
+    choices = [_unrolls(footprint, run, spread[run], run in tiled + reductions) for run in runs]
+    options = _options(footprint, lanes, target)
     grid = np.meshgrid(*choices, indexing="ij", sparse=True)
     cuts = [
-        Cut(run, unrolled, np.gcd(unrolled, _widest(shape, run, lanes)), lanes=spread[run])
+        Cut(run, unrolled, np.gcd(unrolled, _widest(footprint, run, lanes)), lanes=spread[run])
         for run, unrolled in zip(runs, grid, strict=True)
     ]
     if is_free and reductions:
-        longest = runs.index(max(reductions, key=shape.extent))
-        parts = ceil_div(shape.extent(shape.reductions), _LONG_REDUCTION * cuts[longest].lanes)
+        longest = runs.index(max(reductions, key=footprint.extent))
+        parts = ceil_div(
+            footprint.extent(footprint.reductions), _LONG_REDUCTION * cuts[longest].lanes
+        )
         cuts[longest] = replace(cuts[longest], parts=min(parts, _MAX_PARTS))
-    total = _score(shape, cuts, options, target)
-    if lanes[-1] not in shape.parallel[-1:]:
-        total = total * _scattering(shape, cuts)
+    total = _score(footprint, cuts, options, target)
+    if lanes[-1] not in footprint.parallel[-1:]:
+        total = total * _scattering(footprint, cuts)
     total = np.broadcast_to(total, [len(choice) for choice in choices]).ravel()
     best = np.argsort(total, kind="stable")[:most] if most > 1 else [np.argmin(total)]
     for flat in best:
         picks = np.unravel_index(flat, [len(choice) for choice in choices])
         unrolls = [choice[k] for choice, k in zip(choices, picks, strict=True)]
         workgroups = math.prod(
-            ceil_div(shape.extent(cut.loops), unroll * cut.lanes)
+            ceil_div(footprint.extent(cut.loops), unroll * cut.lanes)
             for cut, unroll in zip(cuts, unrolls, strict=True)
             if cut.loops in parallel
         )
         axes = [
-            _axis(shape, cut, unroll, lanes, workgroups // (8 * target.cores))
+            _axis(footprint, cut, unroll, lanes, workgroups // (8 * target.cores))
             for cut, unroll in zip(cuts, unrolls, strict=True)
         ]
         yield float(total[flat]), replace(options, axes=tuple(axes))
 
 
-def _scattering(shape: Footprint, cuts: list[Cut]) -> cost.Number:
+def _scattering(footprint: Footprint, cuts: list[Cut]) -> cost.Number:
     """A factor for lanes whose results lie apart. The counts do not show the cache lines that
     they waste, which are most where an invocation has only one or two adjacent elements."""
-    runs = [(cut.unrolled, cut.loops) for cut in cuts if cut.loops[-1:] == shape.parallel[-1:]]
-    waste = sum((n < shape.extent(loops)) * 0.5 / n**2 for n, loops in runs)
+    runs = [(cut.unrolled, cut.loops) for cut in cuts if cut.loops[-1:] == footprint.parallel[-1:]]
+    waste = sum((n < footprint.extent(loops)) * 0.5 / n**2 for n, loops in runs)
     return 1 + np.maximum(waste, 0.05)
 
 
-def _options(shape: Footprint, lanes: Loops, target: Target) -> Schedule:
-    numbered = list(enumerate(shape.operands))
+def _options(footprint: Footprint, lanes: Loops, target: Target) -> Schedule:
+    numbered = list(enumerate(footprint.operands))
     shared = [k for k, o in numbered if o.loads and o.loops and o.loops.isdisjoint(lanes)]
     return Schedule(
         pack=tuple(k for k, operand in numbered if operand.can_pack and not operand.windows),
         broadcast=tuple(shared) if "subgroup_ballot" in target.features else (),
-        chain=bool(shape.reductions),
+        chain=bool(footprint.reductions),
     )
 
 
-def _axis(shape: Footprint, cut: Cut, unroll: int, lanes: Loops, spare: int) -> Axis:
+def _axis(footprint: Footprint, cut: Cut, unroll: int, lanes: Loops, spare: int) -> Axis:
     """`spare` is how many workgroups may merge into one before the cores run short of them."""
-    vector = math.gcd(unroll, _widest(shape, cut.loops, lanes))
+    vector = math.gcd(unroll, _widest(footprint, cut.loops, lanes))
     sizes = {"register": unroll // vector, "vector": vector}
     if cut.loops != lanes:
         return axis(cut.loops, workgroup=cut.parts, **sizes)
-    tiles = ceil_div(shape.extent(lanes), unroll * cut.lanes)
-    most = 1 if lanes[0] in shape.reductions else min(_CACHE_LINE // (unroll * cut.lanes), spare)
+    tiles = ceil_div(footprint.extent(lanes), unroll * cut.lanes)
+    most = (
+        1 if lanes[0] in footprint.reductions else min(_CACHE_LINE // (unroll * cut.lanes), spare)
+    )
     subgroups = max((n for n in range(1, most + 1) if tiles % n == 0), default=1)
     return axis(cut.loops, workgroup=cut.parts, subgroup=subgroups, invocation=cut.lanes, **sizes)
 
 
-def _worth_tiling(shape: Footprint, parallel: list[Loops], lanes: Loops) -> list[Loops]:
+def _worth_tiling(footprint: Footprint, parallel: list[Loops], lanes: Loops) -> list[Loops]:
     """The lanes' axis, the innermost axis of each operand's own, then others from the inside."""
     order = [lanes] * (lanes in parallel) + parallel[::-1]
-    kinds = {tuple(run[0] in o.loops for o in shape.operands): run for run in order[::-1]}
-    kinds.pop((True,) * len(shape.operands), None)  # Along such an axis no load is shared.
+    kinds = {tuple(run[0] in o.loops for o in footprint.operands): run for run in order[::-1]}
+    kinds.pop((True,) * len(footprint.operands), None)  # Along such an axis no load is shared.
     order.sort(key=lambda run: (run != lanes, run not in kinds.values()))
-    return [run for run in dict.fromkeys(order) if shape.pinned.isdisjoint(run)][:_TILED_AXES]
+    return [run for run in dict.fromkeys(order) if footprint.pinned.isdisjoint(run)][:_TILED_AXES]
 
 
-def _unrolls(shape: Footprint, run: Loops, lanes: int, is_tiled: bool) -> list[int]:
+def _unrolls(footprint: Footprint, run: Loops, lanes: int, is_tiled: bool) -> list[int]:
     """The unroll factors worth trying: for each number of tiles, the one that wastes least."""
-    extent = ceil_div(shape.extent(run), lanes)
-    if not shape.pinned.isdisjoint(run):
+    extent = ceil_div(footprint.extent(run), lanes)
+    if not footprint.pinned.isdisjoint(run):
         return [extent]
     sizes = range(1, min(extent, _MAX_UNROLL if is_tiled else 1) + 1)
-    if run and (window := shape.pooled.get(run[-1])):  # An invocation pools what it holds.
+    if run and (window := footprint.pooled.get(run[-1])):  # An invocation pools what it holds.
         return sorted({round_up(n, window) for n in _evenly(extent, sizes, lanes)})
-    if not run or run[0] in shape.reductions:  # An overhang costs guards, so it is a last resort.
+    if (
+        not run or run[0] in footprint.reductions
+    ):  # An overhang costs guards, so it is a last resort.
         whole = [n for n in sizes if extent % n == 0]
         return whole if len(whole) > 2 else sorted({*whole, *(n for n in sizes if n in (4, 8))})
     return _evenly(extent, sizes, lanes)
@@ -175,12 +181,12 @@ def _evenly(extent: int, sizes: range, lanes: int) -> list[int]:
     return sorted({*even, *(n + n % 2 for n in even if lanes > 1 and n > 1)})  # Even, for vectors.
 
 
-def _widest(shape: Footprint, run: Loops, lanes: Loops) -> int:
+def _widest(footprint: Footprint, run: Loops, lanes: Loops) -> int:
     """The widest vector that helps along an axis: some access must have its elements adjacent."""
-    accesses = shape.operands + shape.others + shape.writes
+    accesses = footprint.operands + footprint.others + footprint.writes
     if run == lanes and any(a.can_pack and run[-1] in a.loops for a in accesses):
         return 4
     is_adjacent = bool(run) and any(
         a.offset.coefficient(run[-1]) == 1 for a in accesses if not a.can_pack
     )
-    return math.gcd(shape.extent(run), 4) if is_adjacent else 1
+    return math.gcd(footprint.extent(run), 4) if is_adjacent else 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from iree_spv.choose.cost import Cut, cuts
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import Reach, footprint
+from iree_spv.flow.footprint import AccessPattern, footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.kernel.ir import VECTOR_BYTES
 from iree_spv.schedule.model import Schedule
@@ -82,13 +82,17 @@ def load_registers(target: Target) -> int:
 
 class _Counter:
     def __init__(self, dispatch: Dispatch, schedule: Schedule, target: Target) -> None:
-        self.shape = shape = footprint(dispatch)
+        self.footprint = footprint = footprint_of(dispatch)
         self.schedule, self.product, self.features = schedule, dispatch.product, target.features
         named = {name for axis in schedule.axes for name in axis.loops}
-        others = [Cut((name,)) for name in shape.parallel + shape.reductions if name not in named]
+        others = [
+            Cut((name,)) for name in footprint.parallel + footprint.reductions if name not in named
+        ]
         self.axes = axes = [*others, *cuts(schedule)]
-        self.reduction = [cut for cut in axes if not set(cut.loops).isdisjoint(shape.reductions)]
-        self.parallel = [cut for cut in axes if not set(cut.loops).isdisjoint(shape.parallel)]
+        self.reduction = [
+            cut for cut in axes if not set(cut.loops).isdisjoint(footprint.reductions)
+        ]
+        self.parallel = [cut for cut in axes if not set(cut.loops).isdisjoint(footprint.parallel)]
         self.volume = math.prod(cut.fragment for cut in axes)
         self.is_matrix = self.volume > 1
 
@@ -117,14 +121,14 @@ class _Counter:
             self.subgroups,
             lanes,
             parts > 1 or not holds_windows(dispatch, schedule),
-            Registers(sums=self.results * shape.accumulators),
+            Registers(sums=self.results * footprint.accumulators),
         )
 
     def count(self) -> Demand:
         need, schedule = self.need, self.schedule
         self._arithmetic()
         staged = {*schedule.stage, *schedule.halo}
-        loaded = [number for number, operand in enumerate(self.shape.operands) if operand.loads]
+        loaded = [number for number, operand in enumerate(self.footprint.operands) if operand.loads]
         for number in loaded:
             self._operand(number)
         if staged:
@@ -137,7 +141,7 @@ class _Counter:
         return need
 
     def _tiles(self, cut: Cut) -> int:
-        return ceil_div(self.shape.extent(cut.loops), cut.width * cut.serial)
+        return ceil_div(self.footprint.extent(cut.loops), cut.width * cut.serial)
 
     @functools.cached_property
     def _has_dot(self) -> bool:
@@ -165,13 +169,13 @@ class _Counter:
             need.instructions += 2 * steps
             return
         per_instruction = 4 if self._has_dot else self.half_rate if self._has_halves else 1
-        need.instructions += steps * self.shape.step_work / per_instruction + trips * _TRIP
+        need.instructions += steps * self.footprint.step_work / per_instruction + trips * _TRIP
         if self._has_halves:  # Each run is widened and added to its total.
             need.instructions += trips * 2 * self.results
             need.registers.sums += self.results / 2
 
     def _operand(self, number: int) -> None:
-        operand, schedule = self.shape.operands[number], self.schedule
+        operand, schedule = self.footprint.operands[number], self.schedule
         own = [cut for cut in self.axes if not operand.loops.isdisjoint(cut.loops)]
         is_packed, is_gathered = number in schedule.pack, number in schedule.stage
         is_staged = is_gathered or number in schedule.halo
@@ -202,7 +206,12 @@ class _Counter:
             self.need.shared_bytes += tile * size * ROW_PADDING
 
     def _cache_traffic(
-        self, operand: Reach, own: Sequence[Cut], elements: float, run: int, is_gathered: bool
+        self,
+        operand: AccessPattern,
+        own: Sequence[Cut],
+        elements: float,
+        run: int,
+        is_gathered: bool,
     ) -> None:
         """Unless a tile holds whole windows and shares them, each tap fetches its pixels again."""
         moved = elements * operand.itemsize * operand.loads
@@ -212,14 +221,14 @@ class _Counter:
         is_box = not is_gathered and all(
             self._tiles(cut) == 1 for cut in own if not taps.isdisjoint(cut.loops)
         )
-        extents = self.shape.extents
+        extents = self.footprint.extents
         overlaps = (max(extents[w.tap] / abs(w.stride), 1) for w in operand.windows)
         fresh = moved if is_box else moved / math.prod(overlaps)
         self.need.cache_bytes += fresh
         self.need.repeated_bytes += moved - fresh
 
     def _fragment_reads(
-        self, operand: Reach, own: Sequence[Cut], used: float, is_staged: bool
+        self, operand: AccessPattern, own: Sequence[Cut], used: float, is_staged: bool
     ) -> None:
         need = self.need
         lines = self.trips * self.subgroups * used * operand.itemsize / _LINE
@@ -236,7 +245,7 @@ class _Counter:
 
     def _register_reads(
         self,
-        operand: Reach,
+        operand: AccessPattern,
         own: Sequence[Cut],
         used: float,
         width: int,
@@ -262,14 +271,14 @@ class _Counter:
         need.registers.operands += side * words
         need.registers.hoistable += used * words * (1 if is_staged else self.load_registers)
 
-    def _words(self, operand: Reach) -> float:
+    def _words(self, operand: AccessPattern) -> float:
         """The registers that an element takes: narrow ones are widened, unless they are packed."""
         is_packed = self._has_dot or self._has_halves
         return operand.itemsize / 4 if is_packed else max(operand.itemsize / 4, 1)
 
     def _copies(
         self,
-        operand: Reach,
+        operand: AccessPattern,
         copies: int,
         fetches: int,
         source: tuple[int, int],
@@ -296,14 +305,14 @@ class _Counter:
 
     def _is_ragged(self, cut: Cut) -> bool:
         """Whether tiles straddle the innermost of fused loops, so that each lane must divide."""
-        sizes = (cut.width, self.shape.extents[cut.loops[-1]])
+        sizes = (cut.width, self.footprint.extents[cut.loops[-1]])
         return len(cut.loops) > 1 and self._tiles(cut) > 1 and math.lcm(*sizes) > max(sizes)
 
     def _epilogue(self) -> None:
-        need, shape, schedule = self.need, self.shape, self.schedule
+        need, footprint, schedule = self.need, self.footprint, self.schedule
         team = math.prod(cut.lanes * cut.subgroups for cut in self.reduction)
         each = self.visits * self.subgroups * self.results
-        need.instructions += each * (shape.result_work + 1) / (team if self.is_matrix else 1)
+        need.instructions += each * (footprint.result_work + 1) / (team if self.is_matrix else 1)
         need.instructions += _PROLOGUE * self.subgroups
         if self.is_matrix and not schedule.in_matrix:  # The sums pass through shared memory.
             need.shared_lines += 2 * each * self.lanes * 4 / _LINE
@@ -314,10 +323,10 @@ class _Counter:
             need.shared_lines += each * rounds * cost
             need.instructions += each * rounds * 2 * cost
             need.barriers += rounds
-        for access in shape.writes + shape.others:
+        for access in footprint.writes + footprint.others:
             self._epilogue_access(access)
 
-    def _epilogue_access(self, access: Reach) -> None:
+    def _epilogue_access(self, access: AccessPattern) -> None:
         need, in_matrix = self.need, self.schedule.in_matrix
         own = [cut for cut in self.parallel if not access.loops.isdisjoint(cut.loops)]
         size = 4 if need.is_finished_apart else access.itemsize
@@ -335,7 +344,7 @@ class _Counter:
         lines = elements / min(run, _LINE / size)
         is_per_output = len(own) == len(self.parallel)  # As a residual is, and a bias is not.
         need.loads += loads * is_per_output
-        if access not in self.shape.writes:
+        if access not in self.footprint.writes:
             need.global_lines += lines * is_per_output
             need.cache_bytes += self.visits * math.prod(cut.width for cut in own) * size
             return
@@ -351,7 +360,7 @@ class _Counter:
         ]
 
     def _run(
-        self, access: Reach, own: Sequence[Cut], is_packed: bool, spans: Sequence[int]
+        self, access: AccessPattern, own: Sequence[Cut], is_packed: bool, spans: Sequence[int]
     ) -> tuple[int, int]:
         """Of `spans` points along each axis: how many are adjacent, and their widest vector."""
         run = aligned = math.prod(spans) if is_packed else 1
@@ -359,7 +368,7 @@ class _Counter:
         for cut, span in () if is_packed else zip(own, spans, strict=True):
             length = 1
             for name in reversed(cut.loops):
-                length *= self.shape.extents[name] if steps.get(name) == length else 1
+                length *= self.footprint.extents[name] if steps.get(name) == length else 1
             if length > 1:
                 others = [step for step in steps.values() if step >= length]
                 run = min(span, length)
@@ -368,15 +377,17 @@ class _Counter:
 
 
 @functools.lru_cache(maxsize=256)
-def _steps(access: Reach) -> dict[str, int]:
+def _steps(access: AccessPattern) -> dict[str, int]:
     return {name: access.offset.stride(name) for name in access.loops}
 
 
-def _distinct(reach: Reach, axes: Sequence[Cut], sizes: Sequence[int], overlap: bool) -> float:
+def _distinct(
+    access: AccessPattern, axes: Sequence[Cut], sizes: Sequence[int], overlap: bool
+) -> float:
     """How many elements a tile of these sizes reads, neighbouring windows sharing theirs."""
     total = float(math.prod(sizes))
     alone = {cut.loops[0]: n for cut, n in zip(axes, sizes, strict=True) if len(cut.loops) == 1}
-    for w in reach.windows if overlap else ():
+    for w in access.windows if overlap else ():
         if w.output in alone and w.tap in alone:
             outputs, taps = alone[w.output], alone[w.tap]
             places = (outputs - 1) * abs(w.stride) + (taps - 1) * abs(w.dilation) + 1

@@ -28,7 +28,7 @@ def tiles(dispatch: Dispatch, sides: Sides, target: Target) -> Iterator[Variants
     wanted = (dispatch.product.stored, dispatch.product.dtype)
     offered = [it for it in target.matrix_shapes if (it.operand, it.accumulator) == wanted]
     offered.sort(key=lambda it: -it.m * it.n * it.k)
-    rows, columns = map(sides.shape.extent, (sides.rows, sides.columns))
+    rows, columns = map(sides.footprint.extent, (sides.rows, sides.columns))
     narrow = [it for it in offered if -columns % it.n < -columns % offered[0].n]
     for matrix in offered[:1] + narrow[:1]:
         use = min(rows / matrix.m, 1) * min(columns / matrix.n, 1)
@@ -46,9 +46,9 @@ def _smallest(sides: Sides, matrix: MatrixShape) -> Schedule:
         axis(sides.rows, subgroup=2, fragment=matrix.m),
         axis(sides.columns, subgroup=2, fragment=matrix.n),
     ]
-    depth = axis(sides.shape.reductions, serial=max(32 // matrix.k, 1), fragment=matrix.k)
+    depth = axis(sides.footprint.reductions, serial=max(32 // matrix.k, 1), fragment=matrix.k)
     axes = (*sides.in_result_order(tile), depth)
-    return Schedule(axes, packable(sides.shape, axes), stage=sides.operands, prefetch=True)
+    return Schedule(axes, packable(sides.footprint, axes), stage=sides.operands, prefetch=True)
 
 
 def _gathered(sides: Sides, matrix: MatrixShape, target: Target) -> Iterator[Variants]:
@@ -56,21 +56,23 @@ def _gathered(sides: Sides, matrix: MatrixShape, target: Target) -> Iterator[Var
     groups = [[axis(sides.batch, subgroup=n)] for n in (1, 4)] if sides.batch else [[]]
     for row, column, group in itertools.product(rows, _columns(sides, matrix), groups):
         tile = sides.in_result_order([row, column, *group])
-        depths = _depths(sides, tile, sides.shape.reductions, (2, 1, 3, 4, 5, 6, 8), matrix, target)
+        depths = _depths(
+            sides, tile, sides.footprint.reductions, (2, 1, 3, 4, 5, 6, 8), matrix, target
+        )
         options = Schedule(stage=sides.operands, prefetch=True)
         yield _variants(sides, tile, depths, [], options)
         # With few channels, a tile holds the inner loops whole, so that no lane divides an index.
-        outer, inner = sides.shape.reductions[:1], sides.shape.reductions[1:]
-        unroll = ceil_div(sides.shape.extent(inner), matrix.k)
-        if inner and sides.shape.extents[inner[-1]] % matrix.k and unroll <= _MAX_DEPTH:
+        outer, inner = sides.footprint.reductions[:1], sides.footprint.reductions[1:]
+        unroll = ceil_div(sides.footprint.extent(inner), matrix.k)
+        if inner and sides.footprint.extents[inner[-1]] % matrix.k and unroll <= _MAX_DEPTH:
             whole = _depths(sides, tile, inner, [unroll], matrix, target, may_split=False)
             yield _variants(sides, [*tile, Axis(outer)], whole, [], options)
 
 
 def _halos(sides: Sides, matrix: MatrixShape, target: Target) -> Iterator[Variants]:
     """Fragments run along the image's rows. Each serves all the rows of outputs that meet it."""
-    shape, (image, weights) = sides.shape, sides.operands
-    if not sides.sliding or len(sides.channels) != 1 or shape.extent(sides.taps) > _MAX_TAPS:
+    footprint, (image, weights) = sides.footprint, sides.operands
+    if not sides.sliding or len(sides.channels) != 1 or footprint.extent(sides.taps) > _MAX_TAPS:
         return
     *heights, width = sides.sliding
     along = _side(sides, (width,), matrix.m, *([(1,), (1, 2)] if heights else [(1, 2, 4)] * 2))
@@ -78,7 +80,7 @@ def _halos(sides: Sides, matrix: MatrixShape, target: Target) -> Iterator[Varian
         [it] for name in heights for it in _side(sides, (name,), 1, (1, 2, 4, 7, 8), (1, 2, 4, 7))
     ]
     # Taps along the fragment go outermost, so that a fragment's uses follow each other.
-    taps = [axis(name, register=shape.extents[name]) for name in reversed(sides.taps)]
+    taps = [axis(name, register=footprint.extents[name]) for name in reversed(sides.taps)]
     for row, rows, column in itertools.product(along, down or [[]], _columns(sides, matrix)):
         tile = sides.in_result_order([*rows, row, column])
         depths = _depths(sides, tile, sides.channels, (1, 2, 4), matrix, target)
@@ -96,7 +98,7 @@ def _side(
 ) -> list[Axis]:
     return [
         axis(loops, subgroup=count, register=unroll, fragment=fragment)
-        for count, unroll in blocks(sides.shape.extent(loops), fragment, subgroups, unrolls)
+        for count, unroll in blocks(sides.footprint.extent(loops), fragment, subgroups, unrolls)
     ]
 
 
@@ -123,7 +125,7 @@ def _depths(
     teams = [n for n in (8, 4, 2, 1) if n * subgroups <= _MAX_SUBGROUPS]
     teams = teams if len(splits) > 1 or (may_split and subgroups == 1) else teams[-1:]
     for (team, unroll), parts in itertools.product(
-        blocks(sides.shape.extent(loops), matrix.k, teams, unrolls), splits
+        blocks(sides.footprint.extent(loops), matrix.k, teams, unrolls), splits
     ):
         yield axis(loops, workgroup=parts, subgroup=team, register=unroll, fragment=matrix.k)
 
@@ -137,11 +139,11 @@ def _variants(
 ) -> Variants:
     """Each depth; also with the epilogue in the matrices, and with weights that are not staged."""
     weights = sides.operands[1]
-    is_whole = all(sides.shape.extent(it.loops) % it.size(Role.FRAGMENT) == 0 for it in tile)
+    is_whole = all(sides.footprint.extent(it.loops) % it.size(Role.FRAGMENT) == 0 for it in tile)
     for depth in depths:
         axes = (*tile, depth, *taps)
-        yield (schedule := replace(options, axes=axes, pack=packable(sides.shape, axes)))
-        if is_whole and depth.size(Role.SUBGROUP) == 1 and not sides.shape.pooled:
+        yield (schedule := replace(options, axes=axes, pack=packable(sides.footprint, axes)))
+        if is_whole and depth.size(Role.SUBGROUP) == 1 and not sides.footprint.pooled:
             yield replace(schedule, in_matrix=True)
         if weights in schedule.pack:
             yield replace(schedule, stage=tuple(k for k in options.stage if k != weights))

@@ -10,7 +10,7 @@ from iree_spv.choose import cost, cpu_rules, gpu_cost, gpu_rules, matrix_rules
 from iree_spv.choose.gpu_demand import demand
 from iree_spv.choose.sides import Variants, sides_of
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import footprint
+from iree_spv.flow.footprint import footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.ir.graph import StructuredOp
 from iree_spv.rewrites import ConvolutionShape, remaining_work
@@ -62,7 +62,7 @@ def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
     """A time in arbitrary units, to compare a dispatch's legal schedules."""
     if has_gpu_rules(target):
         return gpu_cost.cycles(demand(dispatch, schedule, target), target)
-    counts = cost.count(footprint(dispatch), cost.cuts(schedule), schedule, target)
+    counts = cost.count(footprint_of(dispatch), cost.cuts(schedule), schedule, target)
     return float(cost.run_time(counts, target))
 
 

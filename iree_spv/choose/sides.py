@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import Footprint, footprint
+from iree_spv.flow.footprint import Footprint, footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Schedule
 from iree_spv.target import Target
@@ -22,7 +22,7 @@ _MIN_STEPS_PER_PART = 128
 class Sides:
     """In a convolution the rows are the pixels, and the columns are the output channels."""
 
-    shape: Footprint
+    footprint: Footprint
     rows: Loops  # The loops that only the first multiplicand has, in the result's order.
     columns: Loops  # Likewise for the second.
     batch: Loops  # The other parallel loops, such as groups.
@@ -31,55 +31,59 @@ class Sides:
     @property
     def sliding(self) -> Loops:
         """The last two of the first operand's loops along which a window slides."""
-        outputs = {window.output for window in self.shape.operands[self.operands[0]].windows}
+        outputs = {window.output for window in self.footprint.operands[self.operands[0]].windows}
         return tuple(name for name in self.rows if name in outputs)[-2:]
 
     @property
     def taps(self) -> Loops:
-        taps = {window.tap for window in self.shape.operands[self.operands[0]].windows}
-        return tuple(name for name in self.shape.reductions if name in taps)
+        taps = {window.tap for window in self.footprint.operands[self.operands[0]].windows}
+        return tuple(name for name in self.footprint.reductions if name in taps)
 
     @property
     def channels(self) -> Loops:
-        return tuple(name for name in self.shape.reductions if name not in self.taps)
+        return tuple(name for name in self.footprint.reductions if name not in self.taps)
 
     def in_result_order(self, axes: Sequence[Axis]) -> list[Axis]:
         """So that neighbouring invocations and workgroups write neighbouring elements."""
-        return sorted(axes, key=lambda axis: self.shape.parallel.index(axis.loops[-1]))
+        return sorted(axes, key=lambda axis: self.footprint.parallel.index(axis.loops[-1]))
 
     def parts(self, axes: Sequence[Axis], target: Target) -> list[int]:
         """Into how many workgroups the reduction might be split, given the parallel axes."""
         named = [name for axis in axes for name in axis.loops]
-        blocks = self.shape.extent(name for name in self.shape.parallel if name not in named)
-        blocks *= math.prod(ceil_div(self.shape.extent(a.loops), a.tile) for a in axes)
-        most = self.shape.extent(self.shape.reductions) // _MIN_STEPS_PER_PART
+        blocks = self.footprint.extent(
+            name for name in self.footprint.parallel if name not in named
+        )
+        blocks *= math.prod(ceil_div(self.footprint.extent(a.loops), a.tile) for a in axes)
+        most = self.footprint.extent(self.footprint.reductions) // _MIN_STEPS_PER_PART
         wanted = [min(rounds * target.cores // blocks, most) for rounds in (1, 2)]
         return sorted({1, *(n for n in wanted if n > 1 and blocks < target.cores)})
 
 
 def sides_of(dispatch: Dispatch) -> Sides | None:
-    shape = footprint(dispatch)
-    operands = [k for k, operand in enumerate(shape.operands) if operand.loops]
-    if not dispatch.product or len(operands) != 2 or not shape.reductions:
+    footprint = footprint_of(dispatch)
+    operands = [k for k, operand in enumerate(footprint.operands) if operand.loops]
+    if not dispatch.product or len(operands) != 2 or not footprint.reductions:
         return None
     if (first := dispatch.product.left.plain) and first.attr == operands[1]:
         operands.reverse()
-    left, right = (shape.operands[k].loops for k in operands)
+    left, right = (footprint.operands[k].loops for k in operands)
     rows, columns = (
-        tuple(name for name in shape.parallel if name in own - other)
+        tuple(name for name in footprint.parallel if name in own - other)
         for own, other in ((left, right), (right, left))
     )
-    batch = tuple(name for name in shape.parallel if name not in rows + columns)
+    batch = tuple(name for name in footprint.parallel if name not in rows + columns)
     return (
-        Sides(shape, rows, columns, batch, (operands[0], operands[1])) if rows and columns else None
+        Sides(footprint, rows, columns, batch, (operands[0], operands[1]))
+        if rows and columns
+        else None
     )
 
 
-def packable(shape: Footprint, axes: Sequence[Axis]) -> tuple[int, ...]:
+def packable(footprint: Footprint, axes: Sequence[Axis]) -> tuple[int, ...]:
     """The constants that packing would not repeat: no axis fuses a loop of theirs with another."""
     return tuple(
         number
-        for number, operand in enumerate(shape.operands)
+        for number, operand in enumerate(footprint.operands)
         if operand.can_pack
         and not operand.windows
         and all(len({name in operand.loops for name in axis.loops}) == 1 for axis in axes)

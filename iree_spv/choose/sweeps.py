@@ -12,7 +12,7 @@ from iree_spv.choose.gpu_demand import ROW_PADDING
 from iree_spv.choose.rules import estimate, has_gpu_rules, rule_schedules
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import can_pack, footprint
+from iree_spv.flow.footprint import can_pack, footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.nest import distribute
@@ -105,7 +105,7 @@ def _gathered(sweep: Dispatch, schedule: Schedule) -> list[Schedule]:
     parallel = [axis for axis in schedule.axes if not is_reduction(sweep, axis)]
     reductions = [axis for axis in schedule.axes if is_reduction(sweep, axis)]
     is_plain = all(axis.size(Role.REGISTER) == axis.span for axis in reductions[1:])
-    if not (is_plain and reductions and (loops := footprint(sweep).reductions)):
+    if not (is_plain and reductions and (loops := footprint_of(sweep).reductions)):
         return []
     fused = Axis(loops, reductions[0].factors)
     options = replace(schedule, stage=schedule.halo + schedule.stage, halo=())

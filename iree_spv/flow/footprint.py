@@ -1,6 +1,6 @@
 """A dispatch's memory accesses and work in summary: which loops move each access, and how far.
 
-Rules and the cost models see a dispatch's accesses only through this. They call it its `shape`.
+Rules and the cost models see a dispatch's accesses only through this.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class SlidingAxis:
 
 
 @dataclass(frozen=True)
-class Reach:
+class AccessPattern:
     """One operand, or one read or write outside the reduction."""
 
     loops: frozenset[str]
@@ -58,9 +58,9 @@ class Footprint:
     extents: dict[str, int]
     parallel: tuple[str, ...]  # The loops that iterate, in the result's storage order.
     reductions: tuple[str, ...]  # Likewise, in the order of the first operand's storage.
-    operands: tuple[Reach, ...]
-    others: tuple[Reach, ...]  # Reads outside the reduction.
-    writes: tuple[Reach, ...]
+    operands: tuple[AccessPattern, ...]
+    others: tuple[AccessPattern, ...]  # Reads outside the reduction.
+    writes: tuple[AccessPattern, ...]
     pinned: frozenset[str]  # Short loops that select coefficients, which fold once unrolled.
     pooled: dict[str, int]  # Loops whose unroll factor must be a multiple of a pool's window.
     accumulators: int
@@ -105,7 +105,7 @@ class Footprint:
 _known: WeakKeyDictionary[Dispatch, Footprint] = WeakKeyDictionary()
 
 
-def footprint(dispatch: Dispatch) -> Footprint:
+def footprint_of(dispatch: Dispatch) -> Footprint:
     if dispatch not in _known:
         _known[dispatch] = _measure(dispatch)
     return _known[dispatch]
@@ -128,7 +128,7 @@ def can_pack(dispatch: Dispatch, operand: int) -> bool:
 def _measure(dispatch: Dispatch) -> Footprint:
     wide = frozenset(loop.name for loop in dispatch.loops if loop.extent > 1)
     operands = [
-        _reach(operand.element, wide, _windows(dispatch, operand.indices), can_pack(dispatch, k))
+        _pattern(operand.element, wide, _windows(dispatch, operand.indices), can_pack(dispatch, k))
         for k, operand in enumerate(dispatch.operands)
     ]
     updates = [accumulator.update for accumulator in dispatch.accumulators]
@@ -144,8 +144,10 @@ def _measure(dispatch: Dispatch) -> Footprint:
         in_storage_order(dispatch),
         tuple(reductions),
         tuple(operands),
-        tuple(_reach(e, wide) for e in reads(results)),
-        tuple(Reach(w.offset.variables & wide, 1, w.offset, size, size) for w, size in stored),
+        tuple(_pattern(e, wide) for e in reads(results)),
+        tuple(
+            AccessPattern(w.offset.variables & wide, 1, w.offset, size, size) for w, size in stored
+        ),
         pinned,
         dispatch.pool_sizes,
         len(dispatch.accumulators),
@@ -154,15 +156,15 @@ def _measure(dispatch: Dispatch) -> Footprint:
     )
 
 
-def _reach(
+def _pattern(
     value: Expr, wide: frozenset[str], windows: tuple[SlidingAxis, ...] = (), can_pack: bool = False
-) -> Reach:
+) -> AccessPattern:
     guarded = expr.index_variables([e for e in expr.walk([value]) if e.op == "within"])
     offset = next(iter(read_offsets(value)), Index())
     loops = expr.index_variables([value]) & wide
     found = reads([value])
     sizes = (found or [value])[0].dtype.itemsize, value.dtype.itemsize
-    return Reach(loops, len(found), offset, *sizes, guarded, windows, can_pack)
+    return AccessPattern(loops, len(found), offset, *sizes, guarded, windows, can_pack)
 
 
 def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[SlidingAxis, ...]:

@@ -15,12 +15,12 @@ from iree_spv.kernel.ir import Let, Statement
 from iree_spv.lower import float_runs, halves
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
-from iree_spv.lower.operands import Supply
+from iree_spv.lower.operands import OperandReader
 from iree_spv.lower.results import by_place, result_value, write_results
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Source, points
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import UNROLLED, Digit
+from iree_spv.schedule.nest import UNROLLED, Subloop
 
 
 class Accumulation(Protocol):
@@ -36,25 +36,25 @@ class Accumulation(Protocol):
 class RegisterTile:
     """One value per accumulator and unrolled point; sums of products hold them as vectors."""
 
-    def __init__(self, scope: Scope, supplies: Sequence[Supply]) -> None:
-        self.scope, self.supplies = scope, supplies
+    def __init__(self, scope: Scope, readers: Sequence[OperandReader]) -> None:
+        self.scope, self.readers = scope, readers
         dispatch, nest = scope.dispatch, scope.nest
         product = dispatch.product
         self.product = product if product and product.dtype in _PRODUCT_TYPES else None
-        digits = [digit for axis in nest.parallel for digit in axis.with_role(*UNROLLED)]
+        subloops = [subloop for axis in nest.parallel for subloop in axis.with_role(*UNROLLED)]
         in_vectors = self.product and not scope.schedule.chain
-        vectors = [digit for digit in digits if digit.role is Role.VECTOR and in_vectors]
+        vectors = [subloop for subloop in subloops if subloop.role is Role.VECTOR and in_vectors]
         lanes = list(points(vectors[-1:]))
-        others = [digit for digit in digits if digit not in vectors[-1:]]
+        others = [subloop for subloop in subloops if subloop not in vectors[-1:]]
         self.groups = [
             [point | lane for lane in lanes[first : first + _SUM_WIDTH]]
             for point in points(others)
             for first in range(0, len(lanes), _SUM_WIDTH)
         ]
-        self.steps = [digit for axis in nest.reduction for digit in axis.with_role(*UNROLLED)]
+        self.steps = [subloop for axis in nest.reduction for subloop in axis.with_role(*UNROLLED)]
         self.operands: dict[Expr, Source] = {
-            expr.arg(k, operand.value.dtype): supply.element
-            for k, (operand, supply) in enumerate(zip(dispatch.operands, supplies, strict=True))
+            expr.arg(k, operand.value.dtype): reader.element
+            for k, (operand, reader) in enumerate(zip(dispatch.operands, readers, strict=True))
         }
 
     def start(self) -> list[Expr]:
@@ -80,10 +80,14 @@ class RegisterTile:
         scope, (statements, rows) = self.scope, self._combined(values)
         running = scope.dispatch.running
         sources = {own: by_place(self._places, row) for own, row in zip(running, rows, strict=True)}
-        digits = [digit for axis in scope.nest.parallel for digit in axis.with_role(*UNROLLED)]
+        subloops = [
+            subloop for axis in scope.nest.parallel for subloop in axis.with_role(*UNROLLED)
+        ]
         finals = {}
         for own in running:
-            final = scope.template(result_value(scope, own, is_spread(scope.nest)), sources, digits)
+            final = scope.template(
+                result_value(scope, own, is_spread(scope.nest)), sources, subloops
+            )
             row = [final(place) for place in self._places]
             statements += map(Let, row)
             finals[own] = by_place(self._places, row)
@@ -130,11 +134,13 @@ class RegisterTile:
         if float_runs.has_float_runs(product, self.scope.target):
             factors = [self._factor(side, narrow=True) for side in product.sides]
             return float_runs.add_float_runs(factors, self.groups, list(points(self.steps)), values)
-        dotted = self._dotted_digit(product)
+        dotted = self._dotted_subloop(product)
         left, right = (self._factor(side, narrow=dotted is not None) for side in product.sides)
         quad = list(points([dotted] if dotted else []))
         made = []
-        for number, step in self._order([digit for digit in self.steps if digit is not dotted]):
+        for number, step in self._order(
+            [subloop for subloop in self.steps if subloop is not dotted]
+        ):
             places = [point | step for point in self.groups[number]]
             if dotted:
                 quads = [[gather([f(p | q) for q in quad]) for f in (left, right)] for p in places]
@@ -146,9 +152,9 @@ class RegisterTile:
             made.append(values[number])
         return made
 
-    def _order(self, digits: Sequence[Digit]) -> list[tuple[int, dict[str, int]]]:
+    def _order(self, subloops: Sequence[Subloop]) -> list[tuple[int, dict[str, int]]]:
         """Each group with each unrolled step of the reduction, in the order of the code."""
-        numbers, steps = range(len(self.groups)), list(points(digits))
+        numbers, steps = range(len(self.groups)), list(points(subloops))
         if self.scope.schedule.chain:
             return [(number, step) for number in numbers for step in steps]
         return [(number, step) for step in steps for number in numbers]
@@ -156,7 +162,7 @@ class RegisterTile:
     def _factor(self, factor: Multiplicand, narrow: bool) -> Source:
         """A factor that is zero in the overhang. Both must be, since 0 * inf is not 0."""
         operand = factor.plain
-        zeroed = self.supplies[operand.attr].zeroed if operand else frozenset()
+        zeroed = self.readers[operand.attr].zeroed if operand else frozenset()
         inside = expr.all_of(a.guard for a in self.scope.nest.reduction if a.name not in zeroed)
         value = operand if operand and narrow else self.scope.tiled(factor.value)
         if value is operand and inside is expr.TRUE:
@@ -164,7 +170,7 @@ class RegisterTile:
         masked = expr.select(inside, value, expr.const(0, value.dtype))
         return self.scope.template(masked, self.operands)
 
-    def _dotted_digit(self, product: Product) -> Digit | None:
+    def _dotted_subloop(self, product: Product) -> Subloop | None:
         """A vector of four along the reduction, if one packed dot product can take it."""
         if "integer_dot_product" in self.scope.target.features and product.stored is DType.i8:
             return next((d for d in self.steps if d.role is Role.VECTOR and d.size == 4), None)

@@ -38,7 +38,7 @@ def block_start(scope: Scope) -> Expr | None:
     counters = [(a.counter.index // a.step, a.trips) for a in axes if a.is_loop]
     counters += [(d.index, d.size) for a in axes for d in a.with_role(Role.SERIAL)]
     trips = math.prod(count for _, count in counters)
-    unrolled = math.prod(digit.size for axis in axes for digit in axis.with_role(*UNROLLED))
+    unrolled = math.prod(subloop.size for axis in axes for subloop in axis.with_role(*UNROLLED))
     is_product = (
         dispatch.product and dispatch.product.left.value is not dispatch.product.right.value
     )

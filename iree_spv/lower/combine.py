@@ -17,17 +17,17 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, Let, Statement, Store
 from iree_spv.lower.scope import Scope
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import Digit, Nest
+from iree_spv.schedule.nest import Nest, Subloop
 
 _RADIX = 16  # The most partial results that an invocation reads in one round, primes apart.
 
 
-def spread_digits(nest: Nest) -> list[Digit]:
+def spread_subloops(nest: Nest) -> list[Subloop]:
     return [d for axis in nest.reduction for d in axis.with_role(Role.SUBGROUP, Role.INVOCATION)]
 
 
 def is_spread(nest: Nest) -> bool:
-    return bool(spread_digits(nest))
+    return bool(spread_subloops(nest))
 
 
 def combine_across_invocations(
@@ -39,10 +39,10 @@ def combine_across_invocations(
     order = nest.with_role(Role.SUBGROUP) + nest.with_role(Role.INVOCATION)
     can_shuffle = nest.subgroup_size and "subgroup_shuffle" in scope.target.features
     statements: list[Statement] = []
-    for digit in reversed([digit for digit in order if digit in spread_digits(nest)]):
-        stride = math.prod(inner.size for inner in order[order.index(digit) + 1 :])
-        by_shuffle = can_shuffle and digit.role is Role.INVOCATION
-        for radix in _radices(digit.size, 2 if by_shuffle else _RADIX):
+    for subloop in reversed([subloop for subloop in order if subloop in spread_subloops(nest)]):
+        stride = math.prod(inner.size for inner in order[order.index(subloop) + 1 :])
+        by_shuffle = can_shuffle and subloop.role is Role.INVOCATION
+        for radix in _radices(subloop.size, 2 if by_shuffle else _RADIX):
             if by_shuffle:
                 parts = [[[v, ir.subgroup_shuffle_xor(v, stride)] for v in row] for row in totals]
             else:

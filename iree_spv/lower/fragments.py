@@ -14,7 +14,7 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, MatrixStore, MatrixUse
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Point
-from iree_spv.schedule.nest import Digit
+from iree_spv.schedule.nest import Subloop
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,9 @@ class Fragments:
         return self.corner.substitute({name: as_index(value) for name, value in point.items()})
 
 
-def locate(scope: Scope, fetched: Expr, rows: Digit, columns: Digit, use: MatrixUse) -> Fragments:
+def locate(
+    scope: Scope, fetched: Expr, rows: Subloop, columns: Subloop, use: MatrixUse
+) -> Fragments:
     """The fragments that a `fetch` of the nest's variables reads; a ConfigError if it has none."""
     offset = expr.index_of(fetched.args[0]) if fetched.op == "fetch" else None
     if offset is None:

@@ -20,29 +20,29 @@ from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import VECTOR_BYTES, Barrier, FlatArray, MatrixUse, Statement
-from iree_spv.lower.combine import spread_digits
+from iree_spv.lower.combine import spread_subloops
 from iree_spv.lower.fragments import Fragments, locate
 from iree_spv.lower.memory import fetch, vector_width
 from iree_spv.lower.results import result_offset, result_value, write_results
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import points
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import Digit, count, split
+from iree_spv.schedule.nest import Subloop, count, split
 
 _SCRATCH = "sums"
 _ROW_PADDING = 4  # Sums of four bytes: moves each row of the scratch on by four banks.
 
 
 def in_matrices(
-    scope: Scope, digits: Sequence[Digit], sums: Sequence[Expr], add_initial: bool
+    scope: Scope, subloops: Sequence[Subloop], sums: Sequence[Expr], add_initial: bool
 ) -> list[Statement]:
     """Load the bias and any residual as matrices too, and compute element by element.
 
-    `sums` holds a matrix for each point of `digits`.
+    `sums` holds a matrix for each point of `subloops`.
     """
     nest, (running,) = scope.nest, scope.dispatch.running
-    rows, columns = (axis.digits[-1] for axis in scope.matrix_axes[:2])
-    if spread_digits(nest):
+    rows, columns = (axis.subloops[-1] for axis in scope.matrix_axes[:2])
+    if spread_subloops(nest):
         raise ConfigError("in_matrix: subgroups that share a reduction add up in shared memory")
 
     def fragments(slot: int, offset: Expr) -> Fragments:
@@ -57,15 +57,15 @@ def in_matrices(
         sources = [fragments(e.attr, e.args[0]) for e in loaded]
         body = _per_element(scope, value, [running, *loaded])
         result = fragments(write.slot, expr.position(result_offset(scope, write)))
-        guard = scope.template(_fragment_guard(scope, write, rows, columns), None, digits)
-        for point, total in zip(points(digits), sums, strict=True):
+        guard = scope.template(_fragment_guard(scope, write, rows, columns), None, subloops)
+        for point, total in zip(points(subloops), sums, strict=True):
             others = [ir.matrix_convert(it.load(point), total.dtype) for it in sources]
             matrix = ir.matrix_convert(ir.matrix_map(body, [total, *others]), value.dtype)
             statements.append(result.store(point, matrix, guard(point)))
     return statements
 
 
-def _check_accumulator_type(scope: Scope, dtype: DType, rows: Digit, columns: Digit) -> None:
+def _check_accumulator_type(scope: Scope, dtype: DType, rows: Subloop, columns: Subloop) -> None:
     offered = {(it.m, it.n, it.accumulator) for it in scope.target.matrix_shapes}
     is_like_sums = dtype.is_float == scope.dispatch.running[0].dtype.is_float
     if (rows.size, columns.size, dtype) not in offered or not is_like_sums:
@@ -87,7 +87,7 @@ def _per_element(scope: Scope, value: Expr, leaves: Sequence[Expr]) -> Expr:
     return body
 
 
-def _fragment_guard(scope: Scope, write: Write, rows: Digit, columns: Digit) -> Expr:
+def _fragment_guard(scope: Scope, write: Write, rows: Subloop, columns: Subloop) -> Expr:
     guards = [*(axis.guard for axis in scope.nest.parallel), scope.tiled(write.guard)]
     (guard,) = expr.substitute([expr.all_of(guards)], scope.nest.locals)
     if reads([guard]) or not expr.index_variables([guard]).isdisjoint((rows.name, columns.name)):
@@ -96,33 +96,35 @@ def _fragment_guard(scope: Scope, write: Write, rows: Digit, columns: Digit) -> 
 
 
 def through_shared_memory(
-    scope: Scope, digits: Sequence[Digit], sums: Sequence[Expr], add_initial: bool
+    scope: Scope, subloops: Sequence[Subloop], sums: Sequence[Expr], add_initial: bool
 ) -> list[Statement]:
     """In rounds, each subgroup lays a strip of fragments in its own part of a scratch array.
 
     Subgroups that shared the reduction form a team. Each lane of the team takes vectors of the
     strip and adds up the team's parts, in a fixed order. A team of one needs no workgroup barrier.
     """
-    strip = _Strip(scope, digits, sums[0].dtype)
-    team, lanes = spread_digits(scope.nest), scope.nest.subgroup_size or 1
-    workers = lanes * math.prod(digit.size for digit in team)
-    vector = Digit("strip.element", Role.VECTOR, strip.vector_width(workers))
+    strip = _Strip(scope, subloops, sums[0].dtype)
+    team, lanes = spread_subloops(scope.nest), scope.nest.subgroup_size or 1
+    workers = lanes * math.prod(subloop.size for subloop in team)
+    vector = Subloop("strip.element", Role.VECTOR, strip.vector_width(workers))
     vectors = strip.windows // vector.size
-    step = Digit("strip.step", Role.REGISTER, ceil_div(vectors, workers))
+    step = Subloop("strip.step", Role.REGISTER, ceil_div(vectors, workers))
     taken = step.index * workers + scope.place(count(team)) * lanes + scope.nest.lane
     each_lane = replace(
         scope, ids={**scope.ids, **strip.at(taken % vectors * vector.size + vector.index)}
     )
-    own = [step, *strip.window_digits, vector]
+    own = [step, *strip.window_subloops, vector]
     unrolled = [*strip.rounds, *own]
 
-    matrices = {tuple(p.values()): value for p, value in zip(points(digits), sums, strict=True)}
+    matrices = {tuple(p.values()): value for p, value in zip(points(subloops), sums, strict=True)}
     barrier = Barrier(in_subgroup=not team)
     statements: list[Statement] = []
     for point in points(strip.rounds):
         statements += [barrier] if statements else []
-        for fragment in points(strip.fragment_digits):
-            key = tuple(strip.digits[digit.name].evaluate(point | fragment) for digit in digits)
+        for fragment in points(strip.fragment_subloops):
+            key = tuple(
+                strip.subloops[subloop.name].evaluate(point | fragment) for subloop in subloops
+            )
             statements.append(strip.fragments.store(fragment, matrices[key]))
         statements.append(barrier)
         version = scope.fresh()
@@ -132,7 +134,7 @@ def through_shared_memory(
         places = [point | place for place in points(own)]
         totals, is_taken = [list(map(total, places))], expr.within(taken, vectors)
         statements += write_results(each_lane, places, totals, add_initial, unrolled, is_taken)
-    is_repeated = any(axis.is_loop or axis.outer_digits for axis in scope.nest.parallel)
+    is_repeated = any(axis.is_loop or axis.outer_subloops for axis in scope.nest.parallel)
     return statements + [Barrier()] * is_repeated
 
 
@@ -140,58 +142,60 @@ class _Strip:
     """The fragments that a subgroup has in the scratch array at one time.
 
     They lie side by side along the result's fastest axis, and on top of each other along any other
-    axis as far as a pool's window reaches. So each register digit is cut in two: `rounds` count
-    the strips, and `fragment_digits` the fragments of one.
+    axis as far as a pool's window reaches. So each register subloop is cut in two: `rounds` count
+    the strips, and `fragment_subloops` the fragments of one.
     """
 
-    def __init__(self, scope: Scope, digits: Sequence[Digit], dtype: DType) -> None:
+    def __init__(self, scope: Scope, subloops: Sequence[Subloop], dtype: DType) -> None:
         nest, write = scope.nest, scope.dispatch.writes[0]
         self.result = result_offset(scope, write).substitute(nest.locals)
         self.itemsize = scope.dispatch.slots[write.slot].storage.dtype.itemsize
         pooled = {
-            axis.digits[-1]: size
+            axis.subloops[-1]: size
             for axis in nest.parallel
             if (size := max(scope.dispatch.pool_sizes.get(loop.name, 1) for loop in axis.loops)) > 1
         }
-        sides = [axis.digits[-1] for axis in scope.matrix_axes[:2]]
+        sides = [axis.subloops[-1] for axis in scope.matrix_axes[:2]]
         self.lines, self.length = sorted(
             sides, key=lambda it: (it not in pooled, -(self.result.stride(it.name) or math.inf))
         )
         fast = scope.matrix_axes[sides.index(self.length)]
-        along = [digit for digit in fast.inner_digits[-2:-1] if digit in digits]
-        stacked = {digit: pooled[digit] for digit in digits if digit in pooled}
+        along = [subloop for subloop in fast.inner_subloops[-2:-1] if subloop in subloops]
+        stacked = {subloop: pooled[subloop] for subloop in subloops if subloop in pooled}
         height = math.prod(stacked.values()) * self.lines.size
-        most = math.prod(digit.size for digit in along)
+        most = math.prod(subloop.size for subloop in along)
         self.scratch, wide = _scratch(scope, dtype, height, self.length.size, most)
 
         held = stacked | dict.fromkeys(along, wide)
-        inner = {d: Digit(f"{d.name}.held", d.role, held.get(d, 1)) for d in digits}
-        self.rounds = [Digit(f"{d.name}.round", d.role, d.size // inner[d].size) for d in digits]
-        self.digits = {
-            d.name: count((r, inner[d])) for d, r in zip(digits, self.rounds, strict=True)
+        inner = {d: Subloop(f"{d.name}.held", d.role, held.get(d, 1)) for d in subloops}
+        self.rounds = [
+            Subloop(f"{d.name}.round", d.role, d.size // inner[d].size) for d in subloops
+        ]
+        self.subloops = {
+            d.name: count((r, inner[d])) for d, r in zip(subloops, self.rounds, strict=True)
         }
-        self.fragment_digits = [inner[digit] for digit in held]
-        self.columns = [*(inner[digit] for digit in along), self.length]
-        self.line_window = Digit("strip.window", Role.REGISTER, pooled.get(self.lines, 1))
-        self.window_digits = [*(inner[digit] for digit in stacked), self.line_window]
+        self.fragment_subloops = [inner[subloop] for subloop in held]
+        self.columns = [*(inner[subloop] for subloop in along), self.length]
+        self.line_window = Subloop("strip.window", Role.REGISTER, pooled.get(self.lines, 1))
+        self.window_subloops = [*(inner[subloop] for subloop in stacked), self.line_window]
         self.windows = self.lines.size // self.line_window.size * wide * self.length.size
 
-        row = count((*nest.with_role(Role.SUBGROUP), *self.window_digits[:-1], self.lines))
+        row = count((*nest.with_role(Role.SUBGROUP), *self.window_subloops[:-1], self.lines))
         self.offset = row * (wide * self.length.size + _ROW_PADDING) + count(self.columns)
         stored = fetch(self.scratch, expr.position(self.offset))
         self.fragments = locate(scope, stored, sides[0], sides[1], MatrixUse.ACCUMULATOR)
 
     def at(self, window: Index) -> dict[str, Index]:
-        """The digits at one of the strip's `windows`; without a pool each is one element."""
-        line = Digit(self.lines.name, Role.FRAGMENT, self.lines.size // self.line_window.size)
+        """The subloops at one of the strip's `windows`; without a pool each is one element."""
+        line = Subloop(self.lines.name, Role.FRAGMENT, self.lines.size // self.line_window.size)
         found = split(window, (line, *self.columns))
         found[line.name] = found[line.name] * self.line_window.size + count([self.line_window])
-        return found | {name: index.substitute(found) for name, index in self.digits.items()}
+        return found | {name: index.substitute(found) for name, index in self.subloops.items()}
 
     def vector_width(self, workers: int) -> int:
         """As wide as the result's alignment allows, but narrow enough to give each worker one."""
-        column = Digit("strip.column", Role.VECTOR, math.prod(it.size for it in self.columns))
-        offset = self.result.substitute(self.digits).substitute(split(column.index, self.columns))
+        column = Subloop("strip.column", Role.VECTOR, math.prod(it.size for it in self.columns))
+        offset = self.result.substitute(self.subloops).substitute(split(column.index, self.columns))
         most = min(max(VECTOR_BYTES // self.itemsize, 4), max(self.windows // workers, 1))
         return math.gcd(vector_width(offset, column), 1 << most.bit_length() - 1)
 

@@ -12,19 +12,21 @@ from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, Store
 from iree_spv.lower.template import Point, Source, Template
-from iree_spv.schedule.nest import Digit
+from iree_spv.schedule.nest import Subloop
 
 
-def vector_width(offset: Index, digit: Digit) -> int:
-    """How many values of a digit, from an aligned one on, are neighbours at an aligned offset."""
-    rest = offset - digit.index
-    return 1 if digit.name in rest.variables else math.gcd(rest.divisor, rest.constant, digit.size)
+def vector_width(offset: Index, subloop: Subloop) -> int:
+    """How many values of a subloop, from an aligned one on, are neighbours at an aligned offset."""
+    rest = offset - subloop.index
+    return (
+        1 if subloop.name in rest.variables else math.gcd(rest.divisor, rest.constant, subloop.size)
+    )
 
 
 def reader(
     value: Expr,
-    digits: Sequence[Digit],
-    vectors: Sequence[Digit],
+    subloops: Sequence[Subloop],
+    vectors: Sequence[Subloop],
     sources: Mapping[Expr, Source] | None = None,
 ) -> Template:
     """A template whose `fetch`es become loads, a vector at a time along one of `vectors`."""
@@ -33,15 +35,15 @@ def reader(
         offset = expr.index_of(e.args[0]) if e.op == "fetch" else None
         if offset is None:
             return None
-        for digit in vectors:
+        for subloop in vectors:
             # The last vector may end in the padding of a binding, which is less than 16 bytes.
-            if (width := min(vector_width(offset, digit), VECTOR_BYTES // e.dtype.itemsize)) > 1:
-                start = expr.position(offset - digit.index + digit.index // width * width)
+            if (width := min(vector_width(offset, subloop), VECTOR_BYTES // e.dtype.itemsize)) > 1:
+                start = expr.position(offset - subloop.index + subloop.index // width * width)
                 whole = expr.node("fetch", e.dtype, (start,), e.attr, (width,))
-                return expr.node("pick", e.dtype, (whole, expr.position(digit.index % width)))
+                return expr.node("pick", e.dtype, (whole, expr.position(subloop.index % width)))
         return None
 
-    return Template(expr.transform([value], widen)[0], digits, sources, _finish)
+    return Template(expr.transform([value], widen)[0], subloops, sources, _finish)
 
 
 def fetch(buffer: FlatArray, offset: Expr, version: int = 0) -> Expr:
@@ -55,10 +57,10 @@ def stores(
     value: Source,
     guard: Source,
     points: Sequence[Point],
-    vectors: Sequence[Digit],
+    vectors: Sequence[Subloop],
 ) -> Iterator[Store]:
     """Write `value` at each point, neighbours along one of `vectors` together."""
-    widths = [(vector_width(offset, digit), digit.name) for digit in vectors]
+    widths = [(vector_width(offset, subloop), subloop.name) for subloop in vectors]
     width, name = max(widths, default=(1, ""))
     width = min(width, max(VECTOR_BYTES // buffer.dtype.itemsize, 4))
     for point in points:

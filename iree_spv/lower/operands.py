@@ -19,11 +19,11 @@ from iree_spv.lower.scope import Scope
 from iree_spv.lower.staging import StagedTile
 from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import Digit, TiledAxis, count
+from iree_spv.schedule.nest import Subloop, TiledAxis, count
 
 
 @dataclass(frozen=True)
-class Supply:
+class OperandReader:
     """An operand's element at each unrolled point."""
 
     element: Source
@@ -53,7 +53,7 @@ def with_negative_zeros(dispatch: Dispatch) -> Dispatch:
     return replace(dispatch, operands=tuple(operands))
 
 
-def supply(scope: Scope, number: int) -> Supply:
+def read_operand(scope: Scope, number: int) -> OperandReader:
     schedule, operand = scope.schedule, scope.dispatch.operands[number]
     used = expr.index_variables([operand.element])
     axes = [axis for axis in scope.nest.axes if any(loop.name in used for loop in axis.loops)]
@@ -64,17 +64,17 @@ def supply(scope: Scope, number: int) -> Supply:
     zeroed = frozenset(axis.name for axis in overhanging)
     if number in schedule.halo:
         stage, zeroed = staging.box(scope, number)
-        return Supply(scope.template(stage.fetched), stage.fetched, zeroed, stage)
+        return OperandReader(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if number in schedule.stage:
         order = staging.tile_order(scope, value, axes, is_packed)
         if is_packed:
-            outer = _outer_digits(axes)
+            outer = _outer_subloops(axes)
             value = _pack(scope, value, outer + [axis.local for axis in order], overhanging, False)
         if not is_zero:
             inside = expr.all_of(axis.guard for axis in overhanging)
             value = expr.select(inside, value, expr.const(0, value.dtype))
         stage = staging.gathered(scope, number, value, order)
-        return Supply(scope.template(stage.fetched), stage.fetched, zeroed, stage)
+        return OperandReader(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if is_packed:
         value = _pack(scope, value, _order_of_use(axes, value.dtype), overhanging, True)
     zeroed = zeroed if is_zero else frozenset()
@@ -85,11 +85,11 @@ def supply(scope: Scope, number: int) -> Supply:
         indices += map(scope.place, expr.indices_in([value]))
     is_shared = number in schedule.broadcast
     # Lanes that share an operand stand at different outputs, so only the reduction gives vectors.
-    vectors = [digit for axis in scope.nest.reduction for digit in axis.with_role(Role.VECTOR)]
+    vectors = [subloop for axis in scope.nest.reduction for subloop in axis.with_role(Role.VECTOR)]
     template = scope.template(value, vectors=vectors if is_shared else None)
-    key = _element_key(indices, template.digits, is_packed)
+    key = _element_key(indices, template.subloops, is_packed)
     element = _share_among_lanes(scope, template, key) if is_shared else _once(template, key)
-    return Supply(element, value, zeroed)
+    return OperandReader(element, value, zeroed)
 
 
 Key = Callable[[Point], tuple[int | Index, ...]]
@@ -128,9 +128,11 @@ def _share_among_lanes(scope: Scope, template: Template, key: Key) -> Source:
     nest = scope.nest
     lanes = nest.subgroup_size or 1
     axes = nest.parallel + nest.reduction
-    used = [digit for axis in axes for digit in axis.digits if digit.name in template.digits]
+    used = [
+        subloop for axis in axes for subloop in axis.subloops if subloop.name in template.subloops
+    ]
     within = [d for axis in nest.reduction for d in axis.with_role(Role.VECTOR) if d in used]
-    across = [digit for digit in used if digit not in within]
+    across = [subloop for subloop in used if subloop not in within]
     elements = list(points(within))
     distinct: dict[object, dict[str, int]] = {}
     for point in points(across):
@@ -150,38 +152,38 @@ def _share_among_lanes(scope: Scope, template: Template, key: Key) -> Source:
     return lambda point: found[key(point)]
 
 
-def _outer_digits(axes: Sequence[TiledAxis]) -> list[Digit]:
+def _outer_subloops(axes: Sequence[TiledAxis]) -> list[Subloop]:
     ordered = sorted(axes, key=lambda axis: axis.is_reduction)
-    return [digit for axis in ordered for digit in (axis.counter, *axis.outer_digits)]
+    return [subloop for axis in ordered for subloop in (axis.counter, *axis.outer_subloops)]
 
 
-def _order_of_use(axes: Sequence[TiledAxis], dtype: DType) -> list[Digit]:
-    """Digits such that a workgroup reads from front to back, and its lanes side by side."""
+def _order_of_use(axes: Sequence[TiledAxis], dtype: DType) -> list[Subloop]:
+    """Subloops such that a workgroup reads from front to back, and its lanes side by side."""
     ordered = sorted(axes, key=lambda axis: not axis.is_reduction)
     roles = (Role.SERIAL, Role.SUBGROUP, Role.REGISTER, Role.INVOCATION, Role.VECTOR)
-    inner = [d for role in roles for axis in ordered for d in axis.inner_digits if d.role is role]
+    inner = [d for role in roles for axis in ordered for d in axis.inner_subloops if d.role is role]
     if dtype is DType.i8:  # Four steps in one word are what a packed dot product takes.
         steps = [d for axis in axes if axis.is_reduction for d in axis.with_role(Role.VECTOR)]
-        inner.sort(key=lambda digit: digit in steps and digit.size >= 4)
-    fragment = [digit for axis in ordered[::-1] for digit in axis.with_role(Role.FRAGMENT)]
-    return _outer_digits(axes) + inner + fragment
+        inner.sort(key=lambda subloop: subloop in steps and subloop.size >= 4)
+    fragment = [subloop for axis in ordered[::-1] for subloop in axis.with_role(Role.FRAGMENT)]
+    return _outer_subloops(axes) + inner + fragment
 
 
 def _pack(
     scope: Scope,
     value: Expr,
-    digits: Sequence[Digit],
+    subloops: Sequence[Subloop],
     overhanging: Sequence[TiledAxis],
-    by_digit: bool,
+    by_subloop: bool,
 ) -> Expr:
-    """The value with its one read redirected to a copy that is row-major in `digits`."""
+    """The value with its one read redirected to a copy that is row-major in `subloops`."""
     found = reads([value])
     if not found:  # The guards have shown that the constant is never read.
         return value
-    places = scope.nest.locals if by_digit else {}
+    places = scope.nest.locals if by_subloop else {}
     packing = Packing(
         found[0].attr,
-        tuple(digit for digit in digits if digit.size > 1),
+        tuple(subloop for subloop in subloops if subloop.size > 1),
         as_index(read_offsets(found[0])[0]).substitute(places),
         tuple((i.substitute(places), bound) for axis in overhanging for i, bound in axis.bounds),
     )
@@ -192,5 +194,5 @@ def _pack(
             f"pack: these tiles would turn {original:,} elements into {packing.size:,}; "
             f"the limit is {limit:,}"
         )
-    packed = fetch(scope.buffer(packing), expr.position(count(packing.digits)))
+    packed = fetch(scope.buffer(packing), expr.position(count(packing.subloops)))
     return expr.substitute([value], values={found[0]: packed})[0]

@@ -10,21 +10,21 @@ from numpy.lib.stride_tricks import as_strided
 
 from iree_spv.dtypes import Array
 from iree_spv.index import Index
-from iree_spv.schedule.nest import Digit
+from iree_spv.schedule.nest import Subloop
 
 
 @dataclass(frozen=True)
 class Packing:
-    """A new constant with an axis per digit: the element of a slot at `offset`, or zero."""
+    """A new constant with an axis per subloop: the element of a slot at `offset`, or zero."""
 
     slot: int
-    digits: tuple[Digit, ...]
+    subloops: tuple[Subloop, ...]
     offset: Index
     bounds: tuple[tuple[Index, int], ...]  # Zero unless each index is below its extent.
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(digit.size for digit in self.digits)
+        return tuple(subloop.size for subloop in self.subloops)
 
     @property
     def size(self) -> int:
@@ -32,11 +32,11 @@ class Packing:
 
     @property
     def layout(self) -> str:
-        return f"packed by {', '.join(digit.name for digit in self.digits) or 'nothing'}"
+        return f"packed by {', '.join(subloop.name for subloop in self.subloops) or 'nothing'}"
 
     def apply(self, flat: Array) -> Array:
         """The packed constant, given the slot's elements."""
-        names = [digit.name for digit in self.digits]
+        names = [subloop.name for subloop in self.subloops]
         grid = dict(zip(names, np.indices(self.shape, np.int64, sparse=True), strict=True))
         if self.offset.is_linear and self.offset.is_within(flat.size):  # Several times quicker.
             steps = [self.offset.coefficient(name) * flat.strides[0] for name in names]

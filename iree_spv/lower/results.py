@@ -12,12 +12,12 @@ from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Statement
-from iree_spv.lower.combine import spread_digits
+from iree_spv.lower.combine import spread_subloops
 from iree_spv.lower.memory import stores
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Point, Source
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import Digit
+from iree_spv.schedule.nest import Subloop
 
 
 def write_results(
@@ -25,10 +25,10 @@ def write_results(
     places: Sequence[Point],
     totals: Sequence[Sequence[Expr]],
     add_initial: bool,
-    digits: Sequence[Digit] | None = None,
+    subloops: Sequence[Subloop] | None = None,
     writer: Expr | None = None,
 ) -> list[Statement]:
-    """`totals[k]` holds accumulator `k` at each of `places`, which are points of `digits`.
+    """`totals[k]` holds accumulator `k` at each of `places`, which are points of `subloops`.
 
     Only invocations for which `writer` holds store; by default, the first of each that share a sum.
     """
@@ -37,16 +37,18 @@ def write_results(
     sources = {
         own: by_place(places, row) for own, row in zip(dispatch.running, totals, strict=True)
     }
-    if digits is None:
-        digits = [digit for axis in nest.parallel for digit in axis.digits if digit.name in names]
-    vectors = [digit for digit in digits if digit.role is Role.VECTOR]
+    if subloops is None:
+        subloops = [
+            subloop for axis in nest.parallel for subloop in axis.subloops if subloop.name in names
+        ]
+    vectors = [subloop for subloop in subloops if subloop.role is Role.VECTOR]
     inside = [axis.guard for axis in nest.parallel]
-    inside += [writer] if writer else [expr.within(d.index, 1) for d in spread_digits(nest)]
+    inside += [writer] if writer else [expr.within(d.index, 1) for d in spread_subloops(nest)]
     statements: list[Statement] = []
 
     def template(value: Expr) -> Source:
         return scope.template(
-            result_value(scope, value, add_initial), dict(sources), digits, vectors
+            result_value(scope, value, add_initial), dict(sources), subloops, vectors
         )
 
     for write in dispatch.writes:
@@ -61,7 +63,7 @@ def write_results(
             scope.buffer(write.slot),
             scope.place(result_offset(scope, write)),
             template(write.value),
-            scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, digits),
+            scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, subloops),
             storing,
             vectors,
         )
@@ -69,7 +71,7 @@ def write_results(
 
 
 def by_place(places: Sequence[Point], values: Sequence[Expr]) -> Source:
-    """The value at whichever of the places a point lies; it may have further digits."""
+    """The value at whichever of the places a point lies; it may have further subloops."""
     names = list(places[0])
     table = {tuple(p[name] for name in names): v for p, v in zip(places, values, strict=True)}
     return lambda point: table[tuple([point[name] for name in names])]

@@ -17,7 +17,7 @@ from iree_spv.lower.memory import fetch, reader
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.template import Source, Template
 from iree_spv.schedule.model import Role, Schedule
-from iree_spv.schedule.nest import UNROLLED, Digit, Nest, TiledAxis
+from iree_spv.schedule.nest import UNROLLED, Nest, Subloop, TiledAxis
 from iree_spv.schedule.verify import matrix_axes
 from iree_spv.target import Target
 
@@ -67,7 +67,7 @@ class Scope:
 
     @cached_property
     def matrix_axes(self) -> tuple[TiledAxis, ...]:
-        """The axes m, n and k, whose last digits count through a fragment; none without one."""
+        """The axes m, n and k, whose last subloops count through a fragment; none without one."""
         if not self.schedule.has(Role.FRAGMENT):
             return ()
         tiled = {tuple(loop.name for loop in axis.loops): axis for axis in self.nest.axes}
@@ -78,15 +78,15 @@ class Scope:
         return expr.substitute([value], self.nest.point)[0]
 
     def place(self, index: Index) -> Index:
-        """An index of the nest's variables, with only loop counters, ids and digits left."""
+        """An index of the nest's variables, with only loop counters, ids and subloops left."""
         return index.substitute(self.nest.locals).substitute(self.ids)
 
     def template(
         self,
         value: Expr,
         sources: Mapping[Expr, Source] | None = None,
-        digits: Sequence[Digit] | None = None,
-        vectors: Sequence[Digit] | None = None,
+        subloops: Sequence[Subloop] | None = None,
+        vectors: Sequence[Subloop] | None = None,
     ) -> Template:
         """An expression of the nest's variables, ready to be taken at each unrolled point."""
 
@@ -96,7 +96,7 @@ class Scope:
         placed = expr.substitute(expr.substitute([value], self.nest.locals), self.ids)
         return reader(
             expr.transform(placed, bind)[0],
-            self.nest.with_role(*UNROLLED) if digits is None else digits,
+            self.nest.with_role(*UNROLLED) if subloops is None else subloops,
             self.nest.with_role(Role.VECTOR) if vectors is None else vectors,
             {**self.totals, **(sources or {})},
         )

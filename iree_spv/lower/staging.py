@@ -16,7 +16,7 @@ from iree_spv.lower.memory import fetch, stores, vector_width
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import points
 from iree_spv.schedule.model import Role
-from iree_spv.schedule.nest import Digit, TiledAxis, split
+from iree_spv.schedule.nest import Subloop, TiledAxis, split
 
 _ROW_PADDING = 16  # Bytes: moves each row on by four banks, and keeps vectors aligned.
 _BANK_PERIOD = 32  # Bytes: rows that are a multiple of this long keep hitting the same banks.
@@ -28,13 +28,13 @@ class StagedTile:
     """A tile in shared memory, which holds `value` at each point of `dimensions`."""
 
     buffer: FlatArray
-    dimensions: tuple[Digit, ...]
+    dimensions: tuple[Subloop, ...]
     strides: tuple[int, ...]
     value: Expr
     fetched: Expr  # The read of the tile that gives the element for a point of the nest.
 
-    def stride(self, digit: Digit) -> int:
-        return self.strides[self.dimensions.index(digit)]
+    def stride(self, subloop: Subloop) -> int:
+        return self.strides[self.dimensions.index(subloop)]
 
 
 def tile_order(
@@ -73,7 +73,7 @@ def _fragment_order(
 def gathered(scope: Scope, number: int, value: Expr, axes: Sequence[TiledAxis]) -> StagedTile:
     """An element for each point of the tile, along the axes that the operand depends on."""
     dimensions = [axis.local for axis in axes]
-    return _stage(scope, number, value, dimensions, [digit.index for digit in dimensions])
+    return _stage(scope, number, value, dimensions, [subloop.index for subloop in dimensions])
 
 
 def box(scope: Scope, number: int) -> tuple[StagedTile, frozenset[str]]:
@@ -91,7 +91,7 @@ def box(scope: Scope, number: int) -> tuple[StagedTile, frozenset[str]]:
             raise ConfigError(f"halo: operand {number} has no box along a fused axis; use stage")
         local = Index(tuple(terms))
         local -= local.low
-        dimensions.append(Digit(f"box.{axis}", Role.REGISTER, local.high + 1))
+        dimensions.append(Subloop(f"box.{axis}", Role.REGISTER, local.high + 1))
         places.append(local)
         indices.append(index - local + (dimensions[-1].index if local.high else 0))
     value = operand.at(indices)
@@ -115,7 +115,7 @@ def copy(scope: Scope, stage: StagedTile, counters: dict[str, Index]) -> list[St
     """Fill the tile, for the given values of reduction counters; lanes read side by side."""
     value = expr.substitute([stage.value], counters)[0]
     stride = _source_strides(value, stage.dimensions)
-    order = sorted(stage.dimensions, key=lambda digit: -stride[digit])
+    order = sorted(stage.dimensions, key=lambda subloop: -stride[subloop])
     along = order[-1] if order else None
     width = _contiguous(value, along, max(VECTOR_BYTES // value.dtype.itemsize, 4)) if along else 1
     if scope.matrix_axes:  # Always whole vectors of the tile, gathered one by one if need be.
@@ -123,10 +123,10 @@ def copy(scope: Scope, stage: StagedTile, counters: dict[str, Index]) -> list[St
         axis = next((a for a in scope.matrix_axes if a.local == along), scope.matrix_axes[-1])
         width = math.gcd(along.size, _fragment_width(axis, value))
         if _contiguous(value, along, width) == 1:
-            order = [along, *(digit for digit in order if digit is not along)]
-    lane = Digit("copy.element", Role.VECTOR, width)
+            order = [along, *(subloop for subloop in order if subloop is not along)]
+    lane = Subloop("copy.element", Role.VECTOR, width)
     total, size = math.prod(d.size for d in order) // lane.size, scope.nest.workgroup_size
-    step = Digit("copy.step", Role.REGISTER, ceil_div(total, size))
+    step = Subloop("copy.step", Role.REGISTER, ceil_div(total, size))
     if step.size * lane.size > 4 * _MAX_COPY_STEPS:
         raise ConfigError(
             f"each invocation would copy {step.size * lane.size} elements to shared memory; the "
@@ -136,32 +136,32 @@ def copy(scope: Scope, stage: StagedTile, counters: dict[str, Index]) -> list[St
     places = split(flat, [replace(d, size=d.size // width) if d is along else d for d in order])
     if along:
         places[along.name] = places[along.name] * width + lane.index
-    offset = weighted_sum((places[digit.name], stage.stride(digit)) for digit in order)
-    digits = (step, lane)
-    element = scope.template(expr.substitute([value], places)[0], None, digits, [lane])
-    guard = scope.template(expr.within(flat, total), None, digits)
-    return list(stores(stage.buffer, offset, element, guard, list(points(digits)), [lane]))
+    offset = weighted_sum((places[subloop.name], stage.stride(subloop)) for subloop in order)
+    subloops = (step, lane)
+    element = scope.template(expr.substitute([value], places)[0], None, subloops, [lane])
+    guard = scope.template(expr.within(flat, total), None, subloops)
+    return list(stores(stage.buffer, offset, element, guard, list(points(subloops)), [lane]))
 
 
 def _stage(
-    scope: Scope, number: int, value: Expr, dimensions: Sequence[Digit], places: Sequence[Index]
+    scope: Scope, number: int, value: Expr, dimensions: Sequence[Subloop], places: Sequence[Index]
 ) -> StagedTile:
     kept = [(d, place) for d, place in zip(dimensions, places, strict=True) if d.size > 1]
-    digits = tuple(digit for digit, _ in kept)
+    subloops = tuple(subloop for subloop, _ in kept)
     sides = {axis.local.name for axis in scope.matrix_axes}
-    rows = [digit for digit, place in kept[:-1] if sides & place.variables]
+    rows = [subloop for subloop, place in kept[:-1] if sides & place.variables]
     steps: list[int] = []
     size, itemsize = 1, value.dtype.itemsize
-    for digit in reversed(digits):
-        if digit in (rows if sides else digits[-2:-1]):
+    for subloop in reversed(subloops):
+        if subloop in (rows if sides else subloops[-2:-1]):
             size += -size % (_ROW_PADDING // itemsize) if sides else 0  # Matrix rows are aligned.
             size += _ROW_PADDING // itemsize * (size * itemsize % _BANK_PERIOD == 0)
         steps.insert(0, size)
-        size *= digit.size
+        size *= subloop.size
     buffer = scope.shared(f"tile{number}", value.dtype, size)
     offset = weighted_sum(zip([place for _, place in kept], steps, strict=True))
     fetched = fetch(buffer, expr.position(offset), scope.fresh())
-    return StagedTile(buffer, digits, tuple(steps), value, fetched)
+    return StagedTile(buffer, subloops, tuple(steps), value, fetched)
 
 
 def _offsets(value: Expr) -> list[Index]:
@@ -169,23 +169,23 @@ def _offsets(value: Expr) -> list[Index]:
     return read_offsets(value) + [offset for offset in packed if offset]
 
 
-def _source_strides(value: Expr, digits: Sequence[Digit]) -> dict[Digit, float]:
-    """How far apart in memory each digit puts the operand's first read; infinite if not at all."""
+def _source_strides(value: Expr, subloops: Sequence[Subloop]) -> dict[Subloop, float]:
+    """How far apart in memory each subloop puts the operand's first read; infinite if unused."""
     offset = next(iter(_offsets(value)), Index())
-    return {digit: offset.stride(digit.name) or math.inf for digit in digits}
+    return {subloop: offset.stride(subloop.name) or math.inf for subloop in subloops}
 
 
 def _fragment_width(axis: TiledAxis, value: Expr) -> int:
-    return math.gcd(VECTOR_BYTES // value.dtype.itemsize, axis.digits[-1].size)
+    return math.gcd(VECTOR_BYTES // value.dtype.itemsize, axis.subloops[-1].size)
 
 
-def _contiguous(value: Expr, digit: Digit, most: int) -> int:
-    """The widest vector along a digit that one of the value's reads can load whole."""
-    width = math.gcd(digit.size, most)
+def _contiguous(value: Expr, subloop: Subloop, most: int) -> int:
+    """The widest vector along a subloop that one of the value's reads can load whole."""
+    width = math.gcd(subloop.size, most)
     while width > 1:
-        lane = Digit("copy.element", Role.VECTOR, width)
-        whole = Digit("copy.vector", Role.REGISTER, digit.size // width)
-        place = {digit.name: whole.index * width + lane.index}
+        lane = Subloop("copy.element", Role.VECTOR, width)
+        whole = Subloop("copy.vector", Role.REGISTER, subloop.size // width)
+        place = {subloop.name: whole.index * width + lane.index}
         if any(vector_width(o.substitute(place), lane) == width for o in _offsets(value)):
             break
         width //= 2

@@ -1,4 +1,4 @@
-"""Unrolling: an expression over digits, taken at many points without redoing shared work."""
+"""Unrolling: an expression over subloops, taken at many points without redoing shared work."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.schedule.nest import Digit
+from iree_spv.schedule.nest import Subloop
 
 Point = Mapping[str, int | Index]  # An Index where lanes stand at different points.
 Source = Callable[[Point], Expr]
 
 
-def points(digits: Sequence[Digit]) -> Iterator[dict[str, int]]:
-    """Every value of the digits, the last varying fastest."""
-    names = [digit.name for digit in digits]
-    for values in itertools.product(*[range(digit.size) for digit in digits]):
+def points(subloops: Sequence[Subloop]) -> Iterator[dict[str, int]]:
+    """Every value of the subloops, the last varying fastest."""
+    names = [subloop.name for subloop in subloops]
+    for values in itertools.product(*[range(subloop.size) for subloop in subloops]):
         yield dict(zip(names, values, strict=True))
 
 
 class Template:
-    """Each node is built once per value of the digits that it depends on.
+    """Each node is built once per value of the subloops that it depends on.
 
     `sources` supply leaves, such as operands, anew at each point. `finish` turns a node whose
     operands are built into its final form.
@@ -31,7 +31,7 @@ class Template:
     def __init__(
         self,
         root: Expr,
-        digits: Sequence[Digit],
+        subloops: Sequence[Subloop],
         sources: Mapping[Expr, Source] | None = None,
         finish: Callable[[Expr], Expr] = lambda e: e,
     ) -> None:
@@ -39,27 +39,27 @@ class Template:
         self._sources = sources or {}
         self._finish = finish
         self._built: dict[tuple[object, ...], Expr] = {}
-        self._digits: dict[Expr, tuple[str, ...]] = {}
-        names = [digit.name for digit in digits]
+        self._subloops: dict[Expr, tuple[str, ...]] = {}
+        names = [subloop.name for subloop in subloops]
         for e in expr.walk([root]):
             if e in self._sources:
                 used = set(names)
             elif e.args:
-                used = {name for operand in e.args for name in self._digits[operand]}
+                used = {name for operand in e.args for name in self._subloops[operand]}
             else:
                 used = set(expr.index_variables([e]))
-            self._digits[e] = tuple(name for name in names if name in used)
+            self._subloops[e] = tuple(name for name in names if name in used)
 
     @property
-    def digits(self) -> tuple[str, ...]:
-        """The names of the digits that the whole expression depends on."""
-        return self._digits[self._root]
+    def subloops(self) -> tuple[str, ...]:
+        """The names of the subloops that the whole expression depends on."""
+        return self._subloops[self._root]
 
     def __call__(self, point: Point) -> Expr:
-        built, digits = self._built, self._digits
+        built, subloops = self._built, self._subloops
 
         def key(e: Expr) -> tuple[object, ...]:
-            return (e, *[point[name] for name in digits[e]])
+            return (e, *[point[name] for name in subloops[e]])
 
         stack = [(self._root, key(self._root))]
         while stack:
@@ -85,7 +85,7 @@ class Template:
         if old in self._sources:
             return self._sources[old](point)
         if not old.args:
-            return expr.substitute_index(old, {n: as_index(point[n]) for n in self._digits[old]})
+            return expr.substitute_index(old, {n: as_index(point[n]) for n in self._subloops[old]})
         if len(args) < len(old.args):
             return args[0]
         return self._finish(expr.rebuild(old, args))

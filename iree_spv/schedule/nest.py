@@ -34,8 +34,8 @@ UNROLLED = (Role.REGISTER, Role.VECTOR)
 
 
 @dataclass(frozen=True)
-class Digit:
-    """The variable that counts through one factor."""
+class Subloop:
+    """One of the nested loops into which an axis is cut: it counts through one factor."""
 
     name: str
     role: Role
@@ -48,12 +48,12 @@ class Digit:
 
 @dataclass(frozen=True)
 class TiledAxis:
-    """`for counter in range(first, tiles, step)`, each tile being counted through by `digits`."""
+    """`for counter in range(first, tiles, step)`, each tile being counted through by `subloops`."""
 
     name: str
     loops: tuple[Loop, ...]
-    digits: tuple[Digit, ...]
-    tile: int  # From one tile to the next. The digits may count further, through masked points.
+    subloops: tuple[Subloop, ...]
+    tile: int  # From one tile to the next. The subloops may count further, through masked points.
     first: Index  # The workgroup's number along this axis.
     step: int  # How many workgroups share the axis.
     size: Index  # Of the current tile: `min(tile, extent - start)`.
@@ -69,7 +69,7 @@ class TiledAxis:
 
     @cached_property
     def span(self) -> int:
-        return math.prod(digit.size for digit in self.digits)
+        return math.prod(subloop.size for subloop in self.subloops)
 
     @property
     def tiles(self) -> int:
@@ -80,28 +80,28 @@ class TiledAxis:
         return ceil_div(self.tiles, self.step)
 
     @property
-    def counter(self) -> Digit:
-        return Digit(f"{self.name}.tile", Role.WORKGROUP, self.tiles)
+    def counter(self) -> Subloop:
+        return Subloop(f"{self.name}.tile", Role.WORKGROUP, self.tiles)
 
     @cached_property
-    def outer_digits(self) -> tuple[Digit, ...]:
+    def outer_subloops(self) -> tuple[Subloop, ...]:
         """Those that count parallel loops around the whole reduction; they come first."""
-        return tuple(d for d in self.digits if d.role is Role.SERIAL and not self.is_reduction)
+        return tuple(d for d in self.subloops if d.role is Role.SERIAL and not self.is_reduction)
 
     @property
-    def inner_digits(self) -> tuple[Digit, ...]:
-        return self.digits[len(self.outer_digits) :]
+    def inner_subloops(self) -> tuple[Subloop, ...]:
+        return self.subloops[len(self.outer_subloops) :]
 
     @cached_property
-    def local(self) -> Digit:
-        """Stands for all of `inner_digits`: a place in the tile that the workgroup works on now."""
-        size = math.prod(digit.size for digit in self.inner_digits)
-        return Digit(f"{self.name}.local", Role.REGISTER, size)
+    def local(self) -> Subloop:
+        """Stands for all of `inner_subloops`: a place in the workgroup's current tile."""
+        size = math.prod(subloop.size for subloop in self.inner_subloops)
+        return Subloop(f"{self.name}.local", Role.REGISTER, size)
 
     @cached_property
     def place(self) -> Index:
         """The place in the tile."""
-        return count((*self.outer_digits, self.local))
+        return count((*self.outer_subloops, self.local))
 
     @cached_property
     def coordinate(self) -> Index:
@@ -120,8 +120,8 @@ class TiledAxis:
         """Whether the place in the tile is below the tile's size."""
         return expr.all_of(expr.within(index, bound) for index, bound in self.bounds)
 
-    def with_role(self, *roles: Role) -> list[Digit]:
-        return [digit for digit in self.digits if digit.role in roles]
+    def with_role(self, *roles: Role) -> list[Subloop]:
+        return [subloop for subloop in self.subloops if subloop.role in roles]
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Nest:
 
     @cached_property
     def point(self) -> dict[str, Index]:
-        """Each of the dispatch's loops, in terms of counters, outer digits and locals."""
+        """Each of the dispatch's loops, in terms of counters, outer subloops and locals."""
         point: dict[str, Index] = {}
         for axis in self.axes:
             indices = delinearize(axis.coordinate, [loop.extent for loop in axis.loops])
@@ -150,8 +150,8 @@ class Nest:
 
     @cached_property
     def locals(self) -> dict[str, Index]:
-        """Each axis's local, in terms of its digits."""
-        return {axis.local.name: count(axis.inner_digits) for axis in self.axes}
+        """Each axis's local, in terms of its subloops."""
+        return {axis.local.name: count(axis.inner_subloops) for axis in self.axes}
 
     @cached_property
     def lane(self) -> Index:
@@ -178,8 +178,8 @@ class Nest:
             ids |= split(number, self.with_role(role))
         return ids
 
-    def with_role(self, *roles: Role) -> list[Digit]:
-        return [digit for axis in self.axes for digit in axis.with_role(*roles)]
+    def with_role(self, *roles: Role) -> list[Subloop]:
+        return [subloop for axis in self.axes for subloop in axis.with_role(*roles)]
 
     @property
     def loop_trips(self) -> int:
@@ -204,22 +204,26 @@ class Nest:
             else:
                 start = start.substitute({counter: axis.first})
             loops = "*".join(loop.name for loop in axis.loops)
-            digits = ", ".join(f"{digit.size} {digit.role.value}" for digit in axis.digits)
+            subloops = ", ".join(
+                f"{subloop.size} {subloop.role.value}" for subloop in axis.subloops
+            )
             tile = f"{loops} from {start}, size {axis.size}"
-            lines.append("  " * depth + tile + (f": {digits}" if digits else ""))
+            lines.append("  " * depth + tile + (f": {subloops}" if subloops else ""))
         return "\n".join(lines)
 
 
-def count(digits: Sequence[Digit]) -> Index:
-    """The number that digits spell, the first being the most significant."""
-    digits = [digit for digit in digits if digit.size > 1]
-    return linearize([digit.index for digit in digits], [digit.size for digit in digits])
+def count(subloops: Sequence[Subloop]) -> Index:
+    """The trip that nested subloops are in, the first being the outermost."""
+    subloops = [subloop for subloop in subloops if subloop.size > 1]
+    return linearize(
+        [subloop.index for subloop in subloops], [subloop.size for subloop in subloops]
+    )
 
 
-def split(number: Index, digits: Sequence[Digit]) -> dict[str, Index]:
+def split(number: Index, subloops: Sequence[Subloop]) -> dict[str, Index]:
     """Undo `count`."""
-    values = delinearize(number, [digit.size for digit in digits])
-    return {digit.name: value for digit, value in zip(digits, values, strict=True)}
+    values = delinearize(number, [subloop.size for subloop in subloops])
+    return {subloop.name: value for subloop, value in zip(subloops, values, strict=True)}
 
 
 def distribute(dispatch: Dispatch, schedule: Schedule, target: Target) -> Nest:
@@ -267,12 +271,12 @@ def _tile(axis: Axis, dispatch: Dispatch) -> TiledAxis:
     loops = tuple(by_name[name] for name in axis.loops)
     name = ".".join(axis.loops)
     factors = [f for f in axis.factors if f.role is not Role.WORKGROUP]
-    digits = tuple(
-        Digit(f"{name}.{factor.role.value}{k}", factor.role, factor.size)
+    subloops = tuple(
+        Subloop(f"{name}.{factor.role.value}{k}", factor.role, factor.size)
         for k, factor in enumerate(factors)
         if factor.size > 1
     )
-    tiled = TiledAxis(name, loops, digits, axis.tile, Index(), 1, Index())
+    tiled = TiledAxis(name, loops, subloops, axis.tile, Index(), 1, Index())
     if axis.has(Role.WORKGROUP) or tiled.is_reduction:
         step = min(axis.size(Role.WORKGROUP), tiled.tiles)
     else:

@@ -112,19 +112,26 @@ def _with_fragments(random: Random, dispatch: Dispatch, target: Target) -> Sched
     shapes = [s for s in target.matrix_shapes if s.operand is dispatch.operands[0].value.dtype]
     if not (sides and shapes):
         return None
-    shape, is_halo = random.choice(shapes), bool(sides.channels) and random.random() < 0.5
+    footprint, is_halo = random.choice(shapes), bool(sides.channels) and random.random() < 0.5
     rows, depth = (
-        (sides.rows[-1:], sides.channels[-1:]) if is_halo else (sides.rows, sides.shape.reductions)
+        (sides.rows[-1:], sides.channels[-1:])
+        if is_halo
+        else (sides.rows, sides.footprint.reductions)
     )
 
     def tiled(loops: tuple[str, ...], outer: Role, fragment: int) -> Axis:
         sizes = {outer: random.randint(1, 2), Role.REGISTER: random.randint(1, 2)}
         return _axis(random, loops, sizes | ({Role.FRAGMENT: fragment} if fragment else {}))
 
-    axes = [tiled(rows, Role.SUBGROUP, shape.m), tiled(sides.columns, Role.SUBGROUP, shape.n)]
+    axes = [
+        tiled(rows, Role.SUBGROUP, footprint.m),
+        tiled(sides.columns, Role.SUBGROUP, footprint.n),
+    ]
     axes += [tiled(sides.rows[-2:-1], Role.SUBGROUP, 0)] if is_halo and sides.rows[1:] else []
     random.shuffle(axes)
-    axes.append(tiled(depth, random.choice((Role.SERIAL, Role.SUBGROUP, Role.WORKGROUP)), shape.k))
+    axes.append(
+        tiled(depth, random.choice((Role.SERIAL, Role.SUBGROUP, Role.WORKGROUP)), footprint.k)
+    )
     axes += [
         Axis((tap,), (Factor(Role.SERIAL, dispatch.extents[tap]),)) for tap in sides.taps if is_halo
     ]
