@@ -6,6 +6,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 DEBIAN=$ROOT/.deps/debian
 MESA=$ROOT/.deps/mesa
 GPU_DRIVERS=$ROOT/.deps/gpu-drivers
+SPIRV_TOOLS=$ROOT/.deps/spirv-tools
 VENV=$ROOT/.venv
 TRIPLE=$(uname -m)-linux-gnu
 SWIFTSHADER=usr/lib/chromium/vk_swiftshader_icd.json
@@ -13,6 +14,7 @@ export PYTHONPATH=$ROOT${PYTHONPATH:+:$PYTHONPATH}
 
 say() { echo "setup: $*" >&2; }
 fail() { say "$*"; exit 1; }
+quote() { echo "'${1//\'/\'\\\'\'}'"; }
 exists() { compgen -G "/$1" >/dev/null || (cd "$DEBIAN" 2>/dev/null && compgen -G "$1" >/dev/null); }
 
 find_python() {
@@ -82,6 +84,7 @@ unpack() {
 # Install those of the named Debian packages that the machine lacks.
 need_packages() {
   local package missing=() wanted=() become=() options=(-qq -y) private=
+  [[ " $* " != *\ spirv-tools\ * ]] || need_new_spirv_tools
   for package in "$@"; do has "$package" || missing+=("$package"); done
   ((${#missing[@]})) || return 0
   hash apt-get 2>/dev/null || fail "install what Debian calls ${missing[*]}, then run this again"
@@ -137,6 +140,7 @@ need_venv() {
   # So that the commands in .venv find what was unpacked, also outside these scripts.
   [[ ! -d $DEBIAN ]] || ln -sfn "$DEBIAN" "$VENV/vulkan"
   [[ ! -e $DEBIAN/usr/bin/spirv-as ]] || ln -sf "$DEBIAN"/usr/bin/spirv-* "$VENV/bin"
+  [[ ! -e $SPIRV_TOOLS/bin/spirv-as ]] || ln -sf "$SPIRV_TOOLS"/bin/spirv-* "$VENV/bin"
   export PATH=$VENV/bin:$PATH
 }
 
@@ -160,11 +164,11 @@ need_new_mesa() {
   say "going on without ${packages[*]}, which micromamba installs"
 }
 
-# Mesa's GPU drivers, and the shims that answer their calls to the kernel. They come from a newer
-# Debian, so apt gets a private state in which nothing is installed, and fetches their C library too.
-fetch_gpu_drivers() {
+# Unpack the packages named next in a folder, from Debian 13 and its backports. apt gets a private
+# state in which nothing is installed, so it fetches their C library too.
+unpack_trixie() {
   local private=$1/apt keyring=/usr/share/keyrings/debian-archive-keyring.gpg mirror suite archive
-  [[ $TRIPLE == x86_64-linux-gnu && -f $keyring ]] && hash apt-get 2>/dev/null || return
+  [[ -f $keyring ]] && hash apt-get 2>/dev/null || return
   mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 -E '/debian/?$') ||
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | grep -m1 .) || return
   mkdir -p "$private"/{lists/partial,archives/partial,parts} && touch "$private/status" || return
@@ -176,16 +180,42 @@ fetch_gpu_drivers() {
     -o "Dir::State::Lists=$private/lists" -o "Dir::State::status=$private/status"
     -o "Dir::Cache=$private")
   "${apt[@]}" update && "${apt[@]}" install --download-only --no-install-recommends \
-    -t trixie-backports mesa-vulkan-drivers mesa-drm-shim vulkan-validationlayers || return
+    -t trixie-backports "${@:2}" || return
   for archive in "$private"/archives/*.deb; do dpkg -x "$archive" "$1" || return; done
   rm -r "$private"
 }
 
+# Put Debian 13's spirv-as and spirv-val in PREFIX/bin, as scripts that start them with its C library.
+install_spirv_tools() {
+  local home=$1/share/iree_spv/spirv-tools name
+  local libraries=$home/usr/lib/$TRIPLE
+  say "unpacking Debian 13's spirv-tools in $1"
+  unpack_trixie "$home" spirv-tools >&2 && mkdir -p "$1/bin" || return
+  for name in spirv-as spirv-val; do
+    printf '#!/bin/sh\nexec %s --library-path %s %s "$@"\n' "$(quote "$libraries"/ld-linux*)" \
+      "$(quote "$libraries")" "$(quote "$home/usr/bin/$name")" | install /dev/stdin "$1/bin/$name" || return
+  done
+}
+
+# Debian 12's spirv-tools do not know cooperative matrices, which targets with matrix units need.
+need_new_spirv_tools() {
+  [[ ! -x $SPIRV_TOOLS/bin/spirv-val ]] || export PATH=$SPIRV_TOOLS/bin:$PATH
+  ! spirv-as -o /dev/null - <<<'OpCapability CooperativeMatrixKHR' &>/dev/null || return 0
+  if install_spirv_tools "$SPIRV_TOOLS"; then
+    export PATH=$SPIRV_TOOLS/bin:$PATH
+  else
+    say "going on with this system's spirv-tools; matrix units need 2023.4 or later"
+  fi
+}
+
+# Mesa's GPU drivers, and the shims that answer their calls to the kernel.
 need_gpu_drivers() {
   [[ ! -d $GPU_DRIVERS ]] || return 0
   say "unpacking Mesa's GPU drivers in .deps/gpu-drivers"
   rm -rf "$GPU_DRIVERS.partial"
-  fetch_gpu_drivers "$GPU_DRIVERS.partial" >&2 && mv "$GPU_DRIVERS.partial" "$GPU_DRIVERS" && return
+  [[ $TRIPLE == x86_64-linux-gnu ]] && unpack_trixie "$GPU_DRIVERS.partial" \
+    mesa-vulkan-drivers mesa-drm-shim vulkan-validationlayers >&2 &&
+    mv "$GPU_DRIVERS.partial" "$GPU_DRIVERS" && return
   rm -rf "$GPU_DRIVERS.partial"
   [[ -z ${CI:-} ]] || fail "CI needs Debian's apt on x86-64, to unpack Mesa's GPU drivers"
   say "going on without Mesa's GPU drivers, which need Debian's apt on x86-64"

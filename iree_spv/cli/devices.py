@@ -29,9 +29,11 @@ def print_devices() -> bool:
         click.echo(f"\nloader: {loader}")
     versions = spirv.tool_versions()
     for name, version in versions.items():
-        click.echo(f"{name}: {version or 'missing; to compile, apt-get install spirv-tools'}")
-    if all(versions.values()) and not spirv.supports_cooperative_matrix():
-        click.echo("  too old for matrix units; conda install -c conda-forge spirv-tools")
+        click.echo(f"{name}: {version or 'missing'}")
+    if not all(versions.values()):
+        click.echo(f"  to compile, {spirv.INSTALL_TOOLS}")
+    elif not spirv.supports_cooperative_matrix():
+        click.echo(f"  too old for matrix units; {spirv.INSTALL_TOOLS}")
     has_onnx = importlib.util.find_spec("onnx")
     click.echo(
         "onnx: " + ("installed" if has_onnx else "missing; for .onnx files, pip install onnx")

@@ -2,6 +2,7 @@
 
 from iree_spv.spirv.emitter import Module, emit
 from iree_spv.spirv.tools import (
+    INSTALL_TOOLS,
     assemble,
     supports_cooperative_matrix,
     tool_digests,
@@ -10,6 +11,7 @@ from iree_spv.spirv.tools import (
 )
 
 __all__ = [
+    "INSTALL_TOOLS",
     "Module",
     "assemble",
     "emit",

@@ -14,8 +14,9 @@ from pathlib import Path
 from iree_spv.errors import ToolError
 
 _ENVIRONMENT = ("--target-env", "vulkan1.1")
-_INSTALL = (
-    "install spirv-tools: `sudo apt-get install spirv-tools`, `brew install spirv-tools` "
+INSTALL_TOOLS = (
+    "install spirv-tools 2023.4 or later: on Debian with iree_spv's tools/install-spirv-tools, "
+    "elsewhere with `sudo apt-get install spirv-tools`, `brew install spirv-tools` "
     "or `conda install -c conda-forge spirv-tools`"
 )
 _MATRIX_PROBE = """
@@ -87,24 +88,27 @@ def _version(name: str) -> str | None:
         banner = _run(name, "--version").decode(errors="replace")
     except ToolError:
         return None
-    found = re.search(r"v(\d[\w.-]*)", banner)
+    found = re.search(r"SPIRV-Tools v?(\d[\w.-]*)", banner)
     return found[1] if found else "unknown"
 
 
 def _find(name: str) -> str | None:
-    """On PATH, or in this Python's environment, which need not be activated."""
-    beside = os.pathsep.join((str(Path(sys.executable).parent), str(Path(sys.prefix, "bin"))))
-    return shutil.which(name) or shutil.which(name, path=beside)
+    """On PATH, or in this Python's environment. A virtual one comes first, as if activated."""
+    own = [str(Path(sys.executable).parent), str(Path(sys.prefix, "bin"))]
+    folders = (
+        own + os.get_exec_path() if sys.prefix != sys.base_prefix else os.get_exec_path() + own
+    )
+    return shutil.which(name, path=os.pathsep.join(folders))
 
 
 def _run(name: str, *arguments: str, data: bytes = b"") -> bytes:
     path = _find(name)
     if path is None:
-        raise ToolError(f"{name} was not found; {_INSTALL}")
+        raise ToolError(f"{name} was not found; {INSTALL_TOOLS}")
     try:
         done = subprocess.run([path, *arguments], input=data, capture_output=True, check=False)
     except OSError as error:
-        raise ToolError(f"{path} does not start ({error.strerror}); {_INSTALL}") from error
+        raise ToolError(f"{path} does not start ({error.strerror}); {INSTALL_TOOLS}") from error
     if done.returncode:
         reason = (done.stderr or done.stdout).decode(errors="replace").strip()[:2000]
         raise ToolError(f"{name} rejected the shader: {reason or f'status {done.returncode}'}")
