@@ -42,7 +42,7 @@ _CODES = {element: code for code, element in ELEMENT_TYPES.items()}
 
 
 class Nibbles(Value):
-    """Four-bit integers, held one to a byte. Only constants and quantized tensors can be such."""
+    """Four-bit integers, held one to a byte. No argument or result can be such."""
 
     @property
     def type(self) -> str:
@@ -122,11 +122,6 @@ def initializer(tensor: TensorProto, folder: Path | None) -> Value:
     return like.holding(build.constant(data, text(tensor.name)))
 
 
-def array(tensor: TensorProto, folder: Path | None) -> Array:
-    element_type(tensor.data_type)
-    return _contents(tensor, folder)
-
-
 def _contents(tensor: TensorProto, folder: Path | None) -> Array:
     """External data must lie inside the model's folder."""
     try:
@@ -146,7 +141,7 @@ def attribute(proto: AttributeProto, folder: Path | None) -> Any:
         case AttributeProto.STRINGS:
             return [text(string) for string in proto.strings]
         case AttributeProto.TENSOR:
-            return array(proto.t, folder)
+            return initializer(proto.t, folder)
         case (
             AttributeProto.INT | AttributeProto.INTS | AttributeProto.FLOAT | AttributeProto.FLOATS
         ):

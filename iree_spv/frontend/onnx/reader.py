@@ -82,7 +82,9 @@ class _Network:
                 if not isinstance(made, Value):
                     raise SourceError(f"result {name!r}: only tensors are supported, not sequences")
                 if isinstance(made, protos.Nibbles):
-                    raise SourceError(f"result {name!r} has four bits: dequantize it in the model")
+                    raise SourceError(
+                        f"result {name!r} has four bits: cast or dequantize it in the model"
+                    )
                 results.append(Port(name, made.tensor, made.unsigned))
         return Graph(self.name, tuple(inputs), tuple(results))
 

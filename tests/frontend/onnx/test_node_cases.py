@@ -27,7 +27,9 @@ WITHOUT_A_CASE = {
     "ConcatFromSequence",
 }
 FINE = ("passed", "type", "setting")
-UNSUPPORTED_TYPE = re.compile(r"the type \w+ is not supported|only tensors are supported|f64")
+UNSUPPORTED_TYPE = re.compile(
+    r"the type \w+ is not supported|only tensors are supported|f64|four bits"
+)
 UNSUPPORTED_SETTING = re.compile("training_mode|dilations with ceil_mode and count_include_pad")
 
 

@@ -59,7 +59,7 @@ def test_the_manual_lists_the_supported_ops():
     from iree_spv.frontend.onnx.converters import CONVERTERS
 
     page = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text()
-    rows = re.findall(r"^\|.*?\|(.*)\|$", page.split("## Ops")[1].split("\n## ")[0], re.MULTILINE)
+    rows = re.findall(r"^\|.*?\|(.*)\|$", page.split("## Ops")[1].split("| Op |")[0], re.MULTILINE)
     assert set(re.findall(r"`([\w.]+)`", " ".join(rows))) == set(CONVERTERS)
 
 

@@ -36,7 +36,8 @@ def branch(call: Call, condition: Value) -> list[Datum]:
             "data decides its condition, so the branches must give tensors of one shape and "
             f"type, not {a} and {b}; export the model with one branch",
         )
-        results.append(apply(lambda x, y, c: x.where(c, y), a, b, movement.reshape(condition, ())))
+        chosen = apply(lambda x, y, c: x.where(c, y), a, b, movement.reshape(condition, ()))
+        results.append(a.holding(chosen.tensor))
     return results
 
 
@@ -52,8 +53,11 @@ def construct(call: Call, *items: Value) -> TensorSequence:
 
 @converts("SplitToSequence", static=["split"])
 def split(call: Call, x: Value, given: Value | None = None) -> TensorSequence:
-    axis, keeps_axis = x.axis(call.get("axis")), call.get("keepdims") or given is not None
+    axis, keeps_axis = x.axis(call.get("axis")), call.get("keepdims")
     extent, sizes = x.shape[axis], call.integers("split", [1])
+    # The specification ignores keepdims beside a split. PyTorch writes `unbind` with a scalar
+    # split of 1 all the same, and onnxruntime drops the axis.
+    keeps_axis = keeps_axis or sizes != [1] or (given is not None and given.rank)
     if given is None or not given.rank:
         require(sizes[0] > 0, f"split must be positive, not {sizes[0]}")
         check_table(extent // sizes[0], "the sequence")

@@ -9,6 +9,7 @@ from functools import reduce
 
 import numpy as np
 
+from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import activations, movement
 from iree_spv.frontend.layers.scalar import Scalar
@@ -128,7 +129,16 @@ def clip(call: Call, x: Value, low: Value | None = None, high: Value | None = No
 @converts("Cast", "CastLike")
 def convert(call: Call, x: Value, like: Value | None = None) -> Value:
     call.skip("saturate", "round_mode")  # These concern 8-bit floats alone.
-    return cast(x, *((like.dtype, like.unsigned) if like else protos.element_type(call.get("to"))))
+    like = like or protos.zero(call.get("to"))
+    if not isinstance(like, protos.Nibbles):
+        return cast(x, like.dtype, like.unsigned)
+
+    def nibble(element: Scalar) -> Scalar:
+        """The low four bits. ONNX leaves open how a float rounds, and onnxruntime rounds so."""
+        whole = element.call("round") if element.dtype.is_float else element
+        return (whole.to(DType.i32).to(DType.i8, like.unsigned) << 4) >> 4
+
+    return like.holding(apply(nibble, x).tensor)
 
 
 @converts("Identity")

@@ -32,15 +32,28 @@ def _stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Win
 
 
 def _windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
+    """Where a stride exceeds its window, SAME asks for a negative padding, which crops."""
     windows, mode = _stated_windows(call, x, sizes), call.get("auto_pad")
     if not mode.startswith("SAME"):
         return windows
-    return [w.same(n, mode == "SAME_UPPER") for w, n in zip(windows, x.shape[2:], strict=True)]
+
+    def padded(window: Window, extent: int) -> Window:
+        total = window.span - 1 - (extent - 1) % window.stride
+        if total >= 0:
+            return window.same(extent, mode == "SAME_UPPER")
+        return replace(window, low=-((-total - (mode == "SAME_LOWER")) // 2))
+
+    return list(map(padded, windows, x.shape[2:]))
 
 
 @converts("Conv")
 def conv(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Value:
     windows = _windows(call, x, weight.shape[2:])
+    require(
+        all(window.low >= 0 for window in windows),
+        f"auto_pad={call.get('auto_pad')!r} needs a negative padding, as the stride exceeds the "
+        "kernel. ONNX defines none, and its reference and onnxruntime disagree; state pads instead",
+    )
     return convolution.convolution(x, weight, bias, windows, call.get("group"))
 
 

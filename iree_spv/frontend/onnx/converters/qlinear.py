@@ -145,9 +145,10 @@ def gemm(call: Call, a: Value, *inputs: Any) -> Value:
     )
     alpha, b_scale = call.get("alpha"), quantized.per_axis(total, b_scale, 1)
     factor = apply(lambda p, q: p * alpha * q, movement.reshape(a_scale, ()), b_scale)
-    if scale is None:
-        return apply(lambda sum_, by: sum_.to(DType.f32) * by, total, factor)
-    return quantized.rescaled(total, factor, scale, zero or a.filled(0))
+    scale = movement.reshape(scale or a_scale.filled(1), ())
+    if zero is None:  # It alone decides the result's type, as in onnxruntime.
+        return apply(lambda sum_, by, unit: sum_.to(DType.f32) * (by / unit), total, factor, scale)
+    return quantized.rescaled(total, factor, scale, zero)
 
 
 def _unary(function: Callable[[Value], Value], x: Value, *parameters: Any) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from iree_spv.frontend.layers.value import (
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import ceil_div
 from iree_spv.ir import build
+from iree_spv.ir.graph import Constant
 
 _CONSTANT_FORMS = {"value": None, "value_int": "int64", "value_ints": "int64"}
 _CONSTANT_FORMS |= dict.fromkeys(("value_float", "value_floats"), "float32")
@@ -27,15 +29,19 @@ _CONSTANT_FORMS |= dict.fromkeys(("value_float", "value_floats"), "float32")
 def literal(call: Call) -> Value:
     given = [name for name in _CONSTANT_FORMS if name in call.node.attributes]
     require(len(given) == 1, f"it needs exactly one of the attributes {list(_CONSTANT_FORMS)}")
-    return constant(np.asarray(call.get(given[0]), _CONSTANT_FORMS[given[0]]), call.node.label)
+    value = call.get(given[0])
+    if not isinstance(value, Value):
+        value = constant(np.asarray(value, _CONSTANT_FORMS[given[0]]))
+    assert isinstance(value, Value) and isinstance(value.tensor, Constant)
+    return value.holding(replace(value.tensor, name=call.node.label))
 
 
 @converts("ConstantOfShape", static=["input"])
 def constant_of_shape(call: Call, _: Value) -> Value:
-    element, shape = call.array("value", np.float32(0)), call.integers("input")
-    require(element.size == 1, f"value must hold one number, not {element.size}")
-    check_shape(shape)
-    return constant(np.broadcast_to(element[0], shape))
+    element: Value = call.get("value") or constant(np.zeros(1, np.float32))
+    assert isinstance(element.tensor, Constant)
+    require(element.tensor.size == 1, f"value must hold one number, not {element.tensor.size}")
+    return element.filled(element.tensor.data.item(), call.integers("input"))
 
 
 @converts("Range", static=["start", "limit", "delta"])
