@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import concurrent.futures.thread  # noqa: F401  (See `hold_during_forks`.)
 import os
 import threading
 from collections.abc import Callable
 
 
 def hold_during_forks(lock: threading.RLock) -> None:
-    """Makes a fork wait until no other thread holds the lock."""
+    """Makes a fork wait until no other thread holds the lock.
+
+    A fork also takes the locks of `logging` and of thread pools, which the holder may need before
+    it can let go. It takes the latest registered first, so those modules are imported before this.
+    """
     _at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 

@@ -108,6 +108,8 @@ FORK = """
 import os, signal, sys, threading
 import numpy as np
 import iree_spv
+import iree_spv.api  # First, as when `compile` is first called.
+import logging
 from iree_spv import compiler, ops
 from iree_spv.dtypes import DType
 from iree_spv.ir import expr
@@ -129,12 +131,14 @@ def pause(*arguments, **keywords):
     setattr(owner, name, step)
     inside.set()
     forking.wait()
+    logging.getLogger("a user's")
     return step(*arguments, **keywords)
 
 setattr(owner, name, pause)
 threading.Thread(target=work).start()
 assert inside.wait(60)
-os.register_at_fork(before=forking.set)
+os.register_at_fork(before=threading.Timer(0.2, forking.set).start)  # Once the fork waits.
+signal.alarm(60)
 if not os.fork():
     signal.alarm(60)
     try:
