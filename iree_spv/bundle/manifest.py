@@ -106,10 +106,10 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
 
 def seal(manifest: Json) -> bytes:
     """The manifest's text, with the checksum of its own contents."""
-    return (_format(manifest | {"checksum": _checksum(manifest)}, "") + "\n").encode()
+    return (_format(manifest | {"checksum": checksum(manifest)}, "") + "\n").encode()
 
 
-def _checksum(manifest: Json) -> str:
+def checksum(manifest: Json) -> str:
     rest = {key: value for key, value in manifest.items() if key != "checksum"}
     text = json.dumps(rest, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
@@ -218,7 +218,7 @@ def _parse(text: bytes) -> Json:
                 f"it has format version {version}, and this release reads up to {PATCHED_VERSION} "
                 "(a newer iree_spv would read it)"
             )
-        if manifest.get("checksum") != _checksum(manifest):
+        if manifest.get("checksum") != checksum(manifest):
             raise BundleError(f"{MANIFEST} was altered: its checksum is wrong")
         if _depth(manifest) > 32:
             raise BundleError(f"{MANIFEST} is nested too deeply")

@@ -4,6 +4,8 @@ The folder may hold a user's other files, so it cannot be replaced whole. Saving
 hidden folder inside it, and takes effect when that is renamed to `.pending`. The files then move
 into place. If the process dies meanwhile, loading looks in `.pending` first, and the next save
 finishes the move: at every moment the folder holds either the old bundle or the new one.
+
+A file is overwritten or deleted only if it is still what the earlier manifest says was written.
 """
 
 from __future__ import annotations
@@ -16,7 +18,7 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from iree_spv.bundle import manifest
@@ -95,19 +97,25 @@ def _read(folder: Path, name: str, most: int) -> bytes:
 
 
 def _replace(folder: Path, bundle: Bundle, contents: Mapping[str, Chunks]) -> None:
+    if (folder / _PENDING / MANIFEST).is_file():  # From a save that was killed.
+        names = os.listdir(folder / _PENDING)
+        waiting = {name: _entry(folder / _PENDING / name) for name in names if name != MANIFEST}
+        _refuse_to_overwrite(_users_files(folder, waiting, _earlier_files(folder)))
     _move_pending(folder)
-    for stale in folder.glob(f"{_PARTIAL}*"):  # From a save that was killed.
+    for stale in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(stale, ignore_errors=True)
     earlier = _earlier_files(folder)
     partial = folder / f"{_PARTIAL}{secrets.token_hex(4)}"
     try:
         partial.mkdir()
         files = {name: _write(partial / name, chunks) for name, chunks in contents.items()}
-        for name, entry in files.items():
-            path = folder / name
-            ours = earlier is None or name in earlier or _holds(path, entry)
-            if os.path.lexists(path) and (path.is_dir() or not ours):
-                raise BundleError(f"{name!r} is there and belongs to no bundle: move it away")
+        theirs = _users_files(folder, files, earlier)
+        # An edit stays in place if the bundle loads without the file, and has no news for it.
+        needed = manifest.file_contents(bundle)
+        kept = [it for it in theirs if it not in needed and files[it] == earlier.get(it)]
+        _refuse_to_overwrite([name for name in theirs if name not in kept])
+        for name in kept:
+            (partial / name).unlink()
         text = manifest.encode(bundle, files)
         if len(text) > _MOST_MANIFEST_BYTES:
             raise BundleError("it has too many dispatches: compile the model in parts")
@@ -118,30 +126,45 @@ def _replace(folder: Path, bundle: Bundle, contents: Mapping[str, Chunks]) -> No
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         _move_pending(folder)  # Again, in case Ctrl-C broke it off.
-    for name, entry in (earlier or {}).items():
-        if name not in files and _FILE_NAME.fullmatch(name) and _holds(folder / name, entry):
-            (folder / name).unlink()
+    for name, entry in earlier.items():
+        if name not in files and _FILE_NAME.fullmatch(name) and _entry(folder / name) == entry:
+            (folder / name).unlink(missing_ok=True)
 
 
-def _earlier_files(folder: Path) -> Json | None:
-    """The files of the bundle that is there; None if its manifest is too damaged to tell."""
-    if not os.path.lexists(folder / MANIFEST):
+def _earlier_files(folder: Path) -> Json:
+    """The files of the bundle that is there, as they were written."""
+    path = folder / MANIFEST
+    if not os.path.lexists(path):
         return {}
-    text = _read(folder, MANIFEST, _MOST_MANIFEST_BYTES)
-    if not re.search(rb'"format":\s*"%s"' % manifest.FORMAT.encode(), text):
-        raise BundleError(f"its {MANIFEST} belongs to no bundle: move it away")
-    try:
-        return dict(json.loads(text)["files"])
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
+        if path.is_file() and path.stat().st_size <= _MOST_MANIFEST_BYTES:
+            earlier = json.loads(path.read_bytes())
+            if earlier["checksum"] == manifest.checksum(earlier):
+                return dict(earlier["files"])
+    raise BundleError(f"its {MANIFEST} was edited or belongs to no bundle: choose another folder")
 
 
-def _holds(path: Path, entry: object) -> bool:
+def _users_files(folder: Path, files: Json, earlier: Json) -> list[str]:
+    """Those of `files` that are there, but neither as the earlier save wrote them nor as now."""
+    found = {name: _entry(folder / name) for name in files if os.path.lexists(folder / name)}
+    return [name for name, it in found.items() if it not in (files[name], earlier.get(name))]
+
+
+def _refuse_to_overwrite(names: Sequence[str]) -> None:
+    if names:
+        raise BundleError(
+            f"it would overwrite what was edited or belongs to no bundle: "
+            f"{', '.join(map(repr, names))}. Move that away, or choose another folder"
+        )
+
+
+def _entry(path: Path) -> Json:
+    """What a manifest would say of the file; nothing for what is no file."""
     if not path.is_file():
-        return False
+        return {}
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return entry == {"size": path.stat().st_size, "sha256": digest}
+    return {"size": path.stat().st_size, "sha256": digest}
 
 
 def _write(path: Path, chunks: Chunks) -> Json:

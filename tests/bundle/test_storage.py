@@ -11,6 +11,7 @@ import pytest
 
 import iree_spv
 from iree_spv.bundle import manifest, storage
+from iree_spv.bundle.c_package import c_package
 from iree_spv.bundle.reflect import reflect
 from iree_spv.errors import BundleError
 from tests.support.handmade import add_shader, chain
@@ -56,6 +57,43 @@ def test_saving_replaces_only_the_earlier_bundle(folder, monkeypatch):
     with pytest.raises(BundleError, match="belongs to no bundle"):
         storage.save(chain(shader=add_shader("mine")), ".")
     assert contents(folder) == before
+
+
+def edit(path):
+    path.write_bytes(path.read_bytes().replace(b'"target"', b'"my note": 1, "target"') + b" ")
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["net_example.c", "CMakeLists.txt", "net_device.c", "notes.txt"])
+def test_edits_of_a_c_package_survive_new_models(tmp_path, name):
+    storage.save(chain(), tmp_path, c_package(chain(), "net"))
+    (tmp_path / name).touch()
+    edited = edit(tmp_path / name)
+    for size in (128, 256):
+        storage.save(chain(size), tmp_path, files := c_package(chain(size), "net"))
+        assert (tmp_path / "net_tables.c").read_text() == files["net_tables.c"]
+        assert (tmp_path / name).read_bytes() == edited
+    storage.save(chain(), tmp_path)
+    assert (tmp_path / name).read_bytes() == edited and len(contents(tmp_path)) == 5
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "weights.bin", "add.spvasm", "net_tables.c"])
+def test_an_edited_file_that_must_be_written_stops_the_save(tmp_path, name):
+    storage.save(chain(), tmp_path, c_package(chain(), "net"))
+    edit(tmp_path / name)
+    before = contents(tmp_path)
+    with pytest.raises(BundleError, match=f"edited.*{name}|{name} was edited"):
+        storage.save(chain(128), tmp_path, c_package(chain(128), "net"))
+    assert contents(tmp_path) == before
+
+
+def test_finishing_a_killed_save_overwrites_no_edit(folder, tmp_path):
+    storage.save(chain(128), tmp_path / "new")
+    (tmp_path / "new").rename(folder / ".iree_spv.pending")
+    edited = edit(folder / "add.spvasm")
+    with pytest.raises(BundleError, match=r"edited.*add\.spvasm"):
+        storage.save(chain(), folder)
+    assert (folder / "add.spvasm").read_bytes() == edited
 
 
 def test_a_foreign_manifest_is_kept(tmp_path):
