@@ -119,6 +119,7 @@ def rewrite(
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),
         ("lower-quantized", rewrites.lower_quantized),
+        ("mark-amplified", rewrites.mark_amplified),
         ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
         ("fold-constants", rewrites.fold_constants),
         ("fold-scales", lambda g: rewrites.fold_scales(g, kept)),

@@ -216,7 +216,8 @@ def _strategy(flags: dict[str, Any]) -> CodegenStrategy:
 
 
 def _winograd(graph: Graph, mode: str, target: Target) -> Graph:
-    selected = rewrites.select_winograd(graph, mode, Tuned(None, target).winograd_tile)
+    marked = rewrites.mark_amplified(graph)
+    selected = rewrites.select_winograd(marked, mode, Tuned(None, target).winograd_tile)
     return rewrites.apply_winograd(selected)
 
 

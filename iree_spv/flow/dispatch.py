@@ -18,7 +18,7 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import Loop, StructuredOp
+from iree_spv.ir.graph import AMPLIFIED, Loop, StructuredOp
 from iree_spv.ir.product import Product, match_product
 from iree_spv.ir.reduction import Reduction, match_reduction
 from iree_spv.ir.semantics import ARITHMETIC
@@ -312,7 +312,12 @@ class Dispatch:
         """Equal for dispatches that one kernel computes, on different buffers."""
         slots = [(s.size, s.storage.dtype, s.storage.kind == "constant") for s in self.slots]
         body = (self.operands, self.accumulators, self.product, self.writes, self.earlier)
-        return (self.loops, tuple(slots), *body)
+        return (self.loops, tuple(slots), self.is_amplified, *body)
+
+    @property
+    def is_amplified(self) -> bool:
+        """Whether the last digit of what it computes matters, here or in a later dispatch."""
+        return any(AMPLIFIED in op.attributes for op in self.ops)
 
     def __str__(self) -> str:
         loops = [f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in self.loops]

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from iree_spv.ir import semantics
-from iree_spv.ir.expr import Expr, walk
-from iree_spv.ir.graph import Graph, StructuredOp, Tensor
-from iree_spv.ir.product import product_of
+from iree_spv.ir.expr import Expr
 
 _STEPS = {"floor", "ceil", "trunc", "round", "roundeven", "remf", "fptosi", "fptoui", "bitcast"}
 _STEPS |= {"powf"}  # A negative base needs a whole exponent.
@@ -20,20 +18,6 @@ def steps_among(nodes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:
     """The steps and the comparisons, except those at which the result is continuous."""
     used = [*roots, *(x for e in nodes if not _is_continuous_select(e) for x in e.args)]
     return [e for e in nodes if e.op in _STEPS] + [e for e in used if e.op == "cmpf"]
-
-
-def ops_before_steps(graph: Graph) -> set[StructuredOp]:
-    """The ops whose arithmetic reaches a step, through no approximate function or product."""
-    found: set[StructuredOp] = set()
-    seen: set[Tensor] = set()
-    for op in reversed(graph.ops):
-        nodes = list(walk(op.body))
-        roots = [*steps_among(nodes, op.body), *(() if seen.isdisjoint(op.results) else op.body)]
-        if roots and not product_of(op):
-            found.add(op)
-            reached = walk(roots, {e for e in nodes if e.op in APPROXIMATE})
-            seen.update(op.operands[e.number].tensor for e in reached if e.op == "arg")
-    return found
 
 
 def _is_continuous_select(e: Expr) -> bool:

@@ -146,6 +146,7 @@ class Kernel:
     workgroup_count: tuple[int, int, int]
     subgroup_size: int | None  # Set if the kernel needs full subgroups of just this size.
     body: tuple[Statement, ...]
+    is_amplified: bool = False  # Whether the last digit of what it stores matters.
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:

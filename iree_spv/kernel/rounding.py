@@ -1,9 +1,10 @@
 """Decides where the last digit of float arithmetic matters, before a kernel is emitted or run.
 
 It matters where a step, such as a floor, a comparison or a cast to an integer, can magnify it, and
-where a program counts on it, as in `(x + 2**23) - 2**23`. There a division or a square root is
-corrected, and a sum or product stays as it is, which the emitter marks `NoContraction`. Elsewhere
-those become `relaxed`: the mark costs fused multiply-adds, and through MoltenVK a call each.
+where a program counts on it, as in `(x + 2**23) - 2**23`. The graph tells whether that happens
+in a later kernel. There a division or a square root is corrected, and a sum or product stays as it
+is, which the emitter marks `NoContraction`. Elsewhere those become `relaxed`: the mark costs fused
+multiply-adds, and through MoltenVK a call each.
 """
 
 from __future__ import annotations
@@ -35,8 +36,9 @@ def settle_rounding(kernel: Kernel) -> Kernel:
     if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt") for e in nodes):
         return kernel
     sources = _Sources(statements, mappings)
-    strict = sources.behind([*steps_among(nodes, roots), *_cancelling(nodes)])
-    # A later dispatch may take a step on what is stored, unless that is approximate anyway.
+    amplified = sources.results if kernel.is_amplified else []
+    strict = sources.behind([*amplified, *steps_among(nodes, roots), *_cancelling(nodes)])
+    # The caller may take a step on what is stored, unless that is approximate anyway.
     stored = sources.behind(sources.results, stops=APPROXIMATE)
     stored_as_is = sources.behind(sources.results, stops=semantics.FLOAT_OPS.keys() - {"sqrt"})
     approximate: set[Expr] = set()

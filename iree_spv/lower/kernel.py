@@ -78,6 +78,7 @@ def lower(
         nest.workgroup_count,
         nest.subgroup_size,
         tuple(body),
+        dispatch.is_amplified,
     )
     return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, trips)
 

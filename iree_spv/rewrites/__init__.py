@@ -4,6 +4,7 @@ A function named `*_op` rewrites one op: it returns the tensors that replace the
 the reason why it does not apply.
 """
 
+from iree_spv.rewrites.amplification import mark_amplified
 from iree_spv.rewrites.constants import fold_constants
 from iree_spv.rewrites.decomposition import decompose, decompose_op
 from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
@@ -31,6 +32,7 @@ __all__ = [
     "interchange_op",
     "lower_precision",
     "lower_quantized",
+    "mark_amplified",
     "normalize",
     "remaining_work",
     "select_winograd",

@@ -39,6 +39,13 @@ def accumulators(op: StructuredOp) -> tuple[Expr, ...]:
     return arguments(op)[len(op.inputs) :]
 
 
+def tensor_read(op: StructuredOp, node: Expr) -> Tensor | None:
+    """The tensor whose element a node of the body is, if it is one."""
+    if node.op == "extract":
+        return op.tables[node.number]
+    return op.operands[node.number].tensor if node.op == "arg" else None
+
+
 def is_order_free(op: StructuredOp) -> bool:
     """Whether every result is a reduction that may run in any order."""
     every = accumulators(op)

@@ -25,8 +25,9 @@ from iree_spv.dtypes import DType
 from iree_spv.index import Index, Quotient, Remainder, ceil_div, maximum, minimum, pick
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import STRATEGY, Access, Empty, Graph, Loop, StructuredOp, Tensor
+from iree_spv.ir.graph import AMPLIFIED, STRATEGY, Access, Empty, Graph, Loop, StructuredOp, Tensor
 from iree_spv.ir.product import Product
+from iree_spv.rewrites.amplification import has_few_digits
 from iree_spv.rewrites.common import (
     Replacement,
     contraction,
@@ -156,8 +157,17 @@ def _analyse(op: StructuredOp) -> tuple[int, list[_Part]] | str:
         if not parts or len(parts) > _MAX_PIECES or _share(op, parts) > _MAX_SHARE:
             continue
         if 1 < max(_periods(parts).values(), default=1) <= _MAX_PERIOD:
+            if AMPLIFIED in op.attributes and _rounds_weights(op.inputs[1 - image].tensor, parts):
+                return "sums of its weights would be rounded, and their last digit matters"
             return image, parts
     return "its image is not spread out, or too little work would be saved"
+
+
+def _rounds_weights(weights: Tensor, parts: Sequence[_Part]) -> bool:
+    if not any(s.repeats and s.period > 1 for part in parts for s in part.spreads):
+        return False
+    value = known_value(weights)
+    return value is None or weights.dtype.bits < 32 or not has_few_digits(value)
 
 
 def _parts(op: StructuredOp, product: Product, image: int) -> list[_Part] | None:
@@ -297,7 +307,7 @@ def _convolve(
         inputs=tuple(inputs),
         outputs=(Access(start, tuple(written)),),
         body=(body,),
-        attributes={},
+        attributes={AMPLIFIED: None} if AMPLIFIED in op.attributes else {},
     ).result
 
 

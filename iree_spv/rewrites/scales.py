@@ -16,10 +16,19 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, delinearize, linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant, Empty, Graph, Result, StructuredOp, Tensor
-from iree_spv.ir.steps import ops_before_steps
+from iree_spv.ir.graph import (
+    AMPLIFIED,
+    Access,
+    Constant,
+    Empty,
+    Graph,
+    Result,
+    StructuredOp,
+    Tensor,
+)
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact
+from iree_spv.rewrites.amplification import has_few_digits
 from iree_spv.rewrites.common import (
     Replacement,
     arguments,
@@ -40,10 +49,9 @@ _MAX_VIEWS = 4  # Reshapes and transposes that may lie between the sum and the s
 def fold_scales(graph: Graph, spared: Container[str] = ()) -> Graph:
     """Fold where that is possible, but for the ops whose label is in `spared`.
 
-    Scaled weights are rounded, so nothing is folded before a step: with whole numbers,
+    Scaled weights are rounded, so no op that is marked `AMPLIFIED` is folded: with whole numbers,
     `floor(sum(x * w) / 41)` is exact, and `floor(sum(x * (w / 41)))` can be 1 less.
     """
-    before_steps = ops_before_steps(graph)
     users = Counter(tensor for op in graph.ops for tensor in set(op.tensors))
     users.update(port.tensor for port in graph.results)
     shared = {tensor for tensor, count in users.items() if count > 1}
@@ -51,7 +59,7 @@ def fold_scales(graph: Graph, spared: Container[str] = ()) -> Graph:
 
     def rule(op: StructuredOp) -> Sequence[Tensor]:
         original = next(originals)
-        is_spared = op.label in spared or original in before_steps
+        is_spared = op.label in spared or AMPLIFIED in op.attributes
         found = "it is spared" if is_spared else fold_scales_op(op, shared)
         results = op.results if isinstance(found, str) else found
         pairs = zip(original.results, results, strict=True)
@@ -211,6 +219,8 @@ def _scale_sum(op: StructuredOp, scale: Array, shift: Array) -> Tensor | str:
         arrays = [np.asarray(part, dtype.numpy) for part in parts]
     if not all(np.isfinite(array).all() for array in (scaled, *arrays)):
         return "the folded constants would not be finite"
+    if has_few_digits(weights) and not has_few_digits(scaled):
+        return "the sum may be exact, and would no longer be"
     shape = op.result.shape
     reads = [build.broadcast_access(build.constant(array), shape) for array in arrays]
     if start is None:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from iree_spv.errors import ConfigError
-from iree_spv.ir.graph import Graph, StructuredOp, Tensor
+from iree_spv.ir.graph import AMPLIFIED, Graph, StructuredOp, Tensor
 from iree_spv.rewrites.winograd import (
     ANNOTATION,
     ConvolutionShape,
@@ -46,7 +46,10 @@ _CONDITION = re.compile(rf"({'|'.join(_FIELDS)})\s*({'|'.join(_RELATIONS)})\s*([
 def select_winograd(
     graph: Graph, mode: WinogradMode, choose_tile: ChooseTile | None = None
 ) -> Graph:
-    """Annotate by `mode`. `choose_tile` gives the variant that pays for an op, if one does."""
+    """Annotate by `mode`. `choose_tile` gives the variant that pays for an op, if one does.
+
+    "auto" passes over the ops that are marked `AMPLIFIED`. The other modes name what they select.
+    """
     predicate = parse_mode(mode)
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
@@ -57,7 +60,7 @@ def select_winograd(
             return None
         answer = _checked(predicate(shape))
         tile = (marked or answer) if isinstance(answer, bool) else answer
-        if tile is True or (mode == "auto" and not tile):
+        if tile is True or (mode == "auto" and not tile and AMPLIFIED not in op.attributes):
             advised = choose_tile(op, shape) if choose_tile else None
             tile = advised or (tile and default_tile(shape))
         return annotate(op, tile).results if tile else None

@@ -23,9 +23,9 @@ from iree_spv.choose.tuned import convolution_signature
 from iree_spv.errors import LimitError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
-from iree_spv.ir.graph import Access, Empty, Graph, Input, Port, StructuredOp, Tensor
+from iree_spv.ir.graph import AMPLIFIED, Access, Empty, Graph, Input, Port, StructuredOp, Tensor
 from iree_spv.reference import evaluate, relative_error
-from iree_spv.rewrites import lower_quantized
+from iree_spv.rewrites import lower_quantized, mark_amplified
 from iree_spv.rewrites.common import with_loops
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd import ANNOTATION, annotate, convolution_shape, default_tile
@@ -180,8 +180,10 @@ def find_choices(context: Context, searches: Mapping[str, Search]) -> list[Choic
     if builder.options.winograd != "auto":
         return []
     work: Counter[str] = Counter()
-    for op in lower_quantized(builder.graph).ops:  # What runs on bytes takes no Winograd.
+    for op in mark_amplified(lower_quantized(builder.graph)).ops:  # Bytes take no Winograd.
         marked = op.attributes.get(ANNOTATION, False)
+        if AMPLIFIED in op.attributes and not marked:
+            continue
         if isinstance(marked, bool) and not isinstance(shape := convolution_shape(op), str):
             signature = convolution_signature(op, shape)
             if signature not in choices:

@@ -7,7 +7,7 @@ from iree_spv.dtypes import DType
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Constant, Empty, Input
 from iree_spv.reference import evaluate
-from iree_spv.rewrites import fold_constants, fold_scales
+from iree_spv.rewrites import fold_constants, fold_scales, mark_amplified
 from tests.support.graphs import assert_same_values, convolution, f32, graph_of
 
 
@@ -152,19 +152,21 @@ def test_a_division_before_a_step_stays_exact(step, is_one_op):
     for body in [lambda x: stepped(divided(x))] if is_one_op else [divided, relu, stepped]:
         y = build.elementwise(body, y)
     whole = np.arange(1, 256, dtype=np.float32).reshape(1, 15, 17, 1)
-    (got,) = evaluate(fold_constants(fold_scales(graph_of(y))), [whole * np.float32([41, 0])])
+    (got,) = evaluate(
+        fold_constants(fold_scales(mark_amplified(graph_of(y)))), [whole * np.float32([41, 0])]
+    )
     assert (got == (1 if step == "threshold" else whole)).all()
 
 
 @pytest.mark.parametrize(
-    "after",
+    ("after", "folds"),
     [
-        lambda y: build.elementwise(lambda x: select_by("ugt", x, 6, expr.const(6, f32), x), y),
-        lambda y: build.elementwise(lambda x: STEPS["floor"](expr.apply("exp", x)), y),
-        lambda y: build.elementwise(STEPS["floor"], convolution(y, positive(1, 1, 6, 2))),
+        (lambda x: select_by("ugt", x, 6, expr.const(6, f32), x), True),
+        (lambda x: STEPS["floor"](expr.apply("exp", x)), False),
     ],
-    ids=["clamp", "approximate", "product"],
+    ids=["clamp", "step"],
 )
-def test_a_scale_that_no_step_sees_is_folded(after):
-    folded = fold_constants(fold_scales(graph_of(after(batch_norm(layer(), 6)))))
-    assert "divf" not in [e.op for op in folded.ops for e in expr.walk(op.body)]
+def test_a_scale_is_folded_unless_a_step_sees_it_layers_later(after, folds):
+    y = build.elementwise(after, convolution(batch_norm(layer(), 6), positive(1, 1, 6, 2)))
+    folded = fold_constants(fold_scales(mark_amplified(graph_of(y))))
+    assert ("divf" not in [e.op for op in folded.ops for e in expr.walk(op.body)]) == folds

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import movement
@@ -20,7 +21,7 @@ from iree_spv.frontend.layers.value import (
 )
 from iree_spv.ir import build, expr, reduction
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Tensor
+from iree_spv.ir.graph import SMOOTH, Result, Tensor
 from iree_spv.ir.named import ROWS, NamedOp
 
 
@@ -114,11 +115,16 @@ def softmax(x: Value, axes: Sequence[int]) -> Value:
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
     shifted = apply(Scalar.__sub__, widened(x), reduce(x, axes, "max"))
     # The maxima, each worth 1, are summed apart: beside them the small terms would round away.
-    maxima = apply(lambda a: a.like(1).where(a.compare("eq", 0), 0), shifted)
-    others = apply(lambda a: a.call("exp").where(a.compare("ne", 0), 0), shifted)
+    maxima = _smooth(apply(lambda a: a.like(1).where(a.compare("eq", 0), 0), shifted))
+    others = _smooth(apply(lambda a: a.call("exp").where(a.compare("ne", 0), 0), shifted))
     sums = reduce(maxima, axes, "add"), reduce(others, axes, "add")
-    logarithm = apply(lambda ones, rest: (ones - 1 + rest).call("log1p"), *sums)
+    logarithm = _smooth(apply(lambda ones, rest: (ones - 1 + rest).call("log1p"), *sums))
     return apply(Scalar.__sub__, shifted, logarithm, dtype=x.dtype)
+
+
+def _smooth(x: Value) -> Value:
+    assert isinstance(x.tensor, Result)
+    return x.holding(replace(x.tensor.op, attributes={SMOOTH: None}).result)
 
 
 def standardize(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:

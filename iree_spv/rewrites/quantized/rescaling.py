@@ -3,6 +3,7 @@
 A quantizer divides by its scale, and a division that is rounded to an integer must be exact, which
 takes a dozen instructions. After an integer product the last bit has no agreed value anyway. So the
 reciprocal is used there, and joins the product's own scale where nothing lies between them.
+A scale such as 6 or 9 is no calibrator's, and makes exact ties common: that one is divided by.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from iree_spv.dtypes import DType
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Graph, Result, StructuredOp, Tensor
+from iree_spv.rewrites.amplification import has_few_digits
 from iree_spv.rewrites.common import contraction, labelled, mapped
 from iree_spv.rewrites.quantized.functions import as_function, call
 
@@ -49,6 +51,8 @@ def _requantized(op: StructuredOp) -> list[Tensor] | None:
     if len(rounded) != 1 or not _divides_by_literal(quotient := rounded[0]):
         return None
     dividend, scale = quotient.args
+    if has_few_digits(scale.array) and not has_few_digits(1 / scale.array):
+        return None
     value = expr.apply("mulf", dividend, expr.const(1 / scale.value, DType.f32))
     is_only_use = dividend is _X and _X not in expr.walk([function], {quotient})
     rescale = source.op if is_only_use and isinstance(source, Result) else None
