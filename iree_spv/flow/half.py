@@ -3,7 +3,8 @@
 These are the activations of ops that are marked as half precision: what comes from a product with
 f16 operands, and what such a product is going to round anyway. What may be far larger than an
 activation stays in f32: squares and exponentials, and sums that are not layers' results, such as a
-variance or a part of a convolution. So does whatever an f32 op makes or reads.
+variance or a part of a convolution. So does whatever an f32 op makes or reads, and what a result
+is picked from, so that a maximum among the results equals its source.
 """
 
 from __future__ import annotations
@@ -17,8 +18,8 @@ from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import PARTIAL, Graph, StructuredOp, Tensor
 from iree_spv.ir.product import product_of
+from iree_spv.ir.steps import only_selects
 
-_SELECTIONS = ("arg", "select", "maximumf", "minimumf", "maxnumf", "minnumf")
 _GROWING = ("powf", "exp", "exp2", "expm1", "sinh", "cosh")
 _ARITHMETIC = ("addf", "subf", "mulf", "negf", "absf")
 
@@ -29,20 +30,23 @@ def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[
         return frozenset()
     found: set[Tensor] = set()
     for op in half:
-        passes_on = _only_selects(op) or not (has_reduction(op) or _outgrows_inputs(op))
+        passes_on = only_selects(op) or not (has_reduction(op) or _outgrows_inputs(op))
         if is_half_product(op) or (passes_on and not found.isdisjoint(_sources(op))):
             found.update(op.results)
     rounded: set[Tensor] = set()
-    exact = {port.tensor for port in graph.results}
+    shown = {port.tensor for port in graph.results}
+    exact: set[Tensor] = set()
     for op in reversed(graph.ops):
-        if is_rounding(op) or (_only_selects(op) and not rounded.isdisjoint(op.results)):
+        if only_selects(op) and not shown.isdisjoint(op.results):
+            shown.update(_sources(op))
+        if is_rounding(op) or (only_selects(op) and not rounded.isdisjoint(op.results)):
             rounded.update(_sources(op))
         if op.precision == "f32":
             exact.update(op.tensors, op.results)
         elif PARTIAL in op.attributes:
             exact.update(op.results)
     found = {t for op in half for t in op.results if t in found or t in rounded}
-    found = {t for t in found - exact if t.dtype is DType.f32}
+    found = {t for t in found - exact - shown if t.dtype is DType.f32}
     # The parts of a concat share one buffer, and so one type.
     mixed = {part.whole for t, part in parts.items() if t not in found or part.whole not in found}
     return frozenset(t for t in found - mixed if t not in parts or parts[t].whole not in mixed)
@@ -57,13 +61,6 @@ def is_half_product(op: StructuredOp) -> bool:
     product = product_of(op) if op.precision != "f32" and has_reduction(op) else None
     operands = [side.operand for side in product.sides] if product else [None]
     return all(operand and operand.dtype is DType.f16 for operand in operands)
-
-
-def _only_selects(op: StructuredOp) -> bool:
-    """Whether each result is one of the elements read, so that rounding commutes with the op."""
-    floats = [e for e in expr.walk(op.body) if e.dtype.is_float and e.op != "const"]
-    compares = any(e.op == "cmpf" for e in expr.walk(op.body))
-    return not compares and all(e.op in _SELECTIONS for e in floats)
 
 
 def _outgrows_inputs(op: StructuredOp) -> bool:

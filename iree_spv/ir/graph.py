@@ -19,7 +19,7 @@ from iree_spv.ir.expr import Expr, describe, walk
 MAX_RANK = 16
 MAX_ELEMENTS = 2**31 - 1  # Shaders index with 32 bits.
 STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has selected.
-PARTIAL = "__partial"  # That of an op whose sums are no layer's result yet, and may have any size.
+PARTIAL = "__partial"  # That of an op whose sums may have any size, or need all their digits.
 AMPLIFIED = "__amplified"  # That of an op whose last digit matters; see rewrites/amplification.py.
 SMOOTH = "__smooth"  # That of an op whose comparisons only serve a function that has no steps.
 

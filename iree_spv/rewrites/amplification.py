@@ -80,10 +80,7 @@ def amplified_tensors(graph: Graph, crosses: Callable[[StructuredOp], bool]) -> 
 
 
 def has_few_digits(values: Array) -> bool:
-    """Whether all are small whole numbers, times one power of two.
-
-    Filters that someone designed are so, and their sums over an image of bytes are exact.
-    """
+    """Whether all are small whole numbers, times one power of two. Bytes times those are exact."""
     values = np.atleast_1d(compact(values))
     for part in (values.flat[:16], values):  # Trained weights fail at once.
         exponent = np.frexp(float(np.abs(part).max(initial=0)))[1]
@@ -91,6 +88,11 @@ def has_few_digits(values: Array) -> bool:
         if not (whole == np.rint(whole)).all():
             return False
     return True
+
+
+def is_designed_filter(weights: Array) -> bool:
+    """Whether it is like a blur or a Sobel filter, and unlike what training gives."""
+    return has_few_digits(weights) or bool(compact(weights).min() >= 0)
 
 
 def _analyse(

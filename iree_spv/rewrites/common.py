@@ -76,6 +76,13 @@ def contraction(op: StructuredOp) -> Product | None:
     return None if is_elementwise(op) else product_of(op)
 
 
+def channel_axes(op: StructuredOp, access: Access) -> list[int]:
+    """The axes of an operand along which each position feeds results of its own."""
+    parallel = {loop.name for loop in op.loops if not loop.is_reduction}
+    pairs = enumerate(zip(access.indices, access.tensor.shape, strict=True))
+    return [axis for axis, (index, n) in pairs if index.name in parallel and index.is_within(n)]
+
+
 def substitute_access(access: Access, values: Mapping[str, Index]) -> Access:
     return Access(access.tensor, tuple(index.substitute(values) for index in access.indices))
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from iree_spv.dtypes import Array
 
-_LARGEST = float(np.finfo(np.float16).max)
-_LEAST_NORMAL = float(np.finfo(np.float16).smallest_normal)  # Smaller numbers lose digits.
+LARGEST_HALF = float(np.finfo(np.float16).max)
+LEAST_NORMAL_HALF = float(np.finfo(np.float16).smallest_normal)  # Smaller numbers lose digits.
 # Beside a weight of this size, those lost digits are no more than the rounding of the others.
 _LEAST_PEAK = 2.0**-9
 _DEAD = 2.0**-28  # Weights this far below the largest count for nothing; training leaves such.
@@ -41,14 +41,14 @@ def weight_exponents(
 
     def is_faithful(exponents: Array) -> bool:
         by_channel = np.ldexp(peaks, exponents)[peaks > 0]
-        if not ((by_channel >= _LEAST_PEAK) & (by_channel <= _LARGEST)).all():
+        if not ((by_channel >= _LEAST_PEAK) & (by_channel <= LARGEST_HALF)).all():
             return False
         # Small weights may meet a large input, so each step of the sum must be held as well.
         by_step = (np.ldexp(sizes, exponents) if exponents.any() else sizes).max(
             channels, initial=0
         )
         is_live = by_step > _DEAD * by_channel.max(initial=0)
-        return not np.any(is_live & (by_step < _LEAST_NORMAL))
+        return not np.any(is_live & (by_step < LEAST_NORMAL_HALF))
 
     candidates = [_exponents_under(peaks.max(initial=0), ceiling), _exponents_under(peaks, ceiling)]
     if preferred is not None:

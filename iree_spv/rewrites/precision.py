@@ -1,8 +1,12 @@
 """Half precision: mark the ops that may use it, and give their sums of products f16 operands.
 
 Accumulators and the signature stay f32. Each operand is rounded by an op of its own, beneath any
-padding, so that the rounding can fuse with the producer and the padding with the sum. An operand
-that would leave f16's range is first scaled by powers of two, and the sum is scaled back.
+padding, so that the rounding can fuse with the producer and the padding with the sum. Weights
+that would leave f16's range are first scaled by powers of two, and the sum is scaled back.
+
+Two kinds of tensor stay in f32. One is what can leave f16's range. The other is what lies between
+the last trained layer and an amplifier: a maximum must equal its source, and a coordinate in an
+image of 2,000 pixels would be off by half a pixel.
 """
 
 from __future__ import annotations
@@ -18,16 +22,19 @@ from iree_spv.errors import InputError
 from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import PARTIAL, Access, Empty, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import PARTIAL, Access, Constant, Empty, Graph, Result, StructuredOp, Tensor
 from iree_spv.ir.product import MAX_HALF_RUN
 from iree_spv.reference.domain import compact
-from iree_spv.rewrites.common import arguments, contraction, is_elementwise
+from iree_spv.rewrites.amplification import amplified_tensors, is_designed_filter
+from iree_spv.rewrites.common import arguments, channel_axes, contraction, is_elementwise
 from iree_spv.rewrites.constants import known_value
-from iree_spv.rewrites.half_range import CEILING, weight_exponents
+from iree_spv.rewrites.half_range import CEILING, LARGEST_HALF, LEAST_NORMAL_HALF, weight_exponents
+from iree_spv.rewrites.magnitudes import magnitudes
 
 PRECISIONS = ("f32", "f16", "f16-fast")
 
 _MAX_VIEWS = 4  # Reshapes and transposes that may lie between a pad and the sum.
+_LEAST_FAST = 2.0**-7  # Below this, products with the weights lose digits in f16.
 _WINOGRAD_GROWTH = 2  # The transforms of F(2,3) give at most 2**2 times their largest input.
 
 
@@ -48,7 +55,9 @@ def check_precision(graph: Graph, precision: str, keep_f32: Collection[str]) -> 
 def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[str] = ()) -> Graph:
     """Set `precision` on each op of a normalized graph that may use it, and narrow the products."""
     narrowed: dict[Tensor, Tensor] = {}
-    coordinates = _coordinate_ops(graph)
+    peaks = magnitudes(graph)
+    unfit = {t for t, peak in peaks.items() if peak > LARGEST_HALF or 0 < peak < LEAST_NORMAL_HALF}
+    wide = unfit | amplified_tensors(graph, lambda op: not _is_trained_layer(op))
     # Such as the sums over the first part of a concat, from which those over the next start.
     starts = {op.outputs[0].tensor for op in graph.ops if contraction(op)}
     originals = iter(graph.ops)  # `rule` sees the ops in this order.
@@ -62,14 +71,21 @@ def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[s
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
         original = next(originals)
-        if original in coordinates or op.label in keep_f32 or _needs_f32(op):
+        is_wide = not wide.isdisjoint(original.results)
+        if op.label in keep_f32 or _needs_f32(op) or (is_wide and not _is_trained_layer(op)):
             return None
-        op = replace(op, precision=precision)
+        read = [a.tensor for a in original.inputs if a.tensor in peaks] if contraction(op) else []
+        if any(t in unfit and t.dtype is DType.f32 for t in read):
+            return None
+        is_risky = not unfit.isdisjoint(original.results) or any(
+            0 < peaks[tensor] < _LEAST_FAST for tensor in read
+        )
+        op = replace(op, precision="f16" if is_risky else precision)
         if (exponents := _operand_exponents(op)) is None:
             op = replace(op, precision="f16")  # Sums in f32 allow far larger weights.
             exponents = _operand_exponents(op)
         if not exponents:
-            return op.results
+            return (_partial(op) if is_wide else op).results
         inputs = tuple(
             Access(narrow(access.tensor, exponents[k]), access.indices)
             if k in exponents
@@ -82,7 +98,7 @@ def lower_precision(graph: Graph, precision: str = "f16", keep_f32: Collection[s
         }
         op = replace(op, inputs=inputs, body=expr.substitute(op.body, values=widened))
         last = _scaled_back(op, exponents)
-        return (_partial(last) if original.result in starts else last).results
+        return (_partial(last) if is_wide or original.result in starts else last).results
 
     return graph.rewrite(rule)
 
@@ -94,21 +110,10 @@ def _needs_f32(op: StructuredOp) -> bool:
     return is_large_tile or op.name == "winograd.output"
 
 
-def _coordinate_ops(graph: Graph) -> set[StructuredOp]:
-    """The elementwise ops that compute floats at which a gather reads, such as a sampling grid.
-
-    In f16, a coordinate in an image of 2,000 pixels would be off by up to half a pixel.
-    """
-    found: set[StructuredOp] = set()
-    needed: set[Tensor] = set()
-    for op in reversed(graph.ops):
-        if is_elementwise(op) and not needed.isdisjoint(op.results):
-            found.add(op)
-        places = [index for e in expr.walk(op.body) if e.op == "extract" for index in e.args]
-        for e in expr.walk(op.body if op in found else places):
-            if e.op in ("arg", "extract") and e.dtype.is_float:
-                needed.add(op.operands[e.number].tensor if e.op == "arg" else op.tables[e.number])
-    return found
+def _is_trained_layer(op: StructuredOp) -> bool:
+    """Whether it is a product, other than with a filter such as a blur."""
+    filters = (a.tensor.data for a in op.inputs if isinstance(a.tensor, Constant))
+    return bool(contraction(op)) and not any(map(is_designed_filter, filters))
 
 
 def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:
@@ -133,18 +138,11 @@ def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:
     preferred = None if is_fast and is_winograd else compensation
     for k, value in values.items():
         if value is not None:
-            axes = _channel_axes(op, op.inputs[k])
+            axes = channel_axes(op, op.inputs[k])
             if (found := weight_exponents(compact(value), axes, ceiling, preferred)) is None:
                 return None
             exponents[k] = found
     return exponents
-
-
-def _channel_axes(op: StructuredOp, access: Access) -> list[int]:
-    """The axes of an operand along which each position feeds results of its own."""
-    parallel = {loop.name for loop in op.loops if not loop.is_reduction}
-    pairs = enumerate(zip(access.indices, access.tensor.shape, strict=True))
-    return [axis for axis, (index, n) in pairs if index.name in parallel and index.is_within(n)]
 
 
 def _scaled_back(op: StructuredOp, exponents: dict[int, Array]) -> StructuredOp:

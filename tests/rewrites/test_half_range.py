@@ -108,11 +108,12 @@ def test_an_unknown_layer_is_refused():
         iree_spv.compile(two_layers(), target="nvidia-ampere", precision="f16", keep_f32="frist")
 
 
-@pytest.mark.parametrize("scale", [1e6, 1e-8])
-def test_check_names_the_flag_that_cures_activations_outside_f16(tmp_path, monkeypatch, scale):
+@pytest.mark.parametrize(("scale", "size"), [(300, 3e3), (1e-4, 1e-4)])
+def test_check_names_the_flag_for_activations_outside_f16(tmp_path, monkeypatch, scale, size):
+    np.save(given := tmp_path / "x.npy", normal(*SHAPE, scale=size))
     monkeypatch.setenv("VK_DRIVER_FILES", needs.driver("swiftshader"))
     onnx.save(two_layers(scale), path := tmp_path / "model.onnx")
-    words = [str(path), "--precision", "f16", "--check"]
+    words = [str(path), "--precision", "f16", f"--input=@{given}", "--check"]
     failed = CliRunner().invoke(run_command.main, words)
     assert failed.exit_code == 1
     assert "outside the range of f16" in failed.stderr

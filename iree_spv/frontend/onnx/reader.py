@@ -17,7 +17,7 @@ from iree_spv.dtypes import Array
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers.value import Value, constant
 from iree_spv.frontend.onnx import converters as converters  # Importing registers them.
-from iree_spv.frontend.onnx import masks, protos, topology
+from iree_spv.frontend.onnx import halves, masks, protos, topology
 from iree_spv.frontend.onnx.body import Body
 from iree_spv.frontend.onnx.node import Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import at, text
@@ -86,7 +86,7 @@ class _Network:
                         f"result {name!r} has four bits: cast or dequantize it in the model"
                     )
                 results.append(Port(name, made.tensor, made.unsigned))
-        return Graph(self.name, tuple(inputs), tuple(results))
+        return halves.widen_intermediates(Graph(self.name, tuple(inputs), tuple(results)))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,189 @@
+"""How large each tensor can get, as far as constants and integer types show.
+
+A float input is taken to lie in [-1, 1]. Intervals follow from there, op by op. Strict bounds would
+grow at every layer of any network, so two things are estimated: a quotient by data is taken at the
+divisor's largest value, as a normalisation has it, and a trained layer whose result is of an
+ordinary size passes [-1, 1] on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from iree_spv.dtypes import Array, DType
+from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
+from iree_spv.ir.graph import Constant, Empty, Graph, StructuredOp, Tensor
+from iree_spv.ir.product import Product
+from iree_spv.ir.reduction import match_reduction
+from iree_spv.reference.domain import compact, contents
+from iree_spv.rewrites.amplification import is_designed_filter
+from iree_spv.rewrites.common import accumulators, channel_axes, contraction, tensor_read
+from iree_spv.rewrites.half_range import LARGEST_HALF
+
+_LARGEST = float(np.finfo(np.float32).max)
+_ORDINARY = (2.0**-7, 2.0**10)
+_WINOGRAD_GAINS = {"winograd.input": 4.0, "winograd.output": 1.0}  # Their terms mostly cancel.
+_KEEP_SIZE = {"extf", "truncf", "extsi", "sitofp", "fptosi", "fptoui", "trunci"}
+_KEEP_SIZE |= {"floor", "ceil", "trunc", "round", "roundeven"}
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
+
+
+class Interval(NamedTuple):
+    """The finite values lie in it. `least` is known for constants: the least size but zero."""
+
+    low: float
+    high: float
+    least: float = 0.0
+
+    @property
+    def peak(self) -> float:
+        return max(-self.low, self.high)
+
+
+_NOTHING = Interval(0.0, 0.0)  # Of infinities and NaN.
+
+
+def magnitudes(graph: Graph) -> dict[Tensor, float]:
+    """The largest absolute value of each input and result. Constants must have been folded."""
+    known = {port.tensor: _of_type(port.tensor.dtype) for port in graph.inputs}
+    for op in graph.ops:
+        product = contraction(op)
+        found: dict[Expr, Interval] = {}
+        for e in expr.walk(op.body):
+            if (tensor := tensor_read(op, e)) is None:
+                found[e] = _derived(e, [found[operand] for operand in e.args])
+                continue
+            if tensor not in known:
+                known[tensor] = _of_array(compact(contents(tensor, {})))
+            found[e] = known[tensor]
+        for result, update, own in zip(op.results, op.body, accumulators(op), strict=True):
+            if op.name in _WINOGRAD_GAINS:
+                known[result] = _around_zero(
+                    known[op.inputs[0].tensor].peak * _WINOGRAD_GAINS[op.name]
+                )
+            elif product:
+                known[result] = _of_product(op, product, found, found[own])
+            else:
+                known[result] = _of_update(op, update, own, found)
+    return {t: it.peak for t, it in known.items() if not isinstance(t, Constant | Empty)}
+
+
+def _spanning(*values: float) -> Interval:
+    return Interval(max(min(*values, _LARGEST), -_LARGEST), min(max(*values, -_LARGEST), _LARGEST))
+
+
+def _around_zero(peak: float) -> Interval:
+    return _spanning(-peak, peak)
+
+
+def _of_type(dtype: DType) -> Interval:
+    return _around_zero(1.0 if dtype.is_float else 2.0 ** (dtype.bits - 1))
+
+
+def _of_array(values: Array) -> Interval:
+    values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
+    values = values if np.isfinite(values).all() else values[np.isfinite(values)]
+    if not values.size:
+        return _NOTHING
+    least = np.abs(values).min(initial=math.inf, where=values != 0)
+    return _spanning(float(values.min()), float(values.max()))._replace(least=float(least))
+
+
+def _derived(e: Expr, operands: Sequence[Interval]) -> Interval:
+    if e.op == "const":
+        return _of_array(e.array.reshape(1))
+    if e.op == "position":
+        return _spanning(e.index.low, e.index.high)
+    if not operands:
+        return _of_type(e.dtype)
+    a, b = operands[0], operands[-1]
+    match e.op:
+        case kept if kept in _KEEP_SIZE:
+            return a
+        case "extui" | "uitofp":
+            return a if a.low >= 0 else _spanning(0, 2.0 ** e.args[0].dtype.bits - 1)
+        case "select":
+            return _spanning(*operands[1][:2], *b[:2])
+        case "addf" | "addi":
+            return _spanning(a.low + b.low, a.high + b.high)
+        case "subf" | "subi":
+            return _spanning(a.low - b.high, a.high - b.low)
+        case "mulf" | "muli":
+            return _spanning(*(x * y for x in a[:2] for y in b[:2]))
+        case "fma":
+            return _around_zero(a.peak * operands[1].peak + b.peak)
+        case "divf":
+            divisor = b.least or (b.low if b.low >= 1 else b.peak) or 1
+            quotient = _spanning(a.low / divisor, a.high / divisor, 0)
+            return quotient if b.low >= 0 else _around_zero(quotient.peak)
+        case "negf":
+            return _spanning(-a.high, -a.low)
+        case "absf" | "absi":
+            return _spanning(0, a.peak)
+        case "copysign" | "remf" | "remsi":
+            return _around_zero(a.peak if e.op == "copysign" else min(a.peak, b.peak))
+        case "maximumf" | "maxnumf" | "maxsi":
+            return _bounded(a, b, max(a.low, b.low), max(a.high, b.high))
+        case "minimumf" | "minnumf" | "minsi":
+            return _bounded(a, b, min(a.low, b.low), min(a.high, b.high))
+        case "sqrt" | "rsqrt" | "cbrt" | "powf":
+            return _around_zero(_power(a.peak, _POWERS.get(e.op, b.high)))
+        case "exp" | "exp2":
+            return _spanning(0, max(_power(math.e if e.op == "exp" else 2, a.high), 1))
+    return _of_type(e.dtype)
+
+
+def _bounded(a: Interval, b: Interval, low: float, high: float) -> Interval:
+    """A maximum or a minimum. An infinite bound changes nothing."""
+    return b if a is _NOTHING else a if b is _NOTHING else _spanning(low, high)
+
+
+def _power(base: float, exponent: float) -> float:
+    return math.exp(min(exponent * math.log(base), math.log(_LARGEST))) if base else 0.0
+
+
+def _steps(op: StructuredOp) -> int:
+    return math.prod(loop.extent for loop in op.loops if loop.is_reduction)
+
+
+def _of_update(
+    op: StructuredOp, update: Expr, own: Expr, found: Mapping[Expr, Interval]
+) -> Interval:
+    """A result that is no sum of products. `own` is its running value."""
+    reduction = match_reduction(update, own, accumulators(op))
+    if reduction is None or (term := found.get(reduction.term)) is None:
+        return found[update]
+    start = found[own]
+    if reduction.combiner in ("addf", "addi"):
+        return _spanning(start.low + _steps(op) * term.low, start.high + _steps(op) * term.high)
+    if start.low == term.low == -_LARGEST:  # A pool that is padded with the lowest number.
+        return _around_zero(term.high)
+    return found[update]
+
+
+def _of_product(
+    op: StructuredOp, product: Product, found: Mapping[Expr, Interval], start: Interval
+) -> Interval:
+    left, right = (found[side.value].peak for side in product.sides)
+    bound = usual = left * right * math.sqrt(_steps(op))
+    is_trained = product.dtype.is_float
+    for side, other in zip(product.sides, (right, left), strict=True):
+        access = op.operands[side.operand.number] if side.operand else None
+        if access and product.dtype.is_float and isinstance(access.tensor, Constant):
+            data = compact(access.tensor.data)
+            weights = np.nan_to_num(data.astype(np.float32, copy=False), posinf=0, neginf=0)
+            summed = tuple(set(range(data.ndim)) - set(channel_axes(op, access)))
+            repeats = _steps(op) / math.prod(data.shape[axis] for axis in summed)
+            sizes = np.abs(weights).sum(summed, np.float64).max() * max(repeats, 1)
+            bound = other * float(sizes)
+            is_trained = not is_designed_filter(data)
+            usual = bound / math.sqrt(_steps(op)) if is_trained else bound
+    if bound + start.peak > LARGEST_HALF:
+        return _around_zero(bound + start.peak)
+    usual += start.peak
+    return _around_zero(1 if is_trained and _ORDINARY[0] < usual < _ORDINARY[1] else usual)
