@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
-from iree_spv import rewrites, spirv
+from iree_spv import rewrites
 from iree_spv.bundle.model import Bundle
 from iree_spv.choose.tuned import Tuned
-from iree_spv.errors import CompileWarning, ConfigError
+from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
 from iree_spv.flow.verify import verify_dispatches
@@ -90,7 +89,6 @@ def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | N
     _verify("flow", verify_dispatches, flow.dispatches)
     if options.observer:
         options.observer("flow", "\n".join(map(str, flow.dispatches)))
-    target = _as_assembled(target, flow)
     tuned.expect(flow.dispatches)
     planner = Planner(
         target, tuned, partial(strategy.schedule, target=target) if strategy else None
@@ -128,6 +126,7 @@ def rewrite(
     if strategy:
         passes.append(("strategy", strategy.rewrite))
     passes += [("normalize", rewrites.normalize), ("split-phases", rewrites.split_phases)]
+    passes.append(("guard-denormals", rewrites.guard_denormals))
     if precision != "f32":
         passes.append(("lower-precision", lambda g: rewrites.lower_precision(g, precision, kept)))
     passes.append(("fold-constants", rewrites.fold_constants))
@@ -153,21 +152,6 @@ def _run_of(strategy: object) -> StrategyRun:
     if not isinstance(strategy, CodegenStrategy):
         raise ConfigError(f"strategy is {strategy!r}, but a CodegenStrategy was expected")
     return StrategyRun(strategy)
-
-
-def _as_assembled(target: Target, flow: Flow) -> Target:
-    """The target without matrix units, if they could serve but spirv-tools are too old for them."""
-    types = {shape.operand for shape in target.matrix_shapes}
-    operands = [o.value.dtype for d in flow.dispatches if d.product for o in d.operands]
-    if types.isdisjoint(operands) or spirv.supports_cooperative_matrix():
-        return target
-    warnings.warn(
-        "the installed spirv-tools are too old for cooperative matrices, so plain kernels are "
-        "used; install spirv-tools 2023.4 or later to use the matrix units",
-        CompileWarning,
-        stacklevel=1,  # One place, so Python shows it once.
-    )
-    return target.without_matrices()
 
 
 def _show(launch: Launch, target: Target, observer: Observer) -> None:

@@ -12,7 +12,7 @@ from iree_spv import spirv
 from iree_spv.bundle import model
 from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, Shader, padded_bytes
 from iree_spv.dtypes import DType
-from iree_spv.errors import LimitError
+from iree_spv.errors import LimitError, ToolError
 from iree_spv.flow import memory
 from iree_spv.flow.dispatch import Slot, Storage
 from iree_spv.flow.memory import ArenaOffset, Touch, find_barriers
@@ -20,6 +20,7 @@ from iree_spv.index import round_up
 from iree_spv.kernel.ir import Space
 from iree_spv.lower import Lowered, Packing
 from iree_spv.planner import Launch
+from iree_spv.schedule.model import Role
 from iree_spv.target import Target
 
 _PORTABLE_ALLOCATION = 2**30  # Every Vulkan device allows an allocation of this many bytes.
@@ -37,6 +38,7 @@ def link(
 
     `known` keeps shaders for later links on this target. They keep their first names and comments.
     """
+    _check_tools(launches, target)
     packed: dict[tuple[Slot, Packing], Slot] = {}
     slots = [
         [_slot(launch, source, packed) for source in launch.lowered.sources] for launch in launches
@@ -71,6 +73,17 @@ def link(
             )
         )
     return Bundle(function, target.name, tuple(buffers), tuple(dispatches))
+
+
+def _check_tools(launches: Sequence[Launch], target: Target) -> None:
+    """Refuse kernels that use matrix units, if spirv-tools are too old for them."""
+    users = [launch for launch in launches if launch.schedule.has(Role.FRAGMENT)]
+    if users and not spirv.supports_cooperative_matrix():
+        raise ToolError(
+            f"{users[0].dispatch.title} uses the matrix units of {target.name}, which the "
+            f"installed spirv-tools cannot validate; {spirv.INSTALL_TOOLS}. Or do without them, "
+            "with the target vulkan-baseline"
+        )
 
 
 def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packing], Slot]) -> Slot:

@@ -7,6 +7,7 @@ the reason why it does not apply.
 from iree_spv.rewrites.amplification import mark_amplified
 from iree_spv.rewrites.constants import fold_constants
 from iree_spv.rewrites.decomposition import decompose, decompose_op
+from iree_spv.rewrites.denormals import guard_denormals
 from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
 from iree_spv.rewrites.normal_form import normalize
 from iree_spv.rewrites.phases import remaining_work, split_phases
@@ -28,6 +29,7 @@ __all__ = [
     "fold_scales",
     "generalize",
     "generalize_op",
+    "guard_denormals",
     "interchange",
     "interchange_op",
     "lower_precision",

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from iree_spv import api, frontend, spirv
+from iree_spv import api, frontend
 from iree_spv.api import arguments, pytorch
 from iree_spv.api.program import DeviceChoice
 from iree_spv.choose.entries import Entry
@@ -102,8 +102,6 @@ def tune(
         raise DeviceError(f"{opened.name} has no timestamps to tune by; choose another device")
     with contextlib.closing(Bench(opened, clock)) as bench:
         target = opened.target
-        if target.matrix_shapes and not spirv.supports_cooperative_matrix():  # As compiling does.
-            target = target.without_matrices()
         files, start = user_files(configs), time.monotonic()
         try:
             request = (example_inputs, patch, function, shapes, first, last, parameters)

@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import iree_spv
 from iree_spv import ops
 from iree_spv.choose import rules
 from iree_spv.choose.tuned import Tuned
 from iree_spv.compiler import Options, compile_graph, plan, rewrite
 from iree_spv.dtypes import DType
-from iree_spv.errors import CompileWarning
+from iree_spv.errors import ToolError
 from iree_spv.flow.form import form_dispatches
 from iree_spv.frontend.mlir import read_mlir
 from iree_spv.ir import build, expr, named
@@ -227,12 +228,13 @@ def test_odd_narrow_convolutions_use_matrix_units_on_lavapipe(lavapipe, name):
     assert "OpCooperativeMatrixMulAddKHR" in check(lavapipe, OTHERS[name]()).dispatches[0].assembly
 
 
-def test_old_spirv_tools_mean_a_warning_and_plain_kernels(monkeypatch):
+def test_old_spirv_tools_refuse_only_what_would_use_matrix_units(monkeypatch):
     monkeypatch.setattr("iree_spv.spirv.supports_cooperative_matrix", lambda: False)
-    with pytest.warns(CompileWarning, match="too old") as warnings:
-        (step,) = steps(OTHERS["halves"](), target="nvidia-ampere")
-    assert len(warnings) == 1
-    assert not step.schedule.has(Role.FRAGMENT)
+    layer = ops.conv2d(ops.input((1, 32, 16, 16)), np.ones((32, 32, 3, 3), np.float32))
+    with pytest.raises(ToolError, match=r"matrix units of nvidia-ampere.*install spirv-tools"):
+        iree_spv.compile(layer, target="nvidia-ampere", precision="f16")
+    assert iree_spv.compile(layer, target="nvidia-ampere").dispatches
+    assert iree_spv.compile(layer, target="vulkan-baseline", precision="f16").dispatches
 
 
 def test_f32_stays_f32_unless_the_user_opts_in():

@@ -71,11 +71,11 @@ def _expm1(x: Term) -> Term:
 
 def _decompose(x: Term) -> tuple[Term, Term]:
     """`(e, f)` with `x == 2**e * (1 + f)` and `1 + f` within a factor of sqrt(2) of 1."""
-    tiny = x < 2.0**-126
-    bits = tiny.pick(x * 2.0**24, x).cast("bitcast", I32)
+    tiny = x < 2.0**-126  # Its bits count units of 2**-149; arithmetic would flush it.
+    bits = tiny.pick(x.cast("bitcast", I32).cast("sitofp", F32), x).cast("bitcast", I32)
     exponent = (bits - 0x3F3504F3).apply("shrsi", 23)
     fraction = (bits - exponent * 2**23).cast("bitcast", F32) - 1
-    return exponent.cast("sitofp", F32) - tiny.pick(real(24), 0), fraction
+    return exponent.cast("sitofp", F32) - tiny.pick(real(149), 0), fraction
 
 
 def _series(fraction: Term) -> tuple[Term, Term]:
@@ -89,7 +89,8 @@ def _log(x: Term, base: float = math.e) -> Term:
     s, tail = _series(fraction)
     result = exponent * math.log(2, base) + (s + s + tail) * (1 / math.log(base))
     special = x.equals(0).pick(-math.inf, (x < 0).pick(math.nan, x))
-    return ((x > 0) & (x < math.inf)).pick(result, special)
+    is_positive = (x.cast("bitcast", I32) - 1).compare("ult", 0x7F7FFFFF)  # And finite.
+    return is_positive.pick(result, special)
 
 
 def _log1p(x: Term) -> Term:
