@@ -85,3 +85,17 @@ def swiftshader(open_driver):
 def lavapipe(open_driver):
     """conda-forge's lavapipe: the driver with cooperative matrices."""
     return open_driver("lavapipe")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the Vulkan functions that are called, in order."""
+    from iree_spv.runtime import vk
+
+    def noting(name, *arguments):
+        names.append(name)
+        return call(name, *arguments)
+
+    call, names = vk.call, []
+    monkeypatch.setattr(vk, "call", noting)
+    return names

@@ -1,6 +1,7 @@
 """Files that a release wrote open whole. Never write them anew: they stand for users' files."""
 
 import json
+import subprocess
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,6 +21,13 @@ def test_a_bundle_of_version_2_runs_a_whole_image(device):
         for results in (program(case["input"]), resident):
             for result, name in zip(results, ("features", "pooled"), strict=True):
                 np.testing.assert_allclose(result, case[name], 1e-5, 1e-5)
+
+
+def test_it_runs_on_arrays_of_the_host_without_spirv_tools(swiftshader, monkeypatch):
+    monkeypatch.setattr(subprocess, "run", None)
+    with np.load(FIXTURES / "bundle-v2/case.npz") as case:
+        _, pooled = iree_spv.load(FIXTURES / "bundle-v2", swiftshader)(case["input"])
+        np.testing.assert_allclose(pooled, case["pooled"], 1e-5, 1e-5)
 
 
 def test_a_target_file_of_version_1_keeps_every_field(lavapipe):

@@ -14,7 +14,7 @@ from iree_spv import frontend
 from iree_spv.api import arguments, pytorch
 from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
-from iree_spv.bundle.model import Bundle, Patching
+from iree_spv.bundle.model import Bundle, Copies, Patching
 from iree_spv.dtypes import Array
 from iree_spv.errors import ConfigError, InputError
 from iree_spv.ir.graph import Graph
@@ -168,7 +168,8 @@ def compile_model(
 
         def compile_now() -> Bundle:
             graph, patching = specialize()
-            return replace(compiler.compile_graph(graph, chosen, given), patching=patching)
+            bundle = replace(compiler.compile_graph(graph, chosen, given), patching=patching)
+            return replace(bundle, copies=copies_of(bundle, chosen)) if patching else bundle
 
         with COMPILER_LOCK:
             if not cache:
@@ -190,6 +191,16 @@ def for_patch(model: Model, patch: Sequence[int] | int) -> PatchedModel:
 
     with COMPILER_LOCK:
         return PatchedModel(model, patch)
+
+
+def copies_of(bundle: Bundle, target: Target | None = None) -> Copies:
+    """Those of a bundle with patches. One of format 2 has none, and gets them for any device."""
+    if bundle.copies:
+        return bundle.copies
+    from iree_spv.patching.copies import make_copies
+
+    with COMPILER_LOCK:
+        return make_copies(bundle, target or load_target("vulkan-baseline"))
 
 
 def from_bundle(

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+from iree_spv import api
 from iree_spv.api import arguments
 from iree_spv.bundle import storage
 from iree_spv.bundle.model import Bundle, DispatchCommand, Patching
@@ -26,7 +27,6 @@ DeviceChoice: TypeAlias = "runtime.Device | str | int | os.PathLike[str] | None"
 Build: TypeAlias = Callable[[Sequence[Shape], Mapping[int, Array]], Bundle]
 # From a call's inputs and the function's results to what the call returns.
 Present: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
-Runner: TypeAlias = "runtime.Executable | runtime.PatchedExecutable"
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Built:
 @dataclass
 class _Specialization:
     bundle: Bundle
-    executable: Runner | None = None
+    executable: runtime.Executable | None = None
 
     def release(self) -> None:
         if self.executable is not None:
@@ -142,6 +142,8 @@ class Program:
         if c_package is not None:
             from iree_spv.bundle.c_package import c_package as package_of
 
+            if bundle.patching:
+                bundle = replace(bundle, copies=api.copies_of(bundle))
             extra_files |= package_of(bundle, c_package)
         storage.save(bundle, directory, extra_files=extra_files)
 
@@ -198,7 +200,7 @@ class Program:
         if self._closed:
             raise InputError(f"the program {self.name!r} is closed: compile or load it again")
 
-    def _prepare(self, inputs: Sequence[Any]) -> tuple[Runner, list[Any]]:
+    def _prepare(self, inputs: Sequence[Any]) -> tuple[runtime.Executable, list[Any]]:
         from iree_spv import runtime
 
         self._check_open()
@@ -223,10 +225,11 @@ class Program:
         ]
         entry = self._specialize(shapes, contents)
         if entry.executable is None:
-            bundle, cache = entry.bundle, self._cache
-            entry.executable = runtime.Executable(self.device, bundle, self._progress, cache)
-            if bundle.patching:
-                entry.executable = runtime.PatchedExecutable(entry.executable, bundle.patching)
+            given = (self.device, entry.bundle, self._progress, self._cache)
+            if entry.bundle.patching:
+                entry.executable = runtime.PatchedExecutable(api.copies_of, *given)
+            else:
+                entry.executable = runtime.Executable(*given)
         return entry.executable, arrays
 
     def _specialize(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 
 from iree_spv.bundle.c_text import element_type, row, size_and_crc32, string
-from iree_spv.bundle.manifest import FORMAT_VERSION, WEIGHTS, file_contents, weight_offsets
+from iree_spv.bundle.manifest import WEIGHTS, file_contents, format_version, weight_offsets
 from iree_spv.bundle.model import Bundle
 from iree_spv.bundle.requirements import LIMITS, requirements_of
 from iree_spv.errors import BundleError
@@ -68,7 +68,7 @@ def c_header(bundle: Bundle) -> str:
     def file(name: str) -> str:
         return row(string(name), *size_and_crc32(contents.get(name, ())))
 
-    defines = {"FORMAT_VERSION": FORMAT_VERSION, "FUNCTION": string(bundle.function)}
+    defines = {"FORMAT_VERSION": format_version(bundle), "FUNCTION": string(bundle.function)}
     defines |= {f"NEEDS_{name.upper()}": int(name in needs.features) for name in sorted(FEATURES)}
     defines |= {f"NEEDS_{name.upper()}": getattr(needs, name) for name in LIMITS}
     defines["NEEDS_SUBGROUP_SIZE"] = needs.subgroup_size or 0

@@ -10,14 +10,24 @@ import math
 import re
 import struct
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from iree_spv.bundle.c_text import element_type, row, size_and_crc32, string
 from iree_spv.bundle.manifest import WEIGHTS, file_contents, slot_bytes
-from iree_spv.bundle.model import Buffer, Bundle, CutPort
+from iree_spv.bundle.model import (
+    OFFSET_ALIGNMENT,
+    Binding,
+    Buffer,
+    Bundle,
+    CutPort,
+    DispatchCommand,
+)
+from iree_spv.bundle.patches import POSITION_BYTES
 from iree_spv.bundle.requirements import LIMITS, requirements_of
 from iree_spv.bundle.slabs import WORK_PER_CORE, slabs
 from iree_spv.errors import BundleError
+from iree_spv.index import round_up
 from iree_spv.target import COMPONENT_TYPES
 
 SOURCES = Path(__file__).parent.parent / "c"
@@ -31,6 +41,7 @@ _RESERVED = re.compile(
     re.IGNORECASE,
 )
 _WORDS_PER_LINE = 8
+_MATRIX_ALIGNMENT = 16  # Of a cooperative matrix's address: VUID-RuntimeSpirv-...-08986.
 _MAX_RANK = 16  # As in iree_spv.h.
 # Steps are sized for the smallest GPUs. No barrier parts them, so a large one runs many at once.
 _CORES = 4
@@ -75,24 +86,42 @@ def _tables(bundle: Bundle, name: str) -> str:
     cuts = {port.buffer: port for port in bundle.patching.ports} if bundle.patching else {}
     group_of = {index: number for number, group in enumerate(groups) for index in group}
     shaders = {shader: number for number, shader in enumerate(bundle.shaders)}
-    binding_counts = {it.shader: len(it.bindings) for it in bundle.dispatches}
+    sizes = [max(buffers[index].size_bytes for index in group) for group in groups]
+    launched, position = list(bundle.dispatches), Binding(0, 0, 0, False)
+    if (
+        cuts
+    ):  # The patch's position lies behind the first patch, and whole tensors get further rows.
+        start = round_up(buffers[min(cuts)].size_bytes, OFFSET_ALIGNMENT)
+        position = Binding(min(cuts), start, POSITION_BYTES, False)
+        sizes[group_of[position.buffer]] = start + position.size
+        group_of |= {len(buffers) + k: len(groups) + k for k in range(len(cuts))}
+        launched = _with_copies(bundle, position)
+    binding_counts = {it.shader: len(it.bindings) for it in launched}
+    for_matrices = {
+        it.buffer for each in launched if each.shader.matrix_shapes for it in each.bindings
+    }
 
-    def buffer_row(group: Sequence[int]) -> str:
+    def buffer_row(group: Sequence[int], size: int) -> str:
         first = group[0]
         weights = slot_bytes(buffers[first]) if buffers[first].kind == "constant" else 0
         port = ports[first] if first in ports and first not in cuts else "NONE"
-        return row(max(buffers[index].size_bytes for index in group), weights, port)
+        return row(size, weights, port)
+
+    def range_row(binding: Binding) -> str:
+        return row(group_of[binding.buffer], binding.offset, binding.size)
 
     ranges: list[str] = []
     dispatches, steps, with_base = [], [], set()
-    for number, it in enumerate(bundle.dispatches):
+    for number, it in enumerate(launched):
+        is_copy = any(each.buffer >= len(buffers) for each in it.bindings)
         for part in slabs(it, _CORES, _STEP_WORK):
             waits = int(it.barrier and not any(part.base))
             steps.append(row(number, waits, row(*part.base), row(*part.count), int(part.work)))
-            if any(part.base):
+            if any(part.base) or is_copy:
                 with_base.add(it.shader)
-        dispatches.append(row(shaders[it.shader], len(ranges)))
-        ranges += [row(group_of[each.buffer], each.offset, each.size) for each in it.bindings]
+        whole = ports[it.bindings[0].buffer] if is_copy else "NONE"
+        dispatches.append(row(shaders[it.shader], len(ranges), whole))
+        ranges += map(range_row, it.bindings)
     tables = {
         ("matrix", "matrices"): [
             row(
@@ -105,7 +134,10 @@ def _tables(bundle: Bundle, name: str) -> str:
             )
             for it in needs.matrix_shapes
         ],
-        ("buffer", "buffers"): list(map(buffer_row, groups)),
+        ("buffer", "buffers"): [
+            *map(buffer_row, groups, sizes),
+            *(row(0, 0, ports[k]) for k in cuts),
+        ],
         ("shader", "shaders"): [
             row(
                 f"code_{k}",
@@ -120,10 +152,11 @@ def _tables(bundle: Bundle, name: str) -> str:
         ("range", "ranges"): ranges,
         ("dispatch", "dispatches"): dispatches,
         ("step", "steps"): steps,
-        ("port", "ports"): [_port_row(buffers[k], group_of[k], cuts.get(k)) for k in ports],
+        ("port", "ports"): [_port_row(buffers[k], cuts.get(k), k in for_matrices) for k in ports],
     }
     patching = bundle.patching
     patch, stride, step = (patching.size, patching.stride, patching.step) if patching else [()] * 3
+    section_bytes = bundle.copies.section_bytes if bundle.copies else 0
     weights_bytes, crc32 = size_and_crc32(file_contents(bundle).get(WEIGHTS, ()))
     features = [*needs.features, *["subgroup_size"] * bool(needs.subgroup_size)]
     uses = " | ".join(f"USES_{feature.upper()}" for feature in features) or 0
@@ -137,7 +170,7 @@ def _tables(bundle: Bundle, name: str) -> str:
             _numbers(patch),
             _numbers(stride),
         ),
-        f"{_numbers(step)}, {crc32}",
+        f"{_numbers(step)}, {range_row(position)}, {section_bytes}, {crc32}",
         row(uses, needs.subgroup_size or 0, row(*needs.workgroup_count), *limits),
         ", ".join(str(len(rows)) for (kind, _), rows in tables.items() if kind != "port"),
         ", ".join(plural if rows else "NULL" for (_, plural), rows in tables.items()),
@@ -157,14 +190,29 @@ def _tables(bundle: Bundle, name: str) -> str:
     return "\n".join(sections)
 
 
-def _port_row(buffer: Buffer, group: int, cut: CutPort | None) -> str:
+def _with_copies(bundle: Bundle, position: Binding) -> list[DispatchCommand]:
+    """The dispatches of one patch, in order. The library gives each section its range."""
+    assert bundle.patching and bundle.copies
+    wholes = {it.buffer: len(bundle.buffers) + k for k, it in enumerate(bundle.patching.ports)}
+    by_kind: dict[str, list[DispatchCommand]] = {"input": [], "output": []}
+    for it in bundle.copies.dispatches:
+        (part,) = it.bindings
+        section = Binding(wholes[part.buffer], 0, 0, not part.writes)
+        bound = replace(it, bindings=(part, section, position), barrier=True)
+        by_kind[bundle.buffers[part.buffer].kind].append(bound)
+    first = [replace(it, barrier=True) for it in bundle.dispatches[:1]]
+    return [*by_kind["input"], *first, *bundle.dispatches[1:], *by_kind["output"]]
+
+
+def _port_row(buffer: Buffer, cut: CutPort | None, is_for_matrices: bool) -> str:
     itemsize, shape = buffer.dtype.itemsize, buffer.shape
     if len(shape) > _MAX_RANK:
         raise BundleError(f"{buffer.name!r} has over {_MAX_RANK} axes: reshape it for a C package")
     sizes = (itemsize, len(shape), _numbers(shape), math.prod(shape) * itemsize, buffer.size_bytes)
     tensor = row(string(buffer.name), string(element_type(buffer)), *sizes)
-    axes = [row(it.axis, it.growth, it.margin) for it in cut.axes] if cut else [row(0, 0, 0)]
-    return row(tensor, group, int(bool(cut)), row(*axes))
+    axes = [row(it.axis, it.growth) for it in cut.axes] if cut else [row(0, 0)]
+    alignment = _MATRIX_ALIGNMENT if is_for_matrices and not cut else 1
+    return row(tensor, alignment, int(bool(cut)), row(*axes))
 
 
 def _numbers(values: Sequence[int]) -> str:

@@ -17,6 +17,7 @@ from iree_spv.bundle.model import (
     Binding,
     Buffer,
     Bundle,
+    Copies,
     CutAxis,
     CutPort,
     DispatchCommand,
@@ -32,8 +33,6 @@ from iree_spv.schemas import first_fault
 from iree_spv.target import MatrixShape
 
 FORMAT = "iree_spv bundle"
-FORMAT_VERSION = 1
-PATCHED_VERSION = 2  # Only for bundles with patches, which a reader of version 1 would run wrongly.
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
@@ -43,6 +42,11 @@ _LINE = 100
 
 Json = dict[str, Any]
 Chunks = Iterable[bytes | memoryview]
+
+
+def format_version(bundle: Bundle) -> int:
+    """The lowest that holds the bundle."""
+    return 3 if bundle.copies else 2 if bundle.patching else 1
 
 
 def weight_offsets(bundle: Bundle) -> dict[int, int]:
@@ -81,9 +85,13 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
     """The manifest, given the size and the checksum of each file."""
     offsets = weight_offsets(bundle)
     shaders = {shader: index for index, shader in enumerate(bundle.shaders)}
+
+    def listed(dispatches: Iterable[DispatchCommand]) -> list[Json]:
+        return [_fields(it) | {"shader": shaders[it.shader]} for it in dispatches]
+
     manifest = {
         "format": FORMAT,
-        "format_version": PATCHED_VERSION if bundle.patching else FORMAT_VERSION,
+        "format_version": format_version(bundle),
         "function": bundle.function,
         "target": bundle.target,
         "requirements": requirements_of(bundle),
@@ -97,11 +105,13 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
             | {"spirv": f"{shader.name}.spv", "assembly": f"{shader.name}.spvasm"}
             for shader in shaders
         ],
-        "dispatches": [_fields(it) | {"shader": shaders[it.shader]} for it in bundle.dispatches],
-        **({"patching": bundle.patching} if bundle.patching else {}),
-        "files": files,
+        "dispatches": listed(bundle.dispatches),
     }
-    return seal(_plain(manifest))
+    if bundle.patching:
+        manifest["patching"] = bundle.patching
+    if copies := bundle.copies:
+        manifest["copies"] = _fields(copies) | {"dispatches": listed(copies.dispatches)}
+    return seal(_plain(manifest | {"files": files}))
 
 
 def seal(manifest: Json) -> bytes:
@@ -162,14 +172,15 @@ def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
         return data
 
     names = [entry["name"] for entry in manifest["shaders"]]
-    used = dict.fromkeys(entry["shader"] for entry in manifest["dispatches"])
+    copies = manifest.get("copies", {}).get("dispatches", [])
+    used = dict.fromkeys(entry["shader"] for entry in manifest["dispatches"] + copies)
     if list(used) != list(range(len(set(names)))) or len(used) != len(names):
         raise BundleError(
             "the shaders are not those that the dispatches use, in order of first use"
         )
-    if (manifest["format_version"] == PATCHED_VERSION) != ("patching" in manifest):
-        raise BundleError(f"only a bundle with patches has format version {PATCHED_VERSION}")
     bundle = _bundle(manifest, file)
+    if (version := manifest["format_version"]) != format_version(bundle):
+        raise BundleError(f"it is not what format version {version} holds")
     verify(bundle)
     # Other programs trust what the manifest derives: sizes, offsets, file names, requirements.
     derived = json.loads(encode(bundle, manifest["files"]))
@@ -195,6 +206,9 @@ def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
     buffers = [_buffer(entry) for entry in manifest["buffers"]]
     patching = _patching(manifest["patching"]) if "patching" in manifest else None
     bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches, patching)
+    if copies := manifest.get("copies"):
+        own = tuple(_dispatch(entry, shaders) for entry in copies["dispatches"])
+        bundle = dataclasses.replace(bundle, copies=Copies(copies["section_bytes"], own))
     if offsets := weight_offsets(bundle):
         size = sum(slot_bytes(buffers[index]) for index in offsets)
         weights = file(WEIGHTS, size)
@@ -213,9 +227,9 @@ def _parse(text: bytes) -> Json:
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BundleError(f"{MANIFEST} is not the manifest of a bundle")
         version = manifest.get("format_version")
-        if isinstance(version, int) and version > PATCHED_VERSION:
+        if isinstance(version, int) and version > 3:
             raise BundleError(
-                f"it has format version {version}, and this release reads up to {PATCHED_VERSION} "
+                f"it has format version {version}, and this release reads up to 3 "
                 "(a newer iree_spv would read it)"
             )
         if manifest.get("checksum") != checksum(manifest):

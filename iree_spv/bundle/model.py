@@ -128,6 +128,19 @@ class Patching:
 
 
 @dataclass(frozen=True, eq=False)
+class Copies:
+    """The dispatches that cut a patch from whole tensors, and paste its results into them.
+
+    Each states binding 0, a range of a cut port's buffer. Binding 1 is a section of the whole
+    tensor, and binding 2 has the patch's number and the image's extent for each axis, as words. It
+    is launched once for each section, from the workgroup whose y is the section's number.
+    """
+
+    section_bytes: int  # A whole tensor may be larger than a binding.
+    dispatches: tuple[DispatchCommand, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Bundle:
     """A whole function. Its arguments and results are the input and output buffers, in order."""
 
@@ -136,11 +149,16 @@ class Bundle:
     buffers: tuple[Buffer, ...]
     dispatches: tuple[DispatchCommand, ...]
     patching: Patching | None = None
+    copies: Copies | None = None  # With `patching`, except in bundles of format 2.
+
+    @property
+    def all_dispatches(self) -> tuple[DispatchCommand, ...]:
+        return self.dispatches + (self.copies.dispatches if self.copies else ())
 
     @property
     def shaders(self) -> tuple[Shader, ...]:
         """Each shader once, in the order of first use."""
-        return tuple(dict.fromkeys(dispatch.shader for dispatch in self.dispatches))
+        return tuple(dict.fromkeys(dispatch.shader for dispatch in self.all_dispatches))
 
     def allocations(self) -> list[list[int]]:
         """The indices of the buffers, grouped by the memory that they share."""

@@ -18,6 +18,11 @@ Shape = tuple[int, ...]
 Images = Mapping[int, tuple[int, ...]]  # The axes that are cut, by the position of the input.
 Box = tuple[slice, ...]
 
+# Of `Copies`: their bindings, the size of the last, and the largest whole tensor that they index.
+COPY_BINDINGS = 3
+POSITION_BYTES = 32
+MOST_ELEMENTS = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Overlay:
@@ -74,16 +79,21 @@ def whole_shape(bundle: Bundle, patching: Patching, port: CutPort, size: Shape) 
     return tuple(shape)
 
 
+def numbers(patching: Patching, size: Shape) -> Iterator[tuple[int, ...]]:
+    """For each patch, its number along each axis."""
+    return itertools.product(*(range(len(own)) for own in _starts(patching, size)))
+
+
 def overlays(bundle: Bundle, patching: Patching, size: Shape) -> Iterator[dict[int, Overlay]]:
     """For each patch, by buffer: the part of an input that it reads, or of a result it fills."""
     starts = _starts(patching, size)
-    for numbers in itertools.product(*(range(len(own)) for own in starts)):
+    for position in numbers(patching, size):
         found = {}
         for port in patching.ports:
             buffer = bundle.buffers[port.buffer]
             whole = [slice(0, extent) for extent in buffer.shape]
             patch = list(whole)
-            for it, own, number in zip(port.axes, starts, numbers, strict=True):
+            for it, own, number in zip(port.axes, starts, position, strict=True):
                 extent, origin = buffer.shape[it.axis], own[number] * it.growth
                 first, end = 0, extent
                 if buffer.kind == "output" and number > 0:

@@ -36,7 +36,7 @@ class Requirements:
 
 
 def requirements_of(bundle: Bundle) -> Requirements:
-    shaders, dispatches = bundle.shaders, bundle.dispatches
+    shaders, dispatches = bundle.shaders, bundle.all_dispatches
     subgroup_sizes = {shader.subgroup_size for shader in shaders} - {None}
     if len(subgroup_sizes) > 1:
         raise BundleError(f"the shaders of {bundle.function!r} ask for different subgroup sizes")

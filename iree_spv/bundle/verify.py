@@ -4,8 +4,18 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 
-from iree_spv.bundle.model import OFFSET_ALIGNMENT, Bundle, DispatchCommand, Patching, Shader
+from iree_spv.bundle.model import (
+    OFFSET_ALIGNMENT,
+    Bundle,
+    Copies,
+    DispatchCommand,
+    Patching,
+    Shader,
+)
+from iree_spv.bundle.patches import COPY_BINDINGS
 from iree_spv.bundle.reflect import Interface, reflect
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES
@@ -35,6 +45,8 @@ def verify(bundle: Bundle) -> None:
     _verify_barriers(bundle)
     if bundle.patching:
         _verify_patching(bundle, bundle.patching)
+    if bundle.copies:
+        _verify_copies(bundle, bundle.copies, interfaces)
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -102,6 +114,27 @@ def _verify_patching(bundle: Bundle, patching: Patching) -> None:
                 _require((extent, it.growth, it.margin) == (size, stride, 0), fault)
             else:
                 _require(step // stride * it.growth <= extent - it.margin, fault)
+
+
+def _verify_copies(bundle: Bundle, copies: Copies, interfaces: Mapping[Shader, Interface]) -> None:
+    """In order, they cover the buffer of each cut port, and go the right way."""
+    ports = bundle.patching.ports if bundle.patching else ()
+    ends = {port.buffer: 0 for port in ports}
+    _require(bool(ports), "only a bundle with patches has copies")
+    for it in copies.dispatches:
+        interface, fault = interfaces[it.shader], f"the copy {it.name!r} does not fit the patches"
+        _verify_bindings(bundle, it, replace(interface, bindings=(0,)))
+        part = it.bindings[0]
+        _require(len(it.bindings) == 1 and ends.get(part.buffer) == part.offset, fault)
+        is_paste = bundle.buffers[part.buffer].kind == "output"
+        _require(interface.bindings == tuple(range(COPY_BINDINGS)), fault)
+        _require(interface.written == {int(is_paste)}, fault)
+        _require(it.workgroup_count[1] == 1 and not it.flops, fault)
+        ends[part.buffer] += part.size
+    for number, end in ends.items():
+        buffer = bundle.buffers[number]
+        is_covered = end == buffer.size_bytes or 0 in buffer.shape
+        _require(is_covered, f"the patches of buffer {buffer.name!r} lack a copy")
 
 
 def _verify_barriers(bundle: Bundle) -> None:

@@ -54,8 +54,9 @@ iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
 void NAME_release_upload(NAME_model *model);
 
 /* Ties the model to a buffer for each input and then each output. Their offsets are multiples of
- * minStorageBufferOffsetAlignment. They need the usage STORAGE_BUFFER, and with patches also
- * TRANSFER_SRC (inputs) or TRANSFER_DST (outputs). `image_size` is as for NAME_tensor. */
+ * minStorageBufferOffsetAlignment, and of 16 for a tensor that matrix units use, whose buffer is
+ * bound to its memory at a multiple of 16 too. They need the usage STORAGE_BUFFER. `image_size` is
+ * as for NAME_tensor. */
 iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
                           const uint32_t *image_size, NAME_binding **binding,
                           iree_spv_error *error);

@@ -4,7 +4,7 @@
 #include "NAME_internal.h"
 
 #define VECTOR_BYTES 16
-#define MOST_BYTES (UINT64_C(1) << 48)
+#define MOST_ELEMENTS INT32_MAX
 
 static iree_spv_status check_image_size(const uint32_t *size, iree_spv_error *error) {
   const iree_spv_info *info = NAME_info();
@@ -40,12 +40,15 @@ iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv
     uint64_t strides = (image_size[axis] - info->patch[axis]) / info->stride[axis];
     tensor->shape[port->cuts[axis].axis] += strides * port->cuts[axis].growth;
   }
-  tensor->bytes = tensor->element_bytes;
+  uint64_t elements = 1;
   for (uint32_t axis = 0; axis < tensor->rank; axis++) {
-    if (tensor->shape[axis] && tensor->bytes > MOST_BYTES / tensor->shape[axis])
-      return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "the image is larger than any buffer");
-    tensor->bytes *= tensor->shape[axis];
+    if (tensor->shape[axis] && elements > MOST_ELEMENTS / tensor->shape[axis])
+      return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
+                       "tensor %u (%s) would have more than 2^31 - 1 elements: cut the image in parts",
+                       (unsigned)index, tensor->name);
+    elements *= tensor->shape[axis];
   }
+  tensor->bytes = elements * tensor->element_bytes;
   if (tensor->bytes > tensor->buffer_bytes)
     tensor->buffer_bytes = (tensor->bytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES;
   return IREE_SPV_OK;
@@ -55,7 +58,6 @@ iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv
 static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer *buffers,
                                     const uint32_t *image_size, iree_spv_error *error) {
   const iree_spv_info *info = NAME_info();
-  VkDeviceSize alignment = binding->model->traits.offset_alignment;
   for (uint32_t i = 0; i < info->input_count + info->output_count; i++) {
     iree_spv_buffer *own = &binding->buffers[i];
     iree_spv_tensor tensor;
@@ -65,6 +67,8 @@ static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                        "tensor %u (%s) needs a buffer with a stated size of at least %llu bytes",
                        (unsigned)i, tensor.name, (unsigned long long)tensor.buffer_bytes);
+    VkDeviceSize alignment = binding->model->traits.offset_alignment;
+    if (alignment < NAME_get_tables()->ports[i].alignment) alignment = NAME_get_tables()->ports[i].alignment;
     if (own->offset % alignment)
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                        "the offset of tensor %u (%s) must be a multiple of %llu", (unsigned)i,
@@ -80,7 +84,14 @@ static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer
   return IREE_SPV_OK;
 }
 
-static void write_descriptors(const NAME_binding *binding, uint32_t dispatch) {
+static uint32_t sections_of(const NAME_binding *binding, uint32_t dispatch) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  uint32_t whole = tables->dispatches[dispatch].whole;
+  return whole == NONE ? 1 : (uint32_t)((binding->buffers[whole].size - 1) / tables->section_bytes + 1);
+}
+
+static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, uint32_t section,
+                              VkDescriptorSet set) {
   const struct NAME_tables *tables = NAME_get_tables();
   const struct NAME_dispatch_row *row = &tables->dispatches[dispatch];
   const NAME_model *model = binding->model;
@@ -88,12 +99,17 @@ static void write_descriptors(const NAME_binding *binding, uint32_t dispatch) {
     const struct NAME_range_row *range = &tables->ranges[row->first_range + i];
     uint32_t port = tables->buffers[range->buffer].port;
     VkDescriptorBufferInfo place = {model->buffers[range->buffer].buffer, range->offset, range->bytes};
+    if (port != NONE && port == row->whole) {
+      place.offset = (VkDeviceSize)section * tables->section_bytes;
+      place.range = binding->buffers[port].size - place.offset;
+      if (place.range > tables->section_bytes) place.range = tables->section_bytes;
+    }
     if (port != NONE) {
       place.buffer = binding->buffers[port].buffer;
       place.offset += binding->buffers[port].offset;
     }
     STRUCTURE(VkWriteDescriptorSet, descriptor, WRITE_DESCRIPTOR_SET);
-    descriptor.dstSet = binding->sets[dispatch];
+    descriptor.dstSet = set;
     descriptor.dstBinding = i;
     descriptor.descriptorCount = 1;
     descriptor.descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
@@ -108,15 +124,23 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
   const struct NAME_tables *tables = NAME_get_tables();
   const NAME_model *model = binding->model;
   binding->buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *binding->buffers);
-  binding->sets = (VkDescriptorSet *)calloc(tables->dispatch_count + 1, sizeof *binding->sets);
-  if (!binding->buffers || !binding->sets) return NAME_out_of_host_memory(error);
+  if (!binding->buffers) return NAME_out_of_host_memory(error);
   TRY(take_buffers(binding, buffers, image_size, error));
   for (uint32_t axis = 0; axis < tables->info.patch_rank; axis++)
     binding->image_size[axis] = (image_size ? image_size : tables->info.patch)[axis];
 
-  VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, tables->range_count + 1};
+  VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1};
   STRUCTURE(VkDescriptorPoolCreateInfo, pool_info, DESCRIPTOR_POOL_CREATE_INFO);
-  pool_info.maxSets = tables->dispatch_count + 1;
+  pool_info.maxSets = 1;
+  for (uint32_t i = 0; i < tables->dispatch_count; i++) {
+    uint32_t sections = sections_of(binding, i);
+    if (sections > binding->sections) binding->sections = sections;
+    pool_info.maxSets += sections;
+    size.descriptorCount += sections * tables->shaders[tables->dispatches[i].shader].binding_count;
+  }
+  binding->sets = (VkDescriptorSet *)calloc((size_t)tables->dispatch_count * binding->sections + 1,
+                                            sizeof *binding->sets);
+  if (!binding->sets) return NAME_out_of_host_memory(error);
   pool_info.poolSizeCount = 1;
   pool_info.pPoolSizes = &size;
   VkDescriptorPool pool;
@@ -129,9 +153,12 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
     info.descriptorPool = pool;
     info.descriptorSetCount = 1;
     info.pSetLayouts = &model->pipelines[tables->dispatches[i].shader].set;
-    TRY(NAME_status_of(model->vk.AllocateDescriptorSets(device, &info, &binding->sets[i]),
-                       "vkAllocateDescriptorSets", error));
-    write_descriptors(binding, i);
+    for (uint32_t section = 0; section < sections_of(binding, i); section++) {
+      VkDescriptorSet *set = &binding->sets[(size_t)i * binding->sections + section];
+      TRY(NAME_status_of(model->vk.AllocateDescriptorSets(device, &info, set),
+                         "vkAllocateDescriptorSets", error));
+      write_descriptors(binding, i, section, *set);
+    }
   }
   return IREE_SPV_OK;
 }

@@ -270,6 +270,7 @@ static void compare_limits(struct survey *survey, const struct NAME_needs *needs
   if (strstr(properties->deviceName, "llvmpipe") &&
       properties->driverVersion < VK_MAKE_API_VERSION(0, 26, 2, 0))
     need_limit(survey, needs->loop_trips, 65535, "a loop length");
+  survey->traits.is_discrete = properties->deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
   survey->traits.offset_alignment = properties->limits.minStorageBufferOffsetAlignment;
 }
 

@@ -127,8 +127,7 @@ static void create_buffer(const iree_spv_device *gpu, struct tensor *tensor, ire
   VkMemoryRequirements needs;
   STRUCTURE(VkBufferCreateInfo, info, BUFFER_CREATE_INFO);
   info.size = range->size = tensor->type.buffer_bytes;
-  info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
-               VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+  info.usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT;
   CHECK(vkCreateBuffer(gpu->device, &info, NULL, &range->buffer));
   vkGetBufferMemoryRequirements(gpu->device, range->buffer, &needs);
   vkGetPhysicalDeviceMemoryProperties(gpu->physical_device, &offered);

@@ -48,14 +48,13 @@ enum feature {
 /* The types are values of VkComponentTypeKHR. */
 struct NAME_matrix_row { uint32_t m, n, k, operand, accumulator; const char *description; };
 
-/* An axis of a tensor that runs along the image. It grows by `growth` elements per stride, and a
- * patch's last `margin` results are wrong unless the image ends there. */
-struct NAME_cut { uint32_t axis, growth, margin; };
+/* An axis of a tensor that runs along the image. It grows by `growth` elements per stride. */
+struct NAME_cut { uint32_t axis, growth; };
 
-/* With `is_cut`, `tensor` describes one patch, which is copied to or from `buffer`. */
+/* With `is_cut`, `tensor` describes one patch. Its offset must be a multiple of `alignment`. */
 struct NAME_port_row {
   iree_spv_tensor tensor;
-  uint32_t buffer, is_cut;
+  uint32_t alignment, is_cut;
   struct NAME_cut cuts[IREE_SPV_MAX_PATCH_RANK];
 };
 
@@ -72,7 +71,10 @@ struct NAME_shader_row {
   uint32_t has_base; /* Whether a step launches it from another workgroup than the first. */
 };
 struct NAME_range_row { uint32_t buffer; uint64_t offset, bytes; };
-struct NAME_dispatch_row { uint32_t shader, first_range; };
+
+/* One that cuts or pastes a patch names the port of its `whole` tensor, and others have NONE. It is
+ * launched for each section of that tensor, from the workgroup whose y is the section's number. */
+struct NAME_dispatch_row { uint32_t shader, first_range, whole; };
 
 /* A box of a dispatch's workgroups: all of them, unless it is long. */
 struct NAME_step_row { uint32_t dispatch, barrier, base[3], workgroups[3]; uint64_t work; };
@@ -85,7 +87,8 @@ struct NAME_needs {
 struct NAME_tables {
   iree_spv_info info;
   uint32_t pitch[IREE_SPV_MAX_PATCH_RANK]; /* From one patch to the next. */
-  uint32_t weights_crc32;
+  struct NAME_range_row position;          /* Where the copies learn which patch it is. */
+  uint32_t section_bytes, weights_crc32;
   struct NAME_needs needs;
   uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count, step_count;
   const struct NAME_matrix_row *matrices;
@@ -104,7 +107,7 @@ struct NAME_tables {
   F(CreatePipelineLayout) F(DestroyPipelineLayout) F(CreateComputePipelines) F(DestroyPipeline)  \
   F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets)                     \
   F(UpdateDescriptorSets) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdBindPipeline)              \
-  F(CmdBindDescriptorSets) F(CmdDispatchBase)
+  F(CmdBindDescriptorSets) F(CmdDispatchBase) F(CmdUpdateBuffer)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 struct NAME_functions { DEVICE_FUNCTIONS(DECLARE_FUNCTION) };
 
@@ -112,7 +115,7 @@ struct NAME_functions { DEVICE_FUNCTIONS(DECLARE_FUNCTION) };
 struct NAME_traits {
   VkPhysicalDeviceMemoryProperties memory;
   VkDeviceSize offset_alignment;
-  int has_full_subgroups, chooses_subgroup_size;
+  int is_discrete, has_full_subgroups, chooses_subgroup_size;
 };
 
 struct NAME_allocation { VkBuffer buffer; VkDeviceMemory memory; };
@@ -131,7 +134,8 @@ struct NAME_binding {
   const NAME_model *model;
   iree_spv_buffer *buffers; /* By port. */
   VkDescriptorPool pool;
-  VkDescriptorSet *sets; /* By dispatch. */
+  uint32_t sections;     /* The most of any dispatch. */
+  VkDescriptorSet *sets; /* By dispatch and section; null beyond the dispatch's own. */
   uint32_t image_size[IREE_SPV_MAX_PATCH_RANK];
 };
 

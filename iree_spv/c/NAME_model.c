@@ -5,6 +5,7 @@
 #include "NAME_internal.h"
 
 #define CHUNK_BYTES 65536
+#define PLAIN_MEMORY 0xFu /* Device-local, host-visible, coherent and cached. */
 /* Calls a function of the model's device, and returns if it fails. */
 #define CALL(function, ...) \
   TRY(NAME_status_of(model->vk.function(model->device.device, __VA_ARGS__), "vk" #function, error))
@@ -90,25 +91,31 @@ static iree_spv_status create_buffer(const NAME_model *model, uint64_t bytes, Vk
   return IREE_SPV_OK;
 }
 
-static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemoryPropertyFlags flags,
-                                struct NAME_allocation *allocation, iree_spv_error *error) {
+/* Takes the first type with room that has the flags `needed`, those that are also `preferred`
+ * first. Vulkan lists the plainest and fastest types first, and special ones never serve. */
+static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemoryPropertyFlags needed,
+                                VkMemoryPropertyFlags preferred, struct NAME_allocation *allocation,
+                                iree_spv_error *error) {
   const VkPhysicalDeviceMemoryProperties *memory = &model->traits.memory;
   VkMemoryRequirements needs;
   TRY(create_buffer(model, bytes, &allocation->buffer, &needs, error));
   STRUCTURE(VkMemoryAllocateInfo, info, MEMORY_ALLOCATE_INFO);
   info.allocationSize = needs.size;
-  /* Vulkan lists the plainest and fastest types first. */
-  for (uint32_t index = 0; index < memory->memoryTypeCount; index++) {
-    const VkMemoryType *type = &memory->memoryTypes[index];
-    if (!(needs.memoryTypeBits >> index & 1) || (type->propertyFlags & flags) != flags ||
-        memory->memoryHeaps[type->heapIndex].size < needs.size)
+  VkResult result = VK_ERROR_OUT_OF_DEVICE_MEMORY;
+  for (uint32_t turn = 0; result < 0 && turn < 2 * memory->memoryTypeCount; turn++) {
+    uint32_t index = info.memoryTypeIndex = turn % memory->memoryTypeCount;
+    VkMemoryPropertyFlags flags = memory->memoryTypes[index].propertyFlags;
+    if (!(needs.memoryTypeBits >> index & 1) || (flags & needed) != needed || flags & ~PLAIN_MEMORY ||
+        ((flags & preferred) == preferred) != (turn == index) ||
+        memory->memoryHeaps[memory->memoryTypes[index].heapIndex].size < needs.size)
       continue;
-    info.memoryTypeIndex = index;
-    CREATE(AllocateMemory, info, allocation->memory);
-    CALL(BindBufferMemory, allocation->buffer, allocation->memory, 0);
-    return IREE_SPV_OK;
+    result = model->vk.AllocateMemory(model->device.device, &info, model->device.allocator,
+                                      &allocation->memory);
   }
-  return NAME_status_of(VK_ERROR_OUT_OF_DEVICE_MEMORY, "vkAllocateMemory", error);
+  if (result < 0) allocation->memory = VK_NULL_HANDLE;
+  TRY(NAME_status_of(result, "vkAllocateMemory", error));
+  CALL(BindBufferMemory, allocation->buffer, allocation->memory, 0);
+  return IREE_SPV_OK;
 }
 
 static void release(const NAME_model *model, struct NAME_allocation **allocations) {
@@ -130,7 +137,7 @@ static iree_spv_status load_weights(NAME_model *model, struct reader *reader,
     void *mapped;
     if (!bytes) continue;
     TRY(allocate(model, bytes, VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
-                 &model->uploads[i], error));
+                 0, &model->uploads[i], error));
     CALL(MapMemory, model->uploads[i].memory, 0, VK_WHOLE_SIZE, 0, &mapped);
     for (uint64_t done = 0; is_whole && done < bytes; done += CHUNK_BYTES)
       is_whole = read_chunk(reader, (char *)mapped + done,
@@ -209,9 +216,13 @@ static iree_spv_status build(NAME_model *model, const iree_spv_device *device,
   model->pipelines = (struct NAME_pipeline *)calloc(tables->shader_count + 1, sizeof *model->pipelines);
   if (!model->buffers || !model->uploads || !model->pipelines) return NAME_out_of_host_memory(error);
   TRY(load_weights(model, reader, error));
+  /* An integrated GPU may call only a small part of the one memory local. A discrete one would
+   * crawl, unannounced, on buffers that spilled to the host. */
+  VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+  VkMemoryPropertyFlags needed = model->traits.is_discrete ? local : 0;
   for (uint32_t i = 0; i < tables->buffer_count; i++) {
     uint64_t bytes = bytes_of(&tables->buffers[i], 0);
-    if (bytes) TRY(allocate(model, bytes, VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, &model->buffers[i], error));
+    if (bytes) TRY(allocate(model, bytes, needed, local, &model->buffers[i], error));
   }
   for (uint32_t i = 0; i < tables->shader_count; i++)
     TRY(create_pipeline(model, &tables->shaders[i], &model->pipelines[i], error));

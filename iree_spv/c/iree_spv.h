@@ -86,7 +86,7 @@ typedef struct iree_spv_info {
 /* What a model allocates. None of it depends on the image's size or on the number of bindings. */
 typedef struct iree_spv_memory {
   uint32_t device_allocations, upload_allocations;
-  VkDeviceSize device_bytes; /* Device-local: the weights and the temporaries. */
+  VkDeviceSize device_bytes; /* The weights and the temporaries: device-local on a discrete GPU. */
   VkDeviceSize upload_bytes; /* Host-visible, until the upload is released. */
 } iree_spv_memory;
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,37 @@ from iree_spv.errors import InputError
 from iree_spv.runtime.device import Device
 from iree_spv.runtime.lifetime import Lifetime
 
+_RECYCLED = 4  # A loop that feeds results back needs two, and one that keeps a frame or two, more.
+
+
+class _Storage:
+    """The owner of an array's buffer."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.lifetime = Lifetime(device, self)
+        with self.lifetime:
+            self.buffer = self.lifetime.buffer(size, "device" if device.staging else "shared")
+
+
+def _size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return padded_bytes(math.prod(shape) * dtype.itemsize)
+
 
 class DeviceArray:
-    """An immutable array on a device. Its memory is released when it is collected."""
+    """An immutable array on a device. Its memory is released or reused when it is collected."""
 
-    def __init__(self, device: Device, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        storage: _Storage | None = None,
+    ) -> None:
         self.device = device
         self.shape = shape
         self.dtype = dtype
-        self._lifetime = Lifetime(device, self)
-        with self._lifetime:
-            size = padded_bytes(math.prod(shape) * dtype.itemsize)
-            self.buffer = self._lifetime.buffer(size, "device" if device.staging else "shared")
+        self._storage = storage or _Storage(device, _size(shape, dtype))
+        self._lifetime, self.buffer = self._storage.lifetime, self._storage.buffer
 
     @staticmethod
     def from_numpy(device: Device, array: Array) -> DeviceArray:
@@ -48,7 +68,7 @@ class DeviceArray:
                 stage = lifetime.buffer(self.buffer.size, "download")
                 with lifetime.record() as commands:
                     commands.copy(self.buffer, stage, stage.size)
-                lifetime.submit(commands, [self])
+                lifetime.submit(commands, uses=[self])
                 return stage.read(self.shape, self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -62,3 +82,24 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+
+class Recycler:
+    """Makes the arrays of one result, in the buffers of its latest ones that are gone."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._latest: dict[_Storage, weakref.ref[DeviceArray]] = {}
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        size = _size(shape, dtype)
+        self._latest = {it: user for it, user in self._latest.items() if it.buffer.size == size}
+        idle = next((it for it, user in self._latest.items() if user() is None), None)
+        array = DeviceArray(self._device, shape, dtype, idle)
+        self._latest[array._storage] = weakref.ref(array)
+        if len(self._latest) > _RECYCLED:
+            del self._latest[next(iter(self._latest))]
+        return array
+
+    def clear(self) -> None:
+        self._latest = {}

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, Self, overload
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 
@@ -16,8 +15,8 @@ from iree_spv.bundle.requirements import requirements_of, shortfalls
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError, InputError
 from iree_spv.runtime import vk
-from iree_spv.runtime.array import DeviceArray
-from iree_spv.runtime.commands import Recording
+from iree_spv.runtime.array import DeviceArray, Recycler
+from iree_spv.runtime.commands import Recording, TimedRecording
 from iree_spv.runtime.device import Device
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer, Use
@@ -26,15 +25,29 @@ from iree_spv.runtime.pipelines import prepare_launches
 Argument = Array | DeviceArray
 
 _POISON = 0x7FF77FF7  # Not a number, in every floating-point type.
+_TRANSFERS_KEPT = 16  # For each port: a loop over as many arrays records nothing again.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Port:
+class _Transfer:
+    """The commands that move a port's contents from or to another buffer."""
+
+    def __init__(self, device: Device, record: Callable[[Lifetime, Recording], None]) -> None:
+        lifetime = Lifetime(device, self)
+        with lifetime, lifetime.record(keep=True) as self.commands:
+            record(lifetime, self.commands)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Port:
     """An input or an output: where shaders find it, and where the host does."""
 
+    number: int  # Among the bundle's buffers.
     buffer: Buffer
     memory: DeviceBuffer
     host: DeviceBuffer
+    results: Recycler
+    # By the other buffer. The latest used comes last.
+    transfers: dict[DeviceBuffer, _Transfer] = dataclasses.field(default_factory=dict)
 
 
 class Executable:
@@ -57,8 +70,9 @@ class Executable:
         self.device = device
         self.bundle = bundle
         self._lifetime = Lifetime(device, self)
-        self._recordings: dict[bool, Recording] = {}  # With and without timestamps.
-        self._repetitions: dict[int, Recording] = {}  # By their number of runs.
+        self._inputs: list[Port] = []
+        self._outputs: list[Port] = []
+        self._repetitions: dict[int, TimedRecording] = {}  # By their number of runs.
         try:
             with self._lifetime:
                 self._memory = self._allocate()
@@ -85,21 +99,14 @@ class Executable:
         self, arrays: Sequence[Argument], on_device: bool = False
     ) -> list[Array] | list[DeviceArray]:
         """The results, as new arrays that later calls leave alone."""
-        arrays = self._checked(arrays)
         with self._lifetime:
-            types = [(port.buffer.shape, port.buffer.numpy_dtype) for port in self._outputs]
-            if on_device:
-                results = [DeviceArray(self.device, shape, dtype) for shape, dtype in types]
-                self._execute(arrays, results, timed=False)
-                return results
-            self._execute(arrays, [], timed=False)
-            return [port.host.read(*it) for port, it in zip(self._outputs, types, strict=True)]
+            return self._run(arrays, on_device)
 
     def profile(self, arrays: Sequence[Argument]) -> list[float]:
         """Runs the dispatches strictly in turn, and gives the seconds of each by device time."""
         with self._lifetime:
-            self._execute(self._timeable(arrays), [], timed=True)
-            return self._intervals(len(self._launches))
+            self._execute(self._in_turn, self._checked(arrays))
+            return self._in_turn.seconds()
 
     def device_seconds(self, arrays: Sequence[Argument] | None, repeats: int) -> float:
         """The mean of runs that follow each other on the device, without copies to or from it.
@@ -109,19 +116,14 @@ class Executable:
         """
         with self._lifetime:
             if arrays is not None:
-                self._execute(self._timeable(arrays), [], timed=False)
+                self._execute(self._commands, self._checked(arrays))
             if repeats not in self._repetitions:
-                with self._lifetime.record(keep=True) as commands:
-                    commands.add("ResetQueryPool", self._timestamps, 0, 2)
-                    commands.timestamp(self._timestamps, 0)
-                    for number, launch in [*enumerate(self._launches)] * repeats:
-                        if number == 0 or launch.dispatch.barrier:
-                            commands.barrier()
-                        launch.record(commands)
-                    commands.timestamp(self._timestamps, 1)
+                with self._lifetime.record_timed(laps=1) as commands:
+                    self._record_runs(commands, repeats)
+                    commands.end_lap()
                 self._repetitions[repeats] = commands
             self._lifetime.submit(self._repetitions[repeats])
-            return self._intervals(1)[0] / repeats
+            return self._repetitions[repeats].seconds()[0] / repeats
 
     def poison(self) -> None:
         """Fills outputs and temporaries with NaN, so that the next run shows what it skips."""
@@ -136,6 +138,9 @@ class Executable:
     def close(self) -> None:
         """Releases the device's memory now, without waiting for the garbage collector."""
         self._lifetime.release()
+        for port in self._inputs + self._outputs:
+            port.transfers.clear()
+            port.results.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -153,97 +158,107 @@ class Executable:
             placed.update(dict.fromkeys(group, memory))
         return [placed[index] for index in range(len(placed))]
 
-    def _ports(self, kind: str, use: Use) -> list[_Port]:
-        staging = self.device.staging
-        return [
-            _Port(
-                buffer, memory, self._lifetime.buffer(buffer.size_bytes, use) if staging else memory
-            )
-            for buffer, memory in zip(self.bundle.buffers, self._memory, strict=True)
-            if buffer.kind == kind
-        ]
+    def _ports(self, kind: str, use: Use) -> list[Port]:
+        ports = []
+        for number, (it, memory) in enumerate(zip(self.bundle.buffers, self._memory, strict=True)):
+            if it.kind == kind:
+                host = self._lifetime.buffer(it.size_bytes, use) if self.device.staging else memory
+                ports.append(Port(number, it, memory, host, Recycler(self.device)))
+        return ports
 
     @functools.cached_property
-    def _timestamps(self) -> vk.Handle:
-        count = max(len(self._launches), 1) + 1
-        return self._lifetime.create(
-            "QueryPool", queryType=vk.QUERY_TYPE_TIMESTAMP, queryCount=count
-        )
+    def _commands(self) -> Recording:
+        with self._lifetime.record(keep=True) as commands:
+            self._record_runs(commands, 1)
+        return commands
 
-    def _timeable(self, arrays: Sequence[Argument]) -> list[Argument]:
-        if not self.device.physical.timestamp_bits:
-            raise DeviceError(f"{self.device.name} has no timestamps: time whole calls instead")
-        return self._checked(arrays)
+    @functools.cached_property
+    def _in_turn(self) -> TimedRecording:
+        with self._lifetime.record_timed(laps=len(self._launches)) as commands:
+            for number, launch in enumerate(self._launches):
+                if number:
+                    commands.barrier()
+                launch.record(commands)
+                commands.end_lap()
+        return commands
 
-    def _intervals(self, count: int) -> list[float]:
-        """The seconds between the first `count + 1` timestamps."""
-        physical, ticks = self.device.physical, vk.ffi.new("uint64_t[]", count + 1)
-        flags = vk.QUERY_RESULT_64_BIT | vk.QUERY_RESULT_WAIT_BIT
-        pool = (self.device.handle, self._timestamps)
-        vk.call("vkGetQueryPoolResults", *pool, 0, count + 1, 8 * (count + 1), ticks, 8, flags)
-        wrap, seconds = 2**physical.timestamp_bits, physical.limits.timestampPeriod * 1e-9
-        return [(end - start) % wrap * seconds for start, end in itertools.pairwise(ticks)]
+    def _record_runs(self, commands: Recording, repeats: int) -> None:
+        for number, launch in [*enumerate(self._launches)] * repeats:
+            if number == 0 or launch.dispatch.barrier:
+                commands.barrier()
+            launch.record(commands)
 
-    def _checked(self, arrays: Sequence[Argument]) -> list[Argument]:
+    def _shape(self, port: Port, arrays: Sequence[Argument]) -> tuple[int, ...]:
+        """In a call with these inputs."""
+        return port.buffer.shape
+
+    def _checked(self, given: Sequence[Argument]) -> list[Argument]:
         function = self.bundle.function
-        if len(arrays) != len(self._inputs):
-            raise InputError(f"{function!r} takes {len(self._inputs)} inputs, not {len(arrays)}")
-        checked: list[Argument] = []
-        for number, (port, given) in enumerate(zip(self._inputs, arrays, strict=True)):
-            here = isinstance(given, DeviceArray) and given.device is self.device
-            array = given if here else np.asarray(given)
-            shape, dtype = port.buffer.shape, port.buffer.numpy_dtype
+        if len(given) != len(self._inputs):
+            raise InputError(f"{function!r} takes {len(self._inputs)} inputs, not {len(given)}")
+        arrays = [
+            it if isinstance(it, DeviceArray) and it.device is self.device else np.asarray(it)
+            for it in given
+        ]
+        for number, (port, array) in enumerate(zip(self._inputs, arrays, strict=True)):
+            shape, dtype = self._shape(port, arrays), port.buffer.numpy_dtype
             if array.shape != shape or array.dtype.newbyteorder("=") != dtype:
                 raise InputError(
                     f"input {number} ({port.buffer.name!r}) of {function!r} must be {dtype} of "
                     f"shape {shape}, not {array.dtype} of shape {array.shape}"
                 )
-            checked.append(array)
-        return checked
+        return arrays
 
-    def _execute(self, arrays: Sequence[Argument], results: list[DeviceArray], timed: bool) -> None:
-        """With no `results` to fill, the outputs are left for the host."""
-        lifetime, sources, resident = self._lifetime, [], list(results)
-        for port, array in zip(self._inputs, arrays, strict=True):
-            if isinstance(array, DeviceArray):
-                resident.append(array)
-                sources.append(array.buffer)
-            else:
-                port.host.write(array)
-                sources.append(port.host)
-        sinks = [array.buffer for array in results] or [port.host for port in self._outputs]
-        commands = None if resident else self._recordings.get(timed)
-        if commands is None:
-            with lifetime.record(keep=not resident) as commands:
-                self._record(commands, sources, sinks, timed)
-            if not resident:
-                self._recordings[timed] = commands
-        lifetime.submit(commands, resident)
+    def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:
+        arrays = self._checked(arrays)
+        results = self._resident_results(arrays) if on_device else []
+        self._execute(self._commands, arrays, results)
+        return results or self._read_results()
 
-    def _record(
-        self,
-        commands: Recording,
-        sources: list[DeviceBuffer],
-        sinks: list[DeviceBuffer],
-        timed: bool,
+    def _resident_results(self, arrays: Sequence[Argument]) -> list[DeviceArray]:
+        return [
+            port.results.array(self._shape(port, arrays), port.buffer.numpy_dtype)
+            for port in self._outputs
+        ]
+
+    def _read_results(self) -> list[Array]:
+        return [it.host.read(it.buffer.shape, it.buffer.numpy_dtype) for it in self._outputs]
+
+    def _execute(
+        self, commands: Recording, arrays: Sequence[Argument], results: Sequence[DeviceArray] = ()
     ) -> None:
-        for port, source in zip(self._inputs, sources, strict=True):
-            if source is not port.memory:
-                commands.copy(source, port.memory, port.buffer.size_bytes)
-        commands.barrier(everything=True)
-        if timed:
-            commands.add("ResetQueryPool", self._timestamps, 0, len(self._launches) + 1)
-            commands.timestamp(self._timestamps, 0)
-        for number, launch in enumerate(self._launches):
-            if number and (timed or launch.dispatch.barrier):
-                commands.barrier()
-            launch.record(commands)
-            if timed:
-                commands.timestamp(self._timestamps, number + 1)
-        commands.barrier(everything=True)
-        for port, sink in zip(self._outputs, sinks, strict=True):
-            if sink is not port.memory:
-                commands.copy(port.memory, sink, port.buffer.size_bytes)
+        """With no `results` to fill, the outputs are left for the host."""
+        sources = []
+        for port, array in zip(self._inputs, arrays, strict=True):
+            if not isinstance(array, DeviceArray):
+                port.host.write(array)
+            sources.append(array.buffer if isinstance(array, DeviceArray) else port.host)
+        sinks = [array.buffer for array in results] or [port.host for port in self._outputs]
+        before, after = (
+            self._transfers(self._inputs, sources),
+            self._transfers(self._outputs, sinks),
+        )
+        recordings = [*(it.commands for it in before), commands, *(it.commands for it in after)]
+        resident = [it for it in (*arrays, *results) if isinstance(it, DeviceArray)]
+        self._lifetime.submit(*recordings, uses=[resident, before, after])
+
+    def _transfers(self, ports: Sequence[Port], others: Sequence[DeviceBuffer]) -> list[_Transfer]:
+        transfers = []
+        for port, other in zip(ports, others, strict=True):
+            if other is not port.memory:
+                record = functools.partial(self._record_transfer, port, other)
+                known = port.transfers.pop(other, None)
+                transfers.append(known or _Transfer(self.device, record))
+                port.transfers[other] = transfers[-1]
+                if len(port.transfers) > _TRANSFERS_KEPT:
+                    del port.transfers[next(iter(port.transfers))]
+        return transfers
+
+    def _record_transfer(
+        self, port: Port, other: DeviceBuffer, lifetime: Lifetime, commands: Recording
+    ) -> None:
+        source, sink = (other, port.memory) if port.buffer.kind == "input" else (port.memory, other)
+        commands.copy(source, sink, port.buffer.size_bytes)
 
 
 def _check_device(device: Device, bundle: Bundle) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import vk
-from iree_spv.runtime.commands import Recording
+from iree_spv.runtime.commands import Recording, TimedRecording
 from iree_spv.runtime.device import Device
 from iree_spv.runtime.memory import DeviceBuffer, Use
 
@@ -122,6 +122,12 @@ class Lifetime:
         """Unless it is to be kept, the recording lasts only until the next one that is not."""
         return Recording(self._command_buffers([] if keep else self._scratch), self.device.budget)
 
+    def record_timed(self, laps: int) -> TimedRecording:
+        """It is kept."""
+        if not self.device.physical.timestamp_bits:
+            raise DeviceError(f"{self.device.name} has no timestamps: time whole calls instead")
+        return TimedRecording(self._command_buffers([]), self.device, self.create, laps)
+
     def _command_buffers(self, known: list[vk.Handle]) -> Iterator[vk.Handle]:
         """The known ones, and then new ones, which join them."""
         yield from list(known)
@@ -133,10 +139,17 @@ class Lifetime:
             known.append(vk.get("VkCommandBuffer", "vkAllocateCommandBuffers", handle, info))
             yield known[-1]
 
-    def submit(self, recording: Recording, uses: Sequence[object] = ()) -> None:
-        """Runs the commands to their end. `uses` own other memory that the commands touch."""
+    def submit(self, *recordings: Recording, uses: Sequence[object] = ()) -> None:
+        """Runs the commands to their end. `uses` own other objects that the commands touch."""
         device, fence = self.device, self._fence
-        *earlier, last = recording.submissions
+        batches: list[list[vk.Handle]] = [[]]  # Where two recordings meet, they share a submission.
+        for recording in recordings:
+            batches[-1].append(recording.buffers[0])
+            batches += [[it] for it in recording.buffers[1:]]
+        *earlier, last = [
+            vk.struct("VkSubmitInfo", commandBufferCount=len(it), pCommandBuffers=it)
+            for it in batches
+        ]
         vk.call("vkResetFences", device.handle, 1, [fence])
         with device.queue_lock:
             try:
@@ -237,7 +250,7 @@ class Lifetime:
                     stage.write(data[start : start + count])
                     with lifetime.record() as commands:
                         commands.copy(stage, buffer, count, start)
-                    lifetime.submit(commands, [self])
+                    lifetime.submit(commands, uses=[self])
 
     @staticmethod
     @contextlib.contextmanager

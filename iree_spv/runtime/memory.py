@@ -166,11 +166,10 @@ class Allocator:
         while self._freed:
             buffer = self._freed.popleft()
             buffer.block.give_back(buffer.range.offset, buffer.range.offset + buffer.range.size)
-        # The largest ordinary block stays, so that a result made at each call allocates nothing.
-        empty = self._empty_blocks()
-        ordinary = [block for block in empty if block.size <= _LARGEST_BLOCK]
-        spare = max(ordinary, key=lambda block: block.size, default=None)
-        self._release([block for block in empty if block is not spare])
+        # The largest ordinary block of each type stays, so that staging allocates none each time.
+        empty = sorted(self._empty_blocks(), key=lambda block: block.size)
+        spares = {block.memory_type: block for block in empty if block.size <= _LARGEST_BLOCK}
+        self._release([block for block in empty if block not in spares.values()])
 
     def _empty_blocks(self) -> list[_Block]:
         return [block for block in self.blocks if block.gaps == [(0, block.size)]]

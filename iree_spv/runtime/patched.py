@@ -2,96 +2,114 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from iree_spv.bundle import patches
-from iree_spv.bundle.model import Patching
-from iree_spv.bundle.patches import Box, Overlay
-from iree_spv.dtypes import Array
+from iree_spv.bundle.model import Binding, Bundle, Copies, Shader
+from iree_spv.bundle.patches import Overlay
+from iree_spv.errors import InputError
 from iree_spv.runtime import vk
 from iree_spv.runtime.array import DeviceArray
-from iree_spv.runtime.executable import Argument, Executable
+from iree_spv.runtime.commands import Recording
+from iree_spv.runtime.device import Device
+from iree_spv.runtime.executable import Argument, Executable, Port
 from iree_spv.runtime.lifetime import Lifetime
+from iree_spv.runtime.memory import DeviceBuffer
+from iree_spv.runtime.pipelines import create_layouts, create_pipeline, prepare_launches
 
 
-class PatchedExecutable:
-    """Arrays of the host pass through the device a patch at a time, so no size is too large."""
+class PatchedExecutable(Executable):
+    """Arrays of the host pass through the device a patch at a time, so no size is too large.
 
-    def __init__(self, executable: Executable, patching: Patching) -> None:
-        self._executable = executable
-        self._patching = patching
+    Those on the device are cut and pasted by the bundle's copies.
+    """
 
-    def run(self, arrays: Sequence[Argument], on_device: bool = False) -> list[Argument]:
-        bundle, device = self._executable.bundle, self._executable.device
-        size = patches.image_size(self._patching, [array.shape for array in arrays])
-        results: dict[int, Argument] = {}
-        for port in self._patching.ports:
-            if (buffer := bundle.buffers[port.buffer]).kind == "output":
-                kind = patches.whole_shape(bundle, self._patching, port, size), buffer.numpy_dtype
-                results[port.buffer] = DeviceArray(device, *kind) if on_device else np.empty(*kind)
-        for inputs, overlays in self._patches(arrays):
-            parts: Sequence[Argument] = self._executable.run(inputs, on_device)
-            for (number, result), part in zip(results.items(), parts, strict=True):
-                _copy(part, overlays[number].patch, result, overlays[number].whole)
-        return list(results.values())
+    def __init__(
+        self, copies_of: Callable[[Bundle], Copies], device: Device, bundle: Bundle, *options: Any
+    ) -> None:
+        """`copies_of` is asked once they are needed, as a bundle of format 2 has none."""
+        assert bundle.patching
+        super().__init__(device, bundle, *options)
+        self._patching = bundle.patching
+        self._cuts = {port.buffer: port for port in bundle.patching.ports}
+        self._copies = functools.cache(functools.partial(copies_of, bundle))
+        with self._lifetime:
+            self._position = self._lifetime.buffer(patches.POSITION_BYTES, "shared")
 
     def profile(self, arrays: Sequence[Argument]) -> list[float]:
         """The seconds of each dispatch, summed over the patches."""
-        runs = [self._executable.profile(inputs) for inputs, _ in self._patches(arrays)]
+        with self._lifetime:
+            each = self._each_patch(self._in_turn, self._checked(arrays))
+            runs = [self._in_turn.seconds() for _ in each]
         return [sum(times) for times in zip(*runs, strict=True)]
 
-    def close(self) -> None:
-        self._executable.close()
+    def _size(self, arrays: Sequence[Argument]) -> tuple[int, ...]:
+        return patches.image_size(self._patching, [array.shape for array in arrays])
 
-    def _patches(
-        self, arrays: Sequence[Argument]
-    ) -> Iterator[tuple[list[Argument], dict[int, Overlay]]]:
-        bundle, device = self._executable.bundle, self._executable.device
-        size = patches.image_size(self._patching, [array.shape for array in arrays])
-        wholes = [
-            it if isinstance(it, DeviceArray) and it.device is device else np.asarray(it)
-            for it in arrays
-        ]
-        for overlays in patches.overlays(bundle, self._patching, size):
-            inputs = list(wholes)
-            for number, whole in enumerate(wholes):
-                if number in overlays and isinstance(whole, DeviceArray):
-                    inputs[number] = DeviceArray(device, bundle.buffers[number].shape, whole.dtype)
-                    _copy(whole, overlays[number].whole, inputs[number], overlays[number].patch)
-                elif number in overlays:
-                    inputs[number] = np.asarray(whole)[overlays[number].whole]
-            yield inputs, overlays
+    def _shape(self, port: Port, arrays: Sequence[Argument]) -> tuple[int, ...]:
+        if (cut := self._cuts.get(port.number)) is None:
+            return port.buffer.shape
+        return patches.whole_shape(self.bundle, self._patching, cut, self._size(arrays))
 
+    def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:
+        arrays = self._checked(arrays)
+        resident = self._resident_results(arrays) if on_device else []
+        outputs = [] if on_device else self._outputs
+        wholes = [np.empty(self._shape(it, arrays), it.buffer.numpy_dtype) for it in outputs]
+        for overlays in self._each_patch(self._commands, arrays, resident):
+            parts = [] if on_device else self._read_results()
+            for port, whole, part in zip(outputs, wholes, parts, strict=True):
+                whole[overlays[port.number].whole] = part[overlays[port.number].patch]
+        return resident or wholes
 
-def _copy(source: Argument, part: Box, to: Argument, place: Box) -> None:
-    """`to[place] = source[part]`, both on the host or both on the device."""
-    if not isinstance(to, DeviceArray):
-        to[place] = np.asarray(source)[part]
-        return
-    assert isinstance(source, DeviceArray)
-    extents = [it.stop - it.start for it in part]
-    if 0 in extents:
-        return
-    # A region is contiguous in both arrays: it spans the last axis that is cut, and all after it.
-    cut = [k for k, n in enumerate(extents) if not n == source.shape[k] == to.shape[k]]
-    inner = max(cut, default=0)
+    def _each_patch(
+        self, commands: Recording, arrays: Sequence[Argument], results: Sequence[DeviceArray] = ()
+    ) -> Iterator[dict[int, Overlay]]:
+        """Runs the patches, and stops after each."""
+        for it in (*arrays, *results):
+            if isinstance(it, DeviceArray) and math.prod(it.shape) > patches.MOST_ELEMENTS:
+                raise InputError(
+                    f"a tensor of {patches.spell(it.shape)} has more than the "
+                    f"{patches.MOST_ELEMENTS:,} elements that patches reach on the device: "
+                    "keep it on the host"
+                )
+        size = self._size(arrays)
+        each = patches.overlays(self.bundle, self._patching, size)
+        for numbers, overlays in zip(patches.numbers(self._patching, size), each, strict=True):
+            self._position.write(np.array([numbers, size], np.uint32).T)
+            inputs = [
+                it if isinstance(it, DeviceArray) or k not in overlays else it[overlays[k].whole]
+                for k, it in enumerate(arrays)
+            ]
+            self._execute(commands, inputs, results)
+            yield overlays
 
-    def offsets(array: DeviceArray, box: Box) -> Array:
-        starts = [
-            np.arange(it.start, it.stop if k < inner else it.start + 1) for k, it in enumerate(box)
-        ]
-        return np.ravel(np.ravel_multi_index(np.ix_(*starts), array.shape))
+    @functools.cached_property
+    def _copy_pipelines(self) -> dict[Shader, vk.Handle]:
+        _, layout = create_layouts(self._lifetime, patches.COPY_BINDINGS)
+        flags = vk.PIPELINE_CREATE_DISPATCH_BASE_BIT
+        shaders = [it.shader for it in self._copies().dispatches]
+        return {it: create_pipeline(self._lifetime, it, layout, flags) for it in shaders}
 
-    columns = np.broadcast_arrays(
-        offsets(source, part), offsets(to, place), math.prod(extents[inner:])
-    )
-    table = (np.stack(columns, axis=1) * to.dtype.itemsize).astype(np.uint64)
-    regions = vk.ffi.from_buffer("VkBufferCopy[]", table)
-    with Lifetime.temporary(to.device) as lifetime:
-        with lifetime.record() as commands:
-            buffers = source.buffer.handle, to.buffer.handle
-            commands.add("CopyBuffer", *buffers, len(table), regions)
-        lifetime.submit(commands, [source, to])
+    def _record_transfer(
+        self, port: Port, other: DeviceBuffer, lifetime: Lifetime, commands: Recording
+    ) -> None:
+        if other is port.host or port.number not in self._cuts:
+            super()._record_transfer(port, other, lifetime, commands)
+            return
+        copies, buffers = self._copies(), [*self._memory, other, self._position]
+        own = [it for it in copies.dispatches if it.bindings[0].buffer == port.number]
+        position = Binding(len(buffers) - 1, 0, self._position.size, False)
+        for number, start in enumerate(range(0, other.size, copies.section_bytes)):
+            size = min(copies.section_bytes, other.size - start)
+            section = Binding(len(buffers) - 2, start, size, port.buffer.kind == "output")
+            bound = [replace(it, bindings=(*it.bindings, section, position)) for it in own]
+            for it in prepare_launches(lifetime, bound, buffers, None, False, self._copy_pipelines):
+                commands.barrier()
+                replace(it, slabs=[replace(it.slabs[0], base=(0, number, 0))]).record(commands)

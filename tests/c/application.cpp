@@ -1,10 +1,11 @@
 // An application that owns its device, and runs two packages in one command buffer: `denoiser`,
 // which has patches, feeds `upscaler`, which has none. Three frames are in flight.
 //
-//   application FOLDER MINOR_VERSION HEIGHT WIDTH [faults]
+//   application FOLDER MINOR_VERSION HEIGHT WIDTH [faults | full | shifted]
 //
 // It reads FOLDER/frames.bin and writes FOLDER/results.bin. With `faults` it first misuses the
-// library and lets Vulkan fail, and prints each message.
+// library and lets Vulkan fail, and prints each message. With `full` the device's local heaps have
+// no room. With `shifted` the result lies four bytes further on.
 #include <vulkan/vulkan.h>
 
 #include <cstdio>
@@ -35,6 +36,7 @@ iree_spv_error error;
 // The library's calls that create something pass through here, and one of them may be made to fail.
 int calls_until_failure = 0, allocation_count = 0;
 VkDeviceSize allocated_bytes = 0;
+uint32_t full_types = 0;
 
 template <auto function, typename... Arguments>
 VkResult fallible(Arguments... arguments) {
@@ -43,6 +45,7 @@ VkResult fallible(Arguments... arguments) {
 
 VkResult allocate_memory(VkDevice device, const VkMemoryAllocateInfo *info,
                          const VkAllocationCallbacks *allocator, VkDeviceMemory *memory) {
+  if (full_types >> info->memoryTypeIndex & 1) return VK_ERROR_OUT_OF_DEVICE_MEMORY;
   allocation_count++;
   allocated_bytes += info->allocationSize;
   return vkAllocateMemory(device, info, allocator, memory);
@@ -117,8 +120,7 @@ struct Heap {
 
   Heap(const iree_spv_device &gpu, VkDeviceSize size) {
     VkBufferCreateInfo info{VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, nullptr, 0, size,
-                            VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
-                              VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+                            VK_BUFFER_USAGE_STORAGE_BUFFER_BIT};
     OK(vkCreateBuffer(gpu.device, &info, nullptr, &buffer));
     VkMemoryRequirements needs;
     VkPhysicalDeviceMemoryProperties offered;
@@ -213,7 +215,13 @@ int main(int argc, char **argv) {
   Heap heap(gpu, frame_count * (noisy.bytes + clean.bytes + large.bytes + 4096));
   iree_spv_buffer buffers[frame_count][3];
   for (auto &own : buffers) own[0] = heap.take(noisy), own[1] = heap.take(clean), own[2] = heap.take(large);
-  if (argc > 5) provoke_faults(gpu, folder, buffers[0] + 1, commands[0]);
+  const std::string mode = argc > 5 ? argv[5] : "";
+  if (mode == "faults") provoke_faults(gpu, folder, buffers[0] + 1, commands[0]);
+  if (mode == "shifted") buffers[0][2].offset += 4;
+  VkPhysicalDeviceMemoryProperties offered;
+  vkGetPhysicalDeviceMemoryProperties(gpu.physical_device, &offered);
+  for (uint32_t i = 0; mode == "full" && i < offered.memoryTypeCount; i++)
+    if (offered.memoryTypes[i].propertyFlags & VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT) full_types |= 1u << i;
 
   denoiser_model *denoiser;
   upscaler_model *upscaler;

@@ -107,3 +107,24 @@ def test_it_loads_on_gpu_drivers(make_program, tmp_path, name):
     done = c_programs.run([*command, tmp_path, "3", *map(str, SIZE)], environment)
     assert done.returncode == 0, done.stderr
     assert ("cooperativeMatrix" in done.stdout) == (name in ("ampere", "navi31"))
+
+
+def on_chip(name, program, folder, mode):
+    needs.require(drivers.GPU_DRIVERS.exists(), "Mesa's GPU drivers")
+    command, environment = drivers.CHIPS[name].program(program)
+    return c_programs.run([*command, folder, "3", *map(str, SIZE), mode], environment)
+
+
+def test_only_an_integrated_gpu_goes_on_in_the_hosts_heap(make_program, tmp_path):
+    program = make_program(tmp_path, (), upscaler(), target="vulkan-baseline")
+    assert on_chip("vangogh", program, tmp_path, "full").returncode == 0
+    assert "out of" in on_chip("navi31", program, tmp_path, "full").stderr
+    assert on_chip("navi31", program, tmp_path, "shifted").returncode == 0
+
+
+def test_a_tensor_of_matrix_units_lies_at_a_multiple_of_16(make_program, tmp_path):
+    """Although this driver binds buffers at any multiple of 4."""
+    n = Net()
+    widening = n.model(n.conv(n.conv("x", 3, 32, 1), 32, 32), channels=3)
+    program = make_program(tmp_path, (), widening, target="amd-rdna3", precision="f16")
+    assert "must be a multiple of 16" in on_chip("navi31", program, tmp_path, "shifted").stderr

@@ -2,6 +2,8 @@
 
 import re
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import iree_spv
 from iree_spv import ops
 from iree_spv.bundle.c_package import SOURCES
 from iree_spv.errors import BundleError
-from iree_spv.target import FEATURES
+from iree_spv.target import FEATURES, load_target
 from tests.support import c_programs, needs
 from tests.support.fully_convolutional import Net, denoiser, image, rgba, upscaler
 from tests.support.onnx_models import run_onnxruntime
@@ -22,7 +24,10 @@ def project(tmp_path_factory):
     folder = tmp_path_factory.mktemp("a folder é")
 
     def build(source, **options):
-        program = iree_spv.compile(source, target="swiftshader", **options)
+        if isinstance(source, Path):
+            program = iree_spv.load(source)
+        else:
+            program = iree_spv.compile(source, **{"target": "swiftshader"} | options)
         program.save(folder / "new", c_package="net")
         (folder / "source").mkdir(exist_ok=True)
         for new in (folder / "new").iterdir():
@@ -61,7 +66,9 @@ def signals():
     ],
 )
 def test_the_example_gives_the_whole_images_values(project, network, patch, sizes):
-    folder = project(network(), patch=patch)
+    # The bindings of two are so small that their images have several sections.
+    small = {"max_buffer_range": 512} if network in (rgba, signals) else {}
+    folder = project(network(), patch=patch, target=replace(load_target("swiftshader"), **small))
     for size in sizes:
         inputs = {
             rgba: [np.random.default_rng(0).integers(0, 256, (*size, 4), np.uint8)],
@@ -75,6 +82,15 @@ def test_the_example_gives_the_whole_images_values(project, network, patch, size
             np.testing.assert_allclose(np.fromfile(file, array.dtype), array.ravel(), 1e-4, 1e-4)
     done, _ = example(folder, inputs, outputs=len(expected))
     assert done.returncode == 1 and "--size" in done.stderr
+
+
+def test_a_released_bundle_with_patches_becomes_a_package(project):
+    fixture = Path(__file__).parents[1] / "fixtures/bundle-v2"
+    with np.load(fixture / "case.npz") as case:
+        done, files = example(project(fixture), [case["input"]], "--size", "22x30", outputs=2)
+        assert done.returncode == 0, done.stderr
+        for file, name in zip(files, ("features", "pooled"), strict=True):
+            np.testing.assert_allclose(np.fromfile(file, "f4"), case[name].ravel(), 1e-5, 1e-5)
 
 
 def test_a_model_without_weights_whose_names_stay_text(project):

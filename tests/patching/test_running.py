@@ -64,7 +64,7 @@ def test_signals_with_an_open_batch(swiftshader):
 
 
 def test_old_readers_are_kept_out(saved, tmp_path):
-    assert json.loads((saved / "manifest.json").read_text())["format_version"] == 2
+    assert json.loads((saved / "manifest.json").read_text())["format_version"] == 3
     with pytest.raises(BundleError, match="--c-package"):
         iree_spv.load(saved).save(tmp_path, c_header=True)
 

@@ -15,7 +15,9 @@ from tools import drivers
 
 EXERCISE = """
 import numpy as np
+import iree_spv
 from iree_spv.runtime import DeviceArray, Executable, open_device
+from tests.support.fully_convolutional import rgba
 from tests.support.handmade import add_shader, chain, chain_case
 from dataclasses import replace
 inputs, expected = chain_case()
@@ -29,6 +31,11 @@ for staging in (False, True):
         resident = [DeviceArray.from_numpy(device, array) for array in inputs]
         assert np.array_equal(kept.run(resident, on_device=True), expected)
         kept.profile(inputs)
+    # Small bindings, so that the image has several sections.
+    small = replace(device.target, max_buffer_range=1024)
+    patched = iree_spv.compile(rgba(), device=device, target=small, patch=(7, 5))
+    x = np.random.default_rng(0).integers(0, 256, (20, 31, 4), np.uint8)
+    assert np.array_equal(patched(DeviceArray.from_numpy(device, x), on_device=True), patched(x))
 print("without barriers", flush=True)
 steps = tuple(replace(step, barrier=False) for step in bundle.dispatches)
 try:

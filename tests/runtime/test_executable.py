@@ -1,4 +1,5 @@
 import gc
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -33,6 +34,40 @@ def test_any_array_layout_and_arrays_on_the_device(either, monkeypatch):
     assert_array_equal(first, expected)
     assert_array_equal([np.asarray(array) for array in resident], expected)
     assert len(seconds) == 6 and min(seconds) > 0
+
+
+def test_a_loop_on_the_device_neither_allocates_nor_records(either, calls):
+    inputs, _ = chain_case()
+    arrays = [DeviceArray.from_numpy(either, it) for it in inputs]
+    with Executable(either, chain()) as executable:
+        kept, first = executable.run(arrays, on_device=True), executable.run(inputs)
+        for turn in range(12):
+            if turn == 6:
+                calls.clear()
+            arrays, inputs = executable.run(arrays, on_device=True), executable.run(inputs)
+            executable.run([arrays[0], inputs[1]])
+        assert [it for it in calls if re.match("vk(Create|Allocate|Begin)", it)] == []
+        fresh = [DeviceArray.from_numpy(either, it) for it in inputs]
+        calls.clear()
+        executable.run(fresh)
+        assert "vkCmdDispatch" not in calls
+    assert_array_equal(arrays, inputs)
+    assert_array_equal(kept, first)  # A buffer is reused only when its array is gone.
+
+
+def test_staging_keeps_a_block_of_each_memory_type(monkeypatch, calls):
+    def of_any_type(memory_type, size):
+        block = new_block(0, size)
+        block.memory_type = memory_type
+        return block
+
+    with open_device(needs.driver("swiftshader"), staging=True, robust=True) as device:
+        new_block, uses = device.allocator._new_block, ["device", "upload", "download"]
+        monkeypatch.setattr(memory, "memory_types", lambda *given: [uses.index(given[2])])
+        monkeypatch.setattr(device.allocator, "_new_block", of_any_type)
+        for k in range(5):
+            assert DeviceArray.from_numpy(device, np.full(9, k)).numpy()[8] == k
+    assert calls.count("vkAllocateMemory") == 3
 
 
 def test_threads_share_programs_and_the_queue(either):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -13,17 +14,6 @@ from iree_spv.reference import evaluate
 from iree_spv.runtime import DeviceArray, Executable, vk
 from tests.support import kernels
 from tests.support.handmade import chain, chain_case
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    def noting(name, *arguments):
-        names.append(name)
-        return call(name, *arguments)
-
-    call, names = vk.call, []
-    monkeypatch.setattr(vk, "call", noting)
-    return names
 
 
 @pytest.mark.parametrize("count", [(1000, 1, 1), (7, 61, 3), (2, 3, 97)])
@@ -65,3 +55,31 @@ def test_many_dispatches_are_cut_between_them(swiftshader, monkeypatch, calls, b
             assert_array_equal(executable.run(given), expected)
             assert calls.count("vkQueueSubmit") == submissions
         assert min(executable.profile(inputs)) > 0 < executable.device_seconds(inputs, 2)
+
+
+@pytest.mark.parametrize("share", [math.inf, 0.4, 0.1])
+def test_timestamps_are_compared_only_within_a_submission(swiftshader, monkeypatch, share):
+    """This clock ticks once per dispatch command, and starts anywhere in each command buffer."""
+
+    def with_that_clock(name, *arguments):
+        result = call(name, *arguments)
+        if name == "vkBeginCommandBuffer":
+            clocks[arguments[0]] = random.getrandbits(30)
+        elif name.startswith("vkCmdDispatch"):
+            clocks[arguments[0]] += 1
+        elif name == "vkCmdWriteTimestamp":
+            stamps[arguments[2:]] = clocks[arguments[0]]
+        elif name == "vkGetQueryPoolResults":
+            _, pool, first, count, _, ticks, *_ = arguments
+            ticks[0:count] = [stamps[pool, first + k] for k in range(count)]
+        return result
+
+    call, clocks, stamps, random = vk.call, {}, {}, Random(0)
+    monkeypatch.setattr(vk, "call", with_that_clock)
+    monkeypatch.setattr(swiftshader, "budget", share * 10**9)
+    long = tuple(replace(it, flops=10**9 * (k % 2)) for k, it in enumerate(chain().dispatches))
+    counts = [len(slabs(it, swiftshader.target.cores, swiftshader.budget)) for it in long]
+    tick, inputs = swiftshader.physical.limits.timestampPeriod * 1e-9, chain_case()[0]
+    with Executable(swiftshader, replace(chain(), dispatches=long)) as executable:
+        assert np.divide(executable.profile(inputs), tick) == pytest.approx(counts)
+        assert executable.device_seconds(inputs, 3) / tick == pytest.approx(sum(counts))
