@@ -138,21 +138,14 @@ def load_target(name: str | os.PathLike[str]) -> Target:
     try:
         with path.open("rb") as file:
             fields = json.loads(file.read(_MOST_PROFILE_BYTES))
-        if not shipped:  # The tests check those, and the schema's library is slow to import.
-            _check_profile(fields)
+        # The tests check the shipped ones, and the schema's library is slow to import.
+        if not shipped and (fault := first_fault(fields, SCHEMA_PATH)):
+            raise ConfigError(fault)
         return _parse_profile(fields)
     except (OSError, ValueError, RecursionError) as error:
         raise ConfigError(f"target {str(name)!r} cannot be read as JSON: {error}") from None
     except ConfigError as error:
         raise ConfigError(f"target {str(name)!r}: {error}") from None
-
-
-def _check_profile(fields: Any) -> None:
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    if type(version) is int and version > 1:  # Its other fields may well be unknown here.
-        raise ConfigError(f"format_version is {version}, but 1 is the newest that is known")
-    if fault := first_fault(fields, SCHEMA_PATH):
-        raise ConfigError(fault)
 
 
 def _parse_profile(fields: Any) -> Target:

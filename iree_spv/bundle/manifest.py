@@ -29,7 +29,7 @@ from iree_spv.bundle.verify import verify
 from iree_spv.dtypes import DType
 from iree_spv.errors import BundleError
 from iree_spv.index import round_up
-from iree_spv.schemas import first_fault
+from iree_spv.schemas import first_fault, format_json
 from iree_spv.target import MatrixShape
 
 FORMAT = "iree_spv bundle"
@@ -38,7 +38,7 @@ WEIGHTS = "weights.bin"
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
 
 _MOST_SHADER_BYTES = 2**26
-_LINE = 100
+_BRIEF = ("axes", "bindings", "buffers", "matrix_shapes")
 
 Json = dict[str, Any]
 Chunks = Iterable[bytes | memoryview]
@@ -116,7 +116,7 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
 
 def seal(manifest: Json) -> bytes:
     """The manifest's text, with the checksum of its own contents."""
-    return (_format(manifest | {"checksum": checksum(manifest)}, "") + "\n").encode()
+    return (format_json(manifest | {"checksum": checksum(manifest)}, _BRIEF) + "\n").encode()
 
 
 def checksum(manifest: Json) -> str:
@@ -144,18 +144,6 @@ def _plain(value: Any) -> Any:
         case Mapping():
             return {str(key): _plain(item) for key, item in value.items()}
     return _plain(_fields(value)) if dataclasses.is_dataclass(value) else value
-
-
-def _format(value: Any, indent: str) -> str:
-    """JSON with whatever is short on one line."""
-    flat, inner = json.dumps(value), indent + "  "
-    if len(inner) + len(flat) <= _LINE or not isinstance(value, dict | list):
-        return flat
-    if isinstance(value, dict):
-        items = [f"{json.dumps(key)}: {_format(item, inner)}" for key, item in value.items()]
-    else:
-        items = [_format(item, inner) for item in value]
-    return f"{flat[0]}\n{inner}" + f",\n{inner}".join(items) + f"\n{indent}{flat[-1]}"
 
 
 def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
@@ -226,20 +214,14 @@ def _parse(text: bytes) -> Json:
         manifest = json.loads(text)
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise BundleError(f"{MANIFEST} is not the manifest of a bundle")
-        version = manifest.get("format_version")
-        if isinstance(version, int) and version > 3:
-            raise BundleError(
-                f"it has format version {version}, and this release reads up to 3 "
-                "(a newer iree_spv would read it)"
-            )
-        if manifest.get("checksum") != checksum(manifest):
-            raise BundleError(f"{MANIFEST} was altered: its checksum is wrong")
         if _depth(manifest) > 32:
             raise BundleError(f"{MANIFEST} is nested too deeply")
     except (ValueError, RecursionError) as error:
         raise BundleError(f"{MANIFEST} is cut off or is not JSON ({error})") from None
     if fault := first_fault(manifest, SCHEMA_PATH):
         raise BundleError(f"{MANIFEST}: {fault}")
+    if manifest["checksum"] != checksum(manifest):
+        raise BundleError(f"{MANIFEST} was altered: its checksum is wrong")
     return manifest
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.schedule.model import Schedule
-from iree_spv.schemas import first_fault
+from iree_spv.schemas import first_fault, format_json
 
 FORMAT_VERSION = 1
 DIRECT = "direct"  # The Winograd variant that is none.
@@ -100,19 +100,8 @@ def read_file(path: str | os.PathLike[str], is_shipped: bool = False) -> ConfigF
 
 def format_file(entries: Sequence[Entry]) -> str:
     """The text of a file: a line per field, and in a schedule a line per axis."""
-
-    def spread(value: Any, indent: str, name: str = "") -> str:
-        inner = indent + "  "
-        if isinstance(value, dict) and name != "axes":
-            lines = [f'{inner}"{key}": {spread(item, inner, key)}' for key, item in value.items()]
-            return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-        if isinstance(value, list) and value and name in ("entries", "axes"):
-            lines = [inner + spread(item, inner, name) for item in value]
-            return "[\n" + ",\n".join(lines) + f"\n{indent}]"
-        return json.dumps(value)
-
     listed = [entry.to_json() for entry in entries]
-    return spread({"format_version": FORMAT_VERSION, "entries": listed}, "") + "\n"
+    return format_json({"format_version": FORMAT_VERSION, "entries": listed}, {"axes"}) + "\n"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -126,14 +115,6 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entries(data: Any, is_shipped: bool) -> tuple[Entry, ...]:
-    version = data.get("format_version") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
-        raise ConfigError('a configuration file is an object with "format_version": 1')
-    if version > FORMAT_VERSION:
-        raise ConfigError(
-            f"its format_version is {version}, but this iree_spv reads up to {FORMAT_VERSION}; "
-            "upgrade iree_spv, or tune again"
-        )
     if not is_shipped and (fault := first_fault(data, _SCHEMA)):
         raise ConfigError(fault)
     entries = []

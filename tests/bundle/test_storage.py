@@ -156,7 +156,7 @@ def put(document, path, value):
     ("path", "value", "message"),
     [
         (["format_version"], 2, "format version 2"),
-        (["format_version"], 4, "a newer iree_spv"),
+        (["format_version"], 4, "format_version is 4.*upgrade"),
         (["dispatches", 0, "bindings", 0, "size"], 512, "outside buffer"),
         (["dispatches", 0, "bindings", 0, "buffer"], 99, "names no buffer"),
         (["dispatches", 0, "bindings", 2, "writes"], False, "is written"),
