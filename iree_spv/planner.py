@@ -15,7 +15,7 @@ from iree_spv.errors import ConfigError, LimitError
 from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
-from iree_spv.flow.unfuse import without_pools, without_sweeps
+from iree_spv.flow.unfuse import one_reduction_each, take_apart
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
 from iree_spv.schedule.model import Schedule
@@ -67,7 +67,12 @@ class Planner:
         if parts > 1 and dispatch.earlier:
             raise ConfigError("it runs several reductions in turn, so none has a workgroup factor")
         if parts == 1 and not holds_windows(dispatch, schedule):
-            unpooled, *pools = without_pools(dispatch)
+            stages = list(enumerate(dispatch.stages))
+            apart = [
+                [k for k, it in stages if not it.window],
+                *([k] for k, it in stages if it.window),
+            ]
+            unpooled, *pools = take_apart(dispatch, apart)
             if exceeds_buffer_range(unpooled, self.target):
                 raise ConfigError("the results before pooling exceed the target's buffer range")
             first = Launch(unpooled, schedule, source, self._lower(unpooled, schedule), dispatch)
@@ -108,7 +113,7 @@ class Planner:
         for schedule in rules_with_sweeps(dispatch, self.target)[:_SWEEP_ATTEMPTS]:
             with contextlib.suppress(ConfigError):
                 return self.apply(dispatch, schedule, "rule")
-        return [launch for piece in without_sweeps(dispatch) for launch in self.launches(piece)]
+        return [launch for piece in one_reduction_each(dispatch) for launch in self.launches(piece)]
 
     def _choose(self, dispatch: Dispatch) -> list[Launch]:
         if self.strategy and (schedule := self.strategy(dispatch)) is not None:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from iree_spv.flow.bounds import Interval, interval
-from iree_spv.flow.dispatch import Dispatch, Operand, Slot, Write, read, reads
-from iree_spv.flow.split import trimmed
+from iree_spv.flow.dispatch import Dispatch, Operand, Slot, Stage, Write, read, reads
+from iree_spv.flow.unfuse import trimmed
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.target import Target
@@ -64,12 +64,14 @@ def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
         return read(number, e.dtype, _shifted(e.args[0], start))
 
     def moved_write(write: Write) -> Write:
+        if write.slot not in large:
+            return write
         number, start = holder(write.slot, _written(write, dispatch.slots))
-        return replace(write, slot=number, offset=write.offset - start)
+        return replace(write, destination=number, indices=(write.offset - start,))
 
     result = _map_reads(dispatch, large, moved_read)
-    writes = tuple(moved_write(w) if w.slot in large else w for w in result.writes)
-    return replace(result, slots=tuple(slots), writes=writes)
+    result = result.map_stages(lambda it: replace(it, writes=tuple(map(moved_write, it.writes))))
+    return replace(result, slots=tuple(slots))
 
 
 def banked(dispatch: Dispatch, target: Target) -> Dispatch | None:
@@ -143,5 +145,8 @@ def _map_reads(
                 done[old] = change(done[old], _reach(placed, dispatch.slots))
         return done[root]
 
-    operands = tuple(replace(o, value=mapped(o.value, o)) for o in dispatch.operands)
-    return replace(replace(dispatch, operands=()).map_expressions(mapped), operands=operands)
+    def mapped_stage(stage: Stage) -> Stage:
+        operands = tuple(replace(o, value=mapped(o.value, o)) for o in stage.operands)
+        return replace(replace(stage, operands=()).mapped(mapped), operands=operands)
+
+    return dispatch.map_stages(mapped_stage)

@@ -21,7 +21,7 @@ from iree_spv.errors import LimitError
 from iree_spv.flow.bindings import banked, narrowed, overshoot
 from iree_spv.flow.dispatch import Dispatch, read_offsets
 from iree_spv.flow.split import halvable_loops, halve, restrict, strip_mine, without_epilogue
-from iree_spv.flow.unfuse import without_sweeps
+from iree_spv.flow.unfuse import one_reduction_each
 from iree_spv.index import Quotient, Remainder
 from iree_spv.ir.graph import Loop
 from iree_spv.target import Target
@@ -34,7 +34,7 @@ _MAX_PIECES = 4096  # Each is compiled.
 def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
     """Dispatches that together compute the same, in the order in which they must run."""
     is_cut = dispatch.earlier and exceeds_buffer_range(dispatch, target)
-    wholes = without_sweeps(dispatch) if is_cut else [dispatch]
+    wholes = one_reduction_each(dispatch) if is_cut else [dispatch]
     pending, done = [narrowed(whole, target) for whole in reversed(wholes)], []
     while pending:
         piece = pending.pop()

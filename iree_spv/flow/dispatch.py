@@ -1,7 +1,14 @@
-"""A dispatch: a root op's loops and reductions, with its producers and consumers fused in.
+"""A dispatch: the work of one kernel, as a list of stages.
 
-Its expressions reach memory through `read`, by flat offset, and name the running value of a
-reduction with `accumulator`. A read out of range gives an arbitrary value that a guard discards.
+A stage is a loop nest with a reduction, or stores, or both. A convolution with a ReLU and a pool:
+
+    stage 0  (oc, oh, ow, reduce ic, reduce kh, reduce kw)   accumulator0 += arg0 * arg1
+    stage 1  (oc, oh, ow) in windows of oh=2, ow=2           arg0 = max(accumulator0, 0)
+                                                             accumulator1 = max(accumulator1, arg0)
+                                                             write accumulator1
+
+Until `flow.form` has laid the tensors out, expressions read them with `element_of`. Afterwards they
+`read` slots by flat offset. A read out of range gives an arbitrary value that a guard discards.
 """
 
 from __future__ import annotations
@@ -9,16 +16,17 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import AMPLIFIED, Loop, StructuredOp
+from iree_spv.ir.graph import AMPLIFIED, STRATEGY, Loop, StructuredOp, Tensor
 from iree_spv.ir.product import Product, match_product
 from iree_spv.ir.reduction import Reduction, match_reduction
 from iree_spv.ir.semantics import ARITHMETIC
@@ -58,7 +66,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Operand:
-    """An input of the root op: `value`, a function of `coordinate`s, taken at `indices`."""
+    """An input of a reduction: `value`, a function of `coordinate`s, taken at `indices`."""
 
     indices: tuple[Index, ...]
     value: Expr
@@ -69,123 +77,58 @@ class Operand:
 
     @cached_property
     def element(self) -> Expr:
-        """The value as a function of the dispatch's loops."""
+        """The value as a function of the stage's loops."""
         return self.at(self.indices)
 
 
 @dataclass(frozen=True)
 class Accumulator:
-    """A reduction's value before the first step, and after a step; `arg(i)` is operand `i`."""
+    """A reduction's value before the first step, and after a step; `arg(i)` is operand `i`.
 
+    `running` names the value so far in the updates of its own stage, and the final one elsewhere.
+    """
+
+    running: Expr
     initial: Expr
     update: Expr
-
-    def mapped(self, change: Callable[[Expr], Expr]) -> Accumulator:
-        return Accumulator(change(self.initial), change(self.update))
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """A reduction that runs before a dispatch's own, at each point of the same parallel loops.
-
-    What follows it names its results with `total`, numbered through all sweeps.
-    """
-
-    loops: tuple[Loop, ...]  # One for each reduction loop of the dispatch, under another name.
-    operands: tuple[Operand, ...]
-    accumulators: tuple[Accumulator, ...]
-
-    @property
-    def expressions(self) -> list[Expr]:
-        found = [operand.element for operand in self.operands]
-        return found + [e for a in self.accumulators for e in (a.initial, a.update)]
-
-    def mapped(self, change: Callable[[Expr], Expr]) -> Sweep:
-        return replace(
-            self,
-            operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
-            accumulators=tuple(accumulator.mapped(change) for accumulator in self.accumulators),
-        )
-
-
-@dataclass(frozen=True)
-class Pool:
-    """`term`, combined over a window of the parallel loops.
-
-    The window gives some loops a size each. Windows start at the multiples of those sizes.
-    """
-
-    window: tuple[tuple[str, int], ...]
-    combiner: str
-    term: Expr
 
 
 @dataclass(frozen=True)
 class Write:
-    """What each point of the parallel loops stores once the reductions are done.
+    """What each point of a stage's parallel loops stores once the reduction is done.
 
-    With a pool, only the first point of each window stores, and `value` is made from `pooled`.
+    It goes to a tensor, or to the graph's result of that number, with an index per axis. Once
+    tensors are laid out, it goes to the slot of that number, and its one index is the offset.
     """
 
-    slot: int
-    offset: Index
+    destination: int | Tensor
+    indices: tuple[Index, ...]
     value: Expr
     guard: Expr = TRUE
-    pool: Pool | None = None
 
     @property
-    def expressions(self) -> list[Expr]:
-        return [self.value, self.guard, *([self.pool.term] if self.pool else [])]
+    def slot(self) -> int:
+        assert isinstance(self.destination, int)
+        return self.destination
 
-    def stride(self, loop: str) -> int:
-        """How far apart the stores of a loop's first point and of its next one lie."""
-        size = dict(self.pool.window).get(loop, 1) if self.pool else 1
-        offset = self.offset.substitute({loop: variable(loop, 2) * size}) if size > 1 else None
-        return (offset or self.offset).stride(loop)
+    @property
+    def offset(self) -> Index:
+        (offset,) = self.indices
+        return offset
 
 
-@dataclass(frozen=True, eq=False)
-class Dispatch:
-    """One kernel's work before tiling; the planner may make several launches of it.
+@dataclass(frozen=True)
+class Stage:
+    """One loop nest. The parallel loops that it shares with other stages have their names."""
 
-    Without reductions it has only `writes`.
-    """
-
-    name: str  # An ASCII identifier.
-    ops: tuple[StructuredOp, ...]  # What was fused, the root first; none for a plain copy.
     loops: tuple[Loop, ...]
-    slots: tuple[Slot, ...]
-    operands: tuple[Operand, ...]
-    accumulators: tuple[Accumulator, ...]
-    writes: tuple[Write, ...]
-    # For the loops that go on over the padding of a layout, their extents without it.
-    real_extents: Mapping[str, int] = field(default_factory=dict)
-    earlier: tuple[Sweep, ...] = ()
-
-    @property
-    def title(self) -> str:
-        """The dispatch as messages name it."""
-        return str(self.ops[0]) if self.ops else f"the copy to {self.written_storage.name!r}"
-
-    @property
-    def written_storage(self) -> Storage:
-        return self.slots[self.writes[0].slot].storage
-
-    @property
-    def layers(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(op.label for op in self.ops if op.label))
-
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        return {loop.name: loop.extent for loop in self.loops}
-
-    @cached_property
-    def pool_sizes(self) -> dict[str, int]:
-        """For each loop that a write pools along, the aligned run that holds whole windows."""
-        found: dict[str, int] = {}
-        for name, size in (pair for w in self.writes if w.pool for pair in w.pool.window):
-            found[name] = math.lcm(size, found.get(name, 1))
-        return found
+    operands: tuple[Operand, ...] = ()
+    accumulators: tuple[Accumulator, ...] = ()
+    writes: tuple[Write, ...] = ()
+    # A pool has no reduction loops. It reduces its one operand over aligned runs of these sizes
+    # along parallel loops, and the first point of each run stores.
+    window: tuple[tuple[str, int], ...] = ()
+    op: StructuredOp | None = field(default=None, compare=False)  # The reduction that it is from.
 
     @property
     def parallel_loops(self) -> tuple[Loop, ...]:
@@ -196,6 +139,146 @@ class Dispatch:
         return tuple(loop for loop in self.loops if loop.is_reduction)
 
     @property
+    def running(self) -> tuple[Expr, ...]:
+        return tuple(it.running for it in self.accumulators)
+
+    @cached_property
+    def reductions(self) -> tuple[Reduction, ...] | None:
+        """The accumulators' forms, or None if the order of the steps matters."""
+        found = [match_reduction(a.update, a.running, self.running) for a in self.accumulators]
+        return None if None in found else tuple(form for form in found if form)
+
+    @cached_property
+    def product(self) -> Product | None:
+        """The stage as one sum of products, of which every step counts (its guard is TRUE)."""
+        if not self.reductions or len(self.reductions) > 1:
+            return None
+        found = match_product(self.reductions[0], self.op)
+        return found if found and found.guard is TRUE else None
+
+    @property
+    def expressions(self) -> list[Expr]:
+        """Every expression that is a function of the loops, operands included."""
+        found = [operand.element for operand in self.operands]
+        found += [e for a in self.accumulators for e in (a.initial, a.update)]
+        return found + [e for write in self.writes for e in (write.value, write.guard)]
+
+    def with_operands(self, value: Expr) -> Expr:
+        """An expression of the `arg`s, as a function of the loops."""
+        elements = {expr.arg(k, o.value.dtype): o.element for k, o in enumerate(self.operands)}
+        return expr.substitute([value], values=elements)[0]
+
+    def storing(self, writes: Iterable[Write]) -> Stage:
+        """A stage without a reduction that stores these at each point of the parallel loops."""
+        return Stage(self.parallel_loops, writes=tuple(writes), op=self.op)
+
+    def mapped(self, change: Callable[[Expr], Expr]) -> Stage:
+        return replace(
+            self,
+            operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
+            accumulators=tuple(
+                replace(a, initial=change(a.initial), update=change(a.update))
+                for a in self.accumulators
+            ),
+            writes=tuple(
+                replace(w, value=change(w.value), guard=change(w.guard)) for w in self.writes
+            ),
+        )
+
+    def with_loops(self, loops: Iterable[Loop], old: Mapping[str, Index]) -> Stage:
+        """The stage over other loops; `old` gives each replaced loop in terms of them."""
+
+        def moved(accesses: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(
+                replace(it, indices=tuple(i.substitute(old) for i in it.indices)) for it in accesses
+            )
+
+        new = self.mapped(lambda e: expr.substitute([e], old)[0])
+        return replace(
+            new, loops=tuple(loops), operands=moved(new.operands), writes=moved(new.writes)
+        )
+
+
+@dataclass(frozen=True)
+class Read:
+    """A place where a dispatch reads a tensor that is not yet laid out."""
+
+    read: Expr
+    repeated: bool  # Inside a reduction, and not once per point of the parallel loops.
+
+    @property
+    def indices(self) -> tuple[Index, ...] | None:
+        """None if they depend on data."""
+        found = [expr.index_of(index) for index in self.read.args]
+        return None if None in found else tuple(index for index in found if index)
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatch:
+    """One kernel's work before tiling; the planner may make several launches of it.
+
+    A schedule names the loops and operands of one stage, the root, and the others follow it. So
+    `loops`, `operands`, `accumulators` and the like are the root's.
+    """
+
+    stages: tuple[Stage, ...]
+    fused: tuple[StructuredOp, ...] = ()  # In the order in which they were taken in.
+    slots: tuple[Slot, ...] = ()
+    # For the loops that go on over the padding of a layout, their extents without it.
+    real_extents: Mapping[str, int] = field(default_factory=dict)
+    suffix: str = ""  # Tells the name of a piece from that of the whole.
+
+    @cached_property
+    def earlier(self) -> tuple[Stage, ...]:
+        """The stages before the root, which is the last that reduces over loops of its own."""
+        reducing = [k for k, it in enumerate(self.stages) if it.accumulators and not it.window]
+        return self.stages[: max(reducing, default=0)]
+
+    @cached_property
+    def root(self) -> Stage:
+        return self.stages[len(self.earlier)]
+
+    @property
+    def later(self) -> tuple[Stage, ...]:
+        return self.stages[len(self.earlier) + 1 :]
+
+    @property
+    def loops(self) -> tuple[Loop, ...]:
+        return self.root.loops
+
+    @property
+    def parallel_loops(self) -> tuple[Loop, ...]:
+        return self.root.parallel_loops
+
+    @property
+    def reduction_loops(self) -> tuple[Loop, ...]:
+        return self.root.reduction_loops
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.root.operands
+
+    @property
+    def accumulators(self) -> tuple[Accumulator, ...]:
+        return self.root.accumulators
+
+    @property
+    def running(self) -> tuple[Expr, ...]:
+        return self.root.running
+
+    @property
+    def reductions(self) -> tuple[Reduction, ...] | None:
+        return self.root.reductions
+
+    @property
+    def product(self) -> Product | None:
+        return self.root.product
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        return {loop.name: loop.extent for loop in self.loops}
+
+    @property
     def parallel_size(self) -> int:
         return math.prod(loop.extent for loop in self.parallel_loops)
 
@@ -204,75 +287,128 @@ class Dispatch:
         return math.prod(loop.extent for loop in self.reduction_loops)
 
     @cached_property
-    def running(self) -> tuple[Expr, ...]:
-        """The `accumulator` expression of each accumulator."""
-        return tuple(accumulator(k, a.initial.dtype) for k, a in enumerate(self.accumulators))
-
-    @cached_property
-    def reductions(self) -> tuple[Reduction, ...] | None:
-        """The accumulators' forms, or None if the order of the steps matters."""
-        pairs = zip(self.accumulators, self.running, strict=True)
-        found = [match_reduction(a.update, own, self.running) for a, own in pairs]
-        return None if None in found else tuple(form for form in found if form)
-
-    @cached_property
-    def product(self) -> Product | None:
-        """The dispatch as one sum of products, of which every step counts (its guard is TRUE)."""
-        if not self.reductions or len(self.reductions) > 1:
-            return None
-        found = match_product(self.reductions[0], self.ops[0] if self.ops else None)
-        return found if found and found.guard is TRUE else None
-
-    @property
-    def flops(self) -> int:
-        """Operations of the reduction, or one per element where there is none; none for padding."""
-        extents = [min(n, self.real_extents.get(name, n)) for name, n in self.extents.items()]
-        earlier = sum(self.sweep(number).flops for number in range(len(self.earlier)))
-        return math.prod(extents) * (2 if self.product else 1) + earlier
-
-    def sweep(self, number: int) -> Dispatch:
-        """An earlier sweep in the place of the dispatch's own reduction; the writes stay."""
-        it = self.earlier[number]
-        loops = (*self.parallel_loops, *it.loops)
-        return replace(
-            self, loops=loops, operands=it.operands, accumulators=it.accumulators, earlier=()
-        )
+    def writes(self) -> tuple[Write, ...]:
+        return tuple(write for stage in self.stages for write in stage.writes)
 
     @property
     def loop_expressions(self) -> list[Expr]:
-        """Every expression that is a function of the loops, operands included."""
-        found = [operand.element for operand in self.operands]
-        found += [e for a in self.accumulators for e in (a.initial, a.update)]
-        found += [e for sweep in self.earlier for e in sweep.expressions]
-        return found + [e for write in self.writes for e in write.expressions]
+        return [e for stage in self.stages for e in stage.expressions]
 
-    def map_expressions(self, change: Callable[[Expr], Expr]) -> Dispatch:
-        return replace(
-            self,
-            operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
-            accumulators=tuple(accumulator.mapped(change) for accumulator in self.accumulators),
-            earlier=tuple(sweep.mapped(change) for sweep in self.earlier),
-            writes=tuple(
-                replace(
-                    w,
-                    value=change(w.value),
-                    guard=change(w.guard),
-                    pool=w.pool and replace(w.pool, term=change(w.pool.term)),
-                )
-                for w in self.writes
-            ),
+    @cached_property
+    def pool_sizes(self) -> dict[str, int]:
+        """For each loop that a stage pools along, the aligned run that holds whole windows."""
+        found: dict[str, int] = {}
+        for name, size in (pair for stage in self.stages for pair in stage.window):
+            found[name] = math.lcm(size, found.get(name, 1))
+        return found
+
+    @cached_property
+    def ops(self) -> tuple[StructuredOp, ...]:
+        """What was fused, the root first; none for a plain copy."""
+        return tuple(dict.fromkeys(filter(None, (self.root.op, *reversed(self.fused)))))
+
+    @property
+    def name(self) -> str:
+        """An ASCII identifier."""
+        name = self.ops[0].name.removeprefix("linalg.") if self.ops else "copy"
+        return re.sub(r"\W", "_", name, flags=re.ASCII) + self.suffix
+
+    @property
+    def title(self) -> str:
+        """The dispatch as messages name it."""
+        return str(self.ops[0]) if self.ops else f"the copy to {self.written_storage.name!r}"
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(op.label for op in self.ops if op.label))
+
+    @property
+    def is_selected(self) -> bool:
+        """Whether a strategy may have asked for something of the op whose loops these are."""
+        owner = self.root.op or next(iter(self.fused), None)
+        return owner is not None and STRATEGY in owner.attributes
+
+    @property
+    def written_storage(self) -> Storage:
+        return self.slots[self.writes[0].slot].storage
+
+    def stride(self, loop: str) -> int:
+        """How far apart the first result has the stores of a loop's first point and of its next."""
+        stage = next(stage for stage in self.stages if stage.writes)
+        step = variable(loop, 2) * dict(stage.window).get(loop, 1)
+        return stage.writes[0].offset.substitute({loop: step}).stride(loop)
+
+    @property
+    def stored(self) -> list[Tensor]:
+        """The tensors that it stores for other dispatches to read, before they are laid out."""
+        return [w.destination for w in self.writes if isinstance(w.destination, Tensor)]
+
+    @cached_property
+    def sites(self) -> dict[Tensor, list[Read]]:
+        found: dict[Tensor, list[Read]] = {}
+        for e, repeated in self._nodes:
+            if e.op == "element_of":
+                found.setdefault(e.attr, []).append(Read(e, repeated))
+        return found
+
+    @cached_property
+    def complexity(self) -> int:
+        """About how much code one point takes: a unit per operation and per term of an index."""
+        return sum(1 + (e.attr.key.count("*") if e.op == "position" else 0) for e, _ in self._nodes)
+
+    @cached_property
+    def _nodes(self) -> list[tuple[Expr, bool]]:
+        """Each with whether it is inside a reduction loop."""
+        once = [e for stage in self.later for e in stage.expressions]
+        once[:0] = [e for write in self.root.writes for e in (write.value, write.guard)]
+        repeated = [[a.update for a in self.accumulators], *([o.value] for o in self.operands)]
+        repeated += [stage.expressions for stage in self.earlier]
+        found = [(e, False) for e in expr.walk(once + [a.initial for a in self.accumulators])]
+        return found + [(e, True) for roots in repeated for e in expr.walk(roots)]
+
+    @property
+    def flops(self) -> int:
+        """Operations of the reductions, or one per element without any; none for padding."""
+        return sum(
+            math.prod(min(x.extent, self.real_extents.get(x.name, x.extent)) for x in stage.loops)
+            * (2 if stage.product else 1)
+            for stage in (*self.earlier, self.root)
         )
 
-    def with_loops(self, loops: Sequence[Loop], old: Mapping[str, Index]) -> Dispatch:
-        """The dispatch over other loops; `old` gives each replaced loop in terms of them."""
-        assert not self.earlier, "see flow.unfuse"
-        mapped = self.map_expressions(lambda e: expr.substitute([e], old)[0])
-        operands = [
-            replace(o, indices=tuple(index.substitute(old) for index in o.indices))
-            for o in self.operands
-        ]
-        writes = [replace(w, offset=w.offset.substitute(old)) for w in mapped.writes]
-        return replace(mapped, loops=tuple(loops), operands=tuple(operands), writes=tuple(writes))
+    def sweep(self, number: int) -> Dispatch:
+        """The dispatch with that stage's reduction as its only one; the writes stay."""
+        alone = replace(self.stages[number], writes=self.root.writes)
+        return replace(self, stages=(alone, *self.later))
+
+    def with_root(self, **fields: Any) -> Dispatch:
+        """The dispatch with these fields of its root changed."""
+        return replace(self, stages=(*self.earlier, replace(self.root, **fields), *self.later))
+
+    def map_stages(self, change: Callable[[Stage], Stage]) -> Dispatch:
+        return replace(self, stages=tuple(map(change, self.stages)))
+
+    def map_expressions(self, change: Callable[[Expr], Expr]) -> Dispatch:
+        return self.map_stages(lambda stage: stage.mapped(change))
+
+    def substitute(self, values: Mapping[Expr, Expr]) -> Dispatch:
+        return self.map_expressions(lambda e: expr.substitute([e], values=values)[0])
+
+    def with_loops(self, new: Mapping[str, Sequence[Loop]], old: Mapping[str, Index]) -> Dispatch:
+        """Put `new` loops in the place of those named; `old` gives these in terms of the new."""
+        return self.map_stages(
+            lambda it: it.with_loops((y for x in it.loops for y in new.get(x.name, [x])), old)
+        )
+
+    def numbered_from(self, first: int) -> Dispatch:
+        """The dispatch with its accumulators numbered in order."""
+        every = [e for stage in self.stages for e in stage.running]
+        names = {e: accumulator(number, e.dtype) for number, e in enumerate(every, first)}
+
+        def renamed(stage: Stage) -> Stage:
+            own = tuple(replace(a, running=names[a.running]) for a in stage.accumulators)
+            return replace(stage, accumulators=own)
+
+        return self.substitute(names).map_stages(renamed)
 
     @cached_property
     def signature(self) -> str:
@@ -294,7 +430,7 @@ class Dispatch:
 
         body = [e for a in self.accumulators for e in (a.initial, a.update)]
         body += [write.value for write in self.writes]
-        body += [write.pool.term for write in self.writes if write.pool]
+        body += [o.value for stage in self.later for o in stage.operands]
         facts = [
             [[loop.extent, loop.is_reduction] for loop in self.loops],
             [accesses([operand.element]) for operand in self.operands],
@@ -311,8 +447,7 @@ class Dispatch:
     def code(self) -> tuple[object, ...]:
         """Equal for dispatches that one kernel computes, on different buffers."""
         slots = [(s.size, s.storage.dtype, s.storage.kind == "constant") for s in self.slots]
-        body = (self.operands, self.accumulators, self.product, self.writes, self.earlier)
-        return (self.loops, tuple(slots), self.is_amplified, *body)
+        return tuple(slots), self.is_amplified, self.stages, tuple(it.product for it in self.stages)
 
     @property
     def is_amplified(self) -> bool:
@@ -320,27 +455,23 @@ class Dispatch:
         return any(AMPLIFIED in op.attributes for op in self.ops)
 
     def __str__(self) -> str:
-        loops = [f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in self.loops]
-        lines = [f"dispatch {self.name}: {self.title}", f"loops ({', '.join(loops)})"]
+        lines = [f"dispatch {self.name}: {self.title}"]
         for k, slot in enumerate(self.slots):
             kind = "constant " * (slot.storage.kind == "constant")
             lines.append(f"slot {k}: {kind}{slot.size}x{slot.storage.dtype}")
-        parts = []
-        reductions: list[Sweep | Dispatch] = [*self.earlier, self]
-        for it in reductions:
-            over = ", ".join(f"{loop.name}<{loop.extent}" for loop in it.loops)
-            when = "" if it is self else f"first, over {over}: "
-            for k, o in enumerate(it.operands):
-                parts.append((f"{when}arg{k} at {list(o.indices)}", [o.value]))
-            for k, a in enumerate(it.accumulators):
-                parts.append((f"{when}accumulator{k} (initial, update)", [a.initial, a.update]))
-        for w in self.writes:
-            if w.pool:
-                window = ", ".join(f"{name}={size}" for name, size in w.pool.window)
-                parts.append((f"pool by {w.pool.combiner} over {window}", [w.pool.term]))
-            parts.append((f"write {w.slot}[{w.offset}] (value, guard)", [w.value, w.guard]))
-        for heading, roots in parts:
-            lines += [heading + ":", *(f"  {line}" for line in expr.describe(roots))]
+        for number, it in enumerate(self.stages):
+            loops = ", ".join(f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in it.loops)
+            window = ", ".join(f"{name}={size}" for name, size in it.window)
+            lines.append(f"stage {number}: loops ({loops}){window and ' in windows of '}{window}")
+            parts = [(f"arg{k} at {list(o.indices)}", [o.value]) for k, o in enumerate(it.operands)]
+            for a in it.accumulators:
+                name = f"accumulator{a.running.number}"
+                parts.append((f"{name} (initial, update)", [a.initial, a.update]))
+            for w in it.writes:
+                place = f"{w.destination}{list(w.indices)}"
+                parts.append((f"write {place} (value, guard)", [w.value, w.guard]))
+            for heading, roots in parts:
+                lines += [f"  {heading}:", *(f"    {line}" for line in expr.describe(roots))]
         return "\n  ".join(lines)
 
 
@@ -351,16 +482,6 @@ def coordinate(axis: int, extent: int) -> Index:
 
 def accumulator(number: int, dtype: DType) -> Expr:
     return expr.node("accumulator", dtype, (), number)
-
-
-def total(number: int, dtype: DType) -> Expr:
-    """The final value of an accumulator of an earlier sweep."""
-    return expr.node("total", dtype, (), number)
-
-
-def pooled(dtype: DType) -> Expr:
-    """In a write with a pool: the terms of the window, combined."""
-    return expr.node("pooled", dtype)
 
 
 def read(slot: int, dtype: DType, offset: Expr) -> Expr:

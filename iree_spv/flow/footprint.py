@@ -114,7 +114,7 @@ def footprint_of(dispatch: Dispatch) -> Footprint:
 def in_storage_order(dispatch: Dispatch) -> tuple[str, ...]:
     """The parallel loops that iterate, from the slowest in the first result to the fastest."""
     names = [loop.name for loop in dispatch.parallel_loops if loop.extent > 1]
-    return tuple(sorted(names, key=lambda name: -dispatch.writes[0].stride(name)))
+    return tuple(sorted(names, key=lambda name: -dispatch.stride(name)))
 
 
 def can_pack(dispatch: Dispatch, operand: int) -> bool:
@@ -133,7 +133,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
     ]
     updates = [accumulator.update for accumulator in dispatch.accumulators]
     results = [a.initial for a in dispatch.accumulators] + [w.value for w in dispatch.writes]
-    results += [write.pool.term for write in dispatch.writes if write.pool]
+    results += [operand.value for stage in dispatch.later for operand in stage.operands]
     reductions = [loop.name for loop in dispatch.reduction_loops if loop.name in wide]
     if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
         reductions.sort(key=lambda name: -free[0].offset.stride(name))

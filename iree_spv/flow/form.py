@@ -8,7 +8,6 @@ from functools import reduce
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch, Slot, Storage, Write, read
 from iree_spv.flow.fuse import fuse
-from iree_spv.flow.group import Group
 from iree_spv.flow.guards import with_guards_in_operands
 from iree_spv.flow.layout import Layout, Placed, Places, assign_layouts
 from iree_spv.flow.padding import pad_channels
@@ -38,7 +37,7 @@ def form_dispatches(graph: Graph, target: Target) -> Flow:
     )
 
 
-def _dispatch(unpadded: Group, places: Places) -> Dispatch:
+def _dispatch(unpadded: Dispatch, places: Places) -> Dispatch:
     group = pad_channels(unpadded, places)
     # A concat that is both read and written is bound twice.
     slots: dict[tuple[Storage, bool], int] = {}
@@ -52,29 +51,18 @@ def _dispatch(unpadded: Group, places: Places) -> Dispatch:
         slot = slots.setdefault((storage, False), len(slots))
         return expr.convert(read(slot, storage.dtype, offset), e.dtype)
 
-    ops = tuple(dict.fromkeys(op for op in (group.root, *reversed(group.ops)) if op))
-    writes = tuple(Write(0, Index(), o.value, o.guard, o.pool) for o in group.outputs)
-    real = {name: n for name, n in unpadded.extents.items() if n != group.extents[name]}
-    dispatch = Dispatch(
-        group.name,
-        ops,
-        group.loops,
-        (),
-        group.operands,
-        group.accumulators,
-        writes,
-        real,
-        group.earlier,
-    ).map_expressions(lambda e: expr.transform([e], flatten)[0])
-    placed = []
-    for output, write in zip(group.outputs, dispatch.writes, strict=True):
-        place = places[output.destination]
+    def placed(write: Write) -> Write:
+        place = places[write.destination]
         slot = slots.setdefault((place.storage, True), len(slots))
         value = expr.convert(write.value, place.storage.dtype)
-        offset = place.layout.offset(output.indices)
-        placed.append(replace(write, slot=slot, offset=offset, value=value))
+        return Write(slot, (place.layout.offset(write.indices),), value, write.guard)
+
+    flat = group.map_expressions(lambda e: expr.transform([e], flatten)[0])
+    flat = flat.map_stages(lambda stage: replace(stage, writes=tuple(map(placed, stage.writes))))
+    before, after = ({x for stage in it.stages for x in stage.loops} for it in (unpadded, group))
+    real = {loop.name: loop.extent for loop in before - after}
     bound = tuple(Slot.whole(storage) for storage, _ in slots)
-    return with_guards_in_operands(replace(dispatch, slots=bound, writes=tuple(placed)))
+    return with_guards_in_operands(replace(flat, slots=bound, real_extents=real))
 
 
 def _offset(element: Expr, layout: Layout) -> Expr:

@@ -13,8 +13,9 @@ from dataclasses import dataclass, replace
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.flow.concat import ConcatPart, find_parts, is_in_place, mark_concats
+from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import CHEAP_OPS
-from iree_spv.flow.group import Group, has_reduction, is_stored
+from iree_spv.flow.group import computing, has_reduction, inlined, is_stored, rooted, storing
 from iree_spv.flow.half import half_tensors, is_half_product, is_rounding
 from iree_spv.flow.merge import merge_groups
 from iree_spv.index import linearize
@@ -38,7 +39,7 @@ _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memor
 class Fused:
     """The groups that compute a graph, in an order in which they can run."""
 
-    groups: Sequence[Group]
+    groups: Sequence[Dispatch]
     parts: Mapping[Tensor, ConcatPart]  # The tensors that are stored inside a concat,
     results: Mapping[Tensor, int]  # those that are stored in a result's buffer,
     half: frozenset[Tensor]  # and the f32 ones that are stored in f16.
@@ -46,8 +47,8 @@ class Fused:
     def whole(self, tensor: Tensor) -> Tensor:
         return self.parts[tensor].whole if tensor in self.parts else tensor
 
-    def bindings(self, group: Group) -> int:
-        results = {o.destination for o in group.outputs if isinstance(o.destination, int)}
+    def bindings(self, group: Dispatch) -> int:
+        results = {w.destination for w in group.writes if isinstance(w.destination, int)}
         read, written = (set(map(self.whole, own)) for own in (group.sites, group.stored))
         return len(read) + len(written) + len(results)
 
@@ -59,7 +60,7 @@ def fuse(graph: Graph, target: Target) -> Fused:
     fused = Fused((), parts, {}, half_tensors(graph, parts))
     groups, results = _without_result_copies(_form_groups(graph, fused, target), graph, parts)
 
-    def fits(group: Group) -> bool:
+    def fits(group: Dispatch) -> bool:
         return fused.bindings(group) <= target.max_bindings and group.complexity <= _MAX_COMPLEXITY
 
     groups, needed = _without_idle_stores(merge_groups(groups, parts, fits), results)
@@ -70,8 +71,8 @@ def fuse(graph: Graph, target: Target) -> Fused:
 
 
 def _without_idle_stores(
-    groups: Sequence[Group], results: Iterable[Tensor]
-) -> tuple[list[Group], set[Tensor]]:
+    groups: Sequence[Dispatch], results: Iterable[Tensor]
+) -> tuple[list[Dispatch], set[Tensor]]:
     """Drop the stores that merging left without a reader, and the groups that have no others.
 
     Also gives the tensors that are still needed.
@@ -89,25 +90,31 @@ def _without_idle_stores(
     need(results)
     live = []
     for group in reversed(groups):
-        kept = [
-            o for o in group.outputs if isinstance(o.destination, int) or o.destination in needed
-        ]
-        if kept:
-            live.append(replace(group, outputs=tuple(kept)))
+        stages = []
+        for it in group.stages:
+            kept = [
+                w for w in it.writes if isinstance(w.destination, int) or w.destination in needed
+            ]
+            if kept or (it.accumulators and not it.window):
+                stages.append(replace(it, writes=tuple(kept)))
+        if any(stage.writes for stage in stages):
+            live.append(replace(group, stages=tuple(stages)))
             need(live[-1].sites)
     return live[::-1], needed
 
 
 def _without_result_copies(
-    groups: Sequence[Group], graph: Graph, parts: Mapping[Tensor, ConcatPart]
-) -> tuple[list[Group], dict[Tensor, int]]:
+    groups: Sequence[Dispatch], graph: Graph, parts: Mapping[Tensor, ConcatPart]
+) -> tuple[list[Dispatch], dict[Tensor, int]]:
     """A result that has a buffer anyway is written once, straight to the result's own."""
     stored = {t for group in groups for t in group.stored} | {p.whole for p in parts.values()}
     results: dict[Tensor, int] = {}
     needed = []
     for group in groups:
-        number = group.outputs[0].destination
-        copied = graph.results[number].tensor if isinstance(number, int) and not group.ops else None
+        number = group.writes[0].destination
+        copied = (
+            graph.results[number].tensor if isinstance(number, int) and not group.fused else None
+        )
         if copied in stored and copied not in results and copied not in parts:
             assert copied is not None and isinstance(number, int)
             results[copied] = number
@@ -116,19 +123,19 @@ def _without_result_copies(
     return needed, results
 
 
-def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Group]:
+def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Dispatch]:
     after_reduction = _after_reduction(graph) - _dequantizing(graph)
-    groups: list[Group] = []
+    groups: list[Dispatch] = []
     readers: dict[Tensor, set[int]] = {}
 
-    def place(number: int, group: Group) -> None:
+    def place(number: int, group: Dispatch) -> None:
         groups[number : number + 1] = [group]
         for tensor in group.sites:
             readers.setdefault(tensor, set()).add(number)
 
     for number, port in enumerate(graph.results):
         if port.tensor.size:
-            place(len(groups), Group.storing({number: port.tensor}))
+            place(len(groups), storing(number, port.tensor))
     for op in reversed(graph.ops):
         if is_in_place(op):
             continue
@@ -149,15 +156,15 @@ def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Group]:
 
 
 def _join(
-    op: StructuredOp, readers: list[Group], after_reduction: bool, half: frozenset[Tensor]
-) -> list[Group] | None:
+    op: StructuredOp, readers: list[Dispatch], after_reduction: bool, half: frozenset[Tensor]
+) -> list[Dispatch] | None:
     """The readers with the op fused in, where that is possible and pays."""
     if op.attributes.get(_KEEP):
         return None
     if has_reduction(op):
-        rooted = readers[0].with_root(op) if len(readers) == 1 else None
-        return [rooted] if rooted else None
-    is_epilogue = len(readers) == 1 and not readers[0].root
+        only = rooted(readers[0], op) if len(readers) == 1 else None
+        return [only] if only else None
+    is_epilogue = len(readers) == 1 and not readers[0].root.op
     if after_reduction and _quantizes(op) and not is_epilogue:
         return None  # The bytes are stored, and not the wider sums that they come from.
     sites = [(g, site) for g in readers for r in op.results for site in g.sites.get(r, ())]
@@ -179,18 +186,18 @@ def _join(
         # What follows a reduction is better done once, as that reduction's epilogue.
         or (not after_reduction and (evaluations <= 2 * size or (one_load and work <= _CHEAP_WORK)))
     )
-    joined = [group.inline(op) for group in readers] if pays else None
+    joined = [inlined(group, op) for group in readers] if pays else None
     if joined and (product := _rescaled_product(op)):
-        return joined if len(joined) == 1 and joined[0].with_root(product) else None
+        return joined if len(joined) == 1 and rooted(joined[0], product) else None
     return joined
 
 
-def _is_second_pass(op: StructuredOp, readers: Sequence[Group]) -> bool:
+def _is_second_pass(op: StructuredOp, readers: Sequence[Dispatch]) -> bool:
     """Whether the op combines data with a statistic, for a reduction to a statistic of that size.
 
     Such an op, like `x - mean` before the variance, can be no epilogue of what makes the data.
     """
-    reduced = {g.root.results[0].size for g in readers if g.root} - {op.results[0].size}
+    reduced = {g.root.op.results[0].size for g in readers if g.root.op} - {op.results[0].size}
     sources = [op.operands[k].tensor for k in op.used_arguments]
     if len(sources) == 1 and isinstance(sources[0], Result):  # As the exponential of a difference.
         sources = list(sources[0].op.tensors)
@@ -206,17 +213,17 @@ def _rescaled_product(op: StructuredOp) -> StructuredOp | None:
     return next((t.op for t in sources if isinstance(t, Result) and is_half_product(t.op)), None)
 
 
-def _recomputes(group: Group) -> bool:
+def _recomputes(group: Dispatch) -> bool:
     """Whether the op whose loops the group runs has asked for its producers."""
-    owner = group.root or next(iter(group.ops), None)
+    owner = group.root.op or next(iter(group.fused), None)
     return owner is not None and FUSE_PRODUCERS in owner.attributes
 
 
-def _fits(new: Group, old: Group, fused: Fused, target: Target) -> bool:
+def _fits(new: Dispatch, old: Dispatch, fused: Fused, target: Target) -> bool:
     if fused.bindings(new) > target.max_bindings:
         return False
-    is_small = new.complexity <= old.complexity + _SMALL_GROWTH and len(old.ops) < _MAX_SMALL_OPS
-    return new.complexity <= _MAX_COMPLEXITY or is_small or not old.ops
+    is_small = new.complexity <= old.complexity + _SMALL_GROWTH and len(old.fused) < _MAX_SMALL_OPS
+    return new.complexity <= _MAX_COMPLEXITY or is_small or not old.fused
 
 
 def _work(op: StructuredOp) -> int:
@@ -269,11 +276,11 @@ def _full_sources(op: StructuredOp) -> list[Tensor]:
 
 def _own_groups(
     op: StructuredOp, results: Sequence[Result], fused: Fused, target: Target
-) -> list[Group]:
-    together = Group.computing(op, results)
+) -> list[Dispatch]:
+    together = computing(op, results)
     if fused.bindings(together) <= target.max_bindings:
         return [together]
-    apart = [Group.computing(op, [result]) for result in results]
+    apart = [computing(op, [result]) for result in results]
     if (needed := max(map(fused.bindings, apart))) > target.max_bindings:
         raise LimitError(
             f"{op} needs {needed} buffers in one kernel, but {target.name} binds at most "

@@ -1,235 +1,96 @@
-"""A group of ops on its way to becoming a dispatch, and the two ways in which it grows.
+"""The ways in which a group of ops grows: a dispatch whose tensors are not yet laid out.
 
-A group's expressions read tensors with `element`. Taking in a producer replaces those reads.
+Its expressions read tensors with `element`. Taking in a producer replaces those reads.
 """
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Accumulator, Operand, Pool, Sweep, accumulator, coordinate
-from iree_spv.flow.invert import invert
-from iree_spv.index import Index, variable
+from iree_spv.flow.dispatch import (
+    Accumulator,
+    Dispatch,
+    Operand,
+    Stage,
+    Write,
+    accumulator,
+    coordinate,
+)
+from iree_spv.flow.invert import Inverse, invert
+from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import STRATEGY, Constant, Empty, Loop, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import Constant, Empty, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
 
-_Reducing = TypeVar("_Reducing", "Group", Sweep)
+
+def storing(number: int, tensor: Tensor) -> Dispatch:
+    """A group that copies a tensor to the graph's result of that number."""
+    loops = build.parallel_loops(tensor.shape)
+    here = _without_unit_loops(build.point(tensor.shape), loops)
+    return Dispatch((Stage(loops, writes=(Write(number, here, element(tensor, here)),)),))
 
 
-@dataclass(frozen=True)
-class Output:
-    """What a group stores: the graph's result of that number, or a tensor that others read."""
-
-    destination: int | Tensor
-    indices: tuple[Index, ...]
-    value: Expr
-    guard: Expr = TRUE
-    pool: Pool | None = None
-
-    @property
-    def expressions(self) -> list[Expr]:
-        return [self.value, self.guard, *([self.pool.term] if self.pool else [])]
-
-    def mapped(self, change: Callable[[Expr], Expr]) -> Output:
-        pool = self.pool and replace(self.pool, term=change(self.pool.term))
-        return replace(self, value=change(self.value), guard=change(self.guard), pool=pool)
+def computing(op: StructuredOp, results: Sequence[Result]) -> Dispatch:
+    """A group that runs one op and stores some of its results."""
+    if has_reduction(op):
+        stage, values = _reduction(op)
+    else:
+        stage, values = Stage(op.loops), _body_at(op, _unit_loops(op.loops))
+    writes = tuple(Write(r, _own_indices(op, r), values[r.number]) for r in results)
+    return Dispatch((replace(stage, writes=writes),), (op,))
 
 
-@dataclass(frozen=True)
-class Read:
-    """A place where a group reads a tensor."""
-
-    read: Expr
-    repeated: bool  # Inside the reduction, and not once per point of the parallel loops.
-
-    @property
-    def indices(self) -> tuple[Index, ...] | None:
-        """None if they depend on data."""
-        found = [expr.index_of(index) for index in self.read.args]
-        return None if None in found else tuple(index for index in found if index)
+def inlined(group: Dispatch, op: StructuredOp) -> Dispatch:
+    """Compute an op without reductions at each place where the group reads it."""
+    values = {
+        site.read: _body_at(op, _point_of(op, result, site.indices or ()))[result.number]
+        for result in op.results
+        for site in group.sites.get(result, ())
+    }
+    return replace(group.substitute(values), fused=(*group.fused, op))
 
 
-@dataclass(frozen=True, eq=False)
-class Group:
-    loops: tuple[Loop, ...]
-    outputs: tuple[Output, ...]
-    ops: tuple[StructuredOp, ...] = ()  # In the order in which they were taken in.
-    root: StructuredOp | None = None
-    operands: tuple[Operand, ...] = ()
-    accumulators: tuple[Accumulator, ...] = ()
-    earlier: tuple[Sweep, ...] = ()
+def rooted(group: Dispatch, op: StructuredOp) -> Dispatch | None:
+    """Move the group into the loops of a reduction that it reads, if it reads it one to one."""
+    sites = [(r, site) for r in op.results for site in group.sites.get(r, ())]
+    if group.root.op or any(site.indices is None for _, site in sites):
+        return None
+    inverses = [
+        invert(group.loops, site.indices or (), result.shape, _own_indices(op, result))
+        for result, site in sites
+    ]
+    inverse = inverses[0]
+    if inverse is None or any(other != inverse for other in inverses):
+        return None
+    stage, finals = _reduction(op)
+    values = {site.read: finals[result.number] for result, site in sites}
+    writes = tuple(moved(write, inverse, values) for write in group.writes)
+    return Dispatch((replace(stage, writes=writes),), (*group.fused, op))
 
-    @staticmethod
-    def storing(tensors: Mapping[int | Tensor, Tensor]) -> Group:
-        """A group that copies tensors of one shape to their destinations."""
-        shape = next(iter(tensors.values())).shape
-        here = _without_unit_loops(build.point(shape), build.parallel_loops(shape))
-        outputs = [Output(key, here, element(tensor, here)) for key, tensor in tensors.items()]
-        return Group(build.parallel_loops(shape), tuple(outputs))
 
-    @property
-    def name(self) -> str:
-        """An ASCII identifier, after the root or else the first op."""
-        op = self.root or (self.ops[-1] if self.ops else None)
-        return re.sub(r"\W", "_", op.name.removeprefix("linalg.") if op else "copy", flags=re.ASCII)
+def moved(write: Write, inverse: Inverse, values: Mapping[Expr, Expr]) -> Write:
+    """A consumer's write in its producer's loops, where its reads have these values."""
+    value, guard = expr.substitute([write.value, write.guard], inverse.point, values)
+    indices = tuple(index.substitute(inverse.point) for index in write.indices)
+    return Write(write.destination, indices, value, expr.all_of([inverse.guard, guard]))
 
-    @property
-    def is_selected(self) -> bool:
-        """Whether a strategy may have asked for something of the op whose loops these are."""
-        return any(STRATEGY in op.attributes for op in ([self.root] if self.root else self.ops[:1]))
 
-    @cached_property
-    def extents(self) -> dict[str, int]:
-        """Of its own loops and those of its sweeps."""
-        return {loop.name: loop.extent for it in self.with_sweeps for loop in it.loops}
+def extended(group: Dispatch, extents: Mapping[str, int]) -> Dispatch:
+    """The group with longer loops. The added points of parallel loops store nothing."""
 
-    @property
-    def with_sweeps(self) -> list[Group | Sweep]:
-        return [self, *self.earlier]
+    def longer(stage: Stage) -> Stage:
+        loops = [replace(x, extent=max(x.extent, extents.get(x.name, 0))) for x in stage.loops]
+        new = {loop.name: loop.index for loop in loops if loop not in stage.loops}
+        inside = [expr.within(new[x.name], x.extent) for x in stage.parallel_loops if x.name in new]
+        stage = stage.with_loops(loops, new)
+        writes = [replace(w, guard=expr.all_of([w.guard, *inside])) for w in stage.writes]
+        return replace(stage, writes=tuple(writes))
 
-    @property
-    def running(self) -> tuple[Expr, ...]:
-        return tuple(accumulator(k, a.initial.dtype) for k, a in enumerate(self.accumulators))
-
-    @property
-    def stored(self) -> list[Tensor]:
-        """The tensors that the group stores for other groups to read."""
-        return [o.destination for o in self.outputs if isinstance(o.destination, Tensor)]
-
-    @property
-    def loop_expressions(self) -> list[Expr]:
-        """Every expression that is a function of the loops, operands included."""
-        found = [operand.element for operand in self.operands]
-        found += [e for a in self.accumulators for e in (a.initial, a.update)]
-        found += [e for sweep in self.earlier for e in sweep.expressions]
-        return found + [e for output in self.outputs for e in output.expressions]
-
-    @cached_property
-    def sites(self) -> dict[Tensor, list[Read]]:
-        found: dict[Tensor, list[Read]] = {}
-        for roots, repeated in self._parts():
-            for e in expr.walk(roots):
-                if e.op == "element_of":
-                    found.setdefault(e.attr, []).append(Read(e, repeated))
-        return found
-
-    @cached_property
-    def complexity(self) -> int:
-        """About how much code one point takes: a unit per operation and per term of an index."""
-        nodes = [e for roots, _ in self._parts() for e in expr.walk(roots)]
-        return len(nodes) + sum(e.attr.key.count("*") for e in nodes if e.op == "position")
-
-    def _parts(self) -> Iterator[tuple[list[Expr], bool]]:
-        once = [e for output in self.outputs for e in output.expressions]
-        yield once + [a.initial for a in self.accumulators], False
-        yield [a.update for a in self.accumulators], True
-        for operand in self.operands:
-            yield [operand.value], True
-        for sweep in self.earlier:
-            yield sweep.expressions, True
-
-    def inline(self, op: StructuredOp) -> Group:
-        """Compute an op without reductions at each place where the group reads it."""
-        values = {
-            site.read: _body_at(op, _point_of(op, result, site.indices or ()))[result.number]
-            for result in op.results
-            for site in self.sites.get(result, ())
-        }
-        inlined = self.map_expressions(lambda e: expr.substitute([e], values=values)[0])
-        return replace(inlined, ops=(*self.ops, op))
-
-    def map_expressions(self, change: Callable[[Expr], Expr]) -> Group:
-        return replace(
-            self,
-            outputs=tuple(output.mapped(change) for output in self.outputs),
-            operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
-            accumulators=tuple(accumulator.mapped(change) for accumulator in self.accumulators),
-            earlier=tuple(sweep.mapped(change) for sweep in self.earlier),
-        )
-
-    def with_extents(self, extents: Mapping[str, int], old: Mapping[str, Index]) -> Group:
-        """The group with other extents for some loops; `old` gives these in terms of the new."""
-
-        def moved(indices: Sequence[Index]) -> tuple[Index, ...]:
-            return tuple(index.substitute(old) for index in indices)
-
-        def refitted(it: _Reducing) -> _Reducing:
-            loops = tuple(replace(x, extent=extents.get(x.name, x.extent)) for x in it.loops)
-            operands = tuple(replace(o, indices=moved(o.indices)) for o in it.operands)
-            return replace(it, loops=loops, operands=operands)
-
-        mapped = self.map_expressions(lambda e: expr.substitute([e], old)[0])
-        return replace(
-            refitted(mapped),
-            outputs=tuple(replace(o, indices=moved(o.indices)) for o in mapped.outputs),
-            earlier=tuple(map(refitted, mapped.earlier)),
-        )
-
-    def extended(self, extents: Mapping[str, int]) -> Group:
-        """The group with longer loops. The added points of parallel loops store nothing."""
-        longer = {name: variable(name, n) for name, n in extents.items() if n > self.extents[name]}
-        if not longer:
-            return self
-        parallel = [x for x in self.loops if x.name in longer and not x.is_reduction]
-        inside = [expr.within(longer[loop.name], loop.extent) for loop in parallel]
-        group = self.with_extents(extents, longer)
-        outputs = [replace(o, guard=expr.all_of([o.guard, *inside])) for o in group.outputs]
-        return replace(group, outputs=tuple(outputs))
-
-    def can_extend(self, output: Output, axis: int) -> bool:
-        """Whether one loop runs along all of an output's axis, and has no other part in where and
-        whether it is stored."""
-        name, tensor = output.indices[axis].name, output.destination
-        others = [index for k, index in enumerate(output.indices) if k != axis]
-        used = expr.index_variables([output.guard]).union(*(i.variables for i in others))
-        windows = {loop for o in self.outputs if o.pool for loop, _ in o.pool.window}
-        is_whole = isinstance(tensor, Tensor) and self.extents.get(name or "") == tensor.shape[axis]
-        return is_whole and name not in used | windows
-
-    def with_root(self, op: StructuredOp) -> Group | None:
-        """Move the group into the loops of a reduction that it reads, if it reads it one to one."""
-        sites = [(r, site) for r in op.results for site in self.sites.get(r, ())]
-        if self.root or any(site.indices is None for _, site in sites):
-            return None
-        inverses = [
-            invert(self.loops, site.indices or (), result.shape, _own_indices(op, result))
-            for result, site in sites
-        ]
-        inverse = inverses[0]
-        if inverse is None or any(other != inverse for other in inverses):
-            return None
-        accumulators, finals = _accumulators(op)
-        values = {site.read: finals[result.number] for result, site in sites}
-        outputs = [
-            Output(
-                output.destination,
-                tuple(index.substitute(inverse.point) for index in output.indices),
-                expr.substitute([output.value], inverse.point, values)[0],
-                inverse.guard,
-            )
-            for output in self.outputs
-        ]
-        return Group(op.loops, tuple(outputs), (*self.ops, op), op, _operands(op), accumulators)
-
-    @staticmethod
-    def computing(op: StructuredOp, results: Sequence[Result]) -> Group:
-        """A group that runs one op and stores some of its results."""
-        if has_reduction(op):
-            accumulators, values = _accumulators(op)
-            group = Group(op.loops, (), (op,), op, _operands(op), accumulators)
-        else:
-            values = _body_at(op, _unit_loops(op.loops))
-            group = Group(op.loops, (), (op,))
-        outputs = [Output(r, _own_indices(op, r), values[r.number]) for r in results]
-        return replace(group, outputs=tuple(outputs))
+    return group.map_stages(longer)
 
 
 def has_reduction(op: StructuredOp) -> bool:
@@ -312,14 +173,16 @@ def _operands(op: StructuredOp) -> tuple[Operand, ...]:
     return tuple(operands)
 
 
-def _accumulators(op: StructuredOp) -> tuple[tuple[Accumulator, ...], tuple[Expr, ...]]:
-    """The op's accumulators, and its results in terms of them."""
+def _reduction(op: StructuredOp) -> tuple[Stage, tuple[Expr, ...]]:
+    """The op as a stage that stores nothing, and its results in terms of the accumulators."""
     running = tuple(accumulator(r.number, r.dtype) for r in op.results)
     values = {expr.arg(len(op.inputs) + k, own.dtype): own for k, own in enumerate(running)}
     updates = _with_tables(op, expr.substitute(op.body, _unit_loops(op.loops), values))
     accumulators = tuple(
-        Accumulator(element(access.tensor, _own_indices(op, result)), update)
-        for access, result, update in zip(op.outputs, op.results, updates, strict=True)
+        Accumulator(own, element(access.tensor, _own_indices(op, result)), update)
+        for own, access, result, update in zip(
+            running, op.outputs, op.results, updates, strict=True
+        )
     )
     if len(running) == 1 and running[0].dtype in (DType.f16, DType.bf16):
         # A sum's order is ours to choose. Were each step rounded to 16 bits, the choice would
@@ -333,6 +196,6 @@ def _accumulators(op: StructuredOp) -> tuple[tuple[Accumulator, ...], tuple[Expr
                     "mulf", *(expr.convert(s.value, DType.f32) for s in product.sides)
                 )
             initial = expr.convert(accumulators[0].initial, DType.f32)
-            widened = Accumulator(initial, expr.apply("addf", wide, term))
-            return (widened,), (expr.convert(wide, running[0].dtype),)
-    return accumulators, running
+            accumulators = (Accumulator(wide, initial, expr.apply("addf", wide, term)),)
+            running = (expr.convert(wide, running[0].dtype),)
+    return Stage(op.loops, _operands(op), accumulators, op=op), running

@@ -37,4 +37,4 @@ def with_guards_in_operands(dispatch: Dispatch) -> Dispatch:
         accumulator = replace(accumulator, update=update)
     if accumulator is dispatch.accumulators[0]:
         return dispatch
-    return replace(dispatch, operands=tuple(operands), accumulators=(accumulator,))
+    return dispatch.with_root(operands=tuple(operands), accumulators=(accumulator,))

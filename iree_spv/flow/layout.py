@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Storage, coordinate
+from iree_spv.flow.dispatch import Dispatch, Storage, Write, coordinate
 from iree_spv.flow.fuse import Fused
-from iree_spv.flow.group import Group, Output
 from iree_spv.index import Index, linearize, round_up
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Graph, Port, Tensor
@@ -96,7 +95,7 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
     places: Places = {port.tensor: _port(port, True) for port in graph.inputs}
     places |= {number: _port(port, False) for number, port in enumerate(graph.results)}
     places |= {tensor: places[number] for tensor, number in fused.results.items()}
-    stores: dict[Tensor, list[tuple[Group, Output]]] = {}
+    stores: dict[Tensor, list[tuple[Dispatch, Write]]] = {}
     minor: dict[Tensor, list[int]] = {}  # The axes of each temporary that go innermost.
 
     def layout_so_far(tensor: Tensor) -> Layout | None:
@@ -105,13 +104,13 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
 
     for group in fused.groups:
         loop = _minor_loop(group, layout_so_far)
-        for output in group.outputs:
+        for output in group.writes:
             if isinstance(output.destination, Tensor):
                 whole = fused.whole(output.destination)
                 stores.setdefault(whole, []).append((group, output))
                 if whole not in places and not minor.get(whole):
                     minor[whole] = [k for k, i in enumerate(output.indices) if loop in i.variables]
-    operands = {fused.whole(t) for group in fused.groups if group.root for t in group.sites}
+    operands = {fused.whole(t) for group in fused.groups if group.root.op for t in group.sites}
     for whole, axes in minor.items():
         dtype = DType.f16 if whole in fused.half else whole.dtype
         layout, padding = _with_innermost(whole.shape, axes), None
@@ -150,22 +149,23 @@ def _port(port: Port, is_input: bool) -> Placed:
     return Placed(storage, Layout.ordered(tensor.shape))
 
 
-def _name(group: Group, output: Output) -> str:
+def _name(group: Dispatch, output: Write) -> str:
     """A temporary is called after the layer that makes it."""
-    made = [op for op in group.ops if output.destination in op.results]
-    return next((op.label for op in (*made, *group.ops) if op.label), group.name)
+    made = [op for op in group.fused if output.destination in op.results]
+    return next((op.label for op in (*made, *group.fused) if op.label), group.name)
 
 
 def _with_innermost(shape: Sequence[int], axes: Sequence[int]) -> Layout:
     return Layout.ordered(shape, [*(k for k in range(len(shape)) if k not in axes), *axes])
 
 
-def _minor_loop(group: Group, layout_of: Callable[[Tensor], Layout | None]) -> str | None:
+def _minor_loop(group: Dispatch, layout_of: Callable[[Tensor], Layout | None]) -> str | None:
     """The loop that should run along memory in what the group stores."""
     wide = {loop.name for loop in group.loops if loop.extent > 1 and not loop.is_reduction}
-    if group.root and product_of(group.root) and (channels := _channels(group)) is not None:
+    if group.root.op and product_of(group.root.op) and (channels := _channels(group)) is not None:
         return next((name for name in channels[::-1] if name in wide), None)
-    for e in expr.walk(group.loop_expressions):
+    stages = (group.root, *group.earlier, *group.later)
+    for e in expr.walk(x for stage in stages for x in stage.expressions):
         layout = layout_of(e.attr) if e.op == "element_of" else None
         indices = [index for arg in e.args if layout and (index := expr.index_of(arg)) is not None]
         if layout and len(indices) == len(e.args):
@@ -174,7 +174,7 @@ def _minor_loop(group: Group, layout_of: Callable[[Tensor], Layout | None]) -> s
     return None
 
 
-def _channels(group: Group) -> list[str] | None:
+def _channels(group: Dispatch) -> list[str] | None:
     """A convolution's loops over groups, then over output channels; None for another product."""
     taps = {loop.name for loop in group.loops if loop.is_reduction}
     for image, weights in itertools.permutations(group.operands[:2], 2):
@@ -182,7 +182,7 @@ def _channels(group: Group) -> list[str] | None:
         in_image, in_weights = (_variables(own.indices) for own in (image, weights))
         if sliding := _variables(windows) - taps - in_weights:
             # Phases index the filter too, but share the result's axes with the sliding loops.
-            spatial = [index for index in group.outputs[0].indices if index.variables & sliding]
+            spatial = [index for index in group.writes[0].indices if index.variables & sliding]
             phases = _variables(spatial + [i for i in windows if i.variables & sliding])
             names = [loop.name for loop in group.loops if loop.name in in_weights - taps - phases]
             return sorted(names, key=lambda name: name not in in_image)
@@ -200,7 +200,7 @@ def _is_last(tensor: Tensor, axis: int, fused: Fused) -> bool:
 
 
 def _padding(
-    whole: Tensor, axis: int, dtype: DType, stores: Sequence[tuple[Group, Output]], fused: Fused
+    whole: Tensor, axis: int, dtype: DType, stores: Sequence[tuple[Dispatch, Write]], fused: Fused
 ) -> tuple[int, int] | None:
     """Narrow channels are padded to whole vectors, if their producers can write the zeros."""
     extent = round_up(whole.shape[axis], _VECTOR_BYTES // dtype.itemsize)
@@ -209,6 +209,15 @@ def _padding(
     for group, output in stores:
         tensor = output.destination
         assert isinstance(tensor, Tensor)
-        if _is_last(tensor, axis, fused) and not group.can_extend(output, axis):
+        if _is_last(tensor, axis, fused) and not _can_extend(group, output, axis):
             return None
     return axis, extent
+
+
+def _can_extend(group: Dispatch, write: Write, axis: int) -> bool:
+    """Whether one loop runs along all of the axis, and has no other part in the store."""
+    name, tensor = write.indices[axis].name, write.destination
+    others = [index for k, index in enumerate(write.indices) if k != axis]
+    used = expr.index_variables([write.guard]).union(_variables(others), group.pool_sizes)
+    is_whole = isinstance(tensor, Tensor) and group.extents.get(name or "") == tensor.shape[axis]
+    return is_whole and name not in used

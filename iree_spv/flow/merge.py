@@ -1,11 +1,11 @@
-"""Merge whole groups: a consumer that fusion left apart becomes further stores of its producer.
+"""Merge whole groups: a consumer that fusion left apart becomes further stages of its producer.
 
 | The consumer                                  | Becomes                                        |
 |-----------------------------------------------|------------------------------------------------|
 | Reads each element once, as a slice or a cast | Another store                                  |
 | Repeats elements, as nearest upsampling does  | A store per repetition                         |
-| Is a pool whose windows do not overlap        | A store of each window's combined values       |
-| Reduces over the same parallel loops          | A later sweep: see `flow.sweeps`               |
+| Is a pool whose windows do not overlap        | A stage with a window                          |
+| Reduces over the same parallel loops          | A later reduction: see `flow.sweeps`           |
 | Fills part of a concat, without a reduction   | A store of an earlier part of similar size     |
 
 The consumer of a concat is shared out: each part's producer does the share that reads its part.
@@ -23,16 +23,15 @@ from dataclasses import replace
 from operator import add
 
 from iree_spv.flow.concat import ConcatPart, stored_parts
-from iree_spv.flow.dispatch import Pool, pooled
-from iree_spv.flow.group import Group, Output
+from iree_spv.flow.dispatch import Accumulator, Dispatch, Operand, Stage, Write, accumulator
+from iree_spv.flow.group import extended, moved
 from iree_spv.flow.invert import Inverse, invert
 from iree_spv.flow.sweeps import chained
 from iree_spv.index import Index, Quotient, ceil_div, variable
 from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Tensor
-from iree_spv.ir.reduction import match_reduction
+from iree_spv.ir.graph import Loop, Tensor
 
 _MAX_OUTPUTS = 32
 _MAX_PRODUCERS = 8  # Of the parts of a concat, for its consumer to be shared out among them.
@@ -41,12 +40,12 @@ _MAX_WINDOW = 16  # Points; one invocation must hold them all.
 
 
 def merge_groups(
-    groups: Sequence[Group],
+    groups: Sequence[Dispatch],
     parts: Mapping[Tensor, ConcatPart],
-    fits: Callable[[Group], bool],
-) -> list[Group]:
+    fits: Callable[[Dispatch], bool],
+) -> list[Dispatch]:
     """`groups` are in running order. A merged group runs where its producer did."""
-    done: list[Group] = []
+    done: list[Dispatch] = []
     writers: dict[Tensor, set[int]] = {}  # The groups that store the tensor,
     latest: dict[Tensor, int] = {}  # and the last so far that stores a part of a concat.
     copiers: dict[object, int] = {}
@@ -56,7 +55,7 @@ def merge_groups(
         whole = parts[tensor].whole if tensor in parts else tensor
         return max(writers[tensor]) if tensor in writers else latest.get(whole, -1)
 
-    def into_producers(group: Group, number: int) -> dict[int, Group] | None:
+    def into_producers(group: Dispatch, number: int) -> dict[int, Dispatch] | None:
         produced = [tensor for tensor in group.sites if last_writer(tensor) == number]
         if all(writers.get(tensor) == {number} for tensor in produced):
             is_only = all(readers[tensor] == 1 for tensor in produced)
@@ -64,7 +63,7 @@ def merge_groups(
             return {number: merged} if merged else None
         stores = _stores_of(produced[0], writers, done)
         others = [last_writer(tensor) for tensor in group.sites if tensor is not produced[0]]
-        if not stores or max(others, default=-1) >= min(own for own, _ in stores):
+        if not stores or max(others, default=-1) >= min(own for own, _, _ in stores):
             return None
         return _into_each(group, stores, done)
 
@@ -76,9 +75,7 @@ def merge_groups(
         if merged is None and kind and copiers.get(kind, -1) > number:
             beside = _side_by_side(done[copiers[kind]], group)
             merged = {copiers[kind]: beside} if beside else None
-        if not (
-            merged and all(len(g.outputs) <= _MAX_OUTPUTS and fits(g) for g in merged.values())
-        ):
+        if not (merged and all(len(g.writes) <= _MAX_OUTPUTS and fits(g) for g in merged.values())):
             merged, copiers[kind] = {len(done): group}, len(done)
         for number, made in merged.items():
             done[number : number + 1] = [made]
@@ -90,67 +87,81 @@ def merge_groups(
 
 
 def _stores_of(
-    tensor: Tensor, writers: Mapping[Tensor, set[int]], groups: Sequence[Group]
-) -> list[tuple[int, Output]] | None:
-    """The few stores that make up a tensor, as stores into it, each with its group's number."""
+    tensor: Tensor, writers: Mapping[Tensor, set[int]], groups: Sequence[Dispatch]
+) -> list[tuple[int, int, Write]] | None:
+    """The few stores that make up a tensor, as stores into it, each after its group and stage."""
     if (pieces := stored_parts(tensor, _MAX_PRODUCERS)) is None:
         return None
     found = [
-        (number, replace(o, destination=tensor, indices=tuple(map(add, o.indices, origin))))
+        (number, stage, replace(o, destination=tensor, indices=tuple(map(add, o.indices, origin))))
         for part, origin in pieces
         for number in sorted(writers.get(part, ()))
-        for o in groups[number].outputs
-        if o.destination is part
+        for stage, o in _writes_to(groups[number], part)
     ]
     return found if len(found) <= _MAX_PRODUCERS else None
 
 
+def _writes_to(group: Dispatch, tensor: Tensor) -> list[tuple[int, Write]]:
+    """Each with the number of its stage."""
+    numbered = [(k, write) for k, stage in enumerate(group.stages) for write in stage.writes]
+    return [(k, write) for k, write in numbered if write.destination is tensor]
+
+
 def _into_each(
-    group: Group, stores: Sequence[tuple[int, Output]], groups: Sequence[Group]
-) -> dict[int, Group] | None:
+    group: Dispatch, stores: Sequence[tuple[int, int, Write]], groups: Sequence[Dispatch]
+) -> dict[int, Dispatch] | None:
     """Each producer of a part of what the group reads, with that part's share of the group."""
-    merged: dict[int, Group] = {}
-    for number, store in stores:
+    merged: dict[int, Dispatch] = {}
+    for number, stage, store in stores:
         assert isinstance(store.destination, Tensor)
         producer = merged.get(number, groups[number])
-        if (made := _with_stores(group, producer, {store.destination: store})) is None:
+        if (made := _with_stores(group, producer, stage, {store.destination: store})) is None:
             return None
         merged[number] = made
     return merged
 
 
 def _into_producer(
-    group: Group, producer: Group, produced: Sequence[Tensor], is_only_reader: bool
-) -> Group | None:
+    group: Dispatch, producer: Dispatch, produced: Sequence[Tensor], is_only_reader: bool
+) -> Dispatch | None:
     """One group that does the work of both. `produced` is what the group reads of the producer."""
-    sources = {t: [o for o in producer.outputs if o.destination is t] for t in produced}
-    if any(len(outputs) != 1 for outputs in sources.values()):
+    sources = {tensor: _writes_to(producer, tensor) for tensor in produced}
+    if any(len(found) != 1 for found in sources.values()):
         return None
-    stores = {tensor: outputs[0] for tensor, outputs in sources.items()}
-    merged = _with_stores(group, producer, stores)
-    if merged is None and group.root and producer.root and not group.is_selected:
+    stores = {tensor: found[0][1] for tensor, found in sources.items()}
+    stages = sorted({found[0][0] for found in sources.values()})
+    is_one = len(stages) == 1 or not any(producer.stages[k].window for k in stages)
+    merged = _with_stores(group, producer, stages[-1], stores) if is_one else None
+    if merged is None and group.root.op and producer.root.op and not group.is_selected:
         return chained(group, producer, stores, is_only_reader)
     return merged
 
 
-def _with_stores(group: Group, producer: Group, stores: Mapping[Tensor, Output]) -> Group | None:
-    """The producer with the group's stores too."""
-    if group.is_selected or (not producer.root and (producer.is_selected or group.root)):
+def _with_stores(
+    group: Dispatch, producer: Dispatch, number: int, stores: Mapping[Tensor, Write]
+) -> Dispatch | None:
+    """The producer with the group's stores too. Its stage `number` has the `stores` to be read."""
+    if group.is_selected or (not producer.root.op and (producer.is_selected or group.root.op)):
         return None
-    if group.root:
+    source, stages = producer.stages[number], list(producer.stages)
+    if group.root.op:
         producer, stores = _over_whole_windows(group, producer, stores)
-        added = _as_pool(group, producer, stores)
+        if source.window or (pool := _as_pool(group, producer, stores)) is None:
+            return None
+        stages = [*producer.stages, pool]
+    elif added := _as_stores(group, stores) or _as_repeated_stores(group, stores):
+        if source.window or source is stages[-1]:
+            stages[number] = replace(source, writes=(*source.writes, *added))
+        else:
+            stages.append(source.storing(added))
     else:
-        added = _as_stores(group, stores) or _as_repeated_stores(group, stores)
-    if added is None:
         return None
-    ops = tuple(dict.fromkeys((*group.ops, *producer.ops)))
-    return replace(producer, outputs=(*producer.outputs, *added), ops=ops)
+    return Dispatch(tuple(stages), tuple(dict.fromkeys((*group.fused, *producer.fused))))
 
 
 def _over_whole_windows(
-    pool: Group, producer: Group, stores: Mapping[Tensor, Output]
-) -> tuple[Group, Mapping[Tensor, Output]]:
+    pool: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]
+) -> tuple[Dispatch, Mapping[Tensor, Write]]:
     """Extend the producer's loops as far as the last windows overhang, which `ceil_mode` allows.
 
     The pool puts its padding in the place of what the added points compute.
@@ -165,16 +176,16 @@ def _over_whole_windows(
             if not own.name or producer.extents[own.name] != extent:
                 return producer, stores
             extents[own.name] = index.high + 1
-    if store.guard is not expr.TRUE or any(output.pool for output in producer.outputs):
+    if store.guard is not expr.TRUE or producer.pool_sizes:
         return producer, stores
     longer = {name: variable(name, extent) for name, extent in extents.items()}
     indices = tuple(index.substitute(longer) for index in store.indices)
     value = expr.substitute([store.value], longer)[0]
-    return producer.extended(extents), {**stores, tensor: Output(tensor, indices, value)}
+    return extended(producer, extents), {**stores, tensor: Write(tensor, indices, value)}
 
 
 def _inverse(
-    group: Group, roots: Sequence[Expr], stores: Mapping[Tensor, Output]
+    group: Dispatch, roots: Sequence[Expr], stores: Mapping[Tensor, Write]
 ) -> tuple[Inverse, dict[Expr, Expr]] | None:
     """The group's loops in terms of the producer's, and the value of each read of the producer.
 
@@ -188,30 +199,29 @@ def _inverse(
             if len(known) < len(indices):
                 return None
             inverse = invert(group.loops, known, _reach(store, e.attr), store.indices)
-            found.append((inverse, store.guard, store.pool))
+            found.append((inverse, store.guard))
             values[e] = store.value
     if not found or found[0][0] is None or any(other != found[0] for other in found):
         return None
-    inverse, guard, _ = found[0]
+    inverse, guard = found[0]
     assert inverse is not None
     return Inverse(inverse.point, expr.all_of([guard, inverse.guard])), values
 
 
-def _reach(store: Output, tensor: Tensor) -> list[int]:
+def _reach(store: Write, tensor: Tensor) -> list[int]:
     """The tensor's shape, or more where `_over_whole_windows` has extended the store's loops."""
     pairs = zip(store.indices, tensor.shape, strict=True)
     return [max(i.high + 1, n) if i.name and store.guard is expr.TRUE else n for i, n in pairs]
 
 
-def _as_stores(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
-    if (found := _inverse(group, [output.value for output in group.outputs], stores)) is None:
+def _as_stores(group: Dispatch, stores: Mapping[Tensor, Write]) -> list[Write] | None:
+    if (found := _inverse(group, [write.value for write in group.writes], stores)) is None:
         return None
     inverse, values = found
-    pool = next(iter(stores.values())).pool
-    return [replace(_moved(output, inverse, values), pool=pool) for output in group.outputs]
+    return [moved(write, inverse, values) for write in group.writes]
 
 
-def _as_repeated_stores(group: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
+def _as_repeated_stores(group: Dispatch, stores: Mapping[Tensor, Write]) -> list[Write] | None:
     """`out[i] = f(x[i // 2])` is `out[2 * j] = f(x[j])` and `out[2 * j + 1] = f(x[j])`."""
     indices = [i for t in stores for site in group.sites[t] for i in site.indices or ()]
     periods = {
@@ -223,51 +233,51 @@ def _as_repeated_stores(group: Group, stores: Mapping[Tensor, Output]) -> list[O
     if not 1 < math.prod(periods.values()) <= _MAX_REPETITIONS:
         return None
     added = [_as_stores(phase, stores) for phase in _phases(group, periods)]
-    return None if None in added else [output for outputs in added for output in outputs or ()]
+    return None if None in added else [write for writes in added for write in writes or ()]
 
 
-def _phases(group: Group, periods: Mapping[str, int]) -> Iterator[Group]:
+def _phases(group: Dispatch, periods: Mapping[str, int]) -> Iterator[Dispatch]:
     """The group once for each remainder of some loops by their periods."""
     for remainders in itertools.product(*map(range, periods.values())):
-        extents, old = {}, {}
+        loops, old = {}, {}
         for (name, period), remainder in zip(periods.items(), remainders, strict=True):
-            extents[name] = ceil_div(group.extents[name] - remainder, period)
-            old[name] = variable(name, extents[name]) * period + remainder
-        yield group.with_extents(extents, old)
+            loop = Loop(name, ceil_div(group.extents[name] - remainder, period))
+            loops[name], old[name] = [loop], loop.index * period + remainder
+        yield group.with_loops(loops, old)
 
 
-def _as_pool(group: Group, producer: Group, stores: Mapping[Tensor, Output]) -> list[Output] | None:
-    taps = [loop for loop in group.loops if loop.is_reduction and loop.extent > 1]
-    is_small = 1 < math.prod(loop.extent for loop in taps) <= _MAX_WINDOW
-    if not (group.root and is_small and len(group.accumulators) == 1):
+def _as_pool(group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]) -> Stage | None:
+    taps = {loop.name: loop.extent for loop in group.reduction_loops if loop.extent > 1}
+    op, is_small = group.root.op, 1 < math.prod(taps.values()) <= _MAX_WINDOW
+    if not (op and is_small and group.reductions and len(group.reductions) == 1):
         return None
-    (accumulator,), (total,) = group.accumulators, group.running
-    form = match_reduction(accumulator.update, total, (total,))
-    is_plain = all(output.pool is None for output in (*stores.values(), *group.outputs))
-    if not (form and is_plain and isinstance(classify_loops(group.root), ConvolutionLoops)):
+    if not isinstance(classify_loops(op), ConvolutionLoops):
         return None
     if any(not site.repeated for tensor in stores for site in group.sites[tensor]):
         return None
-    elements = {expr.arg(k, o.value.dtype): o.element for k, o in enumerate(group.operands)}
-    (term,) = expr.substitute([form.term], values=elements)
+    (own,), (form,) = group.accumulators, group.reductions
+    term = group.root.with_operands(form.term)
     if (found := _inverse(group, [term], stores)) is None:
         return None
     inverse, values = found
-    if (window := _window(inverse, producer, {loop.name: loop.extent for loop in taps})) is None:
+    if (window := _window(inverse, producer, taps)) is None:
         return None
-    pool = Pool(window, form.combiner, expr.substitute([term], inverse.point, values)[0])
-    result = pooled(total.dtype)
-    if accumulator.initial is not form.identity:
-        result = expr.apply(form.combiner, accumulator.initial, result)
-    finished = [
-        replace(output, value=expr.substitute([output.value], values={total: result})[0])
-        for output in group.outputs
-    ]
-    return [replace(_moved(output, inverse, {}), pool=pool) for output in finished]
+    running = accumulator(sum(len(stage.accumulators) for stage in producer.stages), term.dtype)
+    update = expr.apply(form.combiner, running, expr.arg(0, term.dtype))
+    is_bare = own.initial is form.identity
+    result = running if is_bare else expr.apply(form.combiner, own.initial, running)
+    return replace(
+        producer.root.storing(
+            moved(write, inverse, {}) for write in group.substitute({own.running: result}).writes
+        ),
+        operands=(Operand((), expr.substitute([term], inverse.point, values)[0]),),
+        accumulators=(Accumulator(running, form.identity, update),),
+        window=window,
+    )
 
 
 def _window(
-    inverse: Inverse, producer: Group, taps: Mapping[str, int]
+    inverse: Inverse, producer: Dispatch, taps: Mapping[str, int]
 ) -> tuple[tuple[str, int], ...] | None:
     """The producer's loops that the taps run along, if each window is an aligned run of them."""
     window: dict[str, int] = {}
@@ -290,24 +300,19 @@ def _window(
     return tuple(window.items()) if is_uniform else None
 
 
-def _moved(output: Output, inverse: Inverse, values: Mapping[Expr, Expr]) -> Output:
-    value, guard = expr.substitute([output.value, output.guard], inverse.point, values)
-    indices = tuple(index.substitute(inverse.point) for index in output.indices)
-    return Output(output.destination, indices, value, expr.all_of([inverse.guard, guard]))
-
-
-def _kind_of_copy(group: Group, parts: Mapping[Tensor, ConcatPart]) -> object:
+def _kind_of_copy(group: Dispatch, parts: Mapping[Tensor, ConcatPart]) -> object:
     """Equal for groups without a reduction that fill parts of one concat, of about one size."""
     wholes = {parts[t].whole if t in parts else None for t in group.stored}
-    if group.root or group.is_selected or len(wholes) != 1 or None in wholes:
+    if group.root.op or group.is_selected or len(wholes) != 1 or None in wholes:
         return None
     return wholes.pop(), tuple((loop.name, loop.extent.bit_length()) for loop in group.loops)
 
 
-def _side_by_side(first: Group, second: Group) -> Group | None:
+def _side_by_side(first: Dispatch, second: Dispatch) -> Dispatch | None:
     """One group over the larger extents, which does the work of both."""
-    if first.root:
+    if first.root.op:
         return None
     extents = {name: max(extent, second.extents[name]) for name, extent in first.extents.items()}
-    first, second = first.extended(extents), second.extended(extents)
-    return replace(first, outputs=first.outputs + second.outputs, ops=second.ops + first.ops)
+    first, second = extended(first, extents), extended(second, extents)
+    both = first.with_root(writes=first.writes + second.writes)
+    return replace(both, fused=second.fused + first.fused)

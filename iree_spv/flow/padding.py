@@ -6,73 +6,61 @@ it too, and multiplies those zeros by zeros that are appended to its constant we
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from iree_spv.flow.dispatch import Operand, Sweep, accumulator, coordinate
-from iree_spv.flow.group import Group, Output
+from iree_spv.flow.dispatch import Dispatch, Operand, Stage, Write, coordinate
+from iree_spv.flow.group import extended
 from iree_spv.flow.layout import Places
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Loop, Tensor
-from iree_spv.ir.product import match_product
-from iree_spv.ir.reduction import match_reduction
 
 
-def pad_channels(group: Group, places: Places) -> Group:
-    extents = dict(pair for it in group.with_sweeps for pair in _padded_reduction(it, places))
-    paddings = [places[output.destination].padding for output in group.outputs]
-    for output, padding in zip(group.outputs, paddings, strict=True):
-        if padding and (name := output.indices[padding[0]].name):
+def pad_channels(group: Dispatch, places: Places) -> Dispatch:
+    extents = dict(pair for stage in group.stages for pair in _padded_reduction(stage, places))
+    for write in group.writes:
+        padding = places[write.destination].padding
+        if padding and (name := write.indices[padding[0]].name):
             extents[name] = max(padding[1], extents.get(name, 0))
     if not extents:
         return group
-    loops = [loop for it in group.with_sweeps for loop in it.loops if loop.name in extents]
-    earlier = [replace(it, operands=_padded_constants(it, loops, extents)) for it in group.earlier]
-    operands = _padded_constants(group, loops, extents)
-    longer = replace(group, operands=operands, earlier=tuple(earlier)).extended(extents)
-    outputs = [
-        _zero_filled(new, old, padding, group.extents, longer) if padding else new
-        for new, old, padding in zip(longer.outputs, group.outputs, paddings, strict=True)
-    ]
-    return replace(longer, outputs=tuple(outputs))
+    longer = extended(group.map_stages(lambda it: _with_padded_constants(it, extents)), extents)
+    pairs = zip(longer.stages, group.stages, strict=True)
+    return replace(group, stages=tuple(_zero_filled(new, old, places) for new, old in pairs))
 
 
-def _zero_filled(
-    new: Output, old: Output, padding: tuple[int, int], real: Mapping[str, int], longer: Group
-) -> Output:
-    """`new` is `old` over the longer loops, where it would skip the padding."""
-    axis, extent = padding
-    name = old.indices[axis].name
+def _zero_filled(longer: Stage, stage: Stage, places: Places) -> Stage:
+    """`longer` is `stage` over the longer loops, where its writes would skip the padding."""
+    real = {loop.name: loop.extent for loop in stage.parallel_loops}
     points = {loop.name: loop.index for loop in longer.loops}
-    inside = [expr.within(points[x], extent if x == name else real[x]) for x in _parallel(longer)]
-    guard = expr.all_of([*expr.substitute([old.guard], points), *inside])
-    is_real = expr.within(new.indices[axis], real[name or ""])
-    value = expr.select(is_real, new.value, expr.const(0, new.value.dtype))
-    return replace(new, value=value, guard=guard)
+
+    def filled(new: Write, old: Write) -> Write:
+        if not (padding := places[old.destination].padding):
+            return new
+        axis, extent = padding
+        name = old.indices[axis].name
+        inside = [expr.within(points[x], extent if x == name else n) for x, n in real.items()]
+        guard = expr.all_of([*expr.substitute([old.guard], points), *inside])
+        is_real = expr.within(new.indices[axis], real[name or ""])
+        value = expr.select(is_real, new.value, expr.const(0, new.value.dtype))
+        return replace(new, value=value, guard=guard)
+
+    return replace(longer, writes=tuple(map(filled, longer.writes, stage.writes)))
 
 
-def _parallel(group: Group) -> list[str]:
-    return [loop.name for loop in group.loops if not loop.is_reduction]
-
-
-def _padded_reduction(group: Group | Sweep, places: Places) -> list[tuple[str, int]]:
-    """The loop over padded channels, if the group multiplies these by constants, and its extent."""
-    if len(group.accumulators) != 1:
+def _padded_reduction(stage: Stage, places: Places) -> list[tuple[str, int]]:
+    """The loop over padded channels, if the stage multiplies these by constants, and its extent."""
+    if not (product := stage.product) or len(stage.operands) != 2:
         return []
-    update = group.accumulators[0].update
-    running = accumulator(0, update.dtype)
-    form = match_reduction(update, running, (running,))
-    product = match_product(form) if form else None
-    if not (product and product.guard is expr.TRUE and len(group.operands) == 2):
-        return []
+    update = stage.accumulators[0].update
     for data, weights in (product.sides, product.sides[::-1]):
         if not (data.operand and weights.plain) or data.operand is weights.operand:
             continue
-        source, constant = group.operands[data.operand.attr], group.operands[weights.plain.attr]
+        source, constant = stage.operands[data.operand.attr], stage.operands[weights.plain.attr]
         read = _guarded_read(source.element)
         padding = places[read.attr].padding if read and read.attr in places else None
         if not (read and padding and (channel := expr.index_of(read.args[padding[0]]))):
@@ -80,7 +68,7 @@ def _padded_reduction(group: Group | Sweep, places: Places) -> list[tuple[str, i
         name = channel.name or ""
         others = [index for index in expr.indices_in([source.element, update]) if index != channel]
         is_alone = not any(name in index.variables for index in others)
-        is_whole = Loop(name, read.attr.shape[padding[0]], is_reduction=True) in group.loops
+        is_whole = Loop(name, read.attr.shape[padding[0]], is_reduction=True) in stage.loops
         if is_alone and is_whole and _constant_axis(constant, channel) is not None:
             return [(name, padding[1])]
     return []
@@ -114,19 +102,17 @@ def _constant_axis(operand: Operand, loop: Index) -> int | None:
     return found[0] if is_plain and value.attr.shape[found[0]] == loop.high + 1 else None
 
 
-def _padded_constants(
-    group: Group | Sweep, loops: Sequence[Loop], extents: Mapping[str, int]
-) -> tuple[Operand, ...]:
+def _with_padded_constants(stage: Stage, extents: Mapping[str, int]) -> Stage:
     """Append zeros to the constant operands along the loops that are to be extended."""
-    operands = list(group.operands)
-    for loop in loops:
+    operands = list(stage.operands)
+    for loop in (loop for loop in stage.loops if loop.name in extents):
         for number, operand in enumerate(operands):
             if (axis := _constant_axis(operand, loop.index)) is not None:
                 value = operand.value
                 longer = _padded(value.attr, axis, extents[loop.name])
                 element = expr.node(value.op, value.dtype, value.args, longer)
                 operands[number] = replace(operand, value=element)
-    return tuple(operands)
+    return replace(stage, operands=tuple(operands))
 
 
 def _padded(constant: Constant, axis: int, extent: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Run one group's reduction as an earlier sweep of another's, in one dispatch.
+"""Run one group's reduction as an earlier stage of another's dispatch.
 
 Both have the same parallel loops, so the earlier totals never leave the workgroup. Two patterns:
 
@@ -12,26 +12,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from iree_spv.flow.dispatch import Operand, Sweep, total
-from iree_spv.flow.group import Group, Output
+from iree_spv.flow.dispatch import Dispatch, Operand, Stage, Write
 from iree_spv.flow.invert import invert
+from iree_spv.flow.unfuse import SWEEP
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import Loop, Tensor
+from iree_spv.ir.graph import Tensor
 from iree_spv.ir.product import product_of
 
 
 def chained(
-    group: Group, producer: Group, stores: Mapping[Tensor, Output], is_only_reader: bool
-) -> Group | None:
-    """The group with the producer as a sweep. `stores` are the producer's that the group reads."""
-    own, other = _reductions(group), _reductions(producer)
-    is_plain = not any(output.pool for output in producer.outputs) and not producer.is_selected
-    if (
-        not (is_plain and len(own) == len(other))
-        or (point := _point(group, producer, stores)) is None
-    ):
+    group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write], is_only_reader: bool
+) -> Dispatch | None:
+    """The producer's stages, then the group. `stores` are the producer's that the group reads."""
+    own, other = group.reduction_loops, producer.reduction_loops
+    if producer.pool_sizes or producer.is_selected or len(own) != len(other):
+        return None
+    if (point := _point(group, producer, stores)) is None:
         return None
     if _reads([accumulator.initial for accumulator in group.accumulators], stores):
         if not (is_only_reader and _continues(group, producer, stores)):
@@ -40,63 +38,60 @@ def chained(
         return None
 
     # The producer's loops get names of their own, since their extents may differ.
-    suffix = f"_sweep{len(producer.earlier)}"
+    suffix = f"{SWEEP}{len(producer.earlier)}"
     loops = tuple(replace(b, name=a.name + suffix) for a, b in zip(own, other, strict=True))
     point |= {old.name: new.index for old, new in zip(other, loops, strict=True)}
-    moved = producer.with_extents({}, point)
-    first = sum(len(sweep.accumulators) for sweep in moved.earlier)
-    totals = {e: total(first + k, e.dtype) for k, e in enumerate(producer.running)}
-    outputs = [o.mapped(lambda e: expr.substitute([e], values=totals)[0]) for o in moved.outputs]
-    values = {output.destination: output.value for output in outputs}
+
+    def moved(stage: Stage) -> Stage:
+        reductions = loops if stage is producer.root else stage.reduction_loops
+        return stage.with_loops((*group.parallel_loops, *reductions), point)
+
+    first = producer.map_stages(moved)
+    values = {write.destination: write.value for write in first.writes}
 
     def forwarded(e: Expr) -> Expr | None:
         return values[e.attr] if e.op == "element_of" and e.attr in stores else None
 
-    group = _with_reads_in_updates(group, stores)
-    group = group.map_expressions(lambda e: expr.transform([e], forwarded)[0])
-    return replace(
-        group,
-        outputs=(*group.outputs, *outputs),
-        ops=(*group.ops, *producer.ops),
-        earlier=(*moved.earlier, Sweep(loops, moved.operands, moved.accumulators)),
-    )
+    earlier = [replace(stage, writes=()) for stage in first.stages if stage.accumulators]
+    last = _with_reads_in_updates(group, stores)
+    last = last.numbered_from(sum(len(stage.accumulators) for stage in earlier))
+    last = last.map_expressions(lambda e: expr.transform([e], forwarded)[0])
+    root = replace(last.root, writes=(*last.writes, *first.writes))
+    return Dispatch((*earlier, root), (*group.fused, *producer.fused))
 
 
-def _continues(group: Group, producer: Group, stores: Mapping[Tensor, Output]) -> bool:
+def _continues(group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]) -> bool:
     """Whether the group's sum of products starts from the producer's, and uses it no more."""
-    is_raw = [o.value for o in producer.outputs if o.value.op != "total"] == list(producer.running)
-    uses = [e for output in group.outputs for e in output.expressions]
+    totals = {e for stage in producer.earlier for e in stage.running}
+    is_raw = [w.value for w in producer.writes if w.value not in totals] == list(producer.running)
+    uses = [e for write in group.writes for e in (write.value, write.guard)]
     uses += [*(o.value for o in group.operands), *(a.update for a in group.accumulators)]
     is_start = group.accumulators[0].initial.op == "element_of" and not _reads(uses, stores)
     return is_raw and is_start and _are_products(group, producer)
 
 
-def _rereads(group: Group, producer: Group) -> bool:
+def _rereads(group: Dispatch, producer: Dispatch) -> bool:
     """Whether both reduce the same data over loops of the same extents."""
-    own, other = ([loop.extent for loop in _reductions(it)] for it in (group, producer))
+    own, other = ([loop.extent for loop in it.reduction_loops] for it in (group, producer))
     is_shared = not group.sites.keys().isdisjoint(producer.sites)
     return own == other and is_shared and not _are_products(group, producer)
 
 
-def _reductions(group: Group) -> list[Loop]:
-    return [loop for loop in group.loops if loop.is_reduction]
-
-
-def _reads(roots: list[Expr], stores: Mapping[Tensor, Output]) -> list[Expr]:
+def _reads(roots: list[Expr], stores: Mapping[Tensor, Write]) -> list[Expr]:
     return [e for e in expr.walk(roots) if e.op == "element_of" and e.attr in stores]
 
 
-def _are_products(*groups: Group) -> bool:
+def _are_products(*groups: Dispatch) -> bool:
     """Whether all are sums of products of two operands."""
-    products = [product_of(group.root) if group.root else None for group in groups]
+    products = [product_of(group.root.op) if group.root.op else None for group in groups]
     return all(p and p.guard is TRUE and p.left.operand is not p.right.operand for p in products)
 
 
 def _point(
-    group: Group, producer: Group, stores: Mapping[Tensor, Output]
+    group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]
 ) -> dict[str, Index] | None:
     """The producer's parallel loops in terms of the group's, if these correspond one to one."""
-    own, other = ([x for x in it.loops if not x.is_reduction] for it in (group, producer))
+    own, other = group.parallel_loops, producer.parallel_loops
     points = []
     for e in _reads(group.loop_expressions, stores):
         store, found = stores[e.attr], [expr.index_of(index) for index in e.args]
@@ -111,7 +106,7 @@ def _point(
     return points[0] if points and all(point == points[0] for point in points) else None
 
 
-def _with_reads_in_updates(group: Group, stores: Mapping[Tensor, Output]) -> Group:
+def _with_reads_in_updates(group: Dispatch, stores: Mapping[Tensor, Write]) -> Dispatch:
     """Move all that depends on `stores` out of the operands, which may be staged or shared."""
     operands, values = list(group.operands), {}
     for number, operand in enumerate(group.operands):
@@ -130,4 +125,4 @@ def _with_reads_in_updates(group: Group, stores: Mapping[Tensor, Output]) -> Gro
         replace(it, update=expr.substitute([it.update], values=values)[0])
         for it in group.accumulators
     ]
-    return replace(group, operands=tuple(operands), accumulators=tuple(accumulators))
+    return group.with_root(operands=tuple(operands), accumulators=tuple(accumulators))

@@ -1,87 +1,108 @@
-"""Take apart again what `flow.merge` joined, for a schedule that cannot run it as one kernel."""
+"""Take a dispatch apart between stages, where no schedule can run it as one kernel."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from iree_spv.flow.dispatch import (
-    Accumulator,
     Dispatch,
     Operand,
-    Pool,
     Slot,
+    Stage,
     Storage,
     Write,
-    accumulator,
     coordinate,
-    pooled,
     read,
-    total,
+    reads,
 )
-from iree_spv.flow.split import in_result_order, trimmed
-from iree_spv.index import variable
+from iree_spv.index import Index, linearize, variable
 from iree_spv.ir import expr
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop
-from iree_spv.ir.reduction import identity
+
+SWEEP = "_sweep"  # With a number, it ends the names of an earlier stage's reduction loops.
 
 
-def without_pools(dispatch: Dispatch) -> list[Dispatch]:
-    """A dispatch that stores each pool's term at every point, then one per pool to combine them."""
-    pools = list(dict.fromkeys(write.pool for write in dispatch.writes if write.pool))
-    name, shape = f"{dispatch.written_storage.name} (unpooled)", (dispatch.parallel_size,)
-    added = [Slot.whole(Storage(name, "temporary", pool.term.dtype, shape)) for pool in pools]
-    wider = replace(dispatch, slots=(*dispatch.slots, *added))
-    numbered = list(enumerate(pools, len(dispatch.slots)))
-    saves = [Write(slot, in_result_order(dispatch), pool.term) for slot, pool in numbered]
-    first = replace(wider, writes=(*saves, *(w for w in dispatch.writes if not w.pool)))
-    return [trimmed(first), *(trimmed(_pooling(wider, pool, slot)) for slot, pool in numbered)]
+def take_apart(dispatch: Dispatch, parts: Sequence[Sequence[int]]) -> list[Dispatch]:
+    """A dispatch for each list of stage numbers. What passes between them gets a temporary."""
+    groups = [[dispatch.stages[number] for number in part] for part in parts]
+    owners = {e: k for k, own in enumerate(groups) for stage in own for e in stage.running}
+    # A pool that has left its producer gets the values to pool, and any other stage the totals.
+    passed = {own[0].operands[0].value: 0 for own in groups if own[0].window}
+    for k, own in enumerate(groups):
+        used = set(expr.walk(e for stage in own for e in stage.expressions))
+        passed |= {e: j for e, j in owners.items() if j != k and e in used and not own[0].window}
+    numbers = {e: slot for slot, e in enumerate(passed, len(dispatch.slots))}
+    wider = replace(dispatch, slots=dispatch.slots + temporaries(dispatch, list(passed)))
+    here, pieces = in_result_order(dispatch), []
+    for k, own in enumerate(groups):
+        if own[0].window:
+            pool = _over_taps(own[0], numbers[own[0].operands[0].value], here)
+            pieces.append(replace(wider, stages=(pool,), suffix=dispatch.suffix + "_pool"))
+            continue
+        saves = tuple(Write(numbers[e], (here,), e) for e, j in passed.items() if j == k)
+        loads = {
+            e: read(numbers[e], e.dtype, expr.position(here)) for e in passed if passed[e] != k
+        }
+        piece = replace(wider, stages=tuple(own))
+        piece = piece.with_root(writes=saves + piece.root.writes).substitute(loads)
+        pieces.append(_with_plain_names(piece))
+    return list(map(trimmed, pieces))
 
 
-def without_sweeps(dispatch: Dispatch) -> list[Dispatch]:
-    """A dispatch for each earlier sweep, which stores its totals, and then the rest."""
-    kinds = [it.initial.dtype for sweep in dispatch.earlier for it in sweep.accumulators]
-    name, shape = f"{dispatch.written_storage.name} (partial)", (dispatch.parallel_size,)
-    added = [Slot.whole(Storage(name, "temporary", dtype, shape)) for dtype in kinds]
-    here, slot = in_result_order(dispatch), len(dispatch.slots)
-    loads = {
-        total(k, dtype): read(slot + k, dtype, expr.position(here)) for k, dtype in enumerate(kinds)
-    }
-    wider = replace(dispatch, slots=(*dispatch.slots, *added))
-    wider = wider.map_expressions(lambda e: expr.substitute([e], values=loads)[0])
-    found = []
-    for number, it in enumerate(dispatch.earlier):
-        pairs = zip(it.loops, dispatch.reduction_loops, strict=True)
-        loops = [replace(own, name=other.name) for own, other in pairs]
-        names = {own.name: loop.index for own, loop in zip(it.loops, loops, strict=True)}
-        sweep = wider.sweep(number).with_loops([*dispatch.parallel_loops, *loops], names)
-        real = dispatch.real_extents
-        kept = {x.name: real[x.name] for x in dispatch.parallel_loops if x.name in real}
-        kept |= {names[own].name or "": real[own] for own in names if own in real}
-        saves = tuple(Write(k, here, value) for k, value in enumerate(sweep.running, slot))
-        sweep = replace(sweep, name=f"{dispatch.name}_sweep", writes=saves, real_extents=kept)
-        found.append(trimmed(sweep))
-        slot += len(saves)
-    return [*found, trimmed(replace(wider, earlier=()))]
+def one_reduction_each(dispatch: Dispatch) -> list[Dispatch]:
+    """A dispatch for each stage before the root, and one for the rest."""
+    root = len(dispatch.earlier)
+    return take_apart(dispatch, [*([k] for k in range(root)), range(root, len(dispatch.stages))])
 
 
-def _pooling(dispatch: Dispatch, pool: Pool, slot: int) -> Dispatch:
-    sizes, dtype = dict(pool.window), pool.term.dtype
-    loops = [replace(x, extent=x.extent // sizes.get(x.name, 1)) for x in dispatch.parallel_loops]
+def temporaries(dispatch: Dispatch, values: Sequence[Expr], copies: int = 1) -> tuple[Slot, ...]:
+    """Room for each of the values at each point of the parallel loops."""
+    name, shape = f"{dispatch.written_storage.name} (partial)", (copies, dispatch.parallel_size)
+    return tuple(Slot.whole(Storage(name, "temporary", e.dtype, shape)) for e in values)
+
+
+def in_result_order(dispatch: Dispatch) -> Index:
+    """A point's number among those of the parallel loops, nested as in the first result."""
+    loops = sorted(dispatch.parallel_loops, key=lambda loop: -dispatch.stride(loop.name))
+    return linearize([loop.index for loop in loops], [loop.extent for loop in loops])
+
+
+def trimmed(dispatch: Dispatch) -> Dispatch:
+    """Drop the slots that are no longer touched, and number the accumulators from 0."""
+    roots = dispatch.loop_expressions + [o.value for it in dispatch.stages for o in it.operands]
+    used = sorted({e.attr for e in reads(roots)} | {w.slot for w in dispatch.writes})
+
+    def change(e: Expr) -> Expr | None:
+        return read(used.index(e.attr), e.dtype, e.args[0]) if e.op == "read" else None
+
+    def moved(stage: Stage) -> Stage:
+        writes = tuple(replace(w, destination=used.index(w.slot)) for w in stage.writes)
+        return replace(stage, writes=writes).mapped(lambda e: expr.transform([e], change)[0])
+
+    slots = tuple(dispatch.slots[number] for number in used)
+    return replace(dispatch.map_stages(moved), slots=slots).numbered_from(0)
+
+
+def _over_taps(pool: Stage, slot: int, here: Index) -> Stage:
+    """The pool as an ordinary reduction of what lies in a slot, at `here` for each point."""
+    sizes, dtype = dict(pool.window), pool.operands[0].value.dtype
+    loops = [replace(x, extent=x.extent // sizes.get(x.name, 1)) for x in pool.loops]
     taps = {name: Loop(f"{name}_tap", size, is_reduction=True) for name, size in sizes.items()}
     starts = {x.name: variable(x.name, x.extent) * sizes[x.name] for x in loops if x.name in sizes}
-    inside = {name: start + taps[name].index for name, start in starts.items()}
-    saved = read(slot, dtype, expr.position(coordinate(0, dispatch.parallel_size)))
-    running = accumulator(0, dtype)
-    writes = [
-        replace(w, value=expr.substitute([w.value], values={pooled(dtype): running})[0], pool=None)
-        for w in dispatch.writes
-        if w.pool == pool
-    ]
-    bare = replace(dispatch, operands=(), accumulators=(), writes=tuple(writes), earlier=())
-    update = expr.apply(pool.combiner, running, expr.arg(0, dtype))
+    inside = here.substitute({name: start + taps[name].index for name, start in starts.items()})
+    saved = Operand((inside,), read(slot, dtype, expr.position(coordinate(0, here.high + 1))))
+    return replace(pool.with_loops([*loops, *taps.values()], starts), operands=(saved,), window=())
+
+
+def _with_plain_names(piece: Dispatch) -> Dispatch:
+    """An earlier stage that has become a root gets the loop names that configuration files use."""
+    plain = {x.name: x.name.rpartition(SWEEP)[0] for x in piece.reduction_loops if SWEEP in x.name}
+    new = {name: Loop(plain[name], piece.extents[name], True) for name in plain}
+    real = {name: n for name, n in piece.real_extents.items() if name in piece.extents}
     return replace(
-        bare.with_loops([*loops, *taps.values()], starts),
-        name=f"{dispatch.name}_pool",
-        operands=(Operand((in_result_order(dispatch).substitute(inside),), saved),),
-        accumulators=(Accumulator(identity(pool.combiner, dtype), update),),
+        piece.with_loops({x: [new[x]] for x in new}, {x: new[x].index for x in new}),
+        real_extents={plain.get(name, name): extent for name, extent in real.items()},
+        suffix=piece.suffix + SWEEP * bool(plain),
     )

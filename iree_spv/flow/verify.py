@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import PART, Dispatch, Storage
-from iree_spv.flow.unfuse import without_sweeps
-from iree_spv.ir import expr
-from iree_spv.ir.operations import Stage
+from iree_spv.flow.dispatch import PART, Dispatch, Slot, Stage, Storage
+from iree_spv.ir import expr, operations
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.verify import expect, inside, loop_names, verify_expressions, verify_variables
 
 
@@ -17,47 +16,47 @@ def verify_dispatches(dispatches: Iterable[Dispatch]) -> None:
     written: set[Storage] = set()
     for dispatch in dispatches:
         with inside(f"dispatch {dispatch.name} of {dispatch.title}"):
-            *sweeps, rest = without_sweeps(dispatch) if dispatch.earlier else [dispatch]
-            written.update(it.slots[write.slot].storage for it in sweeps for write in it.writes)
-            for storage in (storage for it in (*sweeps, rest) for storage in _verify(it)):
+            totals: list[Expr] = []
+            for storage in (
+                s for it in dispatch.stages for s in _verify(it, dispatch.slots, totals)
+            ):
                 has_contents = storage.kind in ("input", "constant") or storage in written
                 expect(has_contents, f"{storage.name!r} is read before it is written")
         written.update(dispatch.slots[write.slot].storage for write in dispatch.writes)
 
 
-def _verify(dispatch: Dispatch) -> list[Storage]:
-    """Returns what the dispatch reads."""
-    nodes = verify_expressions(dispatch.loop_expressions, Stage.DISPATCH)
-    verify_variables(nodes, (), loop_names(dispatch.loops))
-    once = [a.initial for a in dispatch.accumulators]
-    once += [e for write in dispatch.writes for e in write.expressions]
-    offsets = [write.offset for write in dispatch.writes]
-    verify_variables(expr.walk(once), offsets, {PART, *loop_names(dispatch.parallel_loops)})
+def _verify(stage: Stage, slots: Sequence[Slot], totals: list[Expr]) -> list[Storage]:
+    """Returns what the stage reads, and adds its accumulators to `totals`."""
+    nodes = verify_expressions(stage.expressions, operations.Stage.DISPATCH)
+    verify_variables(nodes, (), loop_names(stage.loops))
+    once = [a.initial for a in stage.accumulators]
+    once += [e for write in stage.writes for e in (write.value, write.guard)]
+    offsets = [write.offset for write in stage.writes]
+    verify_variables(expr.walk(once), offsets, {PART, *loop_names(stage.parallel_loops)})
 
-    bound = {expr.arg(k, operand.value.dtype) for k, operand in enumerate(dispatch.operands)}
-    bound.update(dispatch.running)
-    slots = {(k, slot.storage.dtype) for k, slot in enumerate(dispatch.slots)}
+    expect(set(totals).isdisjoint(stage.running), "two stages have the same accumulator")
+    totals += stage.running
+    bound = {*totals, *(expr.arg(k, it.value.dtype) for k, it in enumerate(stage.operands))}
+    types = {(k, slot.storage.dtype) for k, slot in enumerate(slots)}
     for e in nodes:
         if e.op in ("arg", "accumulator"):
             expect(e in bound, f"there is no {e.op} {e.number} of {e.dtype}")
         elif e.op == "read":
             expect(
-                (e.number, e.dtype) in slots, f"there is no slot {e.number} of {e.dtype} to read"
+                (e.number, e.dtype) in types, f"there is no slot {e.number} of {e.dtype} to read"
             )
-    for accumulator in dispatch.accumulators:
+    for accumulator in stage.accumulators:
         expect(accumulator.initial.dtype is accumulator.update.dtype, "an accumulator changes type")
-    for slot in dispatch.slots:
+    for slot in slots:
         fits = 0 <= slot.start <= slot.storage.size - slot.size
         expect(fits, f"a slot reaches outside {slot.storage.name!r}")
-    for write in dispatch.writes:
+    for write in stage.writes:
         dtype = write.value.dtype
-        expect((write.slot, dtype) in slots, f"there is no slot {write.slot} of {dtype} to write")
+        expect((write.slot, dtype) in types, f"there is no slot {write.slot} of {dtype} to write")
         expect(write.guard.dtype is DType.i1, "a write's guard is no condition")
-        is_pooled = any(e.op == "pooled" for e in expr.walk([write.value]))
-        expect(write.pool is not None or not is_pooled, "a write without a pool uses its value")
-        storage = dispatch.slots[write.slot].storage
+        storage = slots[write.slot].storage
         expect(
             storage.kind in ("output", "temporary"),
             f"the {storage.kind} {storage.name!r} is written",
         )
-    return [dispatch.slots[e.number].storage for e in nodes if e.op == "read"]
+    return [slots[e.number].storage for e in nodes if e.op == "read"]

@@ -64,9 +64,7 @@ OPERATIONS: dict[str, Operation] = {
     "extract": Operation(Stage.GRAPH, None, int),  # A table's element at indices, clamped.
     # Built by flow/.
     "element_of": Operation(Stage.GROUP, None, Tensor),  # The tensor's element at indices.
-    "accumulator": Operation(_FUSED, 0, int),  # The running value of that reduction.
-    "total": Operation(_FUSED, 0, int),  # The final value of an earlier sweep's accumulator.
-    "pooled": Operation(_FUSED, 0),  # The terms of a pool's window, combined.
+    "accumulator": Operation(_FUSED, 0, int),  # The running or final value of that reduction.
     "read": Operation(Stage.DISPATCH | Stage.TEMPLATE, 1, int),  # A slot's element at an offset.
     # Built by lower/memory.py.
     "fetch": Operation(Stage.TEMPLATE, 1, (Memory, int)),  # A `load`, perhaps out of range.

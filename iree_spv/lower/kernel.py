@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch, total
+from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import If, Kernel, Statement
@@ -88,7 +88,6 @@ def _tile(scopes: Sequence[Scope]) -> list[Statement]:
     statements: list[Statement] = []
     totals: dict[Expr, Source] = {}
     values: list[Expr] = []
-    count = 0
     for scope, following in zip(scopes, [*scopes[1:], None], strict=True):
         scope = replace(scope, totals=dict(totals))
         readers = [read_operand(scope, number) for number in range(len(scope.dispatch.operands))]
@@ -104,7 +103,5 @@ def _tile(scopes: Sequence[Scope]) -> list[Statement]:
                 raise ConfigError("a later reduction cannot use sums that fragments hold")
             work, sources = tile.totals(values)
             statements += work
-            for number, (own, source) in enumerate(sources.items(), count):
-                totals[total(number, own.dtype)] = source
-        count += len(scope.dispatch.accumulators)
+            totals |= sources
     return statements + tile.finish(values)

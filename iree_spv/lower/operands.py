@@ -50,7 +50,7 @@ def with_negative_zeros(dispatch: Dispatch) -> Dispatch:
         replace(operand, value=negated(operand.value)) if number in factors else operand
         for number, operand in enumerate(dispatch.operands)
     ]
-    return replace(dispatch, operands=tuple(operands))
+    return dispatch.with_root(operands=tuple(operands))
 
 
 def read_operand(scope: Scope, number: int) -> OperandReader:

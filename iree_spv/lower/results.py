@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import PART, Pool, Write, pooled
+from iree_spv.flow.dispatch import PART, Write
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -51,22 +51,24 @@ def write_results(
             result_value(scope, value, add_initial), dict(sources), subloops, vectors
         )
 
-    for write in dispatch.writes:
+    for stage in dispatch.stages:
         storing = places
-        if write.pool:
-            windows, term = _windows(scope, write.pool, places), template(write.pool.term)
-            combine = partial(expr.apply, write.pool.combiner)
+        if stage.window and stage.reductions:
+            windows = _windows(scope, dict(stage.window), places)
+            term = template(stage.operands[0].value)
+            combine = partial(expr.apply, stage.reductions[0].combiner)
             storing = [window[0] for window in windows]
             combined = [reduce(combine, map(term, window)) for window in windows]
-            sources[pooled(write.pool.term.dtype)] = by_place(storing, combined)
-        statements += stores(
-            scope.buffer(write.slot),
-            scope.place(result_offset(scope, write)),
-            template(write.value),
-            scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, subloops),
-            storing,
-            vectors,
-        )
+            sources[stage.running[0]] = by_place(storing, combined)
+        for write in stage.writes:
+            statements += stores(
+                scope.buffer(write.slot),
+                scope.place(result_offset(scope, write)),
+                template(write.value),
+                scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, subloops),
+                storing,
+                vectors,
+            )
     return statements
 
 
@@ -95,9 +97,8 @@ def result_offset(scope: Scope, write: Write) -> Index:
     return write.offset.substitute(scope.nest.point | {PART: part})
 
 
-def _windows(scope: Scope, pool: Pool, places: Sequence[Point]) -> list[list[Point]]:
+def _windows(scope: Scope, sizes: Mapping[str, int], places: Sequence[Point]) -> list[list[Point]]:
     """The places grouped into the pool's windows, each with its first point first."""
-    sizes = dict(pool.window)
     axes = scope.nest.parallel
     spans = [max(sizes.get(loop.name, 1) for loop in axis.loops) for axis in axes]
     coordinates = [scope.place(axis.coordinate) for axis in axes]

@@ -18,19 +18,21 @@ from iree_spv.target import Target
 
 def sweep_scopes(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> list[Scope]:
     """A scope per schedule: those of the earlier sweeps, and last the dispatch's own."""
-    sweeps = [*map(dispatch.sweep, range(len(dispatch.earlier))), replace(dispatch, earlier=())]
-    uses = [e for w in dispatch.writes for e in w.expressions]
-    uses += [accumulator.update for sweep in sweeps for accumulator in sweep.accumulators]
+    sweeps = [dispatch.sweep(number) for number in range(len(schedules))]
+    uses = [e for w in dispatch.root.writes for e in (w.value, w.guard)]
+    uses += [e for stage in dispatch.later for e in stage.expressions]
     used = set(expr.walk(uses))
+    for sweep in sweeps:
+        used.update(expr.walk((it.update for it in sweep.accumulators), skip=sweep.running))
     scopes: list[Scope] = []
     resources = Resources()
     for sweep, schedule in zip(sweeps, schedules, strict=True):
-        starts = [it.initial for it in sweep.accumulators if it.initial.op == "total"]
+        starts = [it.initial for it in sweep.accumulators if it.initial.op == "accumulator"]
         if starts:
             # The running values are simply kept, so both sweeps must agree on the initial value
             # that is in them, or is yet to be added.
             (before,), (own,) = scopes[-1].dispatch.accumulators, sweep.accumulators
-            sweep = replace(sweep, accumulators=(replace(own, initial=before.initial),))
+            sweep = sweep.with_root(accumulators=(replace(own, initial=before.initial),))
         sweep = with_quick_rounding(with_negative_zeros(sweep), target)
         nest = fold(distribute(sweep, schedule, target))
         scope = Scope(sweep, schedule, target, nest, nest.ids, resources)

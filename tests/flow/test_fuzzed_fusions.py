@@ -28,11 +28,13 @@ def fusions_in(case):
     yield from ["consumer shared out"] * (max(stored.values(), default=0) > 1)
     for dispatch in form_dispatches(graph, AMPERE).dispatches:
         slots = Counter(write.slot for write in dispatch.writes)
-        continues = any(it.initial.op == "total" for it in dispatch.accumulators)
+        continues = any(it.initial.op == "accumulator" for it in dispatch.accumulators)
         found = {
             "pool": dispatch.pool_sizes,
             "pool beside the unpooled": dispatch.pool_sizes and len(slots) > 1,
-            "overhanging pool": any(w.pool and is_padded(w.pool.term) for w in dispatch.writes),
+            "overhanging pool": any(
+                is_padded(o.value) for it in dispatch.later for o in it.operands
+            ),
             "three sweeps": len(dispatch.earlier) > 1,
             "repeated stores": max(slots.values()) > 1,
             "phases": any(name.endswith("_phase") for name in dispatch.extents),
