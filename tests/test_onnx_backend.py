@@ -36,7 +36,7 @@ def test_compatibility():
     relu = model([node("Relu", "a")], {"a": A})
     assert backend.is_compatible(relu)
     assert not backend.is_compatible(relu, "CUDA")
-    assert not backend.is_compatible(model([node("Hardmax", "a")], {"a": A}))
+    assert not backend.is_compatible(model([node("Det", "a")], {"a": A}))
     assert not backend.is_compatible(model([node("Cast", "a", to=8)], {"a": A}))
     with pytest.raises(InputError, match="device must be 'CPU'"):
         backend.prepare(relu, "CUDA")

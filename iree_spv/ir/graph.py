@@ -22,6 +22,7 @@ STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has sel
 PARTIAL = "__partial"  # That of an op whose sums may have any size, or need all their digits.
 AMPLIFIED = "__amplified"  # That of an op whose last digit matters; see rewrites/amplification.py.
 SMOOTH = "__smooth"  # That of an op whose comparisons only serve a function that has no steps.
+BARRIER = "util.optimization_barrier"  # The name of a copy that no constant is folded through.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
-from iree_spv.frontend.layers import movement
+from iree_spv.frontend.layers import algebra, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import (
     Value,
@@ -59,6 +59,42 @@ def generate(
         tuple(table.tensor for table in tables),
     )
     return [Value(result, s.unsigned) for result, s in zip(op.results, scalars, strict=True)]
+
+
+def fold(
+    shape: Sequence[int],
+    steps: Sequence[int],
+    op: str,
+    term: Callable[..., tuple[Scalar, Scalar]],
+    tables: Sequence[Value],
+    accesses: Sequence[Access] = (),
+) -> Value:
+    """As `generate`, but each element is the "add" or "max" of a term for each point of `steps`.
+
+    `term(point, *elements, *tables)` gives whether the term counts, and its value. The point is
+    `build.point([*shape, *steps])` beyond the shape, and the elements are those of `accesses`.
+    """
+    check_shape(shape)
+    loops = [
+        replace(loop, is_reduction=k >= len(shape))
+        for k, loop in enumerate(build.parallel_loops([*shape, *steps]))
+    ]
+    counts, value = term(
+        [at(loop.index) for loop in loops[len(shape) :]],
+        *[Scalar(expr.arg(k, access.tensor.dtype)) for k, access in enumerate(accesses)],
+        *[Table(k, table) for k, table in enumerate(tables)],
+    )
+    total = Scalar(expr.arg(len(accesses), value.dtype), value.unsigned)
+    neutral = algebra.identity(Value(Empty((), value.dtype), value.unsigned), op)
+    made = StructuredOp(
+        "linalg.generic",
+        tuple(loops),
+        tuple(accesses),
+        (Access(build.splat(neutral, shape), build.point(shape)),),
+        (total.call(op, value).where(counts, total).expr,),
+        tuple(table.tensor for table in tables),
+    )
+    return Value(made.result, value.unsigned)
 
 
 def iota(shape: Sequence[int], axis: int) -> Value:

@@ -55,6 +55,12 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
     return x if axes == sorted(axes) else x.holding(build.transpose(x.tensor, axes))
 
 
+def move_axis(x: Value, source: int, destination: int) -> Value:
+    axes = list(range(x.rank))
+    axes.insert(x.axis(destination), axes.pop(x.axis(source)))
+    return transpose(x, axes)
+
+
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
     shape = tuple(shape)
     check_shape(shape)

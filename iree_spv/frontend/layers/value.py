@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,18 +17,21 @@ from iree_spv.frontend.layers.scalar import Scalar, computing_type, numpy_type, 
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import (
+    BARRIER,
     MAX_ELEMENTS,
     MAX_RANK,
     Constant,
     Graph,
     Input,
     Port,
+    Result,
     Tensor,
-    producers,
 )
 
 MAX_TABLE = 1 << 22
 _MAX_KNOWN = 1 << 25  # Points of one op that `known` evaluates.
+# Or each trip of a loop would search all earlier ones for an argument.
+_UNKNOWN: weakref.WeakSet[Tensor] = weakref.WeakSet()
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,12 +121,28 @@ def known(x: Value) -> Array | None:
     """The contents, if they depend on no argument of the program and are cheap to work out."""
     if isinstance(x.tensor, Constant):
         return x.tensor.data.view(x.numpy)
-    ops = producers([x.tensor])
-    if any(isinstance(t, Input) for t in (x.tensor, *(t for op in ops for t in op.tensors))):
-        return None
-    if any(math.prod(loop.extent for loop in op.loops) > _MAX_KNOWN for op in ops):
+    if not is_known(x):
         return None
     return reference.evaluate(Graph("", (), (Port("", x.tensor, x.unsigned),)), [])[0]
+
+
+def is_known(x: Value) -> bool:
+    found, seen = [x.tensor], set()
+    for tensor in found:
+        op = tensor.op if isinstance(tensor, Result) else None
+        is_costly = op and math.prod(loop.extent for loop in op.loops) > _MAX_KNOWN
+        if (
+            isinstance(tensor, Input)
+            or tensor in _UNKNOWN
+            or is_costly
+            or (op and op.name == BARRIER)
+        ):
+            _UNKNOWN.add(x.tensor)
+            return False
+        if op and op not in seen:
+            seen.add(op)
+            found += op.tensors
+    return True
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:

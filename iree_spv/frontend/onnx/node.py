@@ -109,6 +109,7 @@ class Node:
     inputs: tuple[str, ...]  # An empty name stands for one that is left out.
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
+    captured: Sequence[str] = ()
 
     @property
     def converter(self) -> Converter:
@@ -119,6 +120,11 @@ class Node:
         """The schema's entry for each input; its last one may stand for many."""
         declared = list(self.schema.inputs)
         return (declared + declared[-1:] * len(self.inputs))[: len(self.inputs)]
+
+    @property
+    def uses(self) -> list[str]:
+        """Its inputs, and the tensors that its subgraphs take from outside."""
+        return [*filter(None, self.inputs), *self.captured]
 
     @property
     def static_inputs(self) -> dict[str, str]:
@@ -195,6 +201,8 @@ class Call:
 
     node: Node
     values: Mapping[str, Datum]
+    trips: int = 1  # Of the loops around it, together.
+    varying: Collection[str] = ()  # The tensors that change between those trips.
     asked: set[str] = field(default_factory=set)
 
     @property
@@ -215,8 +223,11 @@ class Call:
             assert isinstance(value, Value)
             sizes = [math.prod(x.extent for x in op.loops) for op in producers([value.tensor])]
             check_table(max([value.tensor.size, *sizes]), f"the input {name!r}")
-            contents = known(value)
-            assert contents is not None  # The arguments that it depends on decide shapes.
+            if (contents := known(value)) is None:
+                raise SourceError(
+                    f"its input {name!r} decides a shape, but depends on the data: "
+                    "export the model with a constant there"
+                )
             return contents
         declared = self.node.schema.attributes.get(name)
         if declared is not None and declared.default_value.type:

@@ -82,6 +82,10 @@ def type_name(code: int) -> str:
     return str(TensorProto.DataType.Name(code)).lower() if known else f"number {code}"
 
 
+def code(x: Value) -> int:
+    return _CODES[x.dtype, x.unsigned]
+
+
 def schema_type(dtype: DType, unsigned: bool) -> str:
     """A type as the schemas of ops spell it."""
     return f"tensor({type_name(_CODES[dtype, unsigned])})"

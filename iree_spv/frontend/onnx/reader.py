@@ -5,7 +5,7 @@ In the graph, each op carries its node's name, and all that decides a shape has 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,8 +18,8 @@ from iree_spv.errors import SourceError
 from iree_spv.frontend.layers.value import Value, constant
 from iree_spv.frontend.onnx import converters as converters  # Importing registers them.
 from iree_spv.frontend.onnx import halves, masks, protos, topology
-from iree_spv.frontend.onnx.body import Body
-from iree_spv.frontend.onnx.node import Node, find_schema, label, read_node
+from iree_spv.frontend.onnx.body import Body, Reader
+from iree_spv.frontend.onnx.node import find_schema
 from iree_spv.frontend.onnx.protos import at, text
 from iree_spv.frontend.onnx.refusal import Part, list_unsupported
 from iree_spv.ir.graph import Graph, Input, Port
@@ -30,7 +30,7 @@ def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[st
     origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("", None)
     with at(origin, blames_inputs=False):
         model = _prepare(protos.load(source) if isinstance(source, Path) else source)
-        graph, reader = model.graph, _Reader(_opset(model), folder)
+        graph, reader = model.graph, Reader(_opset(model), folder)
         results = list(last) or [text(output.name) for output in graph.output]
         stored = {text(tensor.name) for tensor in graph.initializer}
         arguments = {text(x.name): x for x in graph.input if text(x.name) not in stored}
@@ -52,10 +52,13 @@ def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[st
             needed = {name: info for name, info in arguments.items() if name in used}
             arguments = topology.describe(model, ordered, first) | needed
         body = Body(reader.constants(graph, used.difference(arguments)), nodes, results)
-        static, parameters = body.static_tensors(), []
+        static, counts, parameters = body.static_tensors(), body.static_tensors((), True), []
         for name, info in arguments.items():
             with at(f"input {name!r}"):
-                parameters.append(replace(protos.parameter(info), decides_shapes=name in static))
+                given = protos.parameter(info)
+            # A number may count a loop's trips. Data may not: the host would run the model.
+            is_count = name in counts and not given.dtype.is_float and set(given.shape) <= {1}
+            parameters.append(replace(given, decides_shapes=name in static or is_count))
     network = _Network(text(graph.name) or "main", origin, tuple(parameters), body)
     return Model(network.name, network.parameters, network.specialize)
 
@@ -72,7 +75,7 @@ class _Network:
         for position, (given, shape) in enumerate(zip(self.parameters, shapes, strict=True)):
             tensor = Input(tuple(shape), given.dtype, given.name)
             inputs.append(Port(given.name, tensor, given.unsigned))
-            known = given.decides_shapes
+            known = position in contents
             values[given.name] = (
                 constant(contents[position]) if known else Value(tensor, given.unsigned)
             )
@@ -87,37 +90,6 @@ class _Network:
                     )
                 results.append(Port(name, made.tensor, made.unsigned))
         return halves.widen_intermediates(Graph(self.name, tuple(inputs), tuple(results)))
-
-
-@dataclass(frozen=True)
-class _Reader:
-    opset: int
-    folder: Path | None
-
-    def node(self, proto: onnx.NodeProto, remedies: Callable[[], str]) -> Node:
-        """A node of a supported op. `remedies` is for unsupported ops in its branches."""
-        schema = find_schema(proto, self.opset)
-        assert not isinstance(schema, str)
-        with at(f"{schema.name} {label(proto)!r}"):
-            return read_node(proto, schema, self.folder, lambda g: self._branch(g, remedies))
-
-    def constants(self, graph: onnx.GraphProto, used: Collection[str]) -> dict[str, Value]:
-        constants = {}
-        for tensor in graph.initializer:
-            if (name := text(tensor.name)) in used:
-                with at(f"initializer {name!r}"):
-                    constants[name] = protos.initializer(tensor, self.folder)
-        return constants
-
-    def _branch(self, graph: onnx.GraphProto, remedies: Callable[[], str]) -> Body:
-        if graph.input or graph.sparse_initializer:
-            raise SourceError("a branch can have neither inputs nor sparse initializers")
-        given = {*topology.captured(graph), *(text(tensor.name) for tensor in graph.initializer)}
-        results = [text(output.name) for output in graph.output]
-        chosen, used = topology.select(topology.in_order(graph, given), (), results)
-        if listed := list_unsupported(chosen, self.opset):
-            return Body({}, [], results, listed + remedies())
-        return Body(self.constants(graph, used), [self.node(x, remedies) for x in chosen], results)
 
 
 def _prepare(model: onnx.ModelProto) -> onnx.ModelProto:

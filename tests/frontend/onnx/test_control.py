@@ -30,7 +30,7 @@ g (float[n, 3, 4] x) => (float[] y) <int64 one = {1}, int64 two = {2}> {
     else_branch = b () => (float[] s) {
       s = If (is_pair) <
         then_branch = c () => (float[] r) { r = Add (late, x) },
-        else_branch = d () => (float[] r) { r = Hardmax (late) }
+        else_branch = d () => (float[] r) { r = Det (late) }
       >
       is_pair = Equal (batch, two)
     }
@@ -47,7 +47,7 @@ def test_shapes_decide_nested_branches_whose_nodes_are_out_of_order():
     assert not read_onnx(proto).parameters[0].decides_shapes
     np.testing.assert_array_equal(run_reference(proto, [X[:1]])[0], X[0].clip(0))
     np.testing.assert_array_equal(run_reference(proto, [X])[0], X.clip(0) + X)
-    with pytest.raises(SourceError, match=r"(?s)Hardmax: 'r'.*--last late"):
+    with pytest.raises(SourceError, match=r"(?s)Det: 'r'.*--last late"):
         specialize(proto, [np.concatenate([X, X])])
 
 

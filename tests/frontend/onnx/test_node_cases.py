@@ -18,19 +18,21 @@ from iree_spv.errors import Error  # noqa: E402
 from iree_spv.frontend.onnx.converters import CONVERTERS  # noqa: E402
 from tests.support.onnx_models import run_reference  # noqa: E402
 
-# Those of the sequences are in test_control.py.
+# Those of the sequences are in test_control.py, and the pool's in test_signals_and_regions.py.
 WITHOUT_A_CASE = {
-    "SequenceEmpty",
-    "SequenceAt",
     "SequenceErase",
-    "SequenceLength",
     "ConcatFromSequence",
+    "MaxRoiPool",
 }
 FINE = ("passed", "type", "setting")
 UNSUPPORTED_TYPE = re.compile(
     r"the type \w+ is not supported|only tensors are supported|f64|four bits"
 )
-UNSUPPORTED_SETTING = re.compile("training_mode|dilations with ceil_mode and count_include_pad")
+UNSUPPORTED_SETTING = re.compile(
+    "training_mode|dilations with ceil_mode and count_include_pad|Range.*its trip count"
+)
+# Their results hold the rounding errors of ONNX's reference, beyond the cases' own tolerance.
+ROUNDED_ON_THE_WAY = re.compile("test_dft|test_stft|test_attention.*bf16")
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +62,8 @@ def as_array(value):
 def assert_within_case_tolerance(case, got, wanted):
     if got.dtype.kind in "biu":
         np.testing.assert_array_equal(got, wanted)
+    elif ROUNDED_ON_THE_WAY.match(case.name):
+        assert_within_type_tolerance(case, got, wanted)
     else:
         # Some cases ask for less than one step of bf16.
         rtol = max(case.rtol, 2**-7 * (got.dtype.name == "bfloat16"))
@@ -121,10 +125,14 @@ def test_functions_expanded_into_many_nodes_through_the_reference(cases):
 
 
 def test_on_swiftshader(cases, swiftshader):
-    check(single_nodes(cases), on(swiftshader))
+    numerous = re.compile("test_(attention|linear_attention|logcumsumexp)")
+    chosen = [
+        x for k, x in enumerate(single_nodes(cases)) if k % 8 == 0 or not numerous.match(x.name)
+    ]
+    check(chosen, on(swiftshader))
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["lavapipe-system", "lavapipe"])
-def test_on_lavapipe(cases, open_driver, name):
+@pytest.mark.parametrize("name", ["swiftshader", "lavapipe-system", "lavapipe"])
+def test_all_on_each_driver(cases, open_driver, name):
     check(single_nodes(cases), on(open_driver(name)))

@@ -18,7 +18,7 @@ X = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
 def chain():
     nodes = [
         node("Mul", "x,w", "scaled", name="scale it"),
-        node("Hardmax", "scaled", "hard", name="odd one"),
+        node("Bernoulli", "scaled", "hard", name="odd one"),
         node("Add", "hard,b", "shifted"),
         node("Relu", "shifted"),
     ]
@@ -26,12 +26,12 @@ def chain():
 
 
 def test_unsupported_ops_are_listed_at_once():
-    nodes = [node("Hardmax", "x", "a", name="one"), node("Hardmax", "a", "b")]
+    nodes = [node("Det", "x", "a", name="one"), node("Det", "a", "b")]
     nodes += [node("Relu", "b", "c", domain="custom"), node("Gelu", "c", name="new\nline")]
     with pytest.raises(SourceError) as refusal:
         read_onnx(model(nodes, {"x": X}, opset=13))
     assert str(refusal.value).splitlines()[1:] == [
-        "  Hardmax: 'one', 'b'",
+        "  Det: 'one', 'b'",
         "  custom.Relu: 'c'",
         "  Gelu of opset 13: 'new\\nline'",
     ]
@@ -61,6 +61,9 @@ def test_the_manual_lists_the_supported_ops():
     page = (Path(__file__).parents[3] / "docs" / "onnx.md").read_text()
     rows = re.findall(r"^\|.*?\|(.*)\|$", page.split("## Ops")[1].split("| Op |")[0], re.MULTILINE)
     assert set(re.findall(r"`([\w.]+)`", " ".join(rows))) == set(CONVERTERS)
+    others = {it.name for it in onnx.defs.get_all_schemas() if not it.domain} - set(CONVERTERS)
+    listed = page.split("## Limits")[1].split("The types")[0]
+    assert set(re.findall(r"`(\w+)`", listed)) == {x for x in others if onnx.defs.has(x, 29)}
 
 
 def test_every_op_carries_its_nodes_name():

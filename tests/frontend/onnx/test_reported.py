@@ -18,14 +18,14 @@ SMALL = [name for name in NAMES if name not in LARGE]
 
 def load(name):
     with np.load(DIRECTORY / f"{name}.npz") as arrays:
-        results = [arrays[f"out{k}"] for k in range(len(arrays) - 1)]
-        return DIRECTORY / f"{name}.onnx", arrays["in0"], results
+        inputs, results = ([arrays[k] for k in sorted(arrays) if k[0] == side] for side in "io")
+        return DIRECTORY / f"{name}.onnx", inputs, results
 
 
 def check(name, **options):
-    path, x, expected = load(name)
+    path, inputs, expected = load(name)
     with iree_spv.compile(path, **options) as program:
-        results = program(x)
+        results = program(*inputs)
     for pair in zip(results if len(expected) > 1 else [results], expected, strict=True):
         cases.assert_close(*pair)
 
@@ -56,7 +56,7 @@ def test_large_file_on_the_other_drivers(name, other, open_driver):
 
 
 def test_the_parts_around_a_non_maximum_suppression(device):
-    path, x, (selected, boxes) = load("nms_head")
+    path, (x,), (selected, boxes) = load("nms_head")
     with pytest.raises(SourceError) as refusal:
         iree_spv.compile(path, device=device)
     assert str(refusal.value).splitlines()[1:] == [

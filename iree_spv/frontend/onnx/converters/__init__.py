@@ -1,37 +1,11 @@
 """One function for each ONNX op, in all its versions. Importing this package registers them."""
 
-from iree_spv.frontend.onnx.converters import (
-    comparisons,
-    control,
-    einsum,
-    elementwise,
-    indexing,
-    microsoft,
-    network,
-    qlinear,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    shapes,
-)
+import importlib
+import pkgutil
+
 from iree_spv.frontend.onnx.node import CONVERTERS
 
-__all__ = [
-    "CONVERTERS",
-    "comparisons",
-    "control",
-    "einsum",
-    "elementwise",
-    "indexing",
-    "microsoft",
-    "network",
-    "qlinear",
-    "quantized",
-    "recurrent",
-    "reductions",
-    "resize",
-    "sampling",
-    "shapes",
-]
+__all__ = ["CONVERTERS"]
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -23,10 +23,12 @@ def branch(call: Call, condition: Value) -> list[Datum]:
     require(
         all(len(b.results) == count for b in branches), f"each branch must give {count} results"
     )
+    require(not any(own.arguments for own in branches), "a branch can have no inputs")
+    scope = (call.values, call.trips, call.varying)
     if (decided := known(condition)) is not None:
-        return branches[not decided.item()].convert(call.values)
+        return branches[not decided.item()].convert(*scope)
     results: list[Datum] = []
-    for a, b in zip(*[own.convert(call.values) for own in branches], strict=True):
+    for a, b in zip(*[own.convert(*scope) for own in branches], strict=True):
         if not (isinstance(a, Value) and isinstance(b, Value)):
             raise SourceError(
                 "data decides its condition, so only tensors are supported as results"

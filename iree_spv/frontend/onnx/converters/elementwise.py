@@ -13,9 +13,10 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import activations, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, constant
+from iree_spv.frontend.layers.value import Value, apply, cast, constant, require
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, Datum, converts
+from iree_spv.ir import build, expr
 
 # Ops that are one scalar operation, folded over the inputs where there are several.
 _OPERATIONS = {
@@ -153,3 +154,27 @@ def dropout(call: Call, x: Value, *_: Value | None) -> list[Value]:
         raise SourceError("training_mode is not supported: export the model for inference")
     kept = x if call.version < 10 else constant(np.array(True))
     return [x, kept.filled(1, x.shape)]
+
+
+@converts("BitShift")
+def shift(call: Call, x: Value, amounts: Value) -> Value:
+    is_left = call.choice("direction", ("LEFT", "RIGHT")) == "LEFT"
+
+    def shifted(element: Scalar, amount: Scalar) -> Scalar:
+        last = element.dtype.bits - 1
+        beyond = 0 if is_left or element.unsigned else element >> last
+        moved = element.call("shli" if is_left else "shr", amount & last)
+        return moved.where(amount.to(amount.dtype, unsigned=True) <= last, beyond)
+
+    return apply(shifted, x, amounts)
+
+
+@converts("BitCast")
+def reinterpret(call: Call, x: Value) -> Value:
+    like = protos.zero(call.get("to"))
+    fits = x.dtype.itemsize == like.dtype.itemsize and type(x) is type(like) is Value
+    require(fits, f"the bits of {x.type} cannot be read as {like.type}")
+    if DType.i1 in (x.dtype, like.dtype):
+        return cast(x, like.dtype, like.unsigned)
+    bits = build.elementwise(lambda element: expr.cast("bitcast", element, like.dtype), x.tensor)
+    return like.holding(bits)

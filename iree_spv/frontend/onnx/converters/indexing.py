@@ -8,6 +8,7 @@ from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import lookup, movement, scanning, scattering, sorting
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, spell
 from iree_spv.frontend.layers.value import Value, apply, cast, constant, known, require, widened
+from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
 
@@ -104,6 +105,45 @@ def triangle(call: Call, x: Value, k: Value | None = None) -> Value:
 
     diagonal = movement.reshape(k, ()) if k else Value(build.splat(expr.const(0, DType.i32)))
     return lookup.generate(x.shape, element, [x, diagonal])[0]
+
+
+@converts("EyeLike")
+def eye(call: Call, x: Value) -> Value:
+    require(x.rank == 2, f"{x} is no matrix")
+    like, (row, column) = protos.zero(call.get("dtype", protos.code(x))), build.point(x.shape)
+    is_one = Scalar(expr.within(column - row - call.get("k"), 1))
+    return lookup.generate(x.shape, lambda: [is_one.to(like.dtype, like.unsigned)])[0]
+
+
+@converts("ReverseSequence")
+def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
+    time, batch = call.choice("time_axis", (0, 1)), call.choice("batch_axis", (0, 1))
+    fits = x.rank > 1 and time != batch and lengths.shape == (x.shape[batch],)
+    require(fits, f"{lengths} must hold a length for each sequence of {x}")
+    ends = movement.along(cast(lengths, DType.i32), batch, x.rank)
+    places = apply(lambda t, end: (end - 1 - t).where(t < end, t), lookup.iota(x.shape, time), ends)
+    return lookup.take_along(x, movement.broadcast(places, x.shape), time)
+
+
+@converts("TensorScatter")
+def scatter_into_cache(call: Call, x: Value, new: Value, starts: Value | None = None) -> Value:
+    axis, wraps = x.axis(call.get("axis")), call.choice("mode", ("linear", "circular")) != "linear"
+    fits = axis and new.rank == x.rank and new.shape[axis] <= x.shape[axis]
+    require(fits, f"{new} does not fit along axis {axis} of {x}")
+    lookup.check_alongside(new, x, axis)
+    places = lookup.iota(x.shape, axis)
+    if starts:
+        first, extent = movement.along(cast(starts, DType.i32), 0, x.rank), max(x.shape[axis], 1)
+        places = apply(
+            Scalar.__sub__,
+            places,
+            apply(lambda s: s.call("rem", extent), first) if wraps else first,
+        )
+        places = (
+            apply(lambda place: lookup.from_the_front(place, extent), places) if wraps else places
+        )
+    taken = lookup.take_along(new, movement.broadcast(places, x.shape), axis)
+    return apply(lambda a, b, k: a.where((k >= 0) & (k < new.shape[axis]), b), taken, x, places)
 
 
 def _coordinates(x: Value, points: Value, first: int = 0) -> list[Value]:

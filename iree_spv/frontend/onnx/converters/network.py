@@ -8,24 +8,27 @@ from dataclasses import replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend.layers import algebra, convolution, movement, pooling
+from iree_spv.frontend.layers import algebra, convolution, lookup, movement, pooling, scattering
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
-from iree_spv.frontend.layers.window import Window, check_image
+from iree_spv.frontend.layers.window import Window
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.index import ceil_div
+from iree_spv.ir import build, expr
+from iree_spv.ir.graph import Access
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
+def stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
     """The windows, with the padding that `pads` states."""
     rank = x.rank - 2
-    check_image(x, rank)
+    require(rank > 0, f"the input must have batch, channels and more axes: {x}")
     sizes = call.integers("kernel_shape", sizes, rank)
     strides, dilations = (call.integers(x, [1] * rank, rank) for x in ("strides", "dilations"))
     pads = call.integers("pads", [0] * 2 * rank, 2 * rank)
-    is_automatic = call.choice("auto_pad", _AUTO_PADS) not in ("NOTSET", "")
+    is_automatic = call.choice("auto_pad", _AUTO_PADS, "") not in ("NOTSET", "")
     require(not (is_automatic and any(pads)), "pads and auto_pad cannot both be given")
     require(min(pads) >= 0, f"pads must not be negative: {pads}")
     return list(map(Window, sizes, strides, dilations, pads[:rank], pads[rank:]))
@@ -33,7 +36,7 @@ def _stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Win
 
 def _windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
     """Where a stride exceeds its window, SAME asks for a negative padding, which crops."""
-    windows, mode = _stated_windows(call, x, sizes), call.get("auto_pad")
+    windows, mode = stated_windows(call, x, sizes), call.get("auto_pad")
     if not mode.startswith("SAME"):
         return windows
 
@@ -59,7 +62,7 @@ def conv(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Valu
 
 @converts("ConvTranspose")
 def conv_transpose(call: Call, x: Value, weight: Value, bias: Value | None = None) -> Value:
-    stated, mode = _stated_windows(call, x, weight.shape[2:]), call.get("auto_pad")
+    stated, mode = stated_windows(call, x, weight.shape[2:]), call.get("auto_pad")
     rank, windows = len(stated), []
     extras = call.integers("output_padding", [0] * rank, rank)
     wanted = call.integers("output_shape")
@@ -121,13 +124,55 @@ def global_max_pool(call: Call, x: Value) -> Value:
     return cast(algebra.reduce(x, range(2, x.rank), "max"), x.dtype)
 
 
-@converts("GlobalLpPool")
-def global_lp_pool(call: Call, x: Value) -> Value:
+@converts("LpPool", "GlobalLpPool")
+def lp_pool(call: Call, x: Value) -> Value:
     power = call.get("p")
     require(power > 0, f"p must be positive, not {power}")
     terms = apply(lambda element: abs(element).call("pow", power), widened(x))
-    total = algebra.reduce(terms, range(2, x.rank), "add")
+    if call.op == "LpPool":
+        total = pooling.pool(terms, _pool_windows(call, x), "add", bool(call.get("ceil_mode")))
+    else:
+        total = algebra.reduce(terms, range(2, x.rank), "add")
     return apply(lambda element: element.call("pow", 1 / power), total, dtype=x.dtype)
+
+
+@converts("MaxUnpool", static=["output_shape"])
+def max_unpool(call: Call, x: Value, positions: Value, *_: Value | None) -> Value:
+    require(positions.shape == x.shape, f"the indices {positions} must have the shape of {x}")
+    pairs = zip(stated_windows(call, x), x.shape[2:], strict=True)
+    extents = [
+        (n - 1) * window.stride + window.span - window.low - window.high for window, n in pairs
+    ]
+    shape = call.integers("output_shape", [*x.shape[:2], *extents], x.rank)
+    zeros = movement.reshape(x.filled(0, shape), [-1])
+    movement.check_positions(zeros, 0, positions)
+    return movement.reshape(scattering.scatter(zeros, [positions], x), shape)
+
+
+@converts("Col2Im", static=["image_shape", "block_shape"])
+def columns_to_image(call: Call, x: Value, *_: Value) -> Value:
+    extents = call.integers("image_shape")
+    sizes = call.integers("block_shape", count=len(extents))
+    windows = stated_windows(call, x.filled(0, [1, 1, *extents]), sizes)
+    counts = [window.count(n) for window, n in zip(windows, extents, strict=True)]
+    fits = x.rank == 3 and x.shape[1] % math.prod(sizes) == 0 and x.shape[2] == math.prod(counts)
+    require(fits, f"{x} does not hold {counts} blocks of {sizes}")
+    blocks = movement.reshape(
+        widened(x), [x.shape[0], x.shape[1] // math.prod(sizes), *sizes, *counts]
+    )
+    # Each pixel sums the blocks that overlap it, from the last that starts at or before it.
+    shape, overlaps = [*blocks.shape[:2], *extents], [ceil_div(w.span, w.stride) for w in windows]
+    here = build.point([*shape, *overlaps])
+    taps, places, guards = [], [], []
+    for w, pixel, back in zip(windows, here[2 : len(shape)], here[len(shape) :], strict=True):
+        offset = (pixel + w.low) % w.stride + back * w.stride
+        taps.append(offset // w.dilation)
+        places.append((pixel + w.low) // w.stride - back)
+        guards.append(expr.within(offset % w.dilation, 1))
+    access = Access(blocks.tensor, (*here[:2], *taps, *places))
+    is_there = Scalar(expr.all_of([build.in_range(access), *guards]))
+    total = lookup.fold(shape, overlaps, "add", lambda _, term: (is_there, term), [], [access])
+    return cast(total, x.dtype, x.unsigned)
 
 
 @converts("MatMul")
@@ -192,6 +237,14 @@ def layer_norm(call: Call, x: Value, scale: Value, bias: Value | None = None) ->
     require(result.shape == x.shape, f"the scale and the bias must broadcast to {x}")
     dtype, _ = protos.element_type(call.get("stash_type"))
     return [result, *[cast(statistic, dtype) for statistic in statistics]]
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(call: Call, x: Value) -> Value:
+    axes, epsilon = call.integers("axes") or range(x.rank), call.get("epsilon", 1e-9)
+    centred = apply(Scalar.__sub__, widened(x), algebra.mean(x, axes))
+    variance = algebra.mean(apply(lambda element: element * element, centred), axes)
+    return apply(lambda a, b: a / (b.call("sqrt") + epsilon), centred, variance, dtype=x.dtype)
 
 
 @converts("LpNormalization")

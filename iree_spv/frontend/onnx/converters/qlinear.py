@@ -7,18 +7,23 @@ Each is its float op between a dequantization and a quantization, as their speci
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 from onnx.defs import OpSchema
 
 from iree_spv.dtypes import DType
-from iree_spv.frontend.layers import activations, algebra, movement
+from iree_spv.frontend.layers import activations, algebra, lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, require
+from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
 from iree_spv.frontend.onnx.converters import network, quantized
 from iree_spv.frontend.onnx.node import Call, converts, declare
+from iree_spv.index import ceil_div
+from iree_spv.ir import build, expr
+from iree_spv.ir.graph import Access
 
 _KIND = OpSchema.AttrType
+_FLOATS = ["float", "float16", "bfloat16"]
 _BYTES = ["uint8", "int8"]
 _INTEGERS = [*_BYTES, "uint4", "int4", "uint16", "int16"]
 _TYPES = {
@@ -149,6 +154,63 @@ def gemm(call: Call, a: Value, *inputs: Any) -> Value:
     if zero is None:  # It alone decides the result's type, as in onnxruntime.
         return apply(lambda sum_, by, unit: sum_.to(DType.f32) * (by / unit), total, factor, scale)
     return quantized.rescaled(total, factor, scale, zero)
+
+
+@converts(
+    declare(
+        "com.microsoft.MatMulNBits",
+        {"A": "F", "B": "U", "scales": "F", "zero_points?": "Z", "g_idx?": "I", "bias?": "F"},
+        {"F": _FLOATS, "U": ["uint8"], "Z": ["uint8", *_FLOATS], "I": ["int32"]},
+        dict.fromkeys(("K", "N", "block_size"), 0)
+        | {"bits": 4, "accuracy_level": 0, "weight_prepacked": 0},
+    )
+)
+def matmul_packed(
+    call: Call, a: Value, packed: Value, scales: Value, *inputs: Value | None
+) -> Value:
+    """The weights are unpacked within the product, so they stay packed in memory."""
+    zeros, order, bias = (*inputs, None, None, None)[:3]
+    call.skip("accuracy_level")  # It allows less accuracy, and asks for none.
+    call.choice("weight_prepacked", [0])
+    require(order is None, "g_idx is not supported: quantize without reordering the rows")
+    bits, (k, n, size) = call.choice("bits", (2, 4, 8)), map(call.get, ("K", "N", "block_size"))
+    fits = a.shape[-1:] == (k,) and min(k, n, size) > 0 and size % 16 == 0
+    require(fits, f"{a} does not fit K={k}, N={n} and block_size={size}")
+    blocks, per_byte = ceil_div(k, size), 8 // bits
+    steps, shape = [blocks, size // per_byte], [*a.shape[:-1], n]
+    *row, column, block, byte = build.point([*shape, *steps])
+
+    def code(stored: Scalar, number: Scalar | int) -> Scalar:
+        whole = stored.to(DType.i8, unsigned=True).to(DType.i32)
+        return whole.call("shr", whole.like(number) * bits).call("andi", 2**bits - 1)
+
+    scales = movement.reshape(widened(scales), [n, blocks])
+    if zeros and not zeros.dtype.is_float:
+        line, place = build.point(scales.shape)
+        stored = movement.reshape(zeros, [n, ceil_div(blocks, per_byte)])
+        spread = movement.view(stored, scales.shape, [line, place // per_byte])
+        zeros = apply(lambda both: code(both, lookup.at(place % per_byte)), spread)
+    zeros = cast(zeros, scales.dtype) if zeros else scales.filled(2 ** (bits - 1), scales.shape)
+    padding = [*[0] * (a.rank - 1), blocks * size - k]
+    left = movement.pad(widened(a), [0] * a.rank, padding, scales.filled(0))
+    accesses = [
+        Access(movement.reshape(packed, [n, *steps]).tensor, (column, block, byte)),
+        *(
+            Access(movement.reshape(x, scales.shape).tensor, (column, block))
+            for x in (scales, zeros)
+        ),
+        *(Access(left.tensor, (*row, block * size + byte * per_byte + j)) for j in range(per_byte)),
+    ]
+
+    def term(
+        _: object, codes: Scalar, scale: Scalar, zero: Scalar, *own: Scalar
+    ) -> tuple[Scalar, Scalar]:
+        products = [x * (code(codes, j).to(zero.dtype) - zero) for j, x in enumerate(own)]
+        return Scalar(expr.TRUE), reduce(Scalar.__add__, products) * scale
+
+    total = lookup.fold(shape, steps, "add", term, [], accesses)
+    addend = movement.reshape(bias, [n]) if bias else a.filled(-0.0)
+    return apply(Scalar.__add__, total, addend, dtype=a.dtype)
 
 
 def _unary(function: Callable[[Value], Value], x: Value, *parameters: Any) -> Value:

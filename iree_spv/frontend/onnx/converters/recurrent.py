@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from iree_spv.frontend.layers import activations, algebra, lookup, movement
+from iree_spv.frontend.layers import activations, algebra, lookup, movement, stepping
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, constant, require, widened
 from iree_spv.frontend.onnx.node import Call, converts
@@ -21,8 +21,6 @@ from iree_spv.ir import build, expr
 Activation: TypeAlias = Callable[[Scalar], Scalar]
 Step: TypeAlias = Callable[[int, Sequence[Value]], list[Value]]
 
-_MAX_STEPS = 4096  # Each adds dispatches.
-_STEPS_PER_COPY = 15  # With its result, a copy takes the 16 bindings of a phone.
 _DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 # A function, then the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], *tuple[float, ...]]] = {
@@ -52,7 +50,8 @@ class _Layer:
         self.is_reversed = _DIRECTIONS[call.choice("direction", _DIRECTIONS)]
         x = self._time_first(widened(x))
         (self.steps, batch, features), hidden = x.shape, call.get("hidden_size", r.shape[2])
-        require(0 < self.steps <= _MAX_STEPS, f"it has {self.steps} steps, not 1 to {_MAX_STEPS}")
+        most = stepping.MAX_STEPS // call.trips
+        require(0 < self.steps <= most, f"it has {self.steps} steps, not 1 to {most}")
         self.shape = count, _, _ = len(self.is_reversed), batch, hidden
         _check(w, "W", [count, gates * hidden, features])
         _check(r, "R", [count, gates * hidden, hidden])
@@ -139,7 +138,7 @@ class _Layer:
         for number in range(self.steps):
             states = step(number, states)
             history.append(states[0])
-        parts = movement.split(_stacked(history), 1, [1] * len(self.is_reversed))
+        parts = movement.split(stepping.stack(history), 1, [1] * len(self.is_reversed))
         forward = range(self.steps)
         orders = [{0: forward[::-1] if backwards else forward} for backwards in self.is_reversed]
         every = movement.concat(list(map(movement.take, parts, orders)), 1)
@@ -154,28 +153,6 @@ class _Layer:
     def _time_first(self, x: Value) -> Value:
         """From the op's layout to the default one, or back."""
         return movement.transpose(x, [1, 0, 2]) if self.is_batch_first else x
-
-
-def _stacked(states: Sequence[Value]) -> Value:
-    """The states along a new first axis, selected from one batch of steps at a time.
-
-    In a plain concat each step would store at an offset of its own, and so need its own kernel.
-    """
-
-    def batch(own: Sequence[Value]) -> Value:
-        shape = [len(own), *own[0].shape]
-        step = lookup.at(build.point(shape)[0])
-
-        def element(*states: Scalar) -> list[Scalar]:
-            chosen = states[0]
-            for number, state in enumerate(states[1:], 1):
-                chosen = state.where(step.compare("eq", number), chosen)
-            return [chosen]
-
-        return lookup.generate(shape, element, own)[0]
-
-    starts = range(0, len(states), _STEPS_PER_COPY)
-    return movement.concat([batch(states[k : k + _STEPS_PER_COPY]) for k in starts], 0)
 
 
 def _check(x: Value, name: str, shape: Sequence[int]) -> None:

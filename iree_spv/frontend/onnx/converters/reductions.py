@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from iree_spv.dtypes import DType
-from iree_spv.frontend.layers import algebra, movement
+from iree_spv.frontend.layers import algebra, lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, widened
 from iree_spv.frontend.onnx.node import Call, converts
@@ -70,3 +70,12 @@ def softmax(call: Call, x: Value) -> Value:
     axis = x.axis(call.get("axis"))
     axes = [axis] if call.version >= 13 else range(axis, x.rank)
     return algebra.softmax(x, axes) if call.op == "Softmax" else algebra.log_softmax(x, axes)
+
+
+@converts("Hardmax")
+def hardmax(call: Call, x: Value) -> Value:
+    axis = x.axis(call.get("axis"))
+    rows = x if call.version >= 13 else movement.reshape(x, [*x.shape[:axis], -1])
+    first, places = algebra.position_of_extreme(rows, axis, "max"), lookup.iota(rows.shape, axis)
+    chosen = apply(lambda a, b: a.compare("eq", b), first, places)
+    return movement.reshape(cast(chosen, x.dtype), x.shape)

@@ -1,16 +1,18 @@
-"""GridSample, and AffineGrid, which makes its grids."""
+"""Images read between their pixels: GridSample, with AffineGrid for its grids, and DeformConv."""
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from iree_spv.dtypes import DType
-from iree_spv.frontend.layers import lookup, movement
+from iree_spv.frontend.layers import algebra, lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar, computing_type
 from iree_spv.frontend.layers.value import (
     Value,
@@ -22,7 +24,9 @@ from iree_spv.frontend.layers.value import (
     require,
     widened,
 )
+from iree_spv.frontend.onnx.converters.network import stated_windows
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.index import Index, linearize
 from iree_spv.ir import build
 
 _MODES = ("nearest", "linear", "cubic", "bilinear", "bicubic")
@@ -39,12 +43,13 @@ class _Axis:
     padding: str
     aligns_corners: bool
 
-    def taps(self, normalized: Scalar) -> list[tuple[Scalar, Scalar]]:
-        """The position, as i32, and the weight of each element that a coordinate takes in."""
+    def in_pixels(self, normalized: Scalar) -> Scalar:
         if self.aligns_corners:
-            x = (normalized + 1) * 0.5 * (self.extent - 1)
-        else:
-            x = ((normalized + 1) * self.extent - 1) * 0.5
+            return (normalized + 1) * 0.5 * (self.extent - 1)
+        return ((normalized + 1) * self.extent - 1) * 0.5
+
+    def taps(self, x: Scalar) -> list[tuple[Scalar, Scalar]]:
+        """The position, as i32, and the weight of each element that a coordinate takes in."""
         if self.mode == "nearest":
             return [(self._position(x.call("roundeven")), x.like(1))]
         if self.mode == "linear" and self.padding == "border":
@@ -77,6 +82,28 @@ def _far(distance: Scalar) -> Scalar:
     return (distance - 1) * (distance - 2) * (distance - 2) * _CUBIC_A
 
 
+def _sample(
+    image: lookup.Table, leading: Sequence[Index], axes: Sequence[_Axis], point: Sequence[Scalar]
+) -> Scalar:
+    """One channel of an image at a point, which is in pixels."""
+    x, mode = image.value, axes[0].mode
+    require(all(x.shape[2:]), f"{x} has no element to sample")
+    count = {"nearest": 1, "linear": 2, "cubic": 4}[mode] ** len(axes)
+    require(count <= _MAX_TAPS, f"it would weigh {count} elements, more than {_MAX_TAPS}")
+
+    def term(taps: Sequence[tuple[Scalar, Scalar]]) -> Scalar:
+        positions, weights = [tap[0] for tap in taps], [tap[1] for tap in taps]
+        value = image[*leading, *positions]
+        if axes[0].padding == "zeros":
+            for position, axis in zip(positions, axes, strict=True):
+                value = value.where(position.to(DType.i32, unsigned=True) < axis.extent, 0)
+        if mode == "nearest":
+            return value
+        return value.widened() * reduce(Scalar.__mul__, weights).to(computing_type(x.dtype))
+
+    return reduce(Scalar.__add__, map(term, itertools.product(*map(_Axis.taps, axes, point))))
+
+
 @converts("GridSample")
 def grid_sample(call: Call, x: Value, grid: Value) -> Value:
     mode, rank = call.choice("mode", _MODES).removeprefix("bi"), x.rank - 2
@@ -86,30 +113,68 @@ def grid_sample(call: Call, x: Value, grid: Value) -> Value:
     )
     require(fits, f"the grid {grid} does not fit the image {x}")
     require(mode == "nearest" or x.dtype.is_float, f"mode={mode!r} is not supported for {x.type}")
-    require(all(x.shape[2:]), f"{x} has no element to sample")
-    count = {"nearest": 1, "linear": 2, "cubic": 4}[mode] ** rank
-    require(count <= _MAX_TAPS, f"it would weigh {count} elements, more than {_MAX_TAPS}")
     axes = [_Axis(n, mode, padding, bool(call.get("align_corners"))) for n in x.shape[2:]]
     shape = [*x.shape[:2], *grid.shape[1:-1]]
     batch, channel, *place = build.point(shape)
 
     def element(image: lookup.Table, points: lookup.Table) -> list[Scalar]:
-        def term(taps: Sequence[tuple[Scalar, Scalar]]) -> Scalar:
-            positions, weights = [tap[0] for tap in taps], [tap[1] for tap in taps]
-            value = image[batch, channel, *positions]
-            if padding == "zeros":
-                for position, axis in zip(positions, axes, strict=True):
-                    value = value.where(position.to(DType.i32, unsigned=True) < axis.extent, 0)
-            if mode == "nearest":
-                return value
-            return value.widened() * reduce(Scalar.__mul__, weights).to(computing_type(x.dtype))
-
         # A point's coordinates run from the last axis to the first.
-        point = [points[batch, *place, rank - 1 - k].widened() for k in range(rank)]
-        terms = map(term, itertools.product(*map(_Axis.taps, axes, point)))
-        return [reduce(Scalar.__add__, terms).to(x.dtype, x.unsigned)]
+        normalized = [points[batch, *place, rank - 1 - k].widened() for k in range(rank)]
+        point = list(map(_Axis.in_pixels, axes, normalized))
+        return [_sample(image, [batch, channel], axes, point).to(x.dtype, x.unsigned)]
 
     return lookup.generate(shape, element, tables=[x, grid])[0]
+
+
+@converts("DeformConv")
+def deformable_conv(
+    call: Call,
+    x: Value,
+    weight: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+) -> Value:
+    """What each tap reads is sampled first, and then multiplied by the weights."""
+    windows, groups = stated_windows(call, x, weight.shape[2:]), call.get("group")
+    (batch, channels), sets, sizes = (
+        x.shape[:2],
+        call.get("offset_group"),
+        [w.size for w in windows],
+    )
+    fits = min(groups, sets) > 0 and weight.shape[1:] == (channels / groups, *sizes)
+    fits = fits and weight.shape[0] % groups == channels % sets == 0
+    require(fits, f"with {groups} and {sets} groups, the weight {weight} does not fit {x}")
+    counts = [window.count(n) for window, n in zip(windows, x.shape[2:], strict=True)]
+    rank, taps = len(sizes), math.prod(sizes)
+    mask = mask or x.filled(1, [batch, sets * taps, *counts])
+    for given, per_tap in ((offsets, rank), (mask, 1)):
+        wanted = [batch, sets * taps * per_tap, *counts]
+        require(list(given.shape) == wanted, f"{given} must have the shape {wanted}")
+    shape = [batch, channels, *sizes, *counts]
+    n, channel, *rest = build.point(shape)
+    tap, place = rest[:rank], rest[rank:]
+    row = channel // max(channels // sets, 1) * taps + linearize(tap, sizes)
+
+    def element(weight: Scalar, *operands: Any) -> list[Scalar]:
+        *shifts, image = operands
+        point = [
+            lookup.at(o * w.stride + k * w.dilation - w.low).to(shift.dtype) + shift
+            for w, o, k, shift in zip(windows, place, tap, shifts, strict=True)
+        ]
+        axes = [_Axis(extent, "linear", "zeros", True) for extent in x.shape[2:]]
+        return [_sample(image, [n, channel], axes, point) * weight]
+
+    rows = [(mask, row), *((offsets, row * rank + axis) for axis in range(rank))]
+    inputs = [movement.view(widened(given), shape, [n, own, *place]) for given, own in rows]
+    (samples,) = lookup.generate(shape, element, inputs, [x])
+    features, depth = weight.shape[0] // groups, weight.shape[1] * taps
+    total = algebra.matmul(
+        movement.reshape(widened(weight), [groups, features, depth]),
+        movement.reshape(samples, [batch, groups, depth, math.prod(counts)]),
+        bias and movement.reshape(widened(bias), [groups, features, 1]),
+    )
+    return cast(movement.reshape(total, [batch, weight.shape[0], *counts]), x.dtype)
 
 
 @converts("AffineGrid", static=["size"])

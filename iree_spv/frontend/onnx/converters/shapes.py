@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from iree_spv.frontend.layers import movement
+from iree_spv.frontend.layers import movement, stepping
 from iree_spv.frontend.layers.value import (
     Value,
     broadcast_shapes,
     check_shape,
     check_table,
     constant,
+    is_known,
     require,
 )
 from iree_spv.frontend.onnx.node import Call, converts
@@ -146,7 +147,8 @@ def take_slice(call: Call, x: Value, *_: Value | None) -> Value:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Going backwards from before the first element, ONNX starts at that element.
         ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-    return movement.take(x, ranges)
+    moves = call.node.static_inputs.get("starts") in call.varying and not is_known(x)
+    return (stepping.take if moves else movement.take)(x, ranges)
 
 
 @converts("Gather")
