@@ -1,27 +1,40 @@
 """Evaluate at compile time what depends on constants alone.
 
-Afterwards such an op remains only where its result would be much larger than what it reads, such
-as a broadcast, or where it is so much work that the device should do it.
+Afterwards such an op remains only where it spreads what it reads over a much larger result, as a
+broadcast does, or where it is so large or so much work that the device should do it.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from iree_spv.dtypes import Array
-from iree_spv.ir import expr
+from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Constant, Empty, Graph, Input, Result, StructuredOp, Tensor, producers
+from iree_spv.ir.graph import (
+    BARRIER,
+    Constant,
+    Empty,
+    Graph,
+    Input,
+    Result,
+    StructuredOp,
+    Tensor,
+    producers,
+)
 from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact, contents
 from iree_spv.rewrites.common import (
     Replacement,
     is_elementwise,
     is_order_free,
+    labelled,
     rewrite_where_possible,
 )
 
-_MAX_GROWTH = 4  # Elements of a result per element read.
+_MAX_GROWTH = 4  # Elements of a result per element read,
+_MAX_GROWN = 1 << 22  # or in all, if the op computes them.
 _MAX_POINTS = 1 << 24  # Points of an op's loops, beyond one for each element read.
 _MAX_STEPS = 1 << 12  # Points of an op that the reference must take one by one.
 _MAX_SEARCH = 64  # Tensors that `known_value` looks at; a weight is a few ops from its data.
@@ -32,38 +45,74 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def fold_constants_op(op: StructuredOp) -> Replacement:
-    if op.name == "util.optimization_barrier":
+    if op.name == BARRIER:
         return "the program asks that it be left alone"
     read = _tensors_read(op)
-    if not all(isinstance(tensor, Constant | Empty) for tensor in read):
+    spreads = _spreads_before(read) if _computes(op) else ()
+    if not spreads and not all(isinstance(tensor, Constant | Empty) for tensor in read):
         return "it reads a tensor that is not constant"
-    sizes = [compact(contents(tensor, {})).size for tensor in read]
+    values = _evaluate_all(spreads)
+    sizes = [compact(contents(tensor, values)).size for tensor in read]
     is_uniform = max(sizes, default=1) == 1 and not expr.index_variables(op.body)
+    size = max(result.size for result in op.results)
+    grows = size > _MAX_GROWTH * sum(sizes) and not (is_uniform and is_elementwise(op))
+    if grows and not (_computes(op) and size <= _MAX_GROWN):
+        return "its result is much larger than what it reads"
     if not (is_uniform and is_elementwise(op)):
-        if max(result.size for result in op.results) > _MAX_GROWTH * sum(sizes):
-            return "its result is much larger than what it reads"
         most = _MAX_POINTS + sum(sizes) if is_elementwise(op) or is_order_free(op) else _MAX_STEPS
         if math.prod(loop.extent for loop in op.loops) > most:
             return "it is too much work for the compiler"
     name = next((t.name for t in read if isinstance(t, Constant) and t.name), op.label)
-    arrays = zip(op.results, _evaluate(op, {}), strict=True)
-    return [Constant(result.shape, result.dtype, array, name) for result, array in arrays]
+    made: list[Tensor] = []
+    for result, array in zip(op.results, _evaluate(op, values), strict=True):
+        own = compact(array)
+        if grows and 1 < own.size < array.size:  # What repeats is stored once.
+            access = build.broadcast_access(
+                Constant(own.shape, result.dtype, own, name), array.shape
+            )
+            spread = build.compute("linalg.generic", array.shape, [access], lambda element: element)
+            made.append(labelled(spread, op))
+        else:
+            made.append(Constant(result.shape, result.dtype, array, name))
+    return made
 
 
 def known_value(tensor: Tensor) -> Array | None:
     """The contents of a constant, or of a few elementwise ops on constants, as a view."""
-    found = [tensor]
+    ops = _ops_on_constants([tensor])
+    return None if ops is None else contents(tensor, _evaluate_all(ops))
+
+
+def _ops_on_constants(tensors: Sequence[Tensor]) -> Sequence[StructuredOp] | None:
+    """The few elementwise ops that make these tensors from constants, if such do."""
+    found = list(tensors)
     for current in found:
-        if isinstance(current, Input) or len(found) > _MAX_SEARCH:
+        if isinstance(current, Input) or len(found) > _MAX_SEARCH + len(tensors):
             return None
         if isinstance(current, Result):
             if not is_elementwise(current.op):
                 return None
             found += [t for t in dict.fromkeys(current.op.tensors) if t not in found]
+    return producers(tensors)
+
+
+def _spreads_before(tensors: Sequence[Tensor]) -> Sequence[StructuredOp]:
+    """The ops that were left between constants and these tensors, if they are cheap to evaluate."""
+    ops = _ops_on_constants(tensors) or ()
+    return ops if all(it.name != BARRIER and it.results[0].size <= _MAX_GROWN for it in ops) else ()
+
+
+def _computes(op: StructuredOp) -> bool:
+    """Whether it does more than spread one tensor, pad it, or give positions."""
+    joins = sum(tensor.size > 1 for tensor in _tensors_read(op)) > 1
+    return joins or any(e.args and e.op not in ("select", "andi") for e in expr.walk(op.body))
+
+
+def _evaluate_all(ops: Sequence[StructuredOp]) -> dict[Tensor, Array]:
     values: dict[Tensor, Array] = {}
-    for op in producers([tensor]):
+    for op in ops:
         values.update(zip(op.results, _evaluate(op, values), strict=True))
-    return contents(tensor, values)
+    return values
 
 
 def literal(tensor: Tensor) -> Expr | None:

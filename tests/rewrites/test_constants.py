@@ -71,3 +71,23 @@ def test_known_values_see_through_views_but_not_inputs():
     weights = ramp(2, 3)
     np.testing.assert_array_equal(known_value(build.transpose(weights, [1, 0])), weights.data.T)
     assert known_value(build.concat([weights, Input((2, 3), f32)], 0)) is None
+
+
+def test_a_grid_of_anchors_is_worked_out_while_compiling():
+    def spread(vector):
+        return build.compute("spread", (20, 20), [build.broadcast_access(vector, (20, 20))], same)
+
+    def same(x):
+        return x
+
+    def halved(tensor):
+        return build.elementwise(lambda x: expr.apply("mulf", x, expr.const(0.5, f32)), tensor)
+
+    columns, rows = spread(ramp(20)), spread(ramp(20, 1))
+    anchors = halved(build.concat([build.reshape(x, (400, 1)) for x in (columns, rows)], 1))
+    graph = graph_of(anchors, halved(columns))
+    after = fold_constants(graph)
+    assert isinstance(after.results[0].tensor, Constant)
+    (op,) = after.ops  # What only repeats is computed too, but stored once.
+    assert (op.body[0].op, op.inputs[0].tensor.size) == ("arg", 20)
+    assert_same_values(graph, after)
