@@ -10,36 +10,62 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
 
 from iree_spv.dtypes import Array
-from iree_spv.errors import SourceError
+from iree_spv.errors import InputError, SourceError
+from iree_spv.frontend.layers.scalar import numpy_type
 from iree_spv.frontend.layers.value import Value, constant
 from iree_spv.frontend.onnx import converters as converters  # Importing registers them.
 from iree_spv.frontend.onnx import halves, masks, protos, topology
 from iree_spv.frontend.onnx.body import Body, Reader
 from iree_spv.frontend.onnx.node import find_schema
 from iree_spv.frontend.onnx.protos import at, text
-from iree_spv.frontend.onnx.refusal import Part, list_unsupported
+from iree_spv.frontend.onnx.refusal import Part, list_unsupported, without_randomness
 from iree_spv.ir.graph import Graph, Input, Port
 from iree_spv.ir.model import Model, Parameter, Shape
+
+_PROBE_EXTENT = 64  # For an open dimension other than a batch, where only a rank is wanted.
 
 
 def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[str]) -> Model:
     origin, folder = (str(source), source.parent) if isinstance(source, Path) else ("", None)
     with at(origin, blames_inputs=False):
         model = _prepare(protos.load(source) if isinstance(source, Path) else source)
-        graph, reader = model.graph, Reader(_opset(model), folder)
-        results = list(last) or [text(output.name) for output in graph.output]
+        graph = model.graph
         stored = {text(tensor.name) for tensor in graph.initializer}
         arguments = {text(x.name): x for x in graph.input if text(x.name) not in stored}
         ordered = masks.with_selections(graph, topology.in_order(graph, {*stored, *arguments}))
-        topology.check_names([*first, *results], ordered, {*stored, *arguments})
-        chosen, used = topology.select(ordered, first, results)
+        outputs = [text(output.name) for output in graph.output]
+        topology.check_names([*first, *(last or outputs)], ordered, {*stored, *arguments})
+        whole = _Source(model, Reader(_opset(model), folder), origin, ordered, arguments, outputs)
+        return whole.part(first, last)
+
+
+@dataclass(frozen=True)
+class _Source:
+    model: onnx.ModelProto
+    reader: Reader
+    origin: str
+    ordered: Sequence[onnx.NodeProto]
+    arguments: Mapping[str, onnx.ValueInfoProto]
+    outputs: Sequence[str]
+    advises: bool = True  # Whether a refusal looks for parts that compile.
+
+    def part(self, first: Sequence[str], last: Sequence[str]) -> Model:
+        graph, reader, results = self.model.graph, self.reader, list(last or self.outputs)
+        chosen, used = topology.select(self.ordered, first, results)
         if unused := [name for name in first if name not in used]:
             raise SourceError(f"the results {results} do not depend on {unused[0]!r}")
-        remedies = Part(model, ordered, list(arguments), first, last, results).remedies
+        asked = Part(
+            self.ordered, reader.opset, self.arguments, first, last, results, self._compiles
+        )
+
+        def remedies(refused: Sequence[onnx.NodeProto]) -> str:
+            return asked.remedies(refused) if self.advises else ""
+
         if listed := list_unsupported(chosen, reader.opset):
             refused = [x for x in chosen if isinstance(find_schema(x, reader.opset), str)]
             raise SourceError(listed + remedies(refused))
@@ -48,9 +74,11 @@ def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[st
         nodes = [
             replace(n, outputs=tuple("" if x in first else x for x in n.outputs)) for n in nodes
         ]
+        arguments = dict(self.arguments)
         if first or last:
             needed = {name: info for name, info in arguments.items() if name in used}
-            arguments = topology.describe(model, ordered, first) | needed
+            inferred = topology.describe(self.model, self.ordered, first)
+            arguments = {name: self._completed(info) for name, info in inferred.items()} | needed
         body = Body(reader.constants(graph, used.difference(arguments)), nodes, results)
         static, counts, parameters = body.static_tensors(), body.static_tensors((), True), []
         for name, info in arguments.items():
@@ -59,8 +87,51 @@ def read(source: Path | onnx.ModelProto, first: Sequence[str], last: Sequence[st
             # A number may count a loop's trips. Data may not: the host would run the model.
             is_count = name in counts and not given.dtype.is_float and set(given.shape) <= {1}
             parameters.append(replace(given, decides_shapes=name in static or is_count))
-    network = _Network(text(graph.name) or "main", origin, tuple(parameters), body)
-    return Model(network.name, network.parameters, network.specialize)
+        network = _Network(text(graph.name) or "main", self.origin, tuple(parameters), body)
+        return Model(network.name, network.parameters, network.specialize)
+
+    def _compiles(self, first: Sequence[str], last: Sequence[str]) -> bool:
+        """Whether the part is read, and converted if its shapes are known, without its data."""
+        try:
+            part = replace(self, advises=False).part(first, last)
+            if part.is_static:
+                _probe(part)
+        except (InputError, SourceError):
+            return False
+        deciding = [it for it in part.parameters if it.decides_shapes]
+        return not any(it.dtype.is_float or it.name in first for it in deciding)
+
+    def _completed(self, info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+        """Where ONNX cannot infer a tensor's type, converting what leads to it may show it."""
+        name, declared = text(info.name), info.type.tensor_type
+        has_rank = declared.HasField("shape")
+        if has_rank and all(dim.HasField("dim_value") for dim in declared.shape.dim):
+            return info
+        plain = replace(self, ordered=without_randomness(self.ordered), advises=False)
+        try:
+            before = plain.part((), [name])
+            if has_rank and not before.is_static:
+                return info
+            (port,) = _probe(before).results
+        except (InputError, SourceError):
+            return info
+        shape = [n if before.is_static else None for n in port.tensor.shape]
+        code = protos.code(Value(port.tensor, port.unsigned))
+        return onnx.helper.make_tensor_value_info(name, code, shape)
+
+
+def _probe(model: Model) -> Graph:
+    """The graph for some shapes that the model may take."""
+    shapes = [
+        tuple((_PROBE_EXTENT if axis else 1) if n is None else n for axis, n in enumerate(it.shape))
+        for it in model.parameters
+    ]
+    contents = {
+        position: np.broadcast_to(np.ones((), numpy_type(it.dtype, it.unsigned)), shapes[position])
+        for position, it in enumerate(model.parameters)
+        if it.decides_shapes
+    }
+    return model.specialize(shapes, contents)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import onnx
+from onnx.helper import make_attribute, make_node
 
-from iree_spv.errors import SourceError
 from iree_spv.frontend.onnx import protos, topology
-from iree_spv.frontend.onnx.node import find_schema, label
+from iree_spv.frontend.onnx.node import Node, find_schema, label
 
 _NAMES_SHOWN = 5
+_MAX_FLAGS = 8
 _SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase")
 _REASONS = {
     **dict.fromkeys(
@@ -24,7 +25,7 @@ _REASONS = {
             *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
             *("Bernoulli", "Multinomial"),
         ),
-        "it is random",
+        "it is random: cut the model there, and pass its values as an input",
     ),
 }
 
@@ -47,52 +48,89 @@ def list_unsupported(nodes: Sequence[onnx.NodeProto], opset: int) -> str:
 class Part:
     """The part of a model that was asked for."""
 
-    model: onnx.ModelProto
     nodes: Sequence[onnx.NodeProto]  # All of the model's, in order.
+    opset: int
     arguments: Collection[str]
     first: Sequence[str]
     last: Sequence[str]
     results: Sequence[str]
+    compiles: Callable[[Sequence[str], Sequence[str]], bool]  # With another `first` and `last`.
 
     def remedies(self, refused: Sequence[onnx.NodeProto]) -> str:
         """Lines with the flags that compile what comes before these nodes, and what comes after."""
-        made = [name for proto in refused for name in topology.makes(proto)]
-        lines = []
-        if last := self._before(made):
-            lines.append(f"to compile what comes before: {self._flags(self.first, last)}")
-        if first := self._after(made):
-            lines.append(f"to compile what comes after: {self._flags(first, self.last)}")
-        return "".join(f"\n{line}" for line in lines)
-
-    def _before(self, made: Sequence[str]) -> list[str]:
-        """What the part computes from its arguments, and hands to the refused nodes or beyond."""
         chosen, _ = topology.select(self.nodes, self.first, self.results)
+        made = [name for proto in refused for name in topology.makes(proto)]
+        blocked = [*made, *self._sized_by_data(chosen)]
+        attempts: dict[str, list[tuple[Sequence[str], Sequence[str]]]] = {
+            "before": [(self.first, self._before(chosen, cut)) for cut in (made, blocked)],
+            "after": [(cut, self.last) for cut in (made, self._after(chosen, blocked))],
+        }
+        lines = []
+        for side, cuts in attempts.items():
+            for first, last in cuts:
+                if side == "after":
+                    first = [*self.first, *first]
+                _, used = topology.select(self.nodes, first, last or self.results)
+                first = [name for name in dict.fromkeys(first) if name in used]
+                is_idle = not last if side == "before" else set(first) >= set(self.results)
+                if not is_idle and self.compiles(first, last):
+                    flags = [("--first", x) for x in first] + [("--last", x) for x in last]
+                    words = shlex.join(word for flag in flags for word in flag)
+                    lines.append(f"\nto compile what comes {side}: {words}")
+                    break
+        return "".join(lines)
+
+    def _sized_by_data(self, chosen: Sequence[onnx.NodeProto]) -> list[str]:
+        """The results of nodes that take a shape from the contents of the part's arguments."""
+        readers = [proto for proto in chosen if proto.op_type not in ("Shape", "Size")]
+        data, found = topology.downstream(readers, {*self.arguments, *self.first}), []
+        for proto in chosen:
+            if not isinstance(schema := find_schema(proto, self.opset), str):
+                node = Node("", schema, tuple(map(protos.text, proto.input)), (), {})
+                if not data.isdisjoint(node.static_inputs.values()):
+                    found += topology.makes(proto)
+        return found
+
+    def _before(self, chosen: Sequence[onnx.NodeProto], made: Sequence[str]) -> list[str]:
+        """What the part computes from its arguments, and hands to the refused nodes or beyond.
+
+        If that is much, the part ends earlier, where the fewest tensors cross.
+        """
         given = {*self.arguments, *self.first}
         tainted = topology.downstream(chosen, made)
         computed = topology.downstream(chosen, given) - given - tainted
         beyond = [proto for proto in chosen if not tainted.isdisjoint(topology.makes(proto))]
         needed = [*(name for proto in beyond for name in topology.uses(proto)), *self.results]
-        for proto in reversed(chosen):  # A sequence cannot be a result, but what it holds can.
-            if proto.op_type in _SEQUENCE_MAKERS and set(topology.makes(proto)) & set(needed):
-                computed.difference_update(topology.makes(proto))
-                needed += topology.uses(proto)
-        return [name for name in dict.fromkeys(needed) if name in computed]
+        needed = [name for name in dict.fromkeys(needed) if name in computed]
+        tensors = computed - _sequences(chosen)
+        if len(needed) <= _NAMES_SHOWN and tensors.issuperset(needed):
+            return needed
+        sources = {name: topology.uses(proto) for proto in chosen for name in topology.makes(proto)}
+        return topology.narrowest_cut(sources, needed, given, tensors, _MAX_FLAGS)
 
-    def _after(self, made: Sequence[str]) -> list[str]:
-        """The arguments that stand in for the refused nodes, if they can and any work follows."""
-        chosen, used = topology.select(self.nodes, [*self.first, *made], self.results)
-        first = [name for name in dict.fromkeys([*self.first, *made]) if name in used]
-        if all(set(made).isdisjoint(topology.uses(proto)) for proto in chosen):
-            return []
-        try:
-            for info in topology.describe(self.model, self.nodes, first).values():
-                protos.parameter(info)
-        except SourceError:
-            return []
-        return first
+    def _after(self, chosen: Sequence[onnx.NodeProto], made: Sequence[str]) -> list[str]:
+        """The earliest of the places beyond these tensors where the fewest cross."""
+        users: dict[str, list[str]] = {}
+        for proto in chosen:
+            for name in topology.uses(proto):
+                users.setdefault(name, []).extend(topology.makes(proto))
+        tensors = topology.downstream(chosen, made) - _sequences(chosen)
+        return topology.narrowest_cut(users, made, self.results, tensors, _MAX_FLAGS)
 
-    def _flags(self, first: Sequence[str], last: Sequence[str]) -> str:
-        _, used = topology.select(self.nodes, first, last or self.results)
-        flags = [("--first", name) for name in first if name in used]
-        flags += [("--last", name) for name in last]
-        return shlex.join(word for flag in flags for word in flag)
+
+def _sequences(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    return {
+        x for proto in nodes if proto.op_type in _SEQUENCE_MAKERS for x in topology.makes(proto)
+    }
+
+
+def without_randomness(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The nodes, with each random op that is shaped like its input replaced by a cast of that."""
+    result = list(nodes)
+    for number, proto in enumerate(nodes):
+        if proto.op_type in ("RandomNormalLike", "RandomUniformLike", "Bernoulli"):
+            types = [make_attribute("to", it.i) for it in proto.attribute if it.name == "dtype"]
+            op = "Cast" if types else "Identity"
+            result[number] = make_node(op, proto.input, proto.output)
+            result[number].attribute.extend(types)
+    return result

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import difflib
 import heapq
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 
@@ -93,6 +95,42 @@ def downstream(nodes: Sequence[onnx.NodeProto], sources: Collection[str]) -> set
         if not reached.isdisjoint(uses(proto)):
             reached.update(makes(proto))
     return reached
+
+
+def narrowest_cut(
+    edges: Mapping[str, Sequence[str]],
+    starts: Sequence[str],
+    ends: Collection[str],
+    allowed: Collection[str],
+    most: int,
+) -> list[str]:
+    """The fewest allowed tensors that every path from a start to an end passes; of several such
+    sets, that nearest to the starts. It is empty if it would take more than `most`.
+
+    This is a maximum flow, in which each allowed tensor lets one unit from its entry to its exit.
+    """
+    room: dict[object, dict[object, float]] = collections.defaultdict(dict)
+    names = dict.fromkeys([*starts, *edges, *(x for own in edges.values() for x in own)])
+    room["start"] = {(name, "entry"): math.inf for name in starts}
+    for name in names:
+        room[name, "entry"][name, "exit"] = 1 if name in allowed else math.inf
+        onward = ["end"] if name in ends else [(x, "entry") for x in edges.get(name, ())]
+        room[name, "exit"].update(dict.fromkeys(onward, math.inf))
+    for _ in range(most + 1):
+        previous: dict[object, object] = {"start": None}
+        waiting = list(previous)
+        for place in waiting:
+            reached = [x for x, left in room[place].items() if left and x not in previous]
+            previous.update(dict.fromkeys(reached, place))
+            waiting += reached
+        if "end" not in previous:
+            return [x for x in names if (x, "entry") in previous and (x, "exit") not in previous]
+        place = "end"
+        while (before := previous[place]) is not None:
+            room[before][place] -= 1
+            room[place][before] = room[place].get(before, 0) + 1
+            place = before
+    return []
 
 
 def describe(

@@ -175,7 +175,7 @@ def test_noise_can_be_given_as_an_argument():
     ]
     proto = model(nodes, {"x": X})
     assert remedies(proto, last=["sum"]) == {"after": {"first": ["noise"], "last": ["sum"]}}
-    with pytest.raises(SourceError, match=r"RandomNormalLike: 'noise' \(it is random\)"):
+    with pytest.raises(SourceError, match=r"RandomNormalLike: 'noise' \(it is random: "):
         read_onnx(proto)
 
 
@@ -183,3 +183,41 @@ def test_the_flags_never_name_a_sequence():
     nodes = [node("Relu", "x", "a"), node("SplitToSequence", "a", "parts")]
     proto = model([*nodes, node("Each", "parts", domain="custom")], {"x": X})
     assert remedies(proto) == {"before": {"first": [], "last": ["a"]}}
+
+
+def speech(sized_by_noise):
+    """Noise meets many tensors that come from one. ONNX cannot infer the noise's rank."""
+    nodes = [
+        node("Relu", "x", "early"),
+        node("Tanh", "early", "voice"),
+        node("Shape", "voice", "shape"),
+        node("Abs", "shape", "same"),
+        node("Slice", "same,first,end", "cut"),
+        node("ConstantOfShape", "cut", "like"),
+        node("RandomNormalLike", "like", "h0"),
+    ]
+    for k in range(20):
+        nodes += [node("Sin", "voice", f"v{k}"), node("Add", f"h{k},v{k}", f"h{k + 1}")]
+    nodes += [node("Shape", "shape", "rank"), node("Abs", "rank", "end")]
+    if not sized_by_noise:
+        return model([*nodes, node("Neg", "h20")], {"x": X}, {"first": [0]})
+    nodes += [
+        node("ReduceMax", "h20", "longest", keepdims=0),
+        node("Range", "zero,longest,step", "times"),
+        node("Cos", "times", "wave"),
+        node("Neg", "wave"),
+    ]
+    return model(nodes, {"x": X}, {"first": [0], "zero": np.float32(0), "step": np.float32(1)})
+
+
+def test_the_flags_cut_where_few_tensors_cross_and_are_tried_first():
+    found = remedies(speech(False))
+    assert found == {
+        "before": {"first": [], "last": ["voice"]},
+        "after": {"first": ["h0"], "last": []},
+    }
+    assert read_onnx(speech(False), **found["after"]).is_static
+    (y,) = run_reference(speech(False), [X, X], **found["after"])
+    np.testing.assert_allclose(y, -X - 20 * np.sin(np.tanh(X.clip(0))), 1e-5)
+    # Here the noise would decide a shape, so the flags start beyond that.
+    assert remedies(speech(True))["after"] == {"first": ["times"], "last": []}
