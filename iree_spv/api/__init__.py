@@ -47,6 +47,7 @@ def compile(
     precision: str = "f32",
     keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
@@ -67,6 +68,7 @@ def compile(
     precision: "f16" gives an f32 program f16 operands; "f16-fast" also adds short runs in f16.
     keep_f32: the names of layers that stay in f32 under either.
     shapes: the shapes of dynamic inputs, as a list or by name; else each call decides.
+    constants: values for inputs, by name, which are then no arguments any more.
     first, last: the ONNX tensors at which to begin and end.
     parameters: .irpa or .safetensors files, each perhaps as "SCOPE=FILE", with MLIR's weights.
     tuned: False ignores the shipped configurations, so that the rules alone decide.
@@ -77,7 +79,7 @@ def compile(
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
-    request = (function, shapes, first, last, parameters, cache)
+    request = (function, shapes, first, last, parameters, constants, cache)
     model, signless, present = read_any(source, example_inputs, patch, *request)
     return compile_model(model, device, target, options, signless, patch, cache, present)
 
@@ -98,13 +100,27 @@ def read(
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
+    constants: Mapping[str, Any] | None = None,
     cache: bool = False,
 ) -> Model:
-    """The source's function, with the dimensions that `shapes` gives no longer open."""
+    """The source's function, less its `constants`, and with the dimensions that `shapes` gives."""
     from iree_spv.api import cached
 
     with COMPILER_LOCK:
         model = (cached.read if cache else frontend.read)(source, function, first, last, parameters)
+    return _narrowed(model, shapes, constants, frontend.is_mlir(source))
+
+
+def _narrowed(
+    model: Model,
+    shapes: arguments.Shapes | None,
+    constants: Mapping[str, Any] | None,
+    signless: bool,
+) -> Model:
+    if constants is not None:
+        from iree_spv.api.constants import with_constants
+
+        model = with_constants(model, constants, signless)
     if shapes is None:
         return model
     return replace(model, parameters=arguments.with_shapes(model.parameters, shapes))
@@ -119,13 +135,14 @@ def read_any(
     first: str | Sequence[str],
     last: str | Sequence[str],
     parameters: frontend.Files,
+    constants: Mapping[str, Any] | None = None,
     cache: bool = False,
 ) -> tuple[Model, bool, Present | None]:
     """As `read`, for PyTorch too. Also whether integers are signless, and how results return."""
-    request = (function, shapes, first, last, parameters, cache)
     if not pytorch.is_source(source):
         if example_inputs is not None:
             raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
+        request = (function, shapes, first, last, parameters, constants, cache)
         return read(source, *request), frontend.is_mlir(source), None
     proto, assumptions, as_module = pytorch.export(
         source,
@@ -133,7 +150,8 @@ def read_any(
         lambda it: {} if patch is None else for_patch(read(it), patch).images,
     )
     # With `first` the inputs are not the module's, and with `last` the results.
-    model = read(proto, *request) if first else assumptions.guard(read(proto, *request))
+    model = read(proto, function, None, first, last, parameters, None, cache)
+    model = _narrowed(model if first else assumptions.guard(model), shapes, constants, False)
     return model, False, None if last else as_module
 
 

@@ -168,7 +168,8 @@ def fixed_shapes(parameters: Sequence[Parameter]) -> list[Shape]:
         if parameter.decides_shapes:
             raise InputError(
                 f"the contents of {describe(position, parameter)} decide shapes, so the program "
-                "is compiled when it is called: pass that input, or make it a constant"
+                "is compiled when it is called: pass that input, or fix it with --constant "
+                "(constants= in Python)"
             )
         if None in parameter.shape:
             raise InputError(

@@ -6,6 +6,7 @@ Exit status: 0 fine, 1 mismatch or refusal, 2 usage, 130 interrupted.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import re
@@ -120,6 +121,21 @@ def _parse_shapes(
     return shapes or None
 
 
+def _parse_constants(_: object, __: object, texts: Sequence[str]) -> dict[str, Any] | None:
+    """A value is read once its input's type is known."""
+    constants: dict[str, Any] = {}
+    for text in texts:
+        from iree_spv.cli.values import parse
+
+        name, _, value = text.partition("=")
+        if not value:
+            raise click.BadParameter(f"{text!r} is not like sr=16000 or size=2xi64=8,8")
+        if name in constants:
+            raise click.BadParameter(f"{name!r} is given twice: give it once")
+        constants[name] = functools.partial(parse, value)
+    return constants or None
+
+
 def _parse_patch(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
     if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}([x,][1-9][0-9]{0,8}){0,2}", text):
         raise click.BadParameter(f"{text!r} is not like 256x256, or 4096 for one axis")
@@ -140,7 +156,8 @@ def _together(*decorators: Decorator) -> Decorator:
     return decorate
 
 
-SOURCE_CHOICES = ("function", "shapes", "first", "last", "parameters")  # As `api.read` has them.
+# As `api.read` has them.
+SOURCE_CHOICES = ("function", "shapes", "first", "last", "parameters", "constants")
 source_options = _together(
     click.option("--function", metavar="NAME", help="The function, if there are several."),
     click.option(
@@ -151,6 +168,14 @@ source_options = _together(
         callback=_parse_shapes,
         metavar="[NAME=]1x3x8x8",
         help="The shape of a dynamic input; once per input in order, or by name.",
+    ),
+    click.option(
+        "--constant",
+        "constants",
+        multiple=True,
+        callback=_parse_constants,
+        metavar="NAME=VALUE",
+        help="Fix an input while compiling, at a value as --input takes it.",
     ),
     click.option("--first", multiple=True, metavar="TENSOR", help="Begin an ONNX model here."),
     click.option("--last", multiple=True, metavar="TENSOR", help="End an ONNX model here."),

@@ -175,7 +175,7 @@ def _editor(
     source: frontend.Source, strategy: CodegenStrategy, flags: dict[str, Any]
 ) -> Editor | None:
     """For steps on a file that no graph can stand for, unless a flag asks for a graph."""
-    needs_graph = any(flags[name] for name in ("shapes", "first", "last", "parameters", "winograd"))
+    needs_graph = any(flags[name] for name in (*common.SOURCE_CHOICES[1:], "winograd"))
     if (
         needs_graph
         or not isinstance(source, Text)

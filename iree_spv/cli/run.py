@@ -20,6 +20,7 @@ from iree_spv.ir.model import Model, Parameter
 
 _NEED_A_SOURCE = (
     "shapes",
+    "constants",
     "first",
     "last",
     "parameters",

@@ -29,7 +29,7 @@ class Model:
     """A function that yields a graph once its arguments' shapes are known.
 
     `specialize` takes a shape per parameter, and the contents, by position, of the parameters
-    that decide shapes. The graph has an input for every parameter, in order.
+    that decide shapes and perhaps of others. The graph has an input for every parameter, in order.
     """
 
     name: str

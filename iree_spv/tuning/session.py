@@ -9,7 +9,7 @@ import statistics
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -66,6 +66,7 @@ def tune(
     precision: str = "f32",
     keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
@@ -104,7 +105,7 @@ def tune(
         target = opened.target
         files, start = user_files(configs), time.monotonic()
         try:
-            request = (example_inputs, patch, function, shapes, first, last, parameters)
+            request = (example_inputs, patch, function, shapes, first, last, parameters, constants)
             read = partial(api.read_any, source, *request)
             # An export changes the module while it lasts, so it is awaited.
             model, *_ = read() if pytorch.is_source(source) else clock.compile(read)
