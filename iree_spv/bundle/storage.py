@@ -80,7 +80,8 @@ def load(path: str | os.PathLike[str]) -> Bundle:
     except (BundleError, OSError, MemoryError) as error:
         cause = str(error) or "it does not fit in memory"
         raise BundleError(
-            f"cannot load the bundle {str(path)!r}: {cause}. Compile or copy it again"
+            f"cannot load the bundle {str(path)!r}: {cause}. "
+            "Copy it again, or compile to a new folder"
         ) from None
 
 

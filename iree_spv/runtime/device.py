@@ -86,7 +86,8 @@ class Device:
         with _lock:
             if self.handle is None:
                 return
-            for lifetime in list(self.lifetimes):
+            # The busy ones go first, as their work may use the objects of others.
+            for lifetime in sorted(self.lifetimes, key=lambda it: not it.is_busy()):
                 lifetime.release(wait=True)
             self.allocator.close()
             handle, self.handle = self.handle, None

@@ -25,6 +25,11 @@ _WAIT_SLICE = 50_000_000  # Nanoseconds. Python sees Ctrl-C only between waits.
 _STAGING_BYTES = 2**24
 
 
+@functools.lru_cache(maxsize=1024)  # Building it would take a third of a short call's time.
+def _submission(*buffers: vk.Handle) -> vk.Handle:
+    return vk.struct("VkSubmitInfo", commandBufferCount=len(buffers), pCommandBuffers=[*buffers])
+
+
 class Lifetime:
     """Nothing in it is destroyed or reused while the device may still work on it.
 
@@ -146,10 +151,7 @@ class Lifetime:
         for recording in recordings:
             batches[-1].append(recording.buffers[0])
             batches += [[it] for it in recording.buffers[1:]]
-        *earlier, last = [
-            vk.struct("VkSubmitInfo", commandBufferCount=len(it), pCommandBuffers=it)
-            for it in batches
-        ]
+        *earlier, last = (_submission(*it) for it in batches)
         vk.call("vkResetFences", device.handle, 1, [fence])
         with device.queue_lock:
             try:

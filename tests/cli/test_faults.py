@@ -101,7 +101,9 @@ def test_one_message_and_no_damage(fault, line, cause, remedy):
 def test_a_cut_off_bundle():
     os.truncate("bundle/weights.bin", 100)
     status, complaint = outcome(start("", *RUN))
-    assert status == 1 and complaint.endswith("cut off or altered. Compile or copy it again\n")
+    assert status == 1 and complaint.endswith(
+        "altered. Copy it again, or compile to a new folder\n"
+    )
     assert Path("y.npy").read_text() == "an earlier result"
 
 

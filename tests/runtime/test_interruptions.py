@@ -57,6 +57,25 @@ def test_ctrl_c_at_any_line_of_a_constructor_lets_the_device_close():
     assert number > 10
 
 
+def test_a_device_closes_only_after_interrupted_work_has_ended(monkeypatch):
+    def interrupted(name, *arguments):
+        if name == "vkWaitForFences" and is_running:
+            if arguments[-1] == 0:
+                return vk.TIMEOUT
+            if is_running.pop() == "interrupt":
+                raise KeyboardInterrupt
+        assert not (is_running and name.startswith("vkDestroy")), name
+        return call(name, *arguments)
+
+    call, is_running = vk.call, ["wait", "interrupt"]
+    with open_device(needs.driver("swiftshader"), staging=True, robust=True) as device:
+        executable = Executable(device, chain())
+        monkeypatch.setattr(vk, "call", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            executable.run(chain_case()[0], on_device=True)
+    assert not is_running and not device.lifetimes
+
+
 def test_ctrl_c_does_not_wait_for_the_drivers_compiler(monkeypatch):
     def compile_slowly(name, *arguments):
         if name == "vkCreateComputePipelines":
