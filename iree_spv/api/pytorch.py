@@ -82,12 +82,13 @@ def export(
     proto, structure = done.model_proto, done.exported_program.call_spec.out_spec
     if structure.num_leaves != len(proto.graph.output):
         raise SourceError("the module returns something that is no tensor: return only tensors")
-    for position, axes in images.items() if is_module else ():
+    for position, axes in images.items():
         extents = proto.graph.input[position].type.tensor_type.shape.dim
         if any(extents[axis].dim_value for axis in axes):
             raise SourceError(
                 "PyTorch's export holds only at the example's size, but patches need any size: "
-                "give a larger example, or remove the layers that fix the size"
+                "give a module, or dynamic dimensions, with a large enough example and no layer "
+                "that fixes the size"
             )
     assumptions = Assumptions(done.exported_program, None if is_module else source, images)
     return proto, assumptions, AsModuleResults(structure)

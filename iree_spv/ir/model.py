@@ -11,6 +11,7 @@ from iree_spv.ir.graph import Graph
 Shape = tuple[int, ...]
 
 SOURCE_NAMES = "source_names"  # The attribute of an op that lists what else the source calls it.
+FIXED_SIZE = "fixed_size"  # That of an op whose source states the result's size, not a scale.
 
 
 @dataclass(frozen=True)

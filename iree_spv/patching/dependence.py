@@ -15,24 +15,15 @@ from fractions import Fraction
 import numpy as np
 
 from iree_spv.dtypes import Array
-from iree_spv.errors import SourceError
+from iree_spv.frontend.sizes import Unproven
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Empty, Graph, StructuredOp, Tensor
+from iree_spv.ir.model import FIXED_SIZE
 from iree_spv.patching import operands
 from iree_spv.patching.motion import Motion
 
 Read = tuple[Tensor, Sequence[Index | None]]  # None is an index that depends on data.
-
-
-class Uncuttable(SourceError):
-    """No patch would give the whole image's values."""
-
-    def __init__(self, layer: object, reason: str) -> None:
-        super().__init__(
-            f"the network cannot be cut into patches: {layer} {reason}; compile it without "
-            "patches, or only the layers before that one (--last)"
-        )
 
 
 @dataclass(frozen=True)
@@ -61,22 +52,31 @@ class Layer:
 
 
 class Dependence:
-    """The analysis of a graph whose `images` have `size` elements along the given axes."""
+    """The analysis along one axis of an image, on which it has `size` elements."""
 
-    def __init__(self, graph: Graph, images: Mapping[Tensor, int], size: int) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
         self.stride = 1
         self.layers: list[Layer] = []
-        self._tracks = {tensor: Track(axis, Fraction(1)) for tensor, axis in images.items()}
+        self.tracks: dict[Tensor, Track] = {}
+        self.results: list[tuple[Tensor, Track]] = []
         self._least = 1  # The size below which a reflection reads the opposite margin.
-        for op in graph.ops:
-            reads = list(_reads(op))
-            if any(tensor in self._tracks for tensor, _ in reads):
-                self._follow(op, reads)
+
+    def follow(self, op: StructuredOp) -> None:
+        """Take an op after its producers."""
+        reads = list(_reads(op))
+        moving = [read for read in reads if read[0] in self.tracks]
+        moving += [(it.tensor, it.indices) for it in op.outputs if it.tensor in self.tracks]
+        if moving and FIXED_SIZE in op.attributes:
+            raise Unproven("an adaptive pool", "gives one size for every image")
+        if moving:
+            self._follow(op, reads, moving[0])
+
+    def finish(self, graph: Graph) -> None:
         for port in graph.results:
-            if port.tensor not in self._tracks:
-                raise Uncuttable(f"the result {port.name!r}", "does not come from the image")
-        self.results = [(port.tensor, self._tracks[port.tensor]) for port in graph.results]
+            if port.tensor not in self.tracks:
+                raise Unproven(f"the result {port.name!r}", "does not come from the image")
+        self.results = [(port.tensor, self.tracks[port.tensor]) for port in graph.results]
 
     @property
     def step(self) -> int:
@@ -92,21 +92,21 @@ class Dependence:
         least = max(self._least, self.size - self.step + self.stride)
         return least + (self.size - least) % self.stride
 
-    def _follow(self, op: StructuredOp, reads: Sequence[Read]) -> None:
+    def _follow(self, op: StructuredOp, reads: Sequence[Read], moving: Read) -> None:
         extents = {loop.name: loop.extent for loop in op.loops}
-        loop, scale = self._moving_loop(op, reads, extents)
+        loop, scale = self._moving_loop(op, moving, extents)
         layer, margins = Layer(op), [(0, 0)]
 
         def motion(index: Index) -> Motion:
             found = Motion.of(index, loop, extents)
-            self._require_whole(scale / found.period)
+            self.require_whole(scale / found.period)
             before, after = found.deviations()
             margins.append((len(before), len(after)))
             layer.facts.append(str(found.steady))
             return found
 
         for tensor, indices in reads:
-            if tensor in self._tracks:
+            if tensor in self.tracks:
                 motions = [motion(index) if index else None for index in indices]
                 margins.append(self._read_image(op, tensor, motions, scale))
             else:
@@ -116,7 +116,7 @@ class Dependence:
         for value in _uses_of_indices(op):
             if (position := expr.index_of(value)) is not None:
                 if motion(position).slope:
-                    raise Uncuttable(op, "uses positions in the image")
+                    raise Unproven(op, "uses positions in the image")
             elif (guard := motion(value.index)).slope < 0:
                 margins.append(motion(-guard.index).leaving(1 - value.attr[1], 0))
             elif guard.slope:
@@ -126,38 +126,38 @@ class Dependence:
             axes = [k for k, index in enumerate(output.indices) if loop in index.variables]
             covered = [(output.indices[k].name, result.shape[k]) for k in axes]
             if covered != [(loop, extents[loop])]:
-                raise Uncuttable(op, "scatters its results along an axis of the image")
-            self._tracks[result] = Track(axes[0], scale, before, after)
+                raise Unproven(op, "scatters its results along an axis of the image")
+            self.tracks[result] = Track(axes[0], scale, before, after)
         sizes = extents | {loop: extents[loop] - scale * self.size}
         body = [(e.op, e.dtype, None if _has_index(e) else e.attr) for e in expr.walk(op.body)]
         layer.facts += [op.name, sizes, body, scale, before, after]
         self.layers.append(layer)
 
     def _moving_loop(
-        self, op: StructuredOp, reads: Sequence[Read], extents: Mapping[str, int]
+        self, op: StructuredOp, read: Read, extents: Mapping[str, int]
     ) -> tuple[str, Fraction]:
         """The parallel loop that runs along the axis, and its iterations per image element."""
-        tensor, indices = next(read for read in reads if read[0] in self._tracks)
-        track = self._tracks[tensor]
+        tensor, indices = read
+        track = self.tracks[tensor]
         if (index := indices[track.axis]) is None:
-            raise Uncuttable(op, "gathers along an axis of the image")
+            raise Unproven(op, "gathers along an axis of the image")
         slopes = {x: Motion.of(index, x.name, extents).slope for x in op.loops}
         loop = max(slopes, key=lambda x: 0 if x.is_reduction else slopes[x], default=None)
         if loop is None or loop.is_reduction or slopes[loop] <= 0:
             if any(slope and x.is_reduction for x, slope in slopes.items()):
-                raise Uncuttable(op, "combines a whole axis of the image")
-            raise Uncuttable(op, "moves elements from one part of the image to another")
+                raise Unproven(op, "combines a whole axis of the image")
+            raise Unproven(op, "moves elements from one part of the image to another")
         return loop.name, track.scale / slopes[loop]
 
     def _read_image(
         self, op: StructuredOp, tensor: Tensor, motions: Sequence[Motion | None], scale: Fraction
     ) -> tuple[int, int]:
         """The op's margins, as far as they come from this read."""
-        track = self._tracks[tensor]
+        track = self.tracks[tensor]
         along = motions[track.axis]
         others = [it for it in motions if it and it is not along]
         if not along or along.slope * scale != track.scale or any(it.slope for it in others):
-            raise Uncuttable(op, "joins elements from distant parts of the image")
+            raise Unproven(op, "joins elements from distant parts of the image")
         first, last = track.before, tensor.shape[track.axis] - 1 - track.after
         # At a true edge of the image, what a reflection reads must not lie in the far margin.
         before, after = along.deviations()
@@ -171,14 +171,20 @@ class Dependence:
         self, layer: Layer, tensor: Tensor, motions: Sequence[Motion | None], scale: Fraction
     ) -> list[tuple[int, int]]:
         """The margins that come from an operand such as a pool's counts, which change at edges."""
+        moving = [(axis, along) for axis, along in enumerate(motions) if along and along.slope]
+        if not moving:
+            return []
         data, margins = operands.contents(tensor), []
-        for axis, along in enumerate(motions):
-            if not along or not along.slope:
-                continue
+        if data is None:
+            raise Unproven(layer.op, "has an operand that spans the image, but is not cut with it")
+        data = data[(*(slice(None if step else 1) for step in data.strides), ...)]
+        for axis, along in moving:
             found = operands.repetition(data, axis)
             if found is None or along.slope < 0:
-                raise Uncuttable(layer.op, "has an operand that changes across the image")
-            self._require_whole(scale * along.slope / found.period)
+                raise Unproven(layer.op, "has an operand that changes across the image")
+            # It must grow with the image, or a larger one would read beyond the part that repeats.
+            layer.facts.append(tensor.shape[axis] - along.slope * scale * self.size)
+            self.require_whole(scale * along.slope / found.period)
             margins.append(along.leaving(found.before, tensor.shape[axis] - 1 - found.after))
             count = data.shape[axis]
             ends = [*range(found.before + found.period), *range(count - found.after, count)]
@@ -186,7 +192,7 @@ class Dependence:
         layer.tables.append(data)
         return margins
 
-    def _require_whole(self, per_element: Fraction) -> None:
+    def require_whole(self, per_element: Fraction) -> None:
         self.stride = math.lcm(self.stride, per_element.denominator)
 
 

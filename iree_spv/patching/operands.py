@@ -41,22 +41,14 @@ def behind_views(
     return tensor, indices
 
 
-def contents(tensor: Tensor) -> Array:
-    """Its values, with broadcast axes cut to one entry. Inputs are given seeded random values."""
+def contents(tensor: Tensor) -> Array | None:
+    """Its values, unless they depend on an input."""
     if isinstance(tensor, Constant):
-        data = tensor.data
-    else:
-        used = [tensor, *(operand for op in producers([tensor]) for operand in op.tensors)]
-        inputs = [it for it in dict.fromkeys(used) if isinstance(it, Input)]
-        random = np.random.default_rng(0)
-        arrays = [random.integers(0, 100, it.shape) for it in inputs]
-        typed = [
-            np.asarray(array % 2 if it.dtype.bits == 1 else array + 1, it.dtype.numpy)
-            for array, it in zip(arrays, inputs, strict=True)
-        ]
-        graph = Graph("", tuple(Port("", it) for it in inputs), (Port("", tensor),))
-        (data,) = reference.evaluate(graph, typed)
-    return data[(*(slice(None if step else 1) for step in data.strides), ...)]
+        return tensor.data
+    used = [tensor, *(operand for op in producers([tensor]) for operand in op.tensors)]
+    if any(isinstance(it, Input) for it in used):
+        return None
+    return reference.evaluate(Graph("", (), (Port("", tensor),)), [])[0]
 
 
 def repetition(data: Array, axis: int) -> Repetition | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 import numbers
 from collections.abc import Mapping, Sequence
@@ -12,17 +13,29 @@ from typing import Any, TypeVar
 from iree_spv.bundle.model import CutAxis, CutPort, Patching
 from iree_spv.bundle.patches import Images, nearest_sizes, spell
 from iree_spv.dtypes import Array
-from iree_spv.errors import Error, InputError
+from iree_spv.errors import Error, InputError, SourceError
+from iree_spv.frontend.sizes import TRACER, Unproven
 from iree_spv.index import round_up
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Shape
-from iree_spv.patching.dependence import Dependence, Uncuttable
+from iree_spv.patching.dependence import Dependence
+from iree_spv.patching.tracer import Tracer
 
 Extent = TypeVar("Extent", int, int | None)
 
 # When a patch does not fit, multiples of these are tried, to learn which sizes do.
 _COMMON_STRIDES = (2**8, 2**8 * 3 * 5)
 _COLOURS = 4  # An axis that is no longer holds channels, even if the network could be cut along it.
+
+
+class Uncuttable(SourceError):
+    """No patch would give the whole image's values."""
+
+    def __init__(self, layer: object, reason: str) -> None:
+        super().__init__(
+            f"the network cannot be cut into patches: {layer} {reason}; compile it without "
+            "patches, or only the layers before that one (--last)"
+        )
 
 
 class PatchedModel:
@@ -88,36 +101,53 @@ class _Network:
             raise InputError("its shapes are fixed")
         return graph
 
-    def follow(self, graph: Graph, size: Shape, axis: int) -> Dependence:
-        images = {graph.inputs[k].tensor: axes[axis] for k, axes in self.images.items()}
-        return Dependence(graph, images, size[axis])
+    def takes(self, size: Shape) -> bool:
+        try:
+            self.graph(size)
+        except Error:
+            return False
+        except Unproven:  # Tracing will say why.
+            pass
+        return True
+
+    def trace(self, size: Shape, open_axes: Sequence[int]) -> tuple[Graph, Tracer]:
+        images = {self.model.parameters[k].name: axes for k, axes in self.images.items()}
+        tracer = Tracer(images, size, open_axes)
+        context = contextvars.copy_context()
+        if open_axes:
+            context.run(TRACER.set, tracer)
+        try:
+            graph = context.run(self.graph, size)
+            context.run(tracer.finish, graph)
+        except Unproven as failure:
+            raise Uncuttable(failure.layer, failure.reason) from None
+        return graph, tracer
 
     def examine(self, size: Shape) -> tuple[Graph, list[Dependence]]:
-        """The graph at this size, having checked that its layers do the same at larger ones."""
-        graph = self.graph(size)
-        found = [self.follow(graph, size, axis) for axis in range(len(size))]
-        for axis, own in enumerate(found):
-            extents = {
-                own.size + own.stride,
-                own.size + own.stride + round_up(own.size, own.stride),
-            }
-            declared = self.declared[axis] or 0
-            if declared > own.size and (declared - own.size) % own.stride == 0:
-                extents.add(declared)
-            for extent in sorted(extents):
-                larger = _resized(size, [axis], [extent])
-                try:
-                    other = self.graph(larger)
-                except Error as error:
-                    if size == self.declared:  # A source of one size says nothing of others.
-                        continue
-                    raise InputError(f"it does not take {spell(larger)}: {error}") from None
-                for a, b in itertools.zip_longest(
-                    own.layers, self.follow(other, larger, axis).layers
-                ):
-                    if not (a and b and a.is_like(b)):
-                        raise Uncuttable((a or b).op, "changes with the size of the image")
-        return graph, found
+        """The graph at this size, having proved that its layers do the same at all larger ones.
+
+        Tracing shows that every number in the graph is linear in the image's size. Two points fix
+        a line, so what is alike here and one stride further is alike everywhere.
+        """
+
+        def larger(axis: int, at_least: int = 1) -> Shape:
+            return _resized(size, [axis], [size[axis] + round_up(at_least, own.strides[axis])])
+
+        open_axes = list(range(len(size)))
+        if size == self.declared:  # A source of one size says nothing of others.
+            _, own = self.trace(size, ())
+            open_axes = [k for k in open_axes if any(self.takes(larger(k, n)) for n in (1, size[k]))]
+        graph, own = self.trace(size, open_axes)
+        for axis in open_axes:
+            try:
+                _, other = self.trace(larger(axis), open_axes)
+            except Uncuttable:
+                raise
+            except Error as error:
+                raise InputError(f"it does not take {spell(larger(axis))}: {error}") from None
+            if layer := own.first_difference(other, axis):
+                raise Uncuttable(layer, Unproven().reason)
+        return graph, own.axes
 
     def try_to_examine(self, size: Shape) -> list[Dependence] | None:
         try:
@@ -215,12 +245,10 @@ def _find_images(model: Model, patch: Shape) -> Images:
     candidates = [with_equal_extents(*it) for it in (choices[0], *rivals)]
     if model.is_static:
         fixed = [tuple(n or 0 for n in shape) for shape in shapes]
-        graph = model.specialize(fixed, {})
         for images in candidates:
             network = _Network(model, images, fixed, {})
             with contextlib.suppress(Uncuttable):
-                for axis in range(rank):
-                    network.follow(graph, tuple(n or 0 for n in network.declared), axis)
+                network.trace(tuple(n or 0 for n in network.declared), ())
                 return images
     return candidates[0]
 

@@ -83,6 +83,21 @@ def test_patches_are_checked_against_the_module_at_any_size(swiftshader):
         through(lambda x: nn.functional.adaptive_avg_pool2d(x, 4))
     with pytest.raises(SourceError, match=r"only where x.shape\[3\] <= 4000"):
         through(lambda x: x if x.shape[3] > 4000 else -x)
+    with pytest.raises(SourceError, match=r"only where Ne\(x.shape\[2\], 1080\)"):
+        through(lambda x: x if x.shape[2] == 1080 else -x)
+
+
+def test_patches_need_an_exported_programs_guards_to_hold_at_every_size():
+    def patched(function, dimension=torch.export.Dim.DYNAMIC):
+        sizes = [dict.fromkeys((2, 3), dimension)]
+        exported = torch.export.export(Function(function), (X,), dynamic_shapes=sizes)
+        return iree_spv.compile(exported, patch=(8, 8), target="swiftshader").patching
+
+    assert patched(lambda x: nn.functional.max_pool2d(x, 2)).stride == (2, 2)
+    with pytest.raises(SourceError, match=r"cannot be cut .* only where .*1080"):
+        patched(lambda x: x if x.shape[2] == 1080 else -x)
+    with pytest.raises(SourceError, match="only at the example's size"):
+        patched(torch.relu, torch.export.Dim.STATIC)
 
 
 def test_an_exported_program_refuses_sizes_that_would_take_another_branch(swiftshader):

@@ -164,7 +164,7 @@ def rows(n):
             lambda n: n.op(
                 "Add", "x", n.op("Unsqueeze", n.op("Cast", n.op("Range", 0, rows(n), 1), to=1), [1])
             ),
-            "add5",
+            "range2",
         ),
     ],
 )

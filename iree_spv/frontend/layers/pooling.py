@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -23,7 +24,8 @@ from iree_spv.frontend.layers.window import Window, axes, check_image, cover, st
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Empty
+from iree_spv.ir.graph import Access, Empty, Result
+from iree_spv.ir.model import FIXED_SIZE
 
 
 def pool(x: Value, windows: Sequence[Window], op: str, ceil_mode: bool = False) -> Value:
@@ -82,6 +84,12 @@ def average_pool(
 
 def adaptive_average_pool(x: Value, shape: Sequence[int]) -> Value:
     """Output `o` of `m` averages the inputs from `floor(o * n / m)` to `ceil((o + 1) * n / m)`."""
+    result = _adaptive_average_pool(x, shape).tensor
+    assert isinstance(result, Result)
+    return x.holding(replace(result.op, attributes={FIXED_SIZE: True}).result)
+
+
+def _adaptive_average_pool(x: Value, shape: Sequence[int]) -> Value:
     check_image(x, len(shape))
     require(x.dtype.is_float, f"an average needs a float type, not {x.type}")
     require(min(*shape, *x.shape[2:]) > 0, f"{x} cannot be pooled to {list(shape)}")

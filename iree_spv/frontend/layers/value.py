@@ -13,6 +13,7 @@ import numpy as np
 from iree_spv import reference
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
+from iree_spv.frontend import sizes
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, numpy_type, type_name
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
@@ -119,6 +120,7 @@ def constant(data: Array, name: str = "") -> Value:
 
 def known(x: Value) -> Array | None:
     """The contents, if they depend on no argument of the program and are cheap to work out."""
+    sizes.check_read(x.tensor)
     if isinstance(x.tensor, Constant):
         return x.tensor.data.view(x.numpy)
     if not is_known(x):

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from iree_spv.dtypes import DType
+from iree_spv.frontend import sizes
 from iree_spv.frontend.mlir import integers
-from iree_spv.index import maximum, minimum
+from iree_spv.index import Index, maximum, minimum, variable
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant, Empty, Loop, StructuredOp, Tensor
+from iree_spv.ir.graph import MAX_ELEMENTS, Access, Constant, Empty, Loop, StructuredOp, Tensor
 
 
 class Body:
@@ -57,10 +58,27 @@ class Body:
         found = [] if is_printed else [integers.as_position(x, self.loops) for x in indices]
         positions = [position for position in found if position is not None]
         if len(positions) == len(indices):
+            self.check_growth(lambda loops: integers.closed_forms(indices, loops))
             pairs = zip(positions, table.shape, strict=True)
             clamped = tuple(minimum(maximum(index, 0), extent - 1) for index, extent in pairs)
             return self._capture(Access(table, clamped))
         return expr.extract(self.tables.setdefault(table, len(self.tables)), table.dtype, indices)
+
+    def check_growth(self, build: Callable[[Mapping[str, Index]], Sequence[object]]) -> None:
+        """Indices fold by their loops' bounds, as `i % 2048` does, which hides larger sizes.
+
+        `build` makes them anew, with these variables for the loops that grow.
+        """
+        if tracer := sizes.TRACER.get(None):
+            longest = {
+                index.name: variable(index.name, MAX_ELEMENTS)
+                for access in self.inputs + self.outputs
+                for index, extent in zip(access.indices, tracer.extents(access.tensor), strict=True)
+                if index.name and extent.varies
+            }
+            own = {loop.name: loop.index for loop in self.loops if loop.name in longest}
+            if str(build(own)) != str(build(longest)):
+                raise sizes.Unproven
 
     def always(self, condition: Expr) -> bool | None:
         """Whether the condition holds at every point; None if the data decides."""
@@ -84,5 +102,6 @@ class Body:
 
 
 def element(constant: Constant, position: Sequence[int]) -> Expr:
+    sizes.check_read(constant)
     bits = constant.data.view(constant.dtype.unsigned_numpy)[tuple(position)]
     return expr.from_bits(int(bits), constant.dtype)

@@ -11,13 +11,12 @@ from typing import Any
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend.mlir import literals
+from iree_spv.frontend.mlir import growth, literals
 from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.cursor import MAX_NESTING, PlacedError
 from iree_spv.frontend.mlir.memory import MemRef
 from iree_spv.frontend.mlir.module import Function
-from iree_spv.frontend.mlir.ops import OPS
 from iree_spv.frontend.mlir.program import EntryPoint
 from iree_spv.frontend.mlir.site import Binding, Datum, Site, as_tensor, contents, require
 from iree_spv.frontend.mlir.syntax import (
@@ -123,8 +122,7 @@ class Frame:
     def _results(self, op: Operation, body: Body | None) -> list[Binding]:
         operands = [self.data[value] for value in op.operands]
         site = Site(op, operands, self, body)
-        made = OPS[op.name].read(site)
-        results = list(made) if isinstance(made, Sequence) else [made]
+        results = growth.read(site)
         taken = len(operands) - len(site.remaining)
         require(not site.remaining, f"expected {taken} operands, found {len(operands)}")
         require(len(results) == len(op.results), f"expected {len(results)} results")

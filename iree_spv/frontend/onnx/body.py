@@ -12,6 +12,7 @@ from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import stepping
 from iree_spv.frontend.layers.value import Value, is_known, known
 from iree_spv.frontend.onnx import protos, topology
+from iree_spv.frontend.onnx.growth import traced
 from iree_spv.frontend.onnx.node import Call, Datum, Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import at, text
 from iree_spv.frontend.onnx.refusal import list_unsupported
@@ -45,7 +46,7 @@ class Body:
             raise SourceError(self.refusal())
         values, varying = {**outer, **self.constants}, set(varying)
         for node in self.nodes:
-            with at(f"{node.schema.name} {node.label!r}"):
+            with at(f"{node.schema.name} {node.label!r}"), traced(node, values):
                 call, varies = Call(node, values, trips, varying), not varying.isdisjoint(node.uses)
                 results = _for_any_trip(call) if varies else call.convert()
                 if varies and _CONTENTS_READ.get(node.schema.name) != 0:

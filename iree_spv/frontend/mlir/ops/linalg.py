@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from iree_spv.frontend.mlir.ops import scalar
 from iree_spv.frontend.mlir.ops.tensor import checked_axes, checked_axis
 from iree_spv.frontend.mlir.site import Datum, Site, Table, as_word, require
 from iree_spv.frontend.mlir.syntax import AffineMap
-from iree_spv.index import variable
+from iree_spv.index import Index, variable
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Loop, Result, StructuredOp, Tensor
@@ -219,10 +219,15 @@ def mapped_body(
     require(len(names) == len(reduces), f"expected {len(reduces)} dimensions in each indexing map")
     extents = named.infer_extents(names, [loop_axes(m, names) for m in maps], tensors)
     loops = [Loop(x, extents[x], reduce) for x, reduce in zip(names, reduces, strict=True)]
-    point = [loop.index for loop in loops]
-    accesses = [Access(t, affine.indices(m, point)) for t, m in zip(tensors, maps, strict=True)]
+
+    def indices(others: Mapping[str, Index]) -> list[tuple[Index, ...]]:
+        return [affine.indices(m, [others.get(x.name, x.index) for x in loops]) for m in maps]
+
+    accesses = [Access(*pair) for pair in zip(tensors, indices({}), strict=True)]
     named.check_ranges(loops, accesses)
-    return Body(loops, accesses[:-count], accesses[-count:])
+    body = Body(loops, accesses[:-count], accesses[-count:])
+    body.check_growth(indices)
+    return body
 
 
 def loop_names(affine_map: AffineMap) -> tuple[str, ...]:

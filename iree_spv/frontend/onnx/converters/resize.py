@@ -23,6 +23,7 @@ from iree_spv.frontend.layers.value import (
     widened,
 )
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.frontend.sizes import ratio
 from iree_spv.index import Index
 from iree_spv.ir import build
 from iree_spv.ir.graph import Access
@@ -67,7 +68,7 @@ class _Axis:
             return outputs
         centres = outputs + 0.5 * (mapping != "asymmetric")
         scaled: Array = centres * self.scale.denominator / self.scale.numerator
-        # A scale such as 0.6 is not exact in f32: put back the ties that its error has moved.
+        # A scale is not exact in f32: put back the ties that its error has moved.
         halves = np.rint(scaled * 2) / 2
         scaled = np.where(np.abs(scaled - halves) <= halves * 2.0**-24, halves, scaled)
         if mapping == "half_pixel_symmetric":
@@ -144,7 +145,7 @@ def _axes(call: Call, x: Value, mapping: str) -> list[_Axis]:
             sizes = [math.floor(scales[0] * extent + Fraction(1, 2)) for extent in extents]
     else:
         require(all(given > 0) and all(given < 2**31), f"the scales {given} must be positive")
-        scales = [Fraction(float(scale)) for scale in given]
+        scales = [ratio(scale) for scale in given.astype(np.float32)]
         sizes = [int(size) for size in given.astype(np.float32) * np.array(extents, np.float32)]
     roi = call.array("roi").tolist() if mapping == "tf_crop_and_resize" else []
     roi = roi or [0] * count + [1] * count
