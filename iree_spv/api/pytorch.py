@@ -36,7 +36,8 @@ class AsModuleResults:
         like = next(filter(is_tensor, inputs), None)
         if like is not None:
             results = [
-                _tensor(it).to(like.device) if isinstance(it, np.ndarray) else it for it in results
+                as_tensor(it).to(like.device) if isinstance(it, np.ndarray) else it
+                for it in results
             ]
         return self.structure.unflatten(results)
 
@@ -138,7 +139,7 @@ def _examples(module: Any, given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]
                 "wrap the module in one that takes only tensors"
             )
         # A copy, as the exporter would take one tensor that is given twice for one input.
-        return value.detach().clone() if is_tensor(value) else _tensor(value.copy())
+        return value.detach().clone() if is_tensor(value) else as_tensor(value.copy())
 
     if isinstance(given, Mapping):
         # The program's inputs follow this order, which must be that of `forward`'s arguments.
@@ -165,9 +166,11 @@ def _for_inference(module: Any) -> Iterator[None]:
             part.training = True
 
 
-def _tensor(array: np.ndarray[Any, Any]) -> Any:
+def as_tensor(array: Any) -> Any:
     import torch
 
-    if array.dtype.name == "bfloat16":  # PyTorch does not know NumPy's.
+    if (
+        isinstance(array, np.ndarray) and array.dtype.name == "bfloat16"
+    ):  # PyTorch does not know NumPy's.
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return torch.as_tensor(array)

@@ -136,7 +136,9 @@ class _Network:
         open_axes = list(range(len(size)))
         if size == self.declared:  # A source of one size says nothing of others.
             _, own = self.trace(size, ())
-            open_axes = [k for k in open_axes if any(self.takes(larger(k, n)) for n in (1, size[k]))]
+            open_axes = [
+                k for k in open_axes if any(self.takes(larger(k, n)) for n in (1, size[k]))
+            ]
         graph, own = self.trace(size, open_axes)
         for axis in open_axes:
             try:

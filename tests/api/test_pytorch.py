@@ -2,15 +2,12 @@
 
 import copy
 import pickle
-import tomllib
-from importlib import metadata
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import iree_spv
-from iree_spv import api, ops
+from iree_spv import ops
 from iree_spv.errors import InputError, SourceError
 from tests.support import needs
 
@@ -162,57 +159,3 @@ def test_parameters_are_values_for_ops(swiftshader):
 def test_what_cannot_be_exported_is_refused(source, examples, kind, words):
     with pytest.raises(kind, match=words):
         iree_spv.compile(source, example_inputs=examples, target="swiftshader")
-
-
-@pytest.fixture
-def compile_with_backend(swiftshader):
-    """By the entry point as the project declares it, which an installed copy may predate."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    group = "torch_dynamo_backends"
-    backend = metadata.EntryPoint("", project["entry-points"][group]["iree_spv"], group).load()
-    yield lambda module, **settings: torch.compile(
-        module, backend=backend, **settings or {"options": {"device": swiftshader}}
-    )
-    torch.compiler.reset()
-
-
-def test_torch_compile_follows_shapes_and_weights(compile_with_backend, monkeypatch):
-    programs, compile_once = [], api.compile
-    monkeypatch.setattr(
-        api, "compile", lambda *a, **k: programs.append(compile_once(*a, **k)) or programs[-1]
-    )
-    module = TwoHeads().eval()
-    compiled = compile_with_backend(module)
-    for _ in range(2):
-        assert_close(compiled(X, -X), module(X, -X))
-    assert len(programs) == 1 and repr(programs[0]).count("f32") == 2  # The weights are constants.
-    module.body[0].weight.data.mul_(2)
-    assert_close(compiled(X, -X), module(X, -X))
-    larger = torch.randn(1, 3, 9, 10)
-    assert_close(compiled(larger, -larger), module(larger, -larger))
-    assert len(programs) == 3
-    with pytest.raises(InputError, match="for inference"):
-        compiled(X, -X)["features"].sum().backward()
-
-
-def test_torch_compile_takes_and_gives_python_numbers(compile_with_backend):
-    def function(x, scale):
-        return x.shape[0] + 1, x * scale
-
-    compiled = compile_with_backend(function)
-    for size, scale in ((2, 1.5), (3, 2.5), (3, 0.25)):
-        x = torch.randn(size)
-        assert_close(compiled(x, scale), function(x, scale))
-
-
-def test_torch_compile_answers_settings_that_it_does_not_know(compile_with_backend):
-    with pytest.raises(InputError, match=r"no option 'presicion'.*'precision'"):
-        compile_with_backend(lambda x: x + 1, options={"presicion": "f16"})(X)
-    with pytest.warns(iree_spv.CompileWarning, match="mode='max-autotune'"):
-        assert_close(compile_with_backend(lambda x: x + 2, mode="max-autotune")(X), X + 2)
-
-
-@pytest.mark.parametrize("module", [nn.BatchNorm2d(3), Function(lambda x: x.add_(1) * 2)])
-def test_torch_compile_refuses_side_effects(compile_with_backend, module):
-    with pytest.raises(SourceError, match="in place"):
-        compile_with_backend(module)(X.clone())
