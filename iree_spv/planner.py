@@ -20,7 +20,8 @@ from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import Nest, distribute, fold
-from iree_spv.schedule.verify import holds_windows, verify
+from iree_spv.schedule.tiling import holds_windows
+from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.

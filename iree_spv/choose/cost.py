@@ -7,37 +7,16 @@ whole grid of register tiles at once.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from iree_spv.flow.footprint import AccessPattern, Footprint
 from iree_spv.index import ceil_div
-from iree_spv.schedule.model import Role, Schedule
+from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.tiling import Cut, Number, distinct
 from iree_spv.target import Target
-
-Number: TypeAlias = Any  # A number, or an array of them.
-
-
-@dataclass(frozen=True)
-class Cut:
-    """An axis of a schedule, as the product of its factors of each role."""
-
-    loops: tuple[str, ...]
-    unrolled: Number = 1
-    vector: Number = 1  # The part of `unrolled` that is a vector.
-    serial: int = 1
-    lanes: int = 1
-    subgroups: int = 1
-    fragment: int = 1
-    parts: int = 1
-
-    @property
-    def width(self) -> Number:
-        """The elements that a workgroup works on at one time."""
-        return self.unrolled * self.lanes * self.subgroups * self.fragment
 
 
 @dataclass
@@ -94,21 +73,6 @@ _CACHE_EDGE = 20  # The larger, the more abruptly code slows down as it outgrows
 _MATRIX_SPEEDUP = 4
 _UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
 _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
-
-
-def cuts(schedule: Schedule) -> list[Cut]:
-    roles = (
-        Role.VECTOR,
-        Role.SERIAL,
-        Role.INVOCATION,
-        Role.SUBGROUP,
-        Role.FRAGMENT,
-        Role.WORKGROUP,
-    )
-    return [
-        Cut(axis.loops, axis.size(Role.REGISTER, Role.VECTOR), *map(axis.size, roles))
-        for axis in schedule.axes
-    ]
 
 
 def run_time(found: Estimate, target: Target) -> Number:
@@ -174,7 +138,7 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
         accesses = accesses + stores
     for number, operand in enumerate(footprint.operands):
         own = [cut for cut in axes if not operand.loops.isdisjoint(cut.loops)]
-        needed = _distinct(operand, own, lambda cut: cut.unrolled * cut.fragment)
+        needed = distinct(operand, own, [cut.unrolled * cut.fragment for cut in own])
         is_uniform = all(cut.lanes == 1 for cut in own)
         # Lanes that share an operand load vectors of it only along the reduction.
         is_shared = number in options.broadcast
@@ -183,7 +147,7 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
         if operand.itemsize < 4 and volume == 1:
             trip.arithmetic = trip.arithmetic + needed * _UNPACK
         if number in options.stage + options.halo:
-            held = _distinct(operand, own, _staged_width, number in options.halo)
+            held = distinct(operand, own, [cut.span for cut in own], number in options.halo)
             copied = np.ceil(held / size / subgroups)
             work.shared = work.shared + stages * copied
             trip.shared = trip.shared + needed / (size if volume > 1 else 1)
@@ -208,25 +172,6 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     instructions = steps + results * footprint.result_work
     sums = results * footprint.accumulators
     return Estimate(trip, trips, work, workgroups, sums, accesses, instructions)
-
-
-def _staged_width(cut: Cut) -> Number:
-    return cut.width * cut.serial
-
-
-def _distinct(
-    access: AccessPattern, axes: Sequence[Cut], size: Callable[[Cut], Number], overlap: bool = True
-) -> Number:
-    """How many elements a tile reads, neighbouring windows sharing theirs."""
-    total = math.prod(size(cut) for cut in axes)
-    alone = {cut.loops[0]: size(cut) for cut in axes if len(cut.loops) == 1}
-    for w in access.windows if overlap else ():
-        if w.output in alone and w.tap in alone:
-            outputs, taps = alone[w.output], alone[w.tap]
-            span = (outputs - 1) * abs(w.stride) + (taps - 1) * abs(w.dilation)
-            places = span // math.gcd(w.stride, w.dilation) + 1
-            total = total * np.minimum(places / (outputs * taps), 1)
-    return total
 
 
 def _vector(

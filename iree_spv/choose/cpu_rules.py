@@ -13,11 +13,11 @@ from dataclasses import replace
 import numpy as np
 
 from iree_spv.choose import cost
-from iree_spv.choose.cost import Cut
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import Footprint, footprint_of
 from iree_spv.index import ceil_div, round_up
 from iree_spv.schedule.model import Axis, Schedule, axis
+from iree_spv.schedule.tiling import Cut, Number
 from iree_spv.target import Target
 
 _CALLS = 2000  # The driver's compile time is weighed against this many runs.
@@ -62,7 +62,7 @@ def _reduction_axes(footprint: Footprint) -> list[Loops]:
     return [footprint.reductions] if others > _LONG_REDUCTION or are_many else runs
 
 
-def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> cost.Number:
+def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> Number:
     """Run time with a share of the compile time, and a steep rise where that is too long."""
     found = cost.count(footprint, cuts, options, target)
     compile_time = cost.compile_time(found)
@@ -116,7 +116,7 @@ def _tiles(
         yield float(total[flat]), replace(options, axes=tuple(axes))
 
 
-def _scattering(footprint: Footprint, cuts: list[Cut]) -> cost.Number:
+def _scattering(footprint: Footprint, cuts: list[Cut]) -> Number:
     """A factor for lanes whose results lie apart. The counts do not show the cache lines that
     they waste, which are most where an invocation has only one or two adjacent elements."""
     runs = [(cut.unrolled, cut.loops) for cut in cuts if cut.loops[-1:] == footprint.parallel[-1:]]

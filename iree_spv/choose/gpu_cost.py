@@ -7,13 +7,15 @@ waits out each one's latency. It ranks schedules; it does not predict times.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from iree_spv.choose.gpu_demand import Demand
+import numpy as np
+
+from iree_spv.choose.gpu_demand import demand
 from iree_spv.index import ceil_div
-from iree_spv.target import Target
+from iree_spv.schedule.resources import Resources
+from iree_spv.schedule.tiling import Number
 
 # On NVK, RADV and Turnip, a quarter of full occupancy leaves each subgroup the target's register
 # budget and this much shared memory.
@@ -43,7 +45,7 @@ class Prices:
     barrier: float = 60.0
     dependent: float = 2.0  # and of each instruction, if a subgroup is alone.
     matrix_dependent: float = 20.0
-    dispatch: float = 4500.0  # The barrier before a dispatch that adds up parts,
+    dispatch: float = 9000.0  # The barrier before a dispatch that adds up parts,
     part_byte: float = 0.03  # and each byte that it reads.
     overlap: float = 2.5  # The exponent p: units that work side by side take (sum of t^p)^(1/p).
     hiding: float = 2.0  # Likewise for work and latency.
@@ -54,8 +56,9 @@ class Prices:
 PRICES = Prices()
 
 
-def cycles(need: Demand, target: Target, prices: Prices = PRICES) -> float:
-    p, width = prices, need.lanes / target.lanes
+def cycles(resources: Resources, prices: Prices = PRICES) -> Number:
+    (tiling,), target, p = resources.stages, resources.target, prices
+    need, width = demand(tiling), tiling.lanes / target.lanes
     instructions = need.instructions + need.loads * p.load_overhead + need.guards * p.guard_overhead
     stored_lines = need.stored_lines + need.matrix_stored_lines * p.matrix_store
     units = (
@@ -69,27 +72,24 @@ def cycles(need: Demand, target: Target, prices: Prices = PRICES) -> float:
         + need.stored_bytes * p.stored_byte,
     )
     busy = _norm(units, p.overlap) + p.launch
-    alone = (
-        instructions * p.dependent + need.matrix_products * p.matrix_dependent
-    ) / need.subgroups
+    alone = instructions * p.dependent + need.matrix_products * p.matrix_dependent
     waits = need.fetches * p.fetch + need.prefetches * p.prefetch + need.barriers * p.barrier
-    queued = ceil_div(need.workgroups, target.cores)
-    pressure = max(
-        need.registers.total * width / target.register_budget,
-        need.shared_bytes / need.subgroups / _SHARED_BUDGET,
+    latency = p.start + waits + alone / tiling.subgroups
+    queued = ceil_div(tiling.workgroups, target.cores)
+    pressure = np.maximum(
+        resources.registers * width / target.register_budget,
+        resources.shared_bytes / tiling.subgroups / _SHARED_BUDGET,
     )
-    resident = max(min(_SUBGROUPS_AT_BUDGET / pressure, _MAX_SUBGROUPS) // need.subgroups, 1)
-    rounds = max(queued / resident, 1)
-    total = _norm(
-        (queued * busy, (rounds + math.ceil(rounds)) / 2 * (p.start + waits + alone)), p.hiding
-    )
-    total *= max(pressure, 1) ** p.spilling
-    total *= p.prefetching if need.prefetches else 1
-    if need.is_finished_apart:  # That dispatch waits out a start and a load of its own.
-        total += p.dispatch + p.start + p.fetch
-        total += p.part_byte * need.stored_bytes * need.workgroups / target.cores
-    return float(total)
+    resident = np.minimum(_SUBGROUPS_AT_BUDGET / pressure, _MAX_SUBGROUPS) // tiling.subgroups
+    rounds = np.maximum(queued / np.maximum(resident, 1), 1)
+    total = _norm((queued * busy, (rounds + np.ceil(rounds)) / 2 * latency), p.hiding)
+    total = total * np.maximum(pressure, 1) ** p.spilling
+    total = total * np.where(need.prefetches, p.prefetching, 1)
+    # A dispatch that finishes the results waits out a start and a load of its own.
+    finish = p.dispatch + p.start + p.fetch
+    finish += p.part_byte * need.stored_bytes * tiling.workgroups / target.cores
+    return total + finish * tiling.is_finished_apart
 
 
-def _norm(values: Sequence[float], power: float) -> float:
-    return float(sum(value**power for value in values) ** (1 / power))
+def _norm(values: Sequence[Number], power: float) -> Number:
+    return sum(value**power for value in values) ** (1 / power)

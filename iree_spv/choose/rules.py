@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterable, Iterator
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from iree_spv.choose import cost, cpu_rules, gpu_cost, gpu_rules, matrix_rules
-from iree_spv.choose.gpu_demand import demand
-from iree_spv.choose.sides import Variants, sides_of
+from iree_spv.choose.choices import row, tables
+from iree_spv.choose.sides import sides_of
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.ir.graph import StructuredOp
 from iree_spv.rewrites import ConvolutionShape, remaining_work
 from iree_spv.schedule.model import Schedule
+from iree_spv.schedule.resources import Resources
+from iree_spv.schedule.tiling import Number, Tiling, cuts
 from iree_spv.target import Target
 
 _TILES_PER_LAYOUT = 40
-_TILES_PRICED = 12
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
 _WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (30, 1.1, 12), "gpu": (80, 1.1, 40)}
 _CACHED_WINOGRAD_COSTS = (28, 1.4, 4)  # Products gain most from fitting an instruction cache.
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
-    for schedule in _schedules(dispatch, target, 1):
+    for schedule in _schedules(dispatch, target, None):
         yield schedule
         if schedule.pack:  # A constant that is read over and over would grow too much if packed.
             yield replace(schedule, pack=())
@@ -58,12 +60,26 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
     return min(costs, key=costs.__getitem__)
 
 
-def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
-    """A time in arbitrary units, to compare a dispatch's legal schedules."""
+def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> Number:
+    """A time in arbitrary units, to compare a dispatch's schedules; one for each row of a table.
+
+    It is infinite where the kernel would exceed a limit of the target.
+    """
+    tiling = Tiling(dispatch, schedule, target)
+    resources = Resources([tiling])
     if has_gpu_rules(target):
-        return gpu_cost.cycles(demand(dispatch, schedule, target), target)
-    counts = cost.count(footprint_of(dispatch), cost.cuts(schedule), schedule, target)
-    return float(cost.run_time(counts, target))
+        time = gpu_cost.cycles(resources)
+    else:
+        time = cost.run_time(cost.count(tiling.footprint, cuts(schedule), schedule, target), target)
+    fits = (resources.shared_bytes <= target.max_shared_bytes) & ~resources.is_bloated
+    return np.where(fits & (tiling.invocations <= target.max_invocations), time, np.inf)[()]
+
+
+def estimates(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> list[float]:
+    found = np.empty(len(schedules))
+    for numbers, table in tables(schedules):
+        found[numbers] = estimate(dispatch, table, target)
+    return list(found)
 
 
 def has_gpu_rules(target: Target) -> bool:
@@ -71,18 +87,26 @@ def has_gpu_rules(target: Target) -> bool:
     return target.rules == "gpu" or target.subgroup_size is None
 
 
-def _schedules(dispatch: Dispatch, target: Target, per_layout: int) -> Iterator[Schedule]:
-    def ranked(tiles: Iterable[Variants]) -> list[Schedule]:
-        """Each tile is judged by its first variant, and only the best tiles have theirs priced."""
-        price = functools.cache(lambda schedule: estimate(dispatch, schedule, target))
-        firsts = [(first, rest) for rest in tiles if (first := next(rest, None))]
-        firsts.sort(key=lambda pair: price(pair[0]))
-        others = [it for _, rest in firsts[: max(_TILES_PRICED, per_layout)] for it in rest]
-        return sorted(dict.fromkeys([*(first for first, _ in firsts), *others]), key=price)
-
+def _schedules(dispatch: Dispatch, target: Target, most: int | None) -> Iterator[Schedule]:
+    """With `most`, that many of each table or layout; else all of a table, and a layout's best."""
     if sides := sides_of(dispatch):
-        yield from ranked(matrix_rules.tiles(dispatch, sides, target))
+        yield from _ranked(dispatch, matrix_rules.schedules(dispatch, sides, target), target, most)
     if not has_gpu_rules(target):
-        yield from cpu_rules.schedules(dispatch, target, per_layout)
+        yield from cpu_rules.schedules(dispatch, target, most or 1)
     elif dispatch.reductions is not None:
-        yield from ranked(gpu_rules.tiles(dispatch, sides, target))
+        yield from _ranked(dispatch, gpu_rules.schedules(dispatch, sides, target), target, most)
+
+
+def _ranked(
+    dispatch: Dispatch, families: Iterable[Schedule], target: Target, most: int | None
+) -> Iterator[Schedule]:
+    """The schedules that keep the target's limits, cheapest first."""
+
+    def priced(table: Schedule) -> Iterator[tuple[float, Schedule, int]]:
+        if all(np.size(factor.size) for axis in table.axes for factor in axis.factors):
+            prices = np.atleast_1d(estimate(dispatch, table, target))
+            for number in np.argsort(prices, kind="stable")[: np.isfinite(prices).sum()][:most]:
+                yield prices[number], table, number
+
+    for _, table, number in heapq.merge(*map(priced, families), key=lambda it: it[0]):
+        yield row(table, number)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import numpy as np
+
+from iree_spv.choose.choices import Choices
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import Footprint, footprint_of
 from iree_spv.index import ceil_div
-from iree_spv.schedule.model import Axis, Schedule
+from iree_spv.schedule.model import Axis, Factor, Role
+from iree_spv.schedule.tiling import Number
 from iree_spv.target import Target
 
 Loops = tuple[str, ...]
-Variants = Iterator[Schedule]  # Of one tile of the results; the first stands for them all.
 
 _MIN_STEPS_PER_PART = 128
 
@@ -43,20 +46,32 @@ class Sides:
     def channels(self) -> Loops:
         return tuple(name for name in self.footprint.reductions if name not in self.taps)
 
-    def in_result_order(self, axes: Sequence[Axis]) -> list[Axis]:
+    def in_result_order(self, tile: Choices) -> Choices:
         """So that neighbouring invocations and workgroups write neighbouring elements."""
-        return sorted(axes, key=lambda axis: self.footprint.parallel.index(axis.loops[-1]))
+        axes = sorted(tile.axes, key=lambda axis: self.footprint.parallel.index(axis.loops[-1]))
+        return replace(tile, axes=tuple(axes))
 
-    def parts(self, axes: Sequence[Axis], target: Target) -> list[int]:
-        """Into how many workgroups the reduction might be split, given the parallel axes."""
-        named = [name for axis in axes for name in axis.loops]
-        blocks = self.footprint.extent(
-            name for name in self.footprint.parallel if name not in named
-        )
-        blocks *= math.prod(ceil_div(self.footprint.extent(a.loops), a.tile) for a in axes)
-        most = self.footprint.extent(self.footprint.reductions) // _MIN_STEPS_PER_PART
-        wanted = [min(rounds * target.cores // blocks, most) for rounds in (1, 2)]
-        return sorted({1, *(n for n in wanted if n > 1 and blocks < target.cores)})
+    def most_parts(self, axes: Sequence[Axis], rounds: int, target: Target) -> Number:
+        """The parts of the reduction that give each core so many workgroups; 1 if it has one."""
+        footprint = self.footprint
+        parallel = [axis for axis in axes if axis.loops[0] in footprint.parallel]
+        named = [name for axis in parallel for name in axis.loops]
+        blocks = footprint.extent(name for name in footprint.parallel if name not in named)
+        blocks *= math.prod(ceil_div(footprint.extent(it.loops), it.tile) for it in parallel)
+        most = footprint.extent(footprint.reductions) // _MIN_STEPS_PER_PART
+        parts = np.clip(rounds * target.cores // blocks, 1, max(most, 1))
+        return np.where(blocks < target.cores, parts, 1)
+
+    def with_parts(self, choices: Choices, loops: Loops, target: Target) -> Choices:
+        """Each choice, and where it leaves cores idle also with workgroups that share `loops`."""
+        once, twice = (self.most_parts(choices.axes, rounds, target) for rounds in (1, 2))
+        parts: Number = np.stack([np.broadcast_to(it, choices.count) for it in (1, once, twice)])
+        kinds, rows = np.nonzero(np.diff(parts, axis=0, prepend=0))
+        shared = (Factor(Role.WORKGROUP, parts[kinds, rows]),)
+        axes = [
+            Axis(it.loops, shared * (it.loops == loops) + it.factors) for it in choices[rows].axes
+        ]
+        return Choices(tuple(axes), len(rows))
 
 
 def sides_of(dispatch: Dispatch) -> Sides | None:
@@ -88,17 +103,3 @@ def packable(footprint: Footprint, axes: Sequence[Axis]) -> tuple[int, ...]:
         and not operand.windows
         and all(len({name in operand.loops for name in axis.loops}) == 1 for axis in axes)
     )
-
-
-def blocks(
-    extent: int, unit: int, workers: Sequence[int], unrolls: Sequence[int]
-) -> Iterator[tuple[int, int]]:
-    """(workers, unroll factor) for tiles of `unit` times both, unless less would do as well."""
-    units = ceil_div(extent, unit)
-    for count in workers:
-        for unroll in unrolls:
-            tiles = ceil_div(units, count * unroll)
-            smaller = [(n, unroll) for n in workers if n < count]
-            smaller += [(count, n) for n in unrolls if n < unroll]
-            if all(ceil_div(units, a * b) > tiles for a, b in smaller):
-                yield count, unroll

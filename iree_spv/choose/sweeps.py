@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from iree_spv.choose.default import default_schedule
-from iree_spv.choose.gpu_demand import ROW_PADDING
-from iree_spv.choose.rules import estimate, has_gpu_rules, rule_schedules
+from iree_spv.choose.rules import estimates, has_gpu_rules, rule_schedules
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack, footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.nest import distribute
+from iree_spv.schedule.resources import Resources
+from iree_spv.schedule.tiling import Tiling
 from iree_spv.schedule.verify import extent, is_reduction, verify
 from iree_spv.target import Target
 
@@ -32,19 +34,17 @@ def rules_with_sweeps(dispatch: Dispatch, target: Target) -> list[Schedule]:
     """The best of the rules' schedules that suit all sweeps, by the cost of them all."""
     first = list(itertools.islice(rule_schedules(dispatch, target), _RULES_TRIED))
     first = first or [default_schedule(dispatch, target)]
-    costs = {}
-    for rule in first:
-        schedule = _without_parts(dispatch, rule, target)
-        if schedule is None or rule.has(Role.FRAGMENT) != first[0].has(Role.FRAGMENT):
-            continue
-        with contextlib.suppress(ConfigError):
-            costs[schedule] = estimate(dispatch, schedule, target) + sum(
-                estimate(dispatch.sweep(k), sweep_schedule(dispatch, k, schedule, target), target)
-                for k in range(len(dispatch.earlier))
-            )
-            if not has_gpu_rules(target):  # Those rules weigh compile time too: take their first.
-                break
-    return sorted(costs, key=costs.__getitem__)
+    alike = [it for it in first if it.has(Role.FRAGMENT) == first[0].has(Role.FRAGMENT)]
+    found = list(dict.fromkeys(filter(None, (_without_parts(dispatch, s, target) for s in alike))))
+    if not has_gpu_rules(target):  # Those rules weigh compile time too: keep their order.
+        return found
+    costs = np.array(estimates(dispatch, found, target))
+    for number in range(len(dispatch.earlier)):
+        sweep = dispatch.sweep(number)
+        variants = [_variants(dispatch, sweep, schedule, target) for schedule in found]
+        prices = iter(estimates(sweep, [it for own in variants for it in own], target))
+        costs += [min(itertools.islice(prices, len(own)), default=np.inf) for own in variants]
+    return [found[k] for k in np.argsort(costs, kind="stable") if costs[k] < np.inf]
 
 
 def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: Target) -> Schedule:
@@ -54,6 +54,22 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
     invocation holds the same results throughout. A ConfigError if no such schedule is legal.
     """
     sweep = dispatch.sweep(number)
+    found, root = _variants(dispatch, sweep, schedule, target), Tiling(dispatch, schedule, target)
+    fault = ConfigError("the earlier reduction cannot be tiled alike")
+    for k in np.argsort(estimates(sweep, found, target), kind="stable"):
+        try:
+            verify(sweep, found[k], target)
+            Resources([Tiling(sweep, found[k], target), root]).check()
+        except ConfigError as error:
+            fault = error
+        else:
+            return found[int(k)]
+    raise fault
+
+
+def _variants(
+    dispatch: Dispatch, sweep: Dispatch, schedule: Schedule, target: Target
+) -> list[Schedule]:
     pairs = zip(dispatch.reduction_loops, sweep.reduction_loops, strict=True)
     names = {own.name: other.name for own, other in pairs}
     renamed = tuple(
@@ -76,28 +92,13 @@ def sweep_schedule(dispatch: Dispatch, number: int, schedule: Schedule, target: 
     found = [replace(it, axes=axes) for it in variants for axes in itertools.product(*choices)]
     if schedule.halo:  # The sweep's box may be far larger: four times, if it strides by 2.
         found += [it for own in variants for it in _gathered(sweep, replace(own, axes=renamed))]
-    own = _staged_bytes(dispatch, schedule)
 
     def fits(candidate: Schedule) -> bool:
-        # The dispatch reuses a sweep's tile in shared memory if that is large enough.
-        tiles = _staged_bytes(sweep, candidate)
-        staged = sum(tiles.values()) + sum(n for k, n in own.items() if n > tiles.get(k, 0))
-        is_small = candidate.size(Role.REGISTER, Role.VECTOR) <= most
         loops = sum(is_reduction(sweep, a) and a.tile < extent(sweep, a) for a in candidate.axes)
-        if candidate.prefetch and loops > 1:
-            return False
-        return is_small and staged * ROW_PADDING <= target.max_shared_bytes
+        is_small = candidate.size(Role.REGISTER, Role.VECTOR) <= most
+        return is_small and not (candidate.prefetch and loops > 1)
 
-    found = list(filter(fits, dict.fromkeys(found)))
-    fault = ConfigError("the earlier reduction cannot be tiled alike")
-    for candidate in sorted(found, key=lambda it: estimate(sweep, it, target)):
-        try:
-            verify(sweep, candidate, target)
-        except ConfigError as error:
-            fault = error
-        else:
-            return candidate
-    raise fault
+    return list(filter(fits, dict.fromkeys(found)))
 
 
 def _gathered(sweep: Dispatch, schedule: Schedule) -> list[Schedule]:
@@ -125,20 +126,6 @@ def _without_parts(dispatch: Dispatch, schedule: Schedule, target: Target) -> Sc
     is_busy = math.prod(nest.workgroup_count) * _MAX_IDLENESS >= target.cores
     is_short = math.prod(axis.tiles for axis in nest.reduction) <= _FEW_TRIPS
     return whole if whole == schedule or is_busy or is_short else None
-
-
-def _staged_bytes(dispatch: Dispatch, schedule: Schedule) -> dict[int, int]:
-    """About how much shared memory each staged operand's tile takes, without padding."""
-    found = {}
-    for number in schedule.stage + schedule.halo:
-        operand = dispatch.operands[number]
-        used = frozenset().union(*(index.variables for index in operand.indices))
-        sides = [axis.tile for axis in schedule.axes if not used.isdisjoint(axis.loops)]
-        if number in schedule.halo:
-            reach = [(axis.loops[-1], axis.tile - 1) for axis in schedule.axes]
-            sides = [1 + sum(abs(i.coefficient(x)) * n for x, n in reach) for i in operand.indices]
-        found[number] = math.prod(sides) * operand.value.dtype.itemsize
-    return found
 
 
 def _refitted(axis: Axis, steps: int) -> list[Axis]:

@@ -80,6 +80,16 @@ class Operand:
         """The value as a function of the stage's loops."""
         return self.at(self.indices)
 
+    @cached_property
+    def loops(self) -> frozenset[str]:
+        return expr.index_variables([self.element])
+
+    @cached_property
+    def strides(self) -> list[int]:
+        """How far each axis moves the first read."""
+        offset = next(iter(read_offsets(self.value)), Index())
+        return [offset.stride(coordinate(axis, 1).name or "") for axis in range(len(self.indices))]
+
 
 @dataclass(frozen=True)
 class Accumulator:

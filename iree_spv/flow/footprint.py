@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
@@ -51,6 +52,11 @@ class AccessPattern:
     guarded: frozenset[str] = frozenset()  # The loops that its guards depend on.
     windows: tuple[SlidingAxis, ...] = ()
     can_pack: bool = False
+    work: int = 1  # Instructions per element.
+
+    @cached_property
+    def strides(self) -> dict[str, int]:
+        return {name: self.offset.stride(name) for name in self.loops}
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,9 @@ def _measure(dispatch: Dispatch) -> Footprint:
     if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
         reductions.sort(key=lambda name: -free[0].offset.stride(name))
     stored = [(write, write.value.dtype.itemsize) for write in dispatch.writes]
-    pinned = _pinned(dispatch, expr.index_variables(updates) & wide)
+    tables = [e for e in expr.walk(updates) if e.op == "select" and e.args[1].op == "const"]
+    selectors = [e.args[0] for e in tables if e.args[0].op == "within"]
+    pinned = _pinned(dispatch, expr.index_variables(selectors) & wide)
     return Footprint(
         dispatch.extents,
         in_storage_order(dispatch),
@@ -164,7 +172,8 @@ def _pattern(
     loops = expr.index_variables([value]) & wide
     found = reads([value])
     sizes = (found or [value])[0].dtype.itemsize, value.dtype.itemsize
-    return AccessPattern(loops, len(found), offset, *sizes, guarded, windows, can_pack)
+    work = len(found) + _work([value])
+    return AccessPattern(loops, len(found), offset, *sizes, guarded, windows, can_pack, work)
 
 
 def _windows(dispatch: Dispatch, indices: Sequence[Index]) -> tuple[SlidingAxis, ...]:

@@ -68,7 +68,7 @@ def _exchange(
     statements: list[Statement] = []
     parts = []
     for number, row in enumerate(totals):
-        buffer = scope.shared(f"partial{number}", row[0].dtype, len(row) * size)
+        buffer = scope.shared(f"partial{number}", row[0].dtype)
         statements += [Store(buffer, expr.position(own + k * size), v) for k, v in enumerate(row)]
         offsets = [[first + k * size + j * stride for j in range(radix)] for k in range(len(row))]
         parts.append([[ir.load(buffer, expr.position(o), 1, version) for o in g] for g in offsets])

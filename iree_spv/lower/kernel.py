@@ -51,11 +51,11 @@ def lower(
     for loop in reversed(loops.tile_loops_of(nest.parallel) + loops.serial_loops_of(nest.parallel)):
         body = [replace(loop, body=tuple(body))]
 
-    bound = sorted(scope.resources.bound.items(), key=lambda item: item[1].space is ir.Space.OUTPUT)
-    shared = tuple(scope.resources.shared.values())
+    bound = sorted(scope.arrays.bound.items(), key=lambda item: item[1].space is ir.Space.OUTPUT)
+    shared = tuple(scope.arrays.shared.values())
     shared_bytes = ir.shared_bytes(shared)
+    assert shared_bytes <= scope.resources.shared_bytes
     for what, needed, limit in (
-        ("bytes of shared memory", shared_bytes, target.max_shared_bytes),
         ("storage buffers", len(bound), target.max_bindings),
         ("loop trips per invocation", trips, target.max_loop_trips),
     ):

@@ -19,7 +19,7 @@ from iree_spv.index import Index, as_index, ceil_div
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
-from iree_spv.kernel.ir import VECTOR_BYTES, Barrier, FlatArray, MatrixUse, Statement
+from iree_spv.kernel.ir import VECTOR_BYTES, Barrier, MatrixUse, Statement
 from iree_spv.lower.combine import spread_subloops
 from iree_spv.lower.fragments import Fragments, locate
 from iree_spv.lower.memory import fetch, vector_width
@@ -28,9 +28,7 @@ from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Subloop, count, split
-
-_SCRATCH = "sums"
-_ROW_PADDING = 4  # Sums of four bytes: moves each row of the scratch on by four banks.
+from iree_spv.schedule.resources import SCRATCH
 
 
 def in_matrices(
@@ -147,7 +145,8 @@ class _Strip:
     """
 
     def __init__(self, scope: Scope, subloops: Sequence[Subloop], dtype: DType) -> None:
-        nest, write = scope.nest, scope.dispatch.writes[0]
+        nest, write, strip = scope.nest, scope.dispatch.writes[0], scope.resources.strip
+        assert strip
         self.result = result_offset(scope, write).substitute(nest.locals)
         self.itemsize = scope.dispatch.slots[write.slot].storage.dtype.itemsize
         pooled = {
@@ -156,15 +155,17 @@ class _Strip:
             if (size := max(scope.dispatch.pool_sizes.get(loop.name, 1) for loop in axis.loops)) > 1
         }
         sides = [axis.subloops[-1] for axis in scope.matrix_axes[:2]]
-        self.lines, self.length = sorted(
-            sides, key=lambda it: (it not in pooled, -(self.result.stride(it.name) or math.inf))
-        )
-        fast = scope.matrix_axes[sides.index(self.length)]
+        fast = next(it for it in scope.matrix_axes[:2] if it.loop_names == strip.along)
+        self.length = fast.subloops[-1]
+        (self.lines,) = (side for side in sides if side is not self.length)
         along = [subloop for subloop in fast.inner_subloops[-2:-1] if subloop in subloops]
         stacked = {subloop: pooled[subloop] for subloop in subloops if subloop in pooled}
-        height = math.prod(stacked.values()) * self.lines.size
-        most = math.prod(subloop.size for subloop in along)
-        self.scratch, wide = _scratch(scope, dtype, height, self.length.size, most)
+        tiles = [it for it in scope.arrays.shared.values() if it.name != SCRATCH]
+        host = max(tiles, key=lambda it: it.size_bytes, default=None)
+        self.scratch, wide = (
+            scope.shared(SCRATCH, dtype, host.name if host else None),
+            int(strip.wide),
+        )
 
         held = stacked | dict.fromkeys(along, wide)
         inner = {d: Subloop(f"{d.name}.held", d.role, held.get(d, 1)) for d in subloops}
@@ -181,7 +182,7 @@ class _Strip:
         self.windows = self.lines.size // self.line_window.size * wide * self.length.size
 
         row = count((*nest.with_role(Role.SUBGROUP), *self.window_subloops[:-1], self.lines))
-        self.offset = row * (wide * self.length.size + _ROW_PADDING) + count(self.columns)
+        self.offset = row * strip.pitch + count(self.columns)
         stored = fetch(self.scratch, expr.position(self.offset))
         self.fragments = locate(scope, stored, sides[0], sides[1], MatrixUse.ACCUMULATOR)
 
@@ -198,25 +199,6 @@ class _Strip:
         offset = self.result.substitute(self.subloops).substitute(split(column.index, self.columns))
         most = min(max(VECTOR_BYTES // self.itemsize, 4), max(self.windows // workers, 1))
         return math.gcd(vector_width(offset, column), 1 << most.bit_length() - 1)
-
-
-def _scratch(
-    scope: Scope, dtype: DType, lines: int, length: int, most: int
-) -> tuple[FlatArray, int]:
-    """The scratch array, over the largest staged tile, and how many fragments lie side by side."""
-    tiles = [it for it in scope.resources.shared.values() if it.name != _SCRATCH]
-    host = max(tiles, key=lambda it: it.size_bytes, default=None)
-    subgroups = scope.nest.workgroup_size // (scope.nest.subgroup_size or 1)
-
-    def size(wide: int) -> int:
-        return subgroups * lines * (wide * length + _ROW_PADDING)
-
-    # Two fragments make rows long enough to store well, so they may take more than the tile has.
-    spare = scope.target.max_shared_bytes - sum(it.size_bytes for it in tiles if it is not host)
-    room = max(host.size_bytes if host else 0, min(size(2) * dtype.itemsize, spare))
-    fitting = [n for n in range(1, most + 1) if most % n == 0 and size(n) * dtype.itemsize <= room]
-    wide = max(fitting, default=1)
-    return scope.shared(_SCRATCH, dtype, size(wide), host.name if host else None), wide
 
 
 def _indices(point: dict[str, int]) -> dict[str, Index]:

@@ -55,8 +55,7 @@ def with_negative_zeros(dispatch: Dispatch) -> Dispatch:
 
 def read_operand(scope: Scope, number: int) -> OperandReader:
     schedule, operand = scope.schedule, scope.dispatch.operands[number]
-    used = expr.index_variables([operand.element])
-    axes = [axis for axis in scope.nest.axes if any(loop.name in used for loop in axis.loops)]
+    axes = [axis for axis in scope.nest.axes if not operand.loops.isdisjoint(axis.loop_names)]
     overhanging = [axis for axis in axes if axis.is_reduction and axis.guard is not expr.TRUE]
     value = scope.tiled(operand.element)
     is_packed = number in schedule.pack
@@ -66,7 +65,7 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
         stage, zeroed = staging.box(scope, number)
         return OperandReader(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if number in schedule.stage:
-        order = staging.tile_order(scope, value, axes, is_packed)
+        order = sorted(axes, key=lambda axis: scope.tiles[number].ranks.get(axis.loop_names, -1))
         if is_packed:
             outer = _outer_subloops(axes)
             value = _pack(scope, value, outer + [axis.local for axis in order], overhanging, False)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.index import Index, round_up
+from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import FlatArray, Space
@@ -18,12 +18,13 @@ from iree_spv.lower.packing import Packing
 from iree_spv.lower.template import Source, Template
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.nest import UNROLLED, Nest, Subloop, TiledAxis
+from iree_spv.schedule.resources import Resources, SharedTile
 from iree_spv.schedule.verify import matrix_axes
 from iree_spv.target import Target
 
 
 @dataclass
-class Resources:
+class Arrays:
     """The buffers that the kernel has asked for so far, and a supply of fresh numbers."""
 
     bound: dict[int | Packing, FlatArray] = field(default_factory=dict)
@@ -40,12 +41,14 @@ class Scope:
     target: Target
     nest: Nest
     ids: Mapping[str, Index]
+    arrays: Arrays
     resources: Resources
+    tiles: Mapping[int, SharedTile]  # Of the staged operands.
     continues: bool = False  # Whether the reduction goes on from the previous sweep's values.
     totals: Mapping[Expr, Source] = field(default_factory=dict)  # Those of earlier sweeps.
 
     def fresh(self) -> int:
-        return next(self.resources.numbers)
+        return next(self.arrays.numbers)
 
     def buffer(self, source: int | Packing) -> FlatArray:
         """The storage buffer for a slot of the dispatch, or for a packed copy of one."""
@@ -54,23 +57,27 @@ class Scope:
         is_written = any(write.slot == number for write in self.dispatch.writes)
         kind = "out" if is_written else "weights" if slot.storage.kind == "constant" else "in"
         size = slot.size if isinstance(source, int) else source.size
-        name = f"{kind}{sum(b.name.startswith(kind) for b in self.resources.bound.values())}"
+        name = f"{kind}{sum(b.name.startswith(kind) for b in self.arrays.bound.values())}"
         new = FlatArray(name, slot.storage.dtype, size, Space.OUTPUT if is_written else Space.INPUT)
-        return self.resources.bound.setdefault(source, new)
+        return self.arrays.bound.setdefault(source, new)
 
-    def shared(self, name: str, dtype: DType, size: int, overlays: str | None = None) -> FlatArray:
-        """An array in shared memory: the one that already has this name, if it is large enough."""
-        while (old := self.resources.shared.get(name)) and (old.dtype != dtype or old.size < size):
-            name += "_"
-        new = FlatArray(name, dtype, round_up(size, 4), Space.SHARED, overlays=overlays)
-        return self.resources.shared.setdefault(name, new)
+    def shared(self, name: str, dtype: DType, overlays: str | None = None) -> FlatArray:
+        """One of the arrays in shared memory that `resources` has."""
+        types = [
+            own for (other, own), size in self.resources.arrays.items() if other == name and size
+        ]
+        size = int(self.resources.arrays[name, dtype])
+        new = FlatArray(
+            name + "_" * types.index(dtype), dtype, size, Space.SHARED, overlays=overlays
+        )
+        return self.arrays.shared.setdefault(new.name, new)
 
     @cached_property
     def matrix_axes(self) -> tuple[TiledAxis, ...]:
         """The axes m, n and k, whose last subloops count through a fragment; none without one."""
         if not self.schedule.has(Role.FRAGMENT):
             return ()
-        tiled = {tuple(loop.name for loop in axis.loops): axis for axis in self.nest.axes}
+        tiled = {axis.loop_names: axis for axis in self.nest.axes}
         return tuple(tiled[a.loops] for a in matrix_axes(self.dispatch, self.schedule, self.target))
 
     def tiled(self, value: Expr) -> Expr:

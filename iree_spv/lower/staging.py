@@ -18,8 +18,6 @@ from iree_spv.lower.template import points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Subloop, TiledAxis, split
 
-_ROW_PADDING = 16  # Bytes: moves each row on by four banks, and keeps vectors aligned.
-_BANK_PERIOD = 32  # Bytes: rows that are a multiple of this long keep hitting the same banks.
 _MAX_COPY_STEPS = 256
 
 
@@ -35,39 +33,6 @@ class StagedTile:
 
     def stride(self, subloop: Subloop) -> int:
         return self.strides[self.dimensions.index(subloop)]
-
-
-def tile_order(
-    scope: Scope, value: Expr, axes: Sequence[TiledAxis], is_packed: bool
-) -> list[TiledAxis]:
-    """The axes of a gathered tile. The last is the one that its readers take vectors along."""
-    if scope.matrix_axes:
-        return _fragment_order(scope, value, axes, is_packed)
-    source = {} if is_packed else _source_strides(value, [axis.local for axis in axes])
-
-    def rank(axis: TiledAxis) -> tuple[bool, bool, float, bool]:
-        is_vector = bool(axis.with_role(Role.VECTOR))
-        stride = source.get(axis.local, 0) if axis.local.size > 1 else math.inf
-        return is_vector, is_vector and not axis.is_reduction, -stride, not axis.is_reduction
-
-    return sorted(axes, key=rank)
-
-
-def _fragment_order(
-    scope: Scope, value: Expr, axes: Sequence[TiledAxis], is_packed: bool
-) -> list[TiledAxis]:
-    """Matrix units take both operands with the reduction innermost, and transpose them otherwise.
-
-    That is worth it only for an operand whose own vectors lie along the other side.
-    """
-    *sides, depth = scope.matrix_axes
-    side = next(axis for axis in sides if axis in axes)
-    others = [axis for axis in axes if axis not in (side, depth)]
-    parallel, taps = ([a for a in others if a.is_reduction == kind] for kind in (False, True))
-    widths = [_contiguous(value, a.local, _fragment_width(a, value)) for a in (side, depth)]
-    if not is_packed and widths[0] == _fragment_width(side, value) > widths[1]:
-        return [*parallel, *taps, depth, side]
-    return [*parallel, side, *taps, depth]
 
 
 def gathered(scope: Scope, number: int, value: Expr, axes: Sequence[TiledAxis]) -> StagedTile:
@@ -95,11 +60,7 @@ def box(scope: Scope, number: int) -> tuple[StagedTile, frozenset[str]]:
         places.append(local)
         indices.append(index - local + (dimensions[-1].index if local.high else 0))
     value = operand.at(indices)
-    stride = _source_strides(value, dimensions)
-    # For fragments, the reduction goes innermost, and their other side next to it.
-    ranks = {axis.local.name: 1 + axis.is_reduction for axis in scope.matrix_axes}
-    rank = [max((ranks.get(name, 0) for name in p.variables), default=0) for p in places]
-    order = sorted(range(len(dimensions)), key=lambda k: (rank[k], -stride[dimensions[k]]))
+    order = sorted(range(len(dimensions)), key=scope.tiles[number].ranks.__getitem__)
     zeroed = set()
     for tiled in scope.nest.reduction if scope.matrix_axes else ():
         if tiled.local.index in places:  # A tap's overhang cannot be zeroed: other outputs use it.
@@ -148,17 +109,13 @@ def _stage(
 ) -> StagedTile:
     kept = [(d, place) for d, place in zip(dimensions, places, strict=True) if d.size > 1]
     subloops = tuple(subloop for subloop, _ in kept)
-    sides = {axis.local.name for axis in scope.matrix_axes}
-    rows = [subloop for subloop, place in kept[:-1] if sides & place.variables]
     steps: list[int] = []
-    size, itemsize = 1, value.dtype.itemsize
+    size, tile = 1, scope.tiles[number]
     for subloop in reversed(subloops):
-        if subloop in (rows if sides else subloops[-2:-1]):
-            size += -size % (_ROW_PADDING // itemsize) if sides else 0  # Matrix rows are aligned.
-            size += _ROW_PADDING // itemsize * (size * itemsize % _BANK_PERIOD == 0)
         steps.insert(0, size)
-        size *= subloop.size
-    buffer = scope.shared(f"tile{number}", value.dtype, size)
+        size = int(tile.pitch) if size * subloop.size == tile.row else size * subloop.size
+    buffer = scope.shared(f"tile{number}", value.dtype)
+    assert size <= buffer.size
     offset = weighted_sum(zip([place for _, place in kept], steps, strict=True))
     fetched = fetch(buffer, expr.position(offset), scope.fresh())
     return StagedTile(buffer, subloops, tuple(steps), value, fetched)

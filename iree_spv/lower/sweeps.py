@@ -10,9 +10,11 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir import expr
 from iree_spv.lower.halves import with_quick_rounding
 from iree_spv.lower.operands import with_negative_zeros
-from iree_spv.lower.scope import Resources, Scope
+from iree_spv.lower.scope import Arrays, Scope
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import distribute, fold
+from iree_spv.schedule.resources import Resources
+from iree_spv.schedule.tiling import Tiling
 from iree_spv.target import Target
 
 
@@ -25,8 +27,10 @@ def sweep_scopes(dispatch: Dispatch, schedules: Sequence[Schedule], target: Targ
     for sweep in sweeps:
         used.update(expr.walk((it.update for it in sweep.accumulators), skip=sweep.running))
     scopes: list[Scope] = []
-    resources = Resources()
-    for sweep, schedule in zip(sweeps, schedules, strict=True):
+    resources = Resources([Tiling(*pair, target) for pair in zip(sweeps, schedules, strict=True)])
+    resources.check()
+    arrays = Arrays()
+    for sweep, schedule, tiles in zip(sweeps, schedules, resources.tiles, strict=True):
         starts = [it.initial for it in sweep.accumulators if it.initial.op == "accumulator"]
         if starts:
             # The running values are simply kept, so both sweeps must agree on the initial value
@@ -35,7 +39,7 @@ def sweep_scopes(dispatch: Dispatch, schedules: Sequence[Schedule], target: Targ
             sweep = sweep.with_root(accumulators=(replace(own, initial=before.initial),))
         sweep = with_quick_rounding(with_negative_zeros(sweep), target)
         nest = fold(distribute(sweep, schedule, target))
-        scope = Scope(sweep, schedule, target, nest, nest.ids, resources)
+        scope = Scope(sweep, schedule, target, nest, nest.ids, arrays, resources, tiles)
         if starts and (starts[0] in used or _held(scope) != _held(scopes[-1])):
             raise ConfigError("a sum cannot go on in the registers of the one before it")
         scopes.append(replace(scope, continues=bool(starts)))

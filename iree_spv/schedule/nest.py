@@ -63,6 +63,10 @@ class TiledAxis:
     def is_reduction(self) -> bool:
         return self.loops[0].is_reduction
 
+    @property
+    def loop_names(self) -> tuple[str, ...]:
+        return tuple(loop.name for loop in self.loops)
+
     @cached_property
     def extent(self) -> int:
         return math.prod(loop.extent for loop in self.loops)
@@ -203,7 +207,7 @@ class Nest:
                 depth += 1
             else:
                 start = start.substitute({counter: axis.first})
-            loops = "*".join(loop.name for loop in axis.loops)
+            loops = "*".join(axis.loop_names)
             subloops = ", ".join(
                 f"{subloop.size} {subloop.role.value}" for subloop in axis.subloops
             )

@@ -1,11 +1,7 @@
-"""Check a schedule against its dispatch and the target, before anything is lowered.
-
-What depends on the kernel's layout, shared memory and bindings, is checked where that is decided.
-"""
+"""Check a schedule against its dispatch and the target, before anything is lowered."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 
@@ -13,12 +9,12 @@ from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack
 from iree_spv.index import Index
-from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Role, Schedule
+from iree_spv.schedule.resources import Resources
+from iree_spv.schedule.tiling import Tiling
 from iree_spv.target import MatrixShape, Target
 
 MAX_UNROLLED = 8192  # Drivers take many seconds to compile this much.
-_HELD = (Role.REGISTER, Role.VECTOR, Role.FRAGMENT)  # The results of one invocation or subgroup.
 _MAX_REACH = 2**31 - 1
 
 
@@ -34,6 +30,7 @@ def verify(dispatch: Dispatch, schedule: Schedule, target: Target) -> None:
         matrix_axes(dispatch, schedule, target)
     elif schedule.in_matrix:
         raise ConfigError("in_matrix needs fragment factors")
+    Resources([Tiling(dispatch, schedule, target)]).check()
 
 
 def is_reduction(dispatch: Dispatch, axis: Axis) -> bool:
@@ -42,33 +39,6 @@ def is_reduction(dispatch: Dispatch, axis: Axis) -> bool:
 
 def extent(dispatch: Dispatch, axis: Axis) -> int:
     return math.prod(dispatch.extents[name] for name in axis.loops)
-
-
-def holds_windows(dispatch: Dispatch, schedule: Schedule) -> bool:
-    """Whether each invocation has whole windows of the dispatch's pools among its accumulators.
-
-    If not, the schedule is still legal, and the planner gives the pools dispatches of their own.
-    """
-    for name, size in dispatch.pool_sizes.items():
-        axis = next((axis for axis in schedule.axes if name in axis.loops), Axis((name,)))
-        wide = [loop for loop in axis.loops if dispatch.extents[loop] > 1]
-        if wide[-1] != name or (len(wide) > 1 and dispatch.extents[name] % size):
-            return False
-        inner = itertools.takewhile(
-            lambda factor: factor.role in _HELD or factor.size == 1,
-            reversed(axis.factors),
-        )
-        sizes = [factor.size for factor in inner if factor.size > 1]
-        # A matrix kernel's epilogue finds a window in one factor, and vectors along another axis.
-        if (
-            math.prod(sizes[: 1 if schedule.has(Role.FRAGMENT) else None]) % size
-            or axis.tile % size
-        ):
-            return False
-    sides = [
-        a for a in schedule.axes if a.has(Role.FRAGMENT) and dispatch.pool_sizes.keys() & a.loops
-    ]
-    return len(sides) < 2 and not (dispatch.pool_sizes and schedule.in_matrix)
 
 
 def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple[Axis, Axis, Axis]:
@@ -85,7 +55,7 @@ def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple
         raise ConfigError("fragment factors do not go with broadcast")
     if schedule.has(Role.INVOCATION) or schedule.has(Role.VECTOR):
         raise ConfigError("fragment factors do not go with invocation or vector factors")
-    uses = [index_variables([dispatch.operands[e.attr].element]) for e in operands]
+    uses = [dispatch.operands[e.attr].loops for e in operands]
     found: dict[tuple[bool, ...], Axis] = {}
     for axis in schedule.axes:
         if axis.has(Role.FRAGMENT):
@@ -214,7 +184,7 @@ def _check_operands(dispatch: Dispatch, schedule: Schedule, target: Target) -> N
     for number in schedule.broadcast:
         if "subgroup_ballot" not in target.features:
             raise ConfigError(f"broadcast: {target.name} lacks the subgroup ballot operations")
-        used = index_variables([dispatch.operands[number].element])
+        used = dispatch.operands[number].loops
         for axis in schedule.axes:
             if axis.size(Role.INVOCATION) > 1 and not used.isdisjoint(axis.loops):
                 raise ConfigError(

@@ -20,6 +20,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import footprint_of
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.nest import UNROLLED
+from iree_spv.schedule.tiling import cuts
 from iree_spv.target import Target
 
 # Standard deviations, in log time.
@@ -69,7 +70,7 @@ def _effort(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
         unrolled = schedule.size(*UNROLLED) * _MATRIX_POINTS ** schedule.has(Role.FRAGMENT)
         seconds = _SECONDS_PER_POINT * unrolled
     else:
-        counts = cost.count(footprint_of(dispatch), cost.cuts(schedule), schedule, target)
+        counts = cost.count(footprint_of(dispatch), cuts(schedule), schedule, target)
         seconds = 1e-9 * float(cost.compile_time(counts))
     return float(_LEAST_EFFORT + seconds * (1 + schedule.peel))
 
