@@ -132,8 +132,9 @@ from iree_spv.schedule.model import Schedule, axis
 from tools import drivers
 from tools.bench.layers import Layer
 # Nothing executes, so there are neither timestamps nor values.
-timeless = "worker.Executable._intervals = lambda _, count: [1e-3] * count"
-script = f"from iree_spv.tuning import worker; {timeless}; worker.main()"
+timeless = "commands.TimedRecording.seconds = lambda it: [1e-3] * it._laps"
+imports = "from iree_spv.runtime import commands; from iree_spv.tuning import worker"
+script = f"{imports}; {timeless}; worker.main()"
 bench.COMMAND = (*drivers.CHIPS["ampere"].python()[0], "-c", script)
 bench.Bench.mismatch = lambda *_: ""
 sides = axis("oh", register=6), axis("ow", register=6)

@@ -88,9 +88,8 @@ def _tables(bundle: Bundle, name: str) -> str:
     shaders = {shader: number for number, shader in enumerate(bundle.shaders)}
     sizes = [max(buffers[index].size_bytes for index in group) for group in groups]
     launched, position = list(bundle.dispatches), Binding(0, 0, 0, False)
-    if (
-        cuts
-    ):  # The patch's position lies behind the first patch, and whole tensors get further rows.
+    if cuts:
+        # The position lies behind the first patch, and the whole tensors get further rows.
         start = round_up(buffers[min(cuts)].size_bytes, OFFSET_ALIGNMENT)
         position = Binding(min(cuts), start, POSITION_BYTES, False)
         sizes[group_of[position.buffer]] = start + position.size
