@@ -6,10 +6,10 @@ import json
 import math
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import InputError, SourceError
@@ -18,6 +18,8 @@ from iree_spv.frontend.mlir import literals
 from iree_spv.frontend.mlir.syntax import NamedParameter
 from iree_spv.index import round_up
 from iree_spv.ir.graph import Constant
+
+T = TypeVar("T")
 
 # Magic, major and minor version, size, link to the next header, flags, number of entries; then the
 # offset and length of the entry, metadata and storage segments. Offsets count from the header.
@@ -92,7 +94,7 @@ def _index(path: Path) -> dict[str, _Entry]:
         with path.open("rb") as file:
             start = file.read(9)
             if start.startswith(b"IRPA"):
-                return dict(_irpa_entries(file))
+                return _unique(_irpa_entries(file))
             if start[8:] == b"{":  # The length of the JSON header comes first.
                 return dict(_safetensors_entries(file))
     except OSError as error:
@@ -105,6 +107,16 @@ def _index(path: Path) -> dict[str, _Entry]:
         raise SourceError(f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`")
     remedy = _CONVERT if start.startswith(b"GGUF") else "save the weights as one of those"
     raise SourceError(f"{path} is neither an .irpa nor a .safetensors file; {remedy}")
+
+
+def _unique(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    """Readers differ in which of two entries with one key they take."""
+    found: dict[str, T] = {}
+    for key, value in pairs:
+        if key in found:
+            raise SourceError(f"it has the key {key[:80]!r} twice; write it with one of the two")
+        found[key] = value
+    return found
 
 
 def _read(file: BinaryIO, offset: int, length: int) -> bytes:
@@ -145,7 +157,7 @@ def _irpa_entries(file: BinaryIO) -> Iterator[tuple[str, _Entry]]:
 
 def _safetensors_entries(file: BinaryIO) -> Iterator[tuple[str, _Entry]]:
     size = int.from_bytes(_read(file, 0, 8), "little")
-    for name, fields in json.loads(_read(file, 8, size)).items():
+    for name, fields in json.loads(_read(file, 8, size), object_pairs_hook=_unique).items():
         if name != "__metadata__":
             (begin, end), shape = fields["data_offsets"], tuple(fields["shape"])
             if not all(type(n) is int for n in (begin, end, *shape)) or not 0 <= begin <= end:

@@ -134,6 +134,19 @@ def test_splats_and_linked_archives():
     assert value(naming('"u"', "tensor<i8>"), "both.irpa") == 9
 
 
+def test_a_key_that_is_twice_in_one_file_is_refused():
+    archive = (FILES / "external_parameter.irpa").read_bytes()
+    Path("a").write_bytes(
+        archive[:16] + len(archive).to_bytes(8, "little") + archive[24:] + archive
+    )
+    whole = Path(safetensors("b")).read_bytes()
+    Path("b").write_bytes(whole.replace(b'"__metadata__"', b'"w"'.ljust(14)))
+    Path("c").write_bytes(whole.replace(b'"shape"', b'"dtype"'))
+    for file, key in (("a", r"\w+"), ("b", "w"), ("c", "dtype")):
+        with pytest.raises(SourceError, match=f"cannot read {file}: it has the key '{key}' twice"):
+            value(naming(), file)
+
+
 def test_a_file_with_the_scope_comes_before_one_with_none():
     files = safetensors("lr=1.safetensors"), "model=" + safetensors("b.safetensors", -WEIGHTS)
     np.testing.assert_array_equal(value(naming(), *files), -WEIGHTS)
