@@ -25,7 +25,7 @@ from typing import Any
 from iree_spv.dtypes import Array
 from iree_spv.runtime import Device, drivers
 from iree_spv.tuning.budget import Budget, OutOfTime
-from iree_spv.tuning.duel import Timer
+from iree_spv.tuning.comparison import Timer
 from iree_spv.tuning.protocol import Loaded, Request
 from iree_spv.tuning.values import Slack
 

@@ -30,7 +30,7 @@ from iree_spv.target import Target
 from iree_spv.tuning.bench import Subject
 from iree_spv.tuning.budget import Budget
 from iree_spv.tuning.protocol import Request
-from iree_spv.tuning.specimen import Specimen
+from iree_spv.tuning.test_case import KernelTest
 
 
 @dataclass
@@ -132,10 +132,10 @@ class Builder:
                 return list(planner.launches(dispatch))
             return planner.apply(dispatch, schedule, "configs")
 
-    def request(self, name: str, specimen: Specimen, launches: Sequence[Launch]) -> Request:
+    def request(self, name: str, test_case: KernelTest, launches: Sequence[Launch]) -> Request:
         with COMPILER_LOCK:
-            bundle = self._link(name, specimen.ports, launches)
-        return Request(bundle, is_positive=specimen.is_positive)
+            bundle = self._link(name, test_case.ports, launches)
+        return Request(bundle, is_positive=test_case.is_positive)
 
     def _link(self, name: str, ports: Sequence[Storage], launches: Sequence[Launch]) -> Bundle:
         return link(name, ports, launches, self.target, known=self._shaders)

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from iree_spv.choose import rules
 from iree_spv.choose.sweeps import rules_with_sweeps
@@ -20,15 +20,15 @@ from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.nest import UNROLLED
 from iree_spv.schedule.verify import is_reduction, verify
 from iree_spv.target import Target
-from iree_spv.tuning.kin import carried_over, distance
 from iree_spv.tuning.moves import neighbours
 from iree_spv.tuning.ranking import Measured, Prospect, choose
+from iree_spv.tuning.similar_layers import carried_over, distance
 
 _FROM_RULES = 160
 _PARENTS = 3  # The fastest so far, whose neighbours become candidates.
 _DONORS = 2  # The nearest similar layers with a winner.
 _TEACHERS = 6  # The nearest similar layers whose measurements the ranking sees.
-_REMATCH = 0.92  # Of the champion's time; one that measured below it duels again.
+_RETRY = 0.92  # Of the champion's time; one that measured below it is compared again.
 _FAILED = 3.0  # The ranking takes a failure for this many times the champion's time.
 _CARRIED = math.log(1.3)  # How far behind the fastest the cost model may put a carried guess.
 _PLAUSIBLE = math.log(3)  # Likewise, a mechanism that is tried unranked.
@@ -39,11 +39,11 @@ class Candidates:
 
     def __init__(self, dispatch: Dispatch, target: Target, max_unrolled: int) -> None:
         self.dispatch, self.target, self.max_unrolled = dispatch, target, max_unrolled
-        self.kin: Sequence[Candidates] = ()  # Those of its family, itself included.
+        self.similar_layers: Sequence[Candidates] = ()  # Its family, itself included.
         self.ratios: dict[Schedule, float | None] = {}  # Everything tried; None if it failed.
         self.best = 1.0  # The champion's.
         self.winner: Schedule | None = None  # What similar layers should try.
-        self.settled: set[Schedule] = set()  # Champions, and those that had a rematch.
+        self.settled: set[Schedule] = set()  # Champions, and those that were compared again.
         self._prospects: dict[Schedule, Prospect | None] = {}  # None if illegal or hopeless.
         self._parents: set[Schedule] = set()
         self._seeds: list[Schedule] | None = None  # The plausible ones of the rules, best first.
@@ -63,11 +63,9 @@ class Candidates:
 
     def guesses(self) -> list[Schedule]:
         """Untried schedules that have won before: here, or on a similar layer."""
-        leads = [s for s in self._fastest() if (self.ratios[s] or 1) < _REMATCH * self.best]
-        donors = self._nearest(it for it in self.kin if it.winner)[:_DONORS]
-        carried = [
-            carried_over(it.winner, it.dispatch, self.dispatch) for it in donors if it.winner
-        ]
+        leads = [s for s in self._fastest() if (self.ratios[s] or 1) < _RETRY * self.best]
+        donors = [(it.winner, it.dispatch) for it in self._nearest() if it.winner][:_DONORS]
+        carried = [carried_over(*donor, self.dispatch) for donor in donors]
         found = [s for s in leads if s not in self.settled][:1]
         found += [s for s in carried if s not in self.ratios and self._is_near_the_fastest(s)]
         return [s for s in dict.fromkeys(found) if self._is_allowed(s, math.inf)]
@@ -103,7 +101,7 @@ class Candidates:
                 seen |= own
         ranked = sorted((s for s in pool if s not in novel), key=lambda s: pool[s].estimate)
         if ranked and (measured := self._measured()):
-            teachers = self._nearest(it for it in self.kin if len(it.ratios) > 1)[:_TEACHERS]
+            teachers = [it for it in self._nearest() if len(it.ratios) > 1][:_TEACHERS]
             others = [rows for it in teachers if (rows := it._measured())]
             chosen = choose(measured, [pool[s] for s in ranked], count - len(novel), others)
             ranked = [ranked[number] for number in chosen]
@@ -145,9 +143,9 @@ class Candidates:
             if (prospect := self.prospect(schedule))
         ]
 
-    def _nearest(self, others: Iterable[Candidates]) -> list[Candidates]:
-        found = [it for it in others if it is not self]
-        return sorted(found, key=lambda it: distance(it.dispatch, self.dispatch))
+    def _nearest(self) -> list[Candidates]:
+        others = (it for it in self.similar_layers if it is not self)
+        return sorted(others, key=lambda it: distance(it.dispatch, self.dispatch))
 
 
 def _mechanisms(dispatch: Dispatch, schedule: Schedule) -> frozenset[tuple[str, object]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 class Trial:
     """One candidate.
 
-    Its verdict is "installed"; "won", if it won its duels but is not in the file; "timed", if it
+    Its verdict is "installed"; "won", if it was faster but is not in the file; "timed", if it
     lost; or "spills", "slow to compile", "wrong", "crashed", "hung" or "refused".
     """
 

@@ -1,8 +1,8 @@
 """The search for the schedule of one signature's dispatches.
 
 The baseline is what the user would get without this run. The champion is the fastest so far. A
-candidate with the right values takes a few turns with the champion; if it leads, it duels the
-baseline in new memory. A clear win makes it the winner, which goes before the referee.
+candidate with the right values takes a few turns with the champion; if it leads, it is compared
+with the baseline in new memory. A clear win makes it the winner, which `confirmation` then tests.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ from iree_spv.tuning.bench import Bench, Fault, Subject
 from iree_spv.tuning.budget import Budget
 from iree_spv.tuning.builder import Builder
 from iree_spv.tuning.candidates import Candidates
-from iree_spv.tuning.duel import MARGIN, duel
+from iree_spv.tuning.comparison import MARGIN, compare
 from iree_spv.tuning.results import Trial
-from iree_spv.tuning.specimen import Specimen
 from iree_spv.tuning.store import EntryStore
+from iree_spv.tuning.test_case import KernelTest
 
 PATIENCE = 8.0  # A candidate has hung once it takes this many times what it should, plus a second.
 _BASELINE_PATIENCE = 300.0
@@ -59,9 +59,7 @@ class Win:
 
 
 @dataclass(frozen=True)
-class Entrant:
-    """A candidate that is loading."""
-
+class LoadingCandidate:
     schedule: Schedule
     subject: Subject
     build_seconds: float
@@ -69,7 +67,7 @@ class Entrant:
 
 @dataclass(frozen=True)
 class _Baseline:
-    specimen: Specimen
+    test_case: KernelTest
     subject: Subject
     schedule: Schedule
     source: str
@@ -124,49 +122,49 @@ class Search:
     def time_winner(self) -> float:
         return self.context.bench.time(self.winner.subjects[0] if self.winner else self._base)
 
-    def enter(self, count: int) -> list[Entrant]:
+    def enter(self, count: int) -> list[LoadingCandidate]:
         """Begin to load up to `count` candidates, and whatever checking them needs."""
-        entrants: list[Entrant] = []
+        loading: list[LoadingCandidate] = []
         with self._working():
             if not self.is_open:
                 self._open()
-            while len(entrants) < count and not self.is_over:
+            while len(loading) < count and not self.is_over:
                 self.context.budget.check()
                 with COMPILER_LOCK:
-                    schedules = self.candidates.propose(count - len(entrants), self._most_effort())
+                    schedules = self.candidates.propose(count - len(loading), self._most_effort())
                 self.is_over = not schedules
-                entrants += filter(None, map(self._enter, schedules))
-        return entrants
+                loading += filter(None, map(self._enter, schedules))
+        return loading
 
-    def check(self, entrants: Sequence[Entrant]) -> list[Entrant]:
+    def check(self, loading: Sequence[LoadingCandidate]) -> list[LoadingCandidate]:
         """Wait for the loads, and give those whose values are right."""
         right = []
         with self._working():
-            if self._default:
-                self._check_baseline(self._default)
-            for entrant in entrants:
-                with self._blaming(entrant.schedule):
-                    self._check(entrant)
-                    right.append(entrant)
+            if self._default and (found := self._mismatch(self._base, self._default)):
+                raise Fault("disagrees with the default one", found)
+            for candidate in loading:
+                with self._blaming(candidate.schedule):
+                    self._check(candidate)
+                    right.append(candidate)
         return right
 
-    def race(self, entrants: Sequence[Entrant]) -> None:
+    def race(self, loading: Sequence[LoadingCandidate]) -> None:
         """No load may be under way. The fastest goes first, so that the others soon lose."""
         with self._working():
             bench, times = self.context.bench, {}
             if self.seconds is None:
                 self.seconds = statistics.median(bench.time(self._base) for _ in range(3))
             if self._default and self._default is self._champion:
-                outcome = duel(bench.timer(self._default), bench.timer(self._base))
+                outcome = compare(bench.timer(self._default), bench.timer(self._base))
                 self.candidates.best = outcome.ratio
                 self.candidates.ratios[self._default_schedule] = outcome.ratio
             self._default = None
-            for entrant in entrants:
-                with self._blaming(entrant.schedule):
-                    times[entrant] = bench.time(entrant.subject) if entrants[1:] else 0.0
-            for entrant in sorted(times, key=times.__getitem__):
-                with self._blaming(entrant.schedule):
-                    self._race(entrant.schedule, entrant.subject)
+            for candidate in loading:
+                with self._blaming(candidate.schedule):
+                    times[candidate] = bench.time(candidate.subject) if loading[1:] else 0.0
+            for candidate in sorted(times, key=times.__getitem__):
+                with self._blaming(candidate.schedule):
+                    self._race(candidate.schedule, candidate.subject)
 
     def entry(self) -> Entry | None:
         return self._entry(self.winner.schedule, self.winner.ratio) if self.winner else None
@@ -208,12 +206,12 @@ class Search:
     def _load_baseline(self, dispatch: Dispatch) -> _Baseline:
         builder = self.context.builder
         for is_positive in (False, True):
-            specimen = Specimen.of(dispatch, is_positive)
-            launches = builder.plan(specimen.dispatch)
-            subject = Subject(builder.request("baseline", specimen, launches), _BASELINE_PATIENCE)
+            test_case = KernelTest.of(dispatch, is_positive)
+            launches = builder.plan(test_case.dispatch)
+            subject = Subject(builder.request("baseline", test_case, launches), _BASELINE_PATIENCE)
             if is_positive or not self.context.bench.has_nan(subject):
                 break
-        return _Baseline(specimen, subject, launches[0].schedule, launches[0].source)
+        return _Baseline(test_case, subject, launches[0].schedule, launches[0].source)
 
     def _open(self) -> None:
         self._champion = self._base
@@ -231,16 +229,11 @@ class Search:
             self.candidates.ratios[start] = 1.0
             self.candidates.settled.add(start)
 
-    def _check_baseline(self, default: Subject) -> None:
-        assert self._baseline
-        if found := self.context.bench.mismatch(self._base, default, self._baseline.specimen.slack):
-            raise Fault("disagrees with the default one", found)
-
     def _build(self, name: str, like: _Baseline, schedule: Schedule, patience: float) -> Subject:
-        builder, specimen = self.context.builder, like.specimen
+        builder, test_case = self.context.builder, like.test_case
         # Dispatches of one signature may name their loops differently.
-        own = self._entry(schedule, None).schedule_for(specimen.dispatch)
-        request = builder.request(name, specimen, builder.plan(specimen.dispatch, own))
+        own = self._entry(schedule, None).schedule_for(test_case.dispatch)
+        request = builder.request(name, test_case, builder.plan(test_case.dispatch, own))
         return Subject(request, patience)
 
     def _most_effort(self) -> float:
@@ -255,7 +248,7 @@ class Search:
         prospect = self.candidates.prospect(schedule)
         return prospect.effort if prospect else 1.0
 
-    def _enter(self, schedule: Schedule) -> Entrant | None:
+    def _enter(self, schedule: Schedule) -> LoadingCandidate | None:
         """Begin to load a candidate, unless it is illegal, or its kernels are another's."""
         context, start = self.context, time.monotonic()
         assert self._baseline
@@ -273,27 +266,30 @@ class Search:
         subject.request = replace(subject.request, most_spills=spills)
         context.bench.begin(subject)
         self.candidates.ratios.setdefault(schedule, None)
-        return Entrant(schedule, subject, time.monotonic() - start)
+        return LoadingCandidate(schedule, subject, time.monotonic() - start)
 
     def _is_repeat(self, subject: Subject, schedule: Schedule) -> bool:
         launches = subject.request.bundle.dispatches
         kernels = hash(tuple((launch.spirv, launch.workgroup_count) for launch in launches))
         return self._kernels.setdefault(kernels, schedule) != schedule
 
-    def _check(self, entrant: Entrant) -> None:
-        context, subject = self.context, entrant.subject
-        assert self._baseline
+    def _check(self, candidate: LoadingCandidate) -> None:
+        context, subject = self.context, candidate.subject
         loaded, base = context.bench.load(subject), context.bench.load(self._base)
-        cost = entrant.build_seconds + loaded.cold_seconds
-        context.slowness.append(cost / self._effort(entrant.schedule))
+        cost = candidate.build_seconds + loaded.cold_seconds
+        context.slowness.append(cost / self._effort(candidate.schedule))
         self.spent += loaded.cold_seconds
         if loaded.spills > base.spills:
             raise Fault("spills", f"the driver counts {loaded.spills}, against {base.spills}")
         if loaded.cold_seconds > context.max_compile * base.cold_seconds + _OVERHEAD:
             seconds = f"{loaded.cold_seconds:.2f} s, against {base.cold_seconds:.2f} s"
             raise Fault("slow to compile", seconds)
-        if found := context.bench.mismatch(subject, self._base, self._baseline.specimen.slack):
+        if found := self._mismatch(subject, self._base):
             raise Fault("wrong", found)
+
+    def _mismatch(self, subject: Subject, wanted: Subject) -> str | None:
+        assert self._baseline
+        return self.context.bench.mismatch(subject, wanted, self._baseline.test_case.slack)
 
     def _check_other_codes(self, schedule: Schedule) -> list[Subject]:
         """An entry binds every dispatch of its signature, so it must be right for each."""
@@ -305,7 +301,7 @@ class Search:
                     subjects.append(self._build("candidate", baseline, schedule, math.inf))
                 except (ConfigError, LimitError) as error:
                     raise Fault("refused", f"for {other.title}: {error}") from None
-                slack = baseline.specimen.slack
+                slack = baseline.test_case.slack
                 if found := self.context.bench.mismatch(subjects[-1], baseline.subject, slack):
                     raise Fault("wrong", f"for {other.title}: {found}")
         return subjects
@@ -313,12 +309,12 @@ class Search:
     def _race(self, schedule: Schedule, subject: Subject) -> None:
         bench, candidates = self.context.bench, self.candidates
         champion = self._champion or self._base
-        outcome = duel(bench.timer(subject), bench.timer(champion), _SCREENING_TURNS)
+        outcome = compare(bench.timer(subject), bench.timer(champion), _SCREENING_TURNS)
         if outcome.ratio >= MARGIN:
             self._record(schedule, "timed", outcome.ratio * candidates.best)
             return
         bench.move(subject, self._base)
-        outcome = duel(bench.timer(subject), bench.timer(self._base))
+        outcome = compare(bench.timer(subject), bench.timer(self._base))
         is_ahead = outcome.ratio < candidates.best
         if has_won := is_ahead and outcome.is_clear:
             others = self._check_other_codes(schedule)

@@ -1,4 +1,4 @@
-"""One run of the tuner: profile the program, search in rounds, and have the referee confirm."""
+"""One run of the tuner: profile the program, search in rounds, and confirm the winners."""
 
 from __future__ import annotations
 
@@ -26,15 +26,15 @@ from iree_spv.runtime import open_device
 from iree_spv.runtime.pipelines import COMPILE_THREADS
 from iree_spv.schedule.verify import MAX_UNROLLED
 from iree_spv.tuning import variants
+from iree_spv.tuning.allocation import allocate, expected_gains
 from iree_spv.tuning.bench import Bench, Fault
 from iree_spv.tuning.budget import Budget, OutOfTime
 from iree_spv.tuning.builder import Build, Builder, Form
 from iree_spv.tuning.candidates import Candidates
-from iree_spv.tuning.kin import family
-from iree_spv.tuning.referee import Referee, Verdict
+from iree_spv.tuning.confirmation import Confirmer, Verdict
 from iree_spv.tuning.results import DispatchResult, TuningResult
 from iree_spv.tuning.search import Context, Search
-from iree_spv.tuning.stakes import deal, stakes
+from iree_spv.tuning.similar_layers import family
 from iree_spv.tuning.store import EntryStore
 from iree_spv.tuning.variants import Choice
 
@@ -42,7 +42,7 @@ Progress = Callable[[TuningResult], None]
 
 _PREPARATION = 0.35  # The share of the search's time after which no more Winograd races are set up.
 ROUND = 2 * COMPILE_THREADS  # Candidates that are loaded together.
-HEARINGS = 0.08  # The share of the time that hearings may take before the last one.
+CONFIRMING = 0.08  # The share of the time that confirmations may take before the last one.
 _TRIAL_EFFORT = 0.7  # Of a usual candidate.
 
 
@@ -149,14 +149,14 @@ class _Session:
         self.searches: dict[str, Search] = {}
         self.choices: list[Choice] = []
         self.launches: Counter[str] = Counter()  # Of each signature, before tuning.
-        self.referee: Referee | None = None
+        self.confirmer: Confirmer | None = None
         self.verdict: Verdict | None = None  # On the entries that are installed.
         self.history: list[tuple[float, float]] = []  # Seconds of tuning, and the ratio by then.
         self.notes: list[str] = []
         self.shortfall = ""  # What the budget was too short for, if nothing could be tried.
         self._forced = 0
-        self._heard: list[object] = []  # The winners at the last hearing.
-        self._hearing_seconds = 0.0
+        self._examined: list[object] = []  # The winners at the last confirmation.
+        self._confirming_seconds = 0.0
         self._families: defaultdict[object, list[Candidates]] = defaultdict(list)
         self._past: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
 
@@ -172,14 +172,14 @@ class _Session:
             self.launches = self._enrol(context.builder.form())
             before = context.builder.build()
             self.shortfall = "load and run the whole program"
-            referee = self._profile(before, read_seconds)
-            needed = budget.elapsed + referee.needs(False, False)
+            confirmer = self._profile(before, read_seconds)
+            needed = budget.elapsed + confirmer.needs(False, False)
             self.shortfall = f"try a candidate, after the {needed:.1f} s that the program takes"
-            self._hold_back(referee)
+            self._hold_back(confirmer)
             self._prepare(choices, max_error)
-            self._search(referee)
-        if self.referee:
-            self._conclude(self.referee)
+            self._search(confirmer)
+        if self.confirmer:
+            self._conclude(self.confirmer)
 
     def _enforce(self, choices: Sequence[Choice], max_error: float) -> None:
         """A limit that the user gave binds the variants in force too, whatever that costs."""
@@ -203,18 +203,18 @@ class _Session:
                 if (search := self.searches.get(piece.signature)) is None:
                     past = self._past[piece.signature, target.name, target.device]
                     self.searches[piece.signature] = search = Search(piece, context, past)
-                    search.candidates.kin = kin = self._families[family(piece)]
-                    kin.append(search.candidates)
+                    search.candidates.similar_layers = self._families[family(piece)]
+                    self._families[family(piece)].append(search.candidates)
                 search.codes.setdefault(piece.code, piece)
         return form.counts
 
-    def _profile(self, before: Build, read_seconds: float) -> Referee:
-        self.referee = referee = Referee(self.context, before, read_seconds)
+    def _profile(self, before: Build, read_seconds: float) -> Confirmer:
+        self.confirmer = confirmer = Confirmer(self.context, before, read_seconds)
         for piece, (launch, *_) in zip(before.form.pieces, before.launches, strict=True):
             search = self.searches[piece.signature]
-            search.seconds = referee.profile[piece.signature]
+            search.seconds = confirmer.profile[piece.signature]
             search.note_in_force(launch.schedule, launch.source)
-        return referee
+        return confirmer
 
     def _prepare(self, choices: Sequence[Choice], max_error: float | None) -> None:
         budget, builder = self.context.budget, self.context.builder
@@ -227,19 +227,19 @@ class _Session:
             left_out = len(choices) - len(self.choices)
             self.notes.append(f"{left_out} shapes of convolution had no time for a Winograd race")
 
-    def _search(self, referee: Referee) -> None:
+    def _search(self, confirmer: Confirmer) -> None:
         budget = self.context.budget
-        while found := stakes(self.searches, self._launches("current"), self.choices):
+        while found := expected_gains(self.searches, self._launches("current"), self.choices):
             self._round(found)
             for choice in self.choices:
                 choice.settle()
-            needs = referee.needs(self._has_variants, True)
-            is_due = self._hearing_seconds + needs < HEARINGS * budget.elapsed
-            if is_due and self._winners != self._heard and budget.left > 2 * needs:
+            needs = confirmer.needs(self._has_variants, True)
+            is_due = self._confirming_seconds + needs < CONFIRMING * budget.elapsed
+            if is_due and self._winners != self._examined and budget.left > 2 * needs:
                 start = time.monotonic()
-                self._hear(referee, start + needs, is_last=False)
-                self._hearing_seconds += time.monotonic() - start
-            self._hold_back(referee)
+                self._confirm(confirmer, start + needs, is_last=False)
+                self._confirming_seconds += time.monotonic() - start
+            self._hold_back(confirmer)
             if self.progress:
                 self.progress(self.result())
 
@@ -247,46 +247,46 @@ class _Session:
         """A dispatch that has no time yet is only timed: it may belong to a hopeless variant."""
         trial_seconds = _TRIAL_EFFORT * statistics.median(self.context.slowness)
         with api.COMPILER_LOCK:
-            dealt = deal(found, ROUND, trial_seconds)
-        entrants = {it: it.enter(count if it.seconds else 0) for it, count in dealt.items()}
-        right = {search: search.check(own) for search, own in entrants.items() if not search.note}
+            counts = allocate(found, ROUND, trial_seconds)
+        loading = {it: it.enter(count if it.seconds else 0) for it, count in counts.items()}
+        right = {search: search.check(own) for search, own in loading.items() if not search.note}
         for search, own in right.items():
             if not search.note:
                 search.race(own)
 
-    def _hold_back(self, referee: Referee) -> None:
-        """End the search in time for the last hearing."""
+    def _hold_back(self, confirmer: Confirmer) -> None:
+        """End the search in time for the last confirmation."""
         budget = self.context.budget
-        budget.deadline = budget.end - referee.needs(self._has_variants, bool(self._winners))
+        budget.deadline = budget.end - confirmer.needs(self._has_variants, bool(self._winners))
 
-    def _conclude(self, referee: Referee) -> None:
+    def _conclude(self, confirmer: Confirmer) -> None:
         budget = self.context.budget
         budget.deadline = budget.cutoff
         is_idle = all(it.is_over for it in self.searches.values())
         if is_idle or any(it.trials for it in self.searches.values()):
             self.shortfall = ""
         try:
-            ample = time.monotonic() + 2 * referee.needs(self._has_variants, True)
-            self._hear(referee, min(ample, (budget.end + budget.cutoff) / 2), is_last=True)
+            ample = time.monotonic() + 2 * confirmer.needs(self._has_variants, True)
+            self._confirm(confirmer, min(ample, (budget.end + budget.cutoff) / 2), is_last=True)
         except OutOfTime:
-            if self._winners != self._heard:
+            if self._winners != self._examined:
                 self.notes.append(
                     "the budget ended before the latest winners were confirmed in the whole "
                     "program; a second run tries them first"
                 )
 
-    def _hear(self, referee: Referee, until: float, is_last: bool) -> None:
-        """Entries that fail the last hearing are taken out again, if an earlier one passed them."""
-        verdict = referee.hear([*self.choices, *self.searches.values()], until)
-        self._heard = self._winners
-        is_passed = verdict is not None and verdict.match.is_clear
+    def _confirm(self, confirmer: Confirmer, until: float, is_last: bool) -> None:
+        """Entries that fail the last confirmation are taken out, whatever earlier ones found."""
+        verdict = confirmer.confirm([*self.choices, *self.searches.values()], until)
+        self._examined = self._winners
+        is_passed = verdict is not None and verdict.timing.is_clear
         if not (is_passed or is_last):
             return
         if verdict and not is_passed:
-            low, high = (1 / bound for bound in reversed(verdict.match.bounds))
+            low, high = (1 / bound for bound in reversed(verdict.timing.bounds))
             self.notes.append(
                 f"with {len(verdict.entries)} faster kernels the whole program ran "
-                f"{1 / verdict.match.ratio:.2f}x as fast ({low:.2f}x to {high:.2f}x), which is no "
+                f"{1 / verdict.timing.ratio:.2f}x as fast ({low:.2f}x to {high:.2f}x), which is no "
                 "clear gain; a second run tries them again"
             )
         self.verdict = verdict if is_passed else None
@@ -298,7 +298,7 @@ class _Session:
         for choice in self.choices:
             choice.installed = choice.current if choice.signature in signatures else choice.first
         if self.verdict or self.history:
-            ratio = self.verdict.match.ratio if self.verdict else 1.0
+            ratio = self.verdict.timing.ratio if self.verdict else 1.0
             self.history.append((self.context.budget.elapsed, ratio))
 
     @property
@@ -333,7 +333,7 @@ class _Session:
                 warnings.warn(f"{search.dispatch.title}: {fault}", CompileWarning, stacklevel=3)
 
     def result(self) -> TuningResult:
-        context, referee, verdict = self.context, self.referee, self.verdict
+        context, confirmer, verdict = self.context, self.confirmer, self.verdict
         result = TuningResult(
             context.builder.graph.name,
             context.builder.target.device,
@@ -342,7 +342,7 @@ class _Session:
             installed=self._forced + len(verdict.entries if verdict else ()),
             notes=tuple(self.notes),
         )
-        before = verdict.match.seconds if verdict else referee.seconds if referee else 0.0
+        before = verdict.timing.seconds if verdict else confirmer.seconds if confirmer else 0.0
         # The machine's speed drifts, so the dispatches' times are scaled to add up to `before`.
         total = sum((self.searches[key].seconds or 0) * n for key, n in self.launches.items())
         scale, now = before / (total or 1), self._launches("installed")
@@ -353,15 +353,15 @@ class _Session:
             history=tuple((at, ratio * before) for at, ratio in self.history),
             before=before,
             after=before,
-            first_result=(referee.first_result,) * 2 if referee else (0.0, 0.0),
+            first_result=(confirmer.first_result,) * 2 if confirmer else (0.0, 0.0),
         )
         if not verdict:
             return result
         return replace(
             result,
-            after=before * verdict.match.ratio,
-            spread=(1 / verdict.match.bounds[1], 1 / verdict.match.bounds[0]),
-            turns=verdict.match.turns,
+            after=before * verdict.timing.ratio,
+            spread=(1 / verdict.timing.bounds[1], 1 / verdict.timing.bounds[0]),
+            turns=verdict.timing.turns,
             first_result=(result.first_result[0], verdict.first_result),
         )
 

@@ -32,7 +32,7 @@ from iree_spv.rewrites.winograd import ANNOTATION, annotate, convolution_shape, 
 from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target
 from iree_spv.tuning.bench import Subject
-from iree_spv.tuning.duel import duel
+from iree_spv.tuning.comparison import compare
 from iree_spv.tuning.protocol import Request
 from iree_spv.tuning.results import WinogradResult
 from iree_spv.tuning.search import Context, Search, rounded
@@ -42,7 +42,7 @@ RIVALS = len(VARIANTS) - 1
 # The added error that is allowed by default: a fifth of the tolerance of `spv-run --check`.
 _MAX_ERROR, _MAX_HALF_ERROR = 2e-5, 4e-4
 _SAMPLE = 12  # Rows, columns and output channels on which the error is measured.
-_DRIFT = 1.3  # A variant that seems this much slower, by older times, is not worth a duel.
+_DRIFT = 1.3  # A variant that seems this much slower, by older times, is not compared.
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Choice:
         self.launches = {variant: flow - common for variant, flow in flows.items()}
 
     def settle(self) -> None:
-        """Let each variant that may now be the faster duel the one that leads."""
+        """Compare each variant that may now be the faster with the one that leads."""
         searches, seconds = self.searches, self._seconds()
 
         def run(variant: Variant) -> float:
@@ -106,7 +106,7 @@ class Choice:
             if variant == self.current or not is_near or state in self._raced:
                 continue
             self._raced.add(state)
-            outcome = duel(partial(run, variant), partial(run, self.current))
+            outcome = compare(partial(run, variant), partial(run, self.current))
             # Bring the newcomer's older times into line, so that they compare like with like.
             drift = outcome.ratio * seconds[self.current] / seconds[variant]
             newcomer, factor = (
@@ -131,7 +131,7 @@ class Choice:
         )
 
     def judge(self, turns: Sequence[tuple[Mapping[str, float], Mapping[str, float]]]) -> None:
-        """A neighbour's variant may have changed its dispatches; then only the match can tell."""
+        """A neighbour's variant may have changed its dispatches; then whole programs decide."""
         own, first = self.launches[self.current], self.launches[self.first]
         ratios = [
             sum(new[s] * n for s, n in own.items()) / sum(old[s] * n for s, n in first.items())

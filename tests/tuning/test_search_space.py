@@ -13,10 +13,10 @@ from iree_spv.schedule.model import Role, Schedule, axis
 from iree_spv.schedule.verify import verify
 from iree_spv.target import load_target
 from iree_spv.tuning.candidates import Candidates
-from iree_spv.tuning.kin import carried_over, family
 from iree_spv.tuning.moves import neighbours
 from iree_spv.tuning.ranking import Prospect, choose
-from iree_spv.tuning.specimen import Specimen
+from iree_spv.tuning.similar_layers import carried_over, family
+from iree_spv.tuning.test_case import KernelTest
 from iree_spv.tuning.values import Slack, mismatch
 from tools.bench.layers import Layer
 
@@ -141,9 +141,9 @@ def test_a_winner_is_refitted_for_a_similar_layer_and_tried_there_first(size, fi
     winner = Schedule((axis("oh", register=2), axis("ow", register=6), lanes), broadcast=(0,))
     guess = carried_over(winner, donor, launch.chosen_for)
     assert family(donor) == family(launch.chosen_for) and str(guess).startswith(wanted)
-    kin = [Candidates(it, TARGET, 8192) for it in (donor, launch.chosen_for)]
-    kin[0].winner, kin[1].kin = winner, kin
-    assert kin[1].propose(2, math.inf)[0] == guess
+    layers = [Candidates(it, TARGET, 8192) for it in (donor, launch.chosen_for)]
+    layers[0].winner, layers[1].similar_layers = winner, layers
+    assert layers[1].propose(2, math.inf)[0] == guess
 
 
 def test_the_ranking_learns_from_similar_layers():
@@ -171,10 +171,10 @@ def test_of_two_equals_the_one_that_compiles_faster_goes_first():
     assert choose([(known, 1.0)], [slow, replace(slow, effort=1)], 1) == [1]
 
 
-def test_a_specimen_keeps_the_signature_but_not_the_weights(dispatch):
-    specimen = Specimen.of(dispatch)
-    assert specimen.dispatch.signature == dispatch.signature
-    weights = specimen.dispatch.slots[1].storage.data
+def test_a_test_case_keeps_the_signature_but_not_the_weights(dispatch):
+    test_case = KernelTest.of(dispatch)
+    assert test_case.dispatch.signature == dispatch.signature
+    weights = test_case.dispatch.slots[1].storage.data
     assert set(weights * 16) == set(range(-4, 5))
 
 

@@ -38,7 +38,7 @@ def plan(tmp_path, monkeypatch):
         path.write_text(json.dumps(fields))
         monkeypatch.setattr(bench, "COMMAND", (sys.executable, "-P", str(WORKER), str(path)))
 
-    monkeypatch.setattr(session, "HEARINGS", math.inf)  # After each round with a new winner.
+    monkeypatch.setattr(session, "CONFIRMING", math.inf)  # After each round with a new winner.
     monkeypatch.setattr(session, "ROUND", 2)
     return set_plan
 
@@ -68,11 +68,11 @@ def finish(output, swiftshader, monkeypatch):
     """A run whose search ends after some rounds, and which then concludes as usual."""
 
     def run(source=MATMULS, rounds=1, **options):
-        count, stakes = itertools.count(), real_stakes
-        monkeypatch.setattr(session, "stakes", lambda *it: next(count) < rounds and stakes(*it))
+        left = iter(range(rounds, 0, -1))
+        monkeypatch.setattr(session, "expected_gains", lambda *it: next(left, 0) and gains(*it))
         return iree_spv.tune(source, output=output, **{"device": swiftshader} | options)
 
-    real_stakes = session.stakes
+    gains = session.expected_gains
     return run
 
 
@@ -316,7 +316,7 @@ def test_a_killed_tuner_leaves_its_winner_and_no_worker(plan, output, tmp_path):
     script = f"""
 import os, iree_spv
 from iree_spv.tuning import bench, session
-session.HEARINGS = 1e9
+session.CONFIRMING = 1e9
 bench.COMMAND = {bench.COMMAND!r}
 device = {needs.driver("swiftshader")!r}
 end = lambda result: result.after < result.before and os.kill(os.getpid(), 9)

@@ -27,7 +27,7 @@ from iree_spv import ops, spirv
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.tuning import session
 from iree_spv.tuning.candidates import Candidates
-from iree_spv.tuning.duel import in_turns
+from iree_spv.tuning.comparison import in_turns
 from iree_spv.tuning.results import TuningResult
 from tools.bench import report
 from tools.bench.networks import NETWORKS, Builder, Network
@@ -90,7 +90,7 @@ def itself(folder: Path, tries: int) -> None:
     with (
         mock.patch.object(Candidates, "propose", lambda _, n, __: [*itertools.islice(twins, n)]),
         mock.patch.object(spirv, "assemble", stamped),
-        mock.patch.object(session, "HEARINGS", math.inf),  # Each winner is heard at once.
+        mock.patch.object(session, "CONFIRMING", math.inf),  # Each winner is confirmed at once.
     ):
         output = folder / "configs.json"
         result = iree_spv.tune(layer, output=output, budget=5 * tries, tuned=False, progress=note)
@@ -99,7 +99,7 @@ def itself(folder: Path, tries: int) -> None:
     if sum(copies) <= len(trials):
         raise click.ClickException("the candidates were not the kernel in force")
     won = sum(trial.verdict != "timed" or bool(trial.detail) for trial in trials)
-    click.echo(f"of {len(trials)} tries, {won} won their duel and {len(installs)} were installed")
+    click.echo(f"of {len(trials)} tries, {won} seemed faster and {len(installs)} were installed")
 
 
 @main.command()

@@ -13,14 +13,14 @@ _CONSTANT_SEED = 2**16  # Beyond those of the inputs.
 
 
 @dataclass(frozen=True)
-class Specimen:
+class KernelTest:
     """`dispatch` has the signature and the code of the original, but buffers of its own."""
 
     dispatch: Dispatch
     is_positive: bool  # Whether its floats are; roots and logarithms of others check nothing.
 
     @staticmethod
-    def of(dispatch: Dispatch, is_positive: bool = False) -> Specimen:
+    def of(dispatch: Dispatch, is_positive: bool = False) -> KernelTest:
         """Floating-point weights are replaced: the real ones may be uniform, or all zero.
 
         The scales of a quantized layer stay, since others would saturate its results.
@@ -40,7 +40,7 @@ class Specimen:
             elif number not in written:
                 new = replace(new, kind="input")
             slots.append(Slot.whole(new))
-        return Specimen(replace(dispatch, slots=tuple(slots)), is_positive)
+        return KernelTest(replace(dispatch, slots=tuple(slots)), is_positive)
 
     @property
     def ports(self) -> list[Storage]:

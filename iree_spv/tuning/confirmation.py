@@ -1,8 +1,8 @@
-"""The last word on winners: the whole program with them, timed in turns with the one without.
+"""Confirms the winners: the whole program with them, timed in turns with the one without.
 
 A kernel that is faster alone may not be among others, where caches are cold and launches overlap.
-So each winner is first held to its own time in a profile. Then the two programs get new memory and
-a match, on which nothing has been selected, and whose ratio is therefore the one reported.
+So each winner is first held to its own time in a profile. Then the two programs are compared in new
+memory. Nothing has been selected on those times, so their ratio is the one reported.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Protocol
 
 from iree_spv.choose.entries import Entry
 from iree_spv.tuning.builder import Build
-from iree_spv.tuning.duel import LEAST_TURNS, DuelResult, in_turns, match
+from iree_spv.tuning.comparison import LEAST_TURNS, Comparison, compare_programs, in_turns
 from iree_spv.tuning.search import Context
 
 Profile = Mapping[str, float]  # Seconds, by signature.
@@ -25,7 +25,7 @@ Profile = Mapping[str, float]  # Seconds, by signature.
 _PROFILE_TURNS = range(3, 22)
 _PROFILE_SHARE = 0.02  # Of the budget: what the first profile takes, if it has had one run.
 _WANTED_TURNS = 40
-_LEAST_SHARE, _MOST_SHARE = 0.03, 0.2  # Of the budget: what a precise hearing's turns may take.
+_LEAST_SHARE, _MOST_SHARE = 0.03, 0.2  # Of the budget: what a precise confirmation may take.
 _SAMPLE_SECONDS = 0.005  # The least that timing a program takes.
 _SETUP_RUNS = 4  # Moving and warming up the two programs takes about so many runs.
 
@@ -42,11 +42,11 @@ class Change(Protocol):
 @dataclass(frozen=True)
 class Verdict:
     entries: list[Entry]
-    match: DuelResult
+    timing: Comparison
     first_result: float  # Seconds from the source to a first result with the entries, about.
 
 
-class Referee:
+class Confirmer:
     def __init__(self, context: Context, before: Build, read_seconds: float) -> None:
         """Loads and profiles the program as it is."""
         self.context, bench, budget = context, context.bench, context.budget
@@ -69,7 +69,7 @@ class Referee:
         self._rebuild = before.link_seconds / 4  # Most of that went into shaders, which are kept.
 
     def needs(self, has_variants: bool, is_thorough: bool) -> float:
-        """The seconds to hold back for a hearing: the least, or what a precise one takes."""
+        """The seconds to hold back for confirming: the least, or what a precise one takes."""
         before, turn = self.before, 2 * max(self.seconds, _SAMPLE_SECONDS)
         fixed = self._rebuild + _SETUP_RUNS * self._setup
         fixed += (before.form.seconds + before.seconds + before.link_seconds) * has_variants
@@ -80,7 +80,7 @@ class Referee:
         wanted = 2 * fixed + max(_WANTED_TURNS * turn, _LEAST_SHARE * seconds)
         return max(least, min(wanted, _MOST_SHARE * seconds)) if is_thorough else least
 
-    def hear(self, changes: Sequence[Change], until: float) -> Verdict | None:
+    def confirm(self, changes: Sequence[Change], until: float) -> Verdict | None:
         """None if no entry is left to time. `until` is a moment of `time.monotonic`."""
         bench, before = self.context.bench, self.before
         if not (entries := self._entries(changes)):
@@ -100,7 +100,7 @@ class Referee:
                 after = self._build(entries)
         bench.move(after.subject, before.subject)
         timers = bench.timer(after.subject), bench.timer(before.subject)
-        outcome = match(*timers, lambda: time.monotonic() + turn < until)
+        outcome = compare_programs(*timers, lambda: time.monotonic() + turn < until)
         return Verdict(entries, outcome, self._first_result(after))
 
     def _entries(self, changes: Sequence[Change]) -> list[Entry]:

@@ -1,4 +1,4 @@
-"""Duels under made-up noise: a drifting machine, jitter, and an edge for whoever goes first."""
+"""Comparisons under made-up noise: drift, jitter, and an edge for whoever goes first."""
 
 import itertools
 import math
@@ -6,10 +6,10 @@ import random
 
 import pytest
 
-from iree_spv.tuning.duel import duel, match
+from iree_spv.tuning.comparison import compare, compare_programs
 
 
-def outcomes(ratio, jitter, count=400, race=duel):
+def outcomes(ratio, jitter, count=400, race=compare):
     for seed in range(count):
         rng, clock = random.Random(seed), itertools.count(seed * 7)
 
@@ -37,25 +37,25 @@ def test_a_real_gain_is_found_through_drift():
 
 
 @pytest.mark.parametrize("ratio", [1.0, 0.8])
-def test_a_match_brackets_the_true_ratio(ratio):
+def test_comparing_programs_brackets_the_true_ratio(ratio):
     def race(*timers):
         turns = itertools.count(5)
-        return match(*timers, lambda: next(turns) < 30)
+        return compare_programs(*timers, lambda: next(turns) < 30)
 
     found = list(outcomes(ratio, 0.1, race=race))
     assert sum(it.bounds[0] <= ratio <= it.bounds[1] for it in found) >= 0.97 * len(found)
     assert sum(it.is_clear for it in found) == pytest.approx(len(found) * (ratio < 1), abs=6)
 
 
-def test_a_match_that_has_no_time_still_takes_five_turns():
-    assert match(lambda: 1, lambda: 2, lambda: False).turns == 5
+def test_comparing_programs_without_time_still_takes_five_turns():
+    assert compare_programs(lambda: 1, lambda: 2, lambda: False).turns == 5
 
 
 def test_a_gain_within_the_margin_is_no_win():
-    assert not duel(lambda: 0.99, lambda: 1).is_clear
+    assert not compare(lambda: 0.99, lambda: 1).is_clear
 
 
-def test_a_hopeless_challenger_runs_once():
+def test_a_hopeless_candidate_runs_once():
     runs = []
-    outcome = duel(lambda: runs.append(1) or 10.0, lambda: 2.0)
+    outcome = compare(lambda: runs.append(1) or 10.0, lambda: 2.0)
     assert (len(runs), outcome.ratio, outcome.seconds, outcome.is_clear) == (1, 5, 2, False)

@@ -18,65 +18,65 @@ Timer = Callable[[], float]  # Runs one side once, and gives the seconds.
 
 MARGIN = 0.97  # A kernel's smaller gain is not worth an entry.
 LEAST_TURNS = 5
-_DUEL_RISK, _DUEL_TURNS = 0.001, 41  # 10 wins of 10, 13 of 14, 16 of 18, and so on to 31 of 41.
+_KERNEL_RISK, _KERNEL_TURNS = 0.001, 41  # 10 wins of 10, 13 of 14, 16 of 18, up to 31 of 41.
 _HOPELESS = ((1, 2.5), (3, 1.05), (9, MARGIN))  # After so many turns, such a ratio loses.
-_ROUT = 0.6  # `LEAST_TURNS` ratios below this settle a duel.
-_MATCH_RISK, _MATCH_TURNS, _MATCH_MARGIN = 0.01, range(21, 202), 0.99
-_MATCH_WIDTH = 1.02  # A match ends early once the bounds of its ratio are this close.
+_DECISIVE = 0.6  # `LEAST_TURNS` ratios below this settle a comparison.
+_PROGRAM_RISK, _PROGRAM_TURNS, _PROGRAM_MARGIN = 0.01, range(21, 202), 0.99
+_PROGRAM_WIDTH = 1.02  # Timing programs ends once the ratio's bounds are this close.
 
 
 @dataclass(frozen=True)
-class DuelResult:
-    ratio: float  # The challenger's time over the incumbent's: the median of the turns.
-    seconds: float  # The incumbent's.
-    is_clear: bool  # Whether the challenger is clearly faster.
+class Comparison:
+    ratio: float  # The candidate's time over the baseline's: the median of the turns.
+    seconds: float  # The baseline's.
+    is_clear: bool  # Whether the candidate is clearly faster.
     bounds: tuple[float, float]  # A confidence interval for `ratio`.
     turns: int
 
 
-def in_turns(challenger: Callable[[], T], incumbent: Callable[[], T]) -> Iterator[tuple[T, T]]:
+def in_turns(candidate: Callable[[], T], baseline: Callable[[], T]) -> Iterator[tuple[T, T]]:
     """Going first may help or harm, so they alternate."""
     while True:
-        yield (incumbent(), challenger())[::-1]
-        yield challenger(), incumbent()
+        yield (baseline(), candidate())[::-1]
+        yield candidate(), baseline()
 
 
-def duel(challenger: Timer, incumbent: Timer, most_turns: int = _DUEL_TURNS) -> DuelResult:
+def compare(candidate: Timer, baseline: Timer, most_turns: int = _KERNEL_TURNS) -> Comparison:
     """Whether one kernel beats another. It stops once the answer is plain."""
     pairs: list[tuple[float, float]] = []
-    turns = in_turns(challenger, incumbent)
+    turns = in_turns(candidate, baseline)
     while True:
         pairs.append(next(turns))
-        result, count = _summary(pairs, _DUEL_RISK, MARGIN), len(pairs)
+        result, count = _summary(pairs, _KERNEL_RISK, MARGIN), len(pairs)
         losses = sum(own >= other for own, other in pairs)
-        is_rout = count >= LEAST_TURNS and result.bounds[1] < _ROUT
-        if is_rout or losses <= _outliers(count, _DUEL_RISK):
+        is_decisive = count >= LEAST_TURNS and result.bounds[1] < _DECISIVE
+        if is_decisive or losses <= _outliers(count, _KERNEL_RISK):
             return result
         is_hopeless = any(count >= after and result.ratio > ratio for after, ratio in _HOPELESS)
-        if is_hopeless or count == most_turns or losses > _outliers(_DUEL_TURNS, _DUEL_RISK):
+        if is_hopeless or count == most_turns or losses > _outliers(_KERNEL_TURNS, _KERNEL_RISK):
             return replace(result, is_clear=False)
 
 
-def match(challenger: Timer, incumbent: Timer, has_time: Callable[[], bool]) -> DuelResult:
+def compare_programs(candidate: Timer, baseline: Timer, has_time: Callable[[], bool]) -> Comparison:
     """By how much one program beats another. Who leads has no say in when it stops."""
     pairs: list[tuple[float, float]] = []
-    turns = in_turns(challenger, incumbent)
+    turns = in_turns(candidate, baseline)
     while True:
         pairs.append(next(turns))
-        result = _summary(pairs, _MATCH_RISK, _MATCH_MARGIN)
+        result = _summary(pairs, _PROGRAM_RISK, _PROGRAM_MARGIN)
         low, high = result.bounds
-        is_precise = len(pairs) in _MATCH_TURNS and high <= low * _MATCH_WIDTH
+        is_precise = len(pairs) in _PROGRAM_TURNS and high <= low * _PROGRAM_WIDTH
         is_late = len(pairs) >= LEAST_TURNS and not has_time()
-        if is_precise or is_late or len(pairs) == _MATCH_TURNS[-1]:
+        if is_precise or is_late or len(pairs) == _PROGRAM_TURNS[-1]:
             return result
 
 
-def _summary(pairs: list[tuple[float, float]], risk: float, margin: float) -> DuelResult:
+def _summary(pairs: list[tuple[float, float]], risk: float, margin: float) -> Comparison:
     ratios = sorted(own / other for own, other in pairs)
     ratio, cut = statistics.median(ratios), max(_outliers(len(ratios), risk), 0)
     low, high = ratios[cut], ratios[-1 - cut]
     seconds = statistics.median(other for _, other in pairs)
-    return DuelResult(ratio, seconds, ratio < margin and high < 1, (low, high), len(pairs))
+    return Comparison(ratio, seconds, ratio < margin and high < 1, (low, high), len(pairs))
 
 
 def _outliers(turns: int, risk: float) -> int:

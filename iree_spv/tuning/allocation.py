@@ -14,10 +14,10 @@ _GUESS = 3.0  # How much likelier a candidate is to win if it has won before.
 _OPERATIONS_PER_ELEMENT = 20  # To guess the time of a dispatch that has not run.
 
 
-def stakes(
+def expected_gains(
     searches: Mapping[str, Search], launches: Counter[str], choices: Sequence[Choice]
 ) -> dict[Search, float]:
-    """For each unfinished search. `launches` counts the signatures of the program as it stands."""
+    """The seconds that each unfinished search may still save. `launches` counts signatures."""
     known = {key: it.seconds * it.ratio for key, it in searches.items() if it.seconds}
     work = {key: _work(it.dispatch) for key, it in searches.items()}
     rate = sum(known.values()) / sum(work[key] for key in known) if known else 1.0
@@ -31,29 +31,28 @@ def stakes(
         }
         whole = totals[choice.current]
         for variant, own in choice.launches.items():
-            # A rival is worth tuning as far as it may win, which it cannot until measured. So
-            # they are measured early, the likeliest first, and each to its last dispatch.
+            # Time every Winograd variant once before tuning any, so that slow ones can be dropped.
             odds, missing = whole / (totals[variant] or 1), len(own.keys() - known.keys())
             for key, n in own.items():
                 tuning = n * gains[key] * min(odds, 1) ** 3
-                stake = tuning if key in known else whole * odds**0.1 / (1 + missing / 3)
-                found[key] = max(found.get(key, 0), stake)
-    return {searches[key]: stake for key, stake in found.items() if not searches[key].is_over}
+                gain = tuning if key in known else whole * odds**0.1 / (1 + missing / 3)
+                found[key] = max(found.get(key, 0), gain)
+    return {searches[key]: gain for key, gain in found.items() if not searches[key].is_over}
 
 
-def deal(stakes: Mapping[Search, float], count: int, trial_seconds: float) -> Counter[Search]:
-    """The candidates of one round, so that each search's time follows its stake."""
-    dealt: Counter[Search] = Counter()
-    guesses = {search: len(search.candidates.guesses()) for search in stakes}
+def allocate(gains: Mapping[Search, float], count: int, trial_seconds: float) -> Counter[Search]:
+    """The candidates of one round, so that each search's time follows its expected gain."""
+    counts: Counter[Search] = Counter()
+    guesses = {search: len(search.candidates.guesses()) for search in gains}
 
     def claim(search: Search) -> float:
-        trials = dealt[search] + (1 if search.is_open else 2)  # Opening costs about one.
-        luck = _GUESS if dealt[search] < guesses[search] else 1
-        return luck * stakes[search] / (search.spent + trials * trial_seconds)
+        trials = counts[search] + (1 if search.is_open else 2)  # Opening costs about one.
+        luck = _GUESS if counts[search] < guesses[search] else 1
+        return luck * gains[search] / (search.spent + trials * trial_seconds)
 
     for _ in range(count):
-        dealt[max(stakes, key=claim)] += 1
-    return dealt
+        counts[max(gains, key=claim)] += 1
+    return counts
 
 
 def _possible_gains(seconds: Mapping[Dispatch, float]) -> dict[str, float]:
