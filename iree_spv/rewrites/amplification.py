@@ -1,10 +1,11 @@
 """Find the values whose last digit can be amplified, however many layers later.
 
-There are three kinds of amplifier:
+There are four kinds of amplifier:
 
     a step           floor(v), v < u, a cast to an integer
     a singularity    sqrt(v), log(v), u / v, where v may be what a cancellation left
     a cancellation   (v + c) - c, or v + c for a constant so large that it rounds v
+    a gain           v * c for a large constant, where v may be what a cancellation left
 
 Whatever reaches one is computed as the source spells it. A layer norm is none, since its variance
 is a sum of squares plus a constant, and nor is a softmax, which divides by exponentials.
@@ -29,7 +30,7 @@ from iree_spv.rewrites.common import arguments, contraction, tensor_read
 from iree_spv.rewrites.constants import known_value
 
 _LEAST_GUARD = 1e-7  # A smaller constant does not keep a value away from zero.
-_COARSE = 2.0**10  # Adding this rounds a value to steps of more than 1e-4.
+_COARSE = 2.0**10  # As a term or a factor, this makes the last digit of 1 more than 1e-4.
 _CANCELLED = 2.0**-16  # What is left of an offset that was taken away again, at most.
 _FEW_DIGITS = 10  # Bits. They hold the binomial filters up to 7x7.
 
@@ -135,6 +136,15 @@ def _amplified_in(op: StructuredOp, facts: Mapping[Expr, _Facts]) -> Iterator[Ex
             cancels = abs(facts[e].offset) < _CANCELLED * min(abs(it.offset) for it in operands)
             if cancels or any(_all(it, lambda c: np.abs(c) >= _COARSE) for it in operands):
                 yield e
+        if e.op in ("mulf", "divf") and _is_large_gain(e.op, *operands):
+            yield e
+
+
+def _is_large_gain(op: str, left: _Facts, right: _Facts) -> bool:
+    if op == "divf":
+        return not left.sign and _all(right, lambda c: np.abs(c) <= 1 / _COARSE)
+    pairs = ((left, right), (right, left))
+    return any(not v.sign and _all(gain, lambda c: np.abs(c) >= _COARSE) for v, gain in pairs)
 
 
 def _tests_kind(op: StructuredOp, step: Expr, facts: Mapping[Expr, _Facts]) -> bool:

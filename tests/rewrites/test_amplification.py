@@ -40,7 +40,8 @@ AMPLIFIERS = {
     "guarded difference": "q = Mul(v, v) d = Sub(v, q) r = Relu(d) g = Add(r, eps) y = Sqrt(g)",
     "unguarded norm": "n = ReduceL2(v) y = Div(v, n)",
     "large constant": "y = Add(v, magic)",
-    "cancelled constant": "s = Div(v, million) t = Add(s, one) u = Sub(t, one) y = Mul(u, million)",
+    "cancelled constant": "s = Div(v, million) t = Add(s, one) y = Sub(t, one)",
+    "gain": "y = Mul(million, v)",
 }
 HARMLESS = {
     "residual": "r = Relu(v) y = Add(r, v)",

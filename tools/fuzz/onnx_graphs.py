@@ -1,15 +1,16 @@
 """Random small networks as ONNX, with real-valued data, to compare with onnxruntime.
 
-`python -m tools.fuzz.onnx_graphs A B` runs the seeds from A up to B on SwiftShader.
+`python -m tools.fuzz.onnx_graphs A B` runs the seeds from A up to B on SwiftShader. The seeds take
+the kinds of trial in turn.
 """
 
 from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from random import Random
 from typing import Any
 
 import numpy as np
@@ -20,171 +21,173 @@ from onnx import helper
 from iree_spv import api
 from iree_spv.compiler import Options, compile_graph
 from iree_spv.dtypes import Array
-from iree_spv.errors import CompileWarning
+from iree_spv.errors import CompileWarning, Error
 from iree_spv.runtime import Device, Executable, open_device
 from tools import drivers
-from tools.bench.networks import Builder
+from tools.fuzz import onnx_blocks as blocks
+from tools.fuzz.onnx_blocks import Block, Network
 
-_CHANNELS = (2, 3, 4, 5, 8, 12, 16)
-_MAX_SIDE = 24
 _TOLERANCES = {"f32": 2e-4, "f16": 1e-2}  # On the norm of the difference, over the result's.
+_MAX_FLIPS = 0.01  # The share of roundings that another order of a sum may change.
+_STRIDES = 36  # A multiple of the stride of any two blocks.
+_REFUSED = "refused"
 
 
-class _Network(Builder):
-    """Also tracks each tensor's height and width."""
-
-    def __init__(self, seed: int) -> None:
-        self.choices = Random(seed)
-        super().__init__(self.width())
-        self.random = np.random.default_rng(seed)
-        self.sides = {"image": (self.choices.randint(4, 13), self.choices.randint(4, 13))}
-
-    def width(self) -> int:
-        return self.choices.choice(_CHANNELS)
-
-    def op(self, kind: str, *inputs: str, channels: int = 0, **attributes: Any) -> str:
-        name = super().op(kind, *inputs, channels=channels, **attributes)
-        self.sides[name] = self.sides[inputs[0]]
-        return name
-
-    def resized(self, name: str, side: Callable[[int], int]) -> str:
-        height, width = self.sides[name]
-        self.sides[name] = side(height), side(width)
-        return name
-
-    def layer(self, x: str, out: int = 0) -> str:
-        activation = self.choices.choice(("relu", "silu", "prelu", None))
-        return self.conv(
-            x, out or self.width(), self.choices.choice((1, 3, 3, 5)), 1, 1, activation
-        )
+def _chain(net: Network, choices: Sequence[Block], most: int) -> list[str]:
+    made = [net.layer("image")] if net.choices.random() < 0.5 else []
+    for block in net.choices.choices(choices, k=net.choices.randint(1, most)):
+        made.append(block(net, made[-1] if made else "image"))
+    return made
 
 
-def _depthwise(net: _Network, x: str) -> str:
-    stride, channels = net.choices.choice((1, 2)), net.channels[x]
-    return net.resized(net.conv(x, channels, 3, stride, channels), lambda n: -(-n // stride))
+def _image(net: Network, kind: str, sides: Sequence[int] = ()) -> Array:
+    """Normal noise, or bytes: all alike in each channel, or of a few neighbouring levels."""
+    shape = (net.choices.choice((1, 1, 2)), net.channels["image"], *(sides or net.sides["image"]))
+    if kind == "noise":
+        return net.random.standard_normal(shape, np.float32)
+    levels = net.random.integers(0, 253, (*shape[:2], 1, 1))
+    return (levels + net.random.integers(0, 1 if kind == "flat" else 4, shape)).astype(np.float32)
 
 
-def _residual(net: _Network, x: str) -> str:
-    return net.op("Relu", net.op("Add", net.layer(net.layer(x), net.channels[x]), x))
+def _model(net: Network, outputs: Sequence[str], shape: Sequence[int | str]) -> onnx.ModelProto:
+    results = [onnx.ValueInfoProto(name=net.op("Identity", x)) for x in dict.fromkeys(outputs)]
+    image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, shape)
+    graph = helper.make_graph(net.nodes, "main", [image], results, net.weights)
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def _pool(net: _Network, x: str) -> str:
-    size, stride = net.choices.choice(((2, 2), (2, 2), (3, 3), (3, 2)))
-    if min(net.sides[x]) < size:
-        return x
-    kind = net.choices.choice(("MaxPool", "AveragePool"))
-    x = net.layer(x) if net.choices.random() < 0.7 else net.concat(net.layer(x), net.layer(x))
-    ceil = net.choices.randint(0, 1)
-    pooled = net.op(kind, x, kernel_shape=[size] * 2, strides=[stride] * 2, ceil_mode=ceil)
-    return net.resized(pooled, lambda n: (n - size + ceil * (stride - 1)) // stride + 1)
+def _expected(model: onnx.ModelProto, image: Array) -> list[Array]:
+    """Without onnxruntime's own rewrites, which round differently too."""
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 3
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
+    return [np.asarray(result) for result in session.run(None, {"image": image})]
 
 
-def _decoder(net: _Network, x: str) -> str:
-    """Up from `x`; with a skip connection if its sides are even, by going down first."""
-    if all(side % 2 == 0 for side in net.sides[x]):
-        skip = net.layer(x)
-        low = net.layer(net.resized(net.pool(skip), lambda n: n // 2))
-        parts = [net.resized(net.enlarge(low), lambda n: 2 * n), skip]
-        parts += [x] * (net.choices.random() < 0.3)
-        return net.layer(net.concat(*net.choices.sample(parts, len(parts))))
-    if 2 * max(net.sides[x]) > _MAX_SIDE:
-        return x
-    x = net.resized(net.enlarge(x), lambda n: 2 * n)
-    if net.choices.random() < 0.5:
-        return net.layer(x)
-    x = net.op("Pad", x, net.constant([0, 0, 1, 1] * 2, np.int64), mode="reflect")
-    out = net.width()
-    weights = net.random.standard_normal((out, net.channels[x], 3, 3)) / net.channels[x] ** 0.5
-    return net.op("Conv", x, net.constant(weights / 3), channels=out)
+def _both(
+    net: Network, device: Device, outputs: Sequence[str], image: Array, **options: Any
+) -> list[tuple[Array, Array]]:
+    """Each result, ours and onnxruntime's."""
+    model = _model(net, outputs, image.shape)
+    target = replace(device.target, rules=net.choices.choice((device.target.rules, "gpu")))
+    graph = api.read(model).specialize([image.shape], {})
+    with Executable(device, compile_graph(graph, target, Options(False, **options))) as executable:
+        executable.poison()
+        results = executable.run([image])
+    return list(zip(map(np.asarray, results), _expected(model, image), strict=True))
 
 
-def _transposed(net: _Network, x: str) -> str:
-    size, pad, out = net.choices.choice((2, 3, 4)), net.choices.randint(0, 1), net.width()
-    if 2 * max(net.sides[x]) > _MAX_SIDE or min(net.sides[x]) < 2:
-        return x
-    weights = (
-        net.random.standard_normal((net.channels[x], out, size, size)) / net.channels[x] ** 0.5
-    )
-    made = net.op(
-        "ConvTranspose", x, net.constant(weights), channels=out, strides=[2, 2], pads=[pad] * 4
-    )
-    return net.resized(made, lambda n: 2 * (n - 1) + size - 2 * pad)
+def _far(actual: Array, expected: Array, precision: str = "f32") -> str | None:
+    if actual.shape != expected.shape:
+        return f"the shape is {actual.shape}, not {expected.shape}"
+    error = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-6)
+    return None if error <= _TOLERANCES[precision] else f"off by {error:.2g} in {precision}"
 
 
-def _dense(net: _Network, x: str) -> str:
-    parts = [x]
-    for _ in range(net.choices.randint(1, 3)):
-        parts.append(net.layer(net.concat(*parts) if len(parts) > 1 else x))
-    whole = net.concat(*parts)
-    return net.op("Tanh", whole) if net.choices.random() < 0.4 else whole
+def _network(net: Network, device: Device) -> str | None:
+    """One to three blocks, some of whose results are outputs."""
+    kind = net.choices.choice(("noise", "noise", "flat", "quantised"))
+    # To normalise a nearly flat image is to amplify the order of a sum.
+    made = _chain(net, blocks.BLOCKS if kind == "noise" else blocks.LOCAL_BLOCKS, 3)
+    kept = [name for name in made[:-1] if net.choices.random() < 0.2] + made[-1:]
+    precision, winograd = net.choices.choice((("f32", "off"), ("f32", "f2"), ("f16", "off")))
+    pairs = _both(net, device, kept, _image(net, kind), precision=precision, winograd=winograd)
+    return next(filter(None, (_far(*pair, precision) for pair in pairs)), None)
 
 
-def _split(net: _Network, x: str) -> str:
-    parts = net.halves(net.layer(x, 2 * net.width()))
-    net.sides |= dict.fromkeys(parts, net.sides[x])
-    parts.append(net.op("Add", parts[1], net.layer(parts[1], net.channels[parts[1]])))
-    return net.layer(net.concat(*parts[net.choices.randint(0, 1) :]))
+def _exact_filters(net: Network, device: Device) -> str | None:
+    """Filters of bytes whose sums are exact in any order, then a cancellation or a step."""
+    kind, x = net.choices.choice(("flat", "quantised")), "image"
+    if net.choices.random() < 0.3:
+        x = net.enlarge(x)
+    for _ in range(net.choices.randint(0, 2)):
+        if kind == "flat":
+            x = blocks.mean(net, x)
+        else:
+            x = net.op("Floor", blocks.filtered(net, x, np.outer([1, 2, 1], [1, 2, 1]), 16))
+    y = net.choices.choice(blocks.AMPLIFIERS)(net, x)
+    precision = net.choices.choice(("f32", "f32", "f16"))
+    image = _image(net, kind, [side + 4 for side in net.sides["image"]])
+    ((actual, expected),) = _both(net, device, [y], image, precision=precision, winograd="auto")
+    wrong = ~np.isclose(actual, expected, 1e-6, 0, equal_nan=True)
+    return f"{wrong.sum()} of {wrong.size} differ in {precision}" if wrong.any() else None
 
 
-def _normalised(net: _Network, x: str) -> str:
-    x = net.conv(x, net.width() + 4, activation=None)
-    if min(net.sides[x]) < 3 or net.choices.random() < 0.3:
-        return net.op(net.choices.choice(("Softmax", "LogSoftmax")), x, axis=1)
-    if net.choices.random() < 0.5:
-        return net.op("LayerNormalization", x, net.constant(np.ones(net.sides[x])), axis=2)
-    scale, shift = (net.constant(net.random.uniform(0.5, 1.5, net.channels[x])) for _ in range(2))
-    return net.op("InstanceNormalization", x, scale, shift)
+def _rounded_products(net: Network, device: Device) -> str | None:
+    x = net.conv(_chain(net, blocks.LOCAL_BLOCKS, 1)[-1], net.width(), activation=None)
+    y = blocks.rounded(net, net.op("Mul", x, net.constant(net.random.uniform(2, 20))))
+    ((actual, expected),) = _both(net, device, [y], _image(net, "noise"), winograd="auto")
+    steps = np.abs(actual - expected)
+    is_right = steps.max() <= 1 and steps.sum() <= 1 + _MAX_FLIPS * steps.size
+    return None if is_right else f"{np.count_nonzero(steps)} of {steps.size} roundings differ"
 
 
-_BLOCKS: tuple[Callable[[_Network, str], str], ...] = (
-    *(_depthwise, _residual, _pool, _decoder, _decoder),
-    *(_transposed, _dense, _split, _normalised),
+def _half_maxima(net: Network, device: Device) -> str | None:
+    """A near tie may go either way, so the indices are judged by what they point at."""
+    x = net.layer(_chain(net, blocks.LOCAL_BLOCKS, 1)[-1])
+    size = min(net.choices.choice((2, 3)), *net.sides[x])
+    maxima = net.pool(x, size, net.choices.choice((1, size)))
+    net.nodes[-1].output.append("indices")
+    net.channels["indices"], net.sides["indices"] = net.channels[x], net.sides[x]
+    shown = [
+        "indices",
+        net.layer(maxima),
+        *net.choices.sample([x, maxima], net.choices.randint(0, 2)),
+    ]
+    image = _image(net, net.choices.choice(("noise", "quantised")))
+    (actual, expected), *others = _both(net, device, shown, image, precision="f16")
+    source = _expected(_model(net, [x], image.shape), image)[0].ravel()
+    if actual.min() < 0 or actual.max() >= source.size:
+        return "an index lies outside the image"
+    pairs = [(source[actual], source[expected]), *others]
+    return next(filter(None, (_far(*pair, "f16") for pair in pairs)), None)
+
+
+def _patches(net: Network, device: Device) -> str | None:
+    """One program on its own patch and on over 1,080 rows. Some crop there, and may be refused."""
+    height, width = net.sides["image"] = (12, 12)
+    y = _chain(net, blocks.LOCAL_BLOCKS, 2)[-1]
+    crops = net.choices.random() < 0.2
+    if crops:
+        y = net.op("Slice", y, *(net.constant([n], np.int64) for n in (0, 1000, 2)))
+    patch = (height + 2 * _STRIDES, width + _STRIDES)
+    model = _model(net, [y], (1, net.channels["image"], "height", "width"))
+    try:
+        program = api.compile(model, device=device, patch=patch, cache=False)
+    except Error as error:
+        is_due = crops or "off the network's stride" in str(error)
+        return _REFUSED if is_due else f"{type(error).__name__}: {error}"
+    with program:
+        for rows in (patch[0], height + 30 * _STRIDES):
+            image = _image(net, "noise", (rows, patch[1]))[:1]
+            if fault := _far(np.asarray(program(image)), _expected(model, image)[0]):
+                return f"at {rows} rows, {fault}"
+    return None
+
+
+TRIALS = (
+    *(_network, _exact_filters, _network, _rounded_products, _network),
+    *(_exact_filters, _network, _half_maxima, _exact_filters, _patches),
 )
 
 
-def random_model(seed: int) -> tuple[onnx.ModelProto, Array]:
-    """A model of one to three blocks, some of whose results are outputs, and an input for it."""
-    net = _Network(seed)
-    made = [net.layer("image")] if net.choices.random() < 0.5 else []
-    for block in net.choices.choices(_BLOCKS, k=net.choices.randint(1, 3)):
-        made.append(block(net, made[-1] if made else "image"))
-    kept = [name for name in made[:-1] if net.choices.random() < 0.2] + made[-1:]
-    names = dict.fromkeys(net.op("Identity", name) for name in kept)
-    shape = (net.choices.choice((1, 1, 2)), net.channels["image"], *net.sides["image"])
-    image = helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, shape)
-    results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in names]
-    graph = helper.make_graph(net.nodes, "main", [image], results, net.weights)
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    return model, net.random.standard_normal(shape, np.float32)
+def _outcome(seed: int, device: Device) -> str | None:
+    trial = TRIALS[seed % len(TRIALS)]
+    with warnings.catch_warnings(action="ignore", category=CompileWarning):
+        fault = trial(Network(seed), device)
+    return fault if fault in (None, _REFUSED) else f"seed {seed} ({trial.__name__[1:]}): {fault}"
 
 
 def difference(seed: int, device: Device) -> str | None:
-    """How our results depart from onnxruntime's, with the options that the seed draws."""
-    (model, image), choices = random_model(seed), Random(f"options {seed}")
-    precision, winograd = choices.choice((("f32", "off"), ("f32", "f2"), ("f16", "off")))
-    rules = choices.choice((device.target.rules, "gpu"))
-    graph = api.read(model).specialize([image.shape], {})
-    with warnings.catch_warnings(action="ignore", category=CompileWarning):
-        options = Options(False, winograd=winograd, precision=precision)
-        bundle = compile_graph(graph, replace(device.target, rules=rules), options)
-    with Executable(device, bundle) as executable:
-        executable.poison()
-        results = executable.run([image])
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads, settings.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
-    for number, pair in enumerate(zip(results, session.run(None, {"image": image}), strict=True)):
-        actual, expected = map(np.asarray, pair)
-        error = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-6)
-        if not error <= _TOLERANCES[precision]:
-            mode = f"{precision}, winograd={winograd}, {rules} rules"
-            return f"seed {seed} ({mode}): result {number} is off by {error:.2g}"
-    return None
+    """How our results depart from onnxruntime's, for the graph and options that the seed draws."""
+    return None if (outcome := _outcome(seed, device)) == _REFUSED else outcome
 
 
 if __name__ == "__main__":
     swiftshader = open_device(drivers.find("swiftshader"))
     seeds = range(int(sys.argv[1]), int(sys.argv[2]))
-    faults = [fault for seed in seeds if (fault := difference(seed, swiftshader))]
-    print("\n".join(faults) or f"{len(seeds)} seeds agree")
+    outcomes = Counter(_outcome(seed, swiftshader) for seed in seeds)
+    faults = [fault for fault in outcomes if fault and fault != _REFUSED]
+    print(*faults, f"{outcomes[None]} seeds agree, {outcomes[_REFUSED]} were refused", sep="\n")
     sys.exit(bool(faults))
