@@ -117,6 +117,7 @@ def rewrite(
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),
         ("lower-quantized", rewrites.lower_quantized),
+        ("defer-starts", rewrites.defer_large_starts),
         ("mark-amplified", rewrites.mark_amplified),
         ("select-winograd", lambda g: rewrites.select_winograd(g, options.winograd, choose_tile)),
         ("fold-constants", rewrites.fold_constants),

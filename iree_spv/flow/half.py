@@ -15,13 +15,9 @@ from iree_spv.dtypes import DType
 from iree_spv.flow.concat import ConcatPart
 from iree_spv.flow.group import has_reduction
 from iree_spv.ir import expr
-from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import PARTIAL, Graph, StructuredOp, Tensor
+from iree_spv.ir.narrowing import only_selects, outgrows_inputs
 from iree_spv.ir.product import product_of
-from iree_spv.ir.steps import only_selects
-
-_GROWING = ("powf", "exp", "exp2", "expm1", "sinh", "cosh")
-_ARITHMETIC = ("addf", "subf", "mulf", "negf", "absf")
 
 
 def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[Tensor]:
@@ -30,7 +26,7 @@ def half_tensors(graph: Graph, parts: Mapping[Tensor, ConcatPart]) -> frozenset[
         return frozenset()
     found: set[Tensor] = set()
     for op in half:
-        passes_on = only_selects(op) or not (has_reduction(op) or _outgrows_inputs(op))
+        passes_on = only_selects(op) or not (has_reduction(op) or outgrows_inputs(op))
         if is_half_product(op) or (passes_on and not found.isdisjoint(_sources(op))):
             found.update(op.results)
     rounded: set[Tensor] = set()
@@ -61,20 +57,6 @@ def is_half_product(op: StructuredOp) -> bool:
     product = product_of(op) if op.precision != "f32" and has_reduction(op) else None
     operands = [side.operand for side in product.sides] if product else [None]
     return all(operand and operand.dtype is DType.f16 for operand in operands)
-
-
-def _outgrows_inputs(op: StructuredOp) -> bool:
-    """Whether the result has a power or an exponential as a term or a factor."""
-
-    def source(value: Expr) -> object:
-        return op.operands[value.number] if value.op == "arg" else value
-
-    growing: set[Expr] = set()
-    for e in expr.walk(op.body):
-        is_square = e.op == "mulf" and source(e.args[0]) == source(e.args[1])
-        if is_square or e.op in _GROWING or (e.op in _ARITHMETIC and growing.intersection(e.args)):
-            growing.add(e)
-    return not growing.isdisjoint(op.body)
 
 
 def _sources(op: StructuredOp) -> list[Tensor]:

@@ -5,27 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from iree_spv.ir import semantics
-from iree_spv.ir.expr import Expr, walk
-from iree_spv.ir.graph import StructuredOp
+from iree_spv.ir.expr import Expr
 
 _STEPS = {"floor", "ceil", "trunc", "round", "roundeven", "remf", "fptosi", "fptoui", "bitcast"}
 _STEPS |= {"powf"}  # A negative base needs a whole exponent.
 _EXACT = {"addf", "subf", "mulf", "divf", "fma", "negf", "absf", "copysign", *_STEPS} - {"powf"}
 _EXACT |= {"maximumf", "minimumf", "maxnumf", "minnumf"}
 APPROXIMATE = semantics.FLOAT_OPS.keys() - _EXACT  # exp, sqrt and the like.
-_SELECTIONS = {"arg", "const", "select", "extf", "truncf"}
-_SELECTIONS |= {"maximumf", "minimumf", "maxnumf", "minnumf"}
 
 
 def steps_among(nodes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:
     """The steps and the comparisons, except those at which the result is continuous."""
     used = [*roots, *(x for e in nodes if not _is_continuous_select(e) for x in e.args)]
     return [e for e in nodes if e.op in _STEPS] + [e for e in used if e.op == "cmpf"]
-
-
-def only_selects(op: StructuredOp) -> bool:
-    """Whether each result is one of the elements read, so that rounding commutes with the op."""
-    return all(e.op in _SELECTIONS if e.dtype.is_float else e.op != "cmpf" for e in walk(op.body))
 
 
 def _is_continuous_select(e: Expr) -> bool:

@@ -1,4 +1,4 @@
-"""Correctly rounded quotients and square roots, from the device's estimates of them.
+"""Correctly rounded quotients, roots and fused multiply-adds, from the device's estimates of them.
 
 Vulkan lets those be a few units in the last place off. GPUs divide by multiplying with a
 reciprocal, so that `floor(41 / 41)` is 0. Vulkan's `Fma` need not be fused either, so the remainder
@@ -48,6 +48,38 @@ def rounded_root(value: Expr) -> Expr:
     return root.where((bits - _ONE).compare("ult", 254 * _ONE), x.call("sqrt")).expr
 
 
+def fused_multiply_add(left: Expr, right: Expr, addend: Expr) -> Expr:
+    """Of f32. Near the ends of the range, the result is the device's.
+
+    The product and the sum are found with their exact errors. The sum of those is rounded to odd,
+    so that the last addition rounds as a single one would.
+    """
+    a, b, c = Formula(left), Formula(right), Formula(addend)
+    product = a * b
+    (a_high, a_low), (b_high, b_low) = _halves(a, 12), _halves(b, 12)
+    lost = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    total, more_lost = _sum_and_error(c, product)
+    rest, error = _sum_and_error(more_lost, lost)
+    bits = _cast("bitcast", rest, _I32)
+    towards_zero = bits + ((bits ^ _cast("bitcast", error, _I32)) >> 31)
+    odd = _cast("bitcast", towards_zero | 1, _F32).where(error.compare("ne", 0), rest)
+    is_moderate = [(abs(x) > 2.0**-75) & (abs(x) < 2.0**125) for x in (a, b, product)]
+    fits = is_moderate[0] & is_moderate[1] & is_moderate[2] & (abs(c) < 2.0**125)
+    return (total + odd).where(fits, a.call("fma", b, c)).expr
+
+
+def _sum_and_error(a: Formula, b: Formula) -> tuple[Formula, Formula]:
+    total = a + b
+    from_b = total - a
+    return total, (a - (total - from_b)) + (b - from_b)
+
+
+def _halves(x: Formula, low_digits: int) -> tuple[Formula, Formula]:
+    word = _I32 if x.dtype is _F32 else DType.i64
+    high = _cast("bitcast", _cast("bitcast", x, word) & -(2**low_digits), x.dtype)
+    return high, x - high
+
+
 def _cast(op: str, x: Formula, dtype: DType) -> Formula:
     return Formula(expr.cast(op, x.expr, dtype))
 
@@ -81,13 +113,8 @@ def _double(a: Formula, b: Formula) -> Formula:
 
     It can round the wrong way only within about 2**-20 of a unit from the middle of two numbers.
     """
-
-    def halves(x: Formula) -> tuple[Formula, Formula]:
-        high = _cast("bitcast", _cast("bitcast", x, DType.i64) & -(2**27), x.dtype)
-        return high, x - high
-
     quotient = a / b
-    (q_high, q_low), (b_high, b_low) = halves(quotient), halves(b)
+    (q_high, q_low), (b_high, b_low) = _halves(quotient, 27), _halves(b, 27)
     remainder = a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low
     is_moderate = [(abs(x) > 2.0**-900) & (abs(x) < 2.0**900) for x in (a, b, quotient)]
     better = quotient + remainder / b

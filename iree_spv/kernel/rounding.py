@@ -2,9 +2,9 @@
 
 It matters where a step, such as a floor, a comparison or a cast to an integer, can magnify it, and
 where a program counts on it, as in `(x + 2**23) - 2**23`. The graph tells whether that happens
-in a later kernel. There a division or a square root is corrected, and a sum or product stays as it
-is, which the emitter marks `NoContraction`. Elsewhere those become `relaxed`: the mark costs fused
-multiply-adds, and through MoltenVK a call each.
+in a later kernel. There a division, a square root or an fma is corrected, and a sum or product
+stays as it is, which the emitter marks `NoContraction`. Elsewhere those become `relaxed`: the mark
+costs fused multiply-adds, and through MoltenVK a call each.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from iree_spv.ir import semantics
 from iree_spv.ir.expr import Expr, node, walk
 from iree_spv.ir.steps import APPROXIMATE, steps_among
 from iree_spv.kernel import ir
-from iree_spv.kernel.corrections import rounded_quotient, rounded_root
+from iree_spv.kernel.corrections import fused_multiply_add, rounded_quotient, rounded_root
 from iree_spv.kernel.ir import For, Kernel, MatrixStore, Space, Store
 from iree_spv.kernel.traversal import expressions, map_expressions
 
@@ -33,7 +33,7 @@ def settle_rounding(kernel: Kernel) -> Kernel:
     mappings = [e for e in nodes if isinstance(e.attr, Expr)]  # A scalar body over matrices.
     if mappings:
         nodes = list(walk([*(e.attr for e in mappings), *roots]))
-    if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt") for e in nodes):
+    if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt", "fma") for e in nodes):
         return kernel
     sources = _Sources(statements, mappings)
     amplified = sources.results if kernel.is_amplified else []
@@ -50,9 +50,11 @@ def settle_rounding(kernel: Kernel) -> Kernel:
         attr = done[old.attr] if isinstance(old.attr, Expr) else old.attr
         is_same = args == old.args and attr is old.attr
         new = old if is_same else node(old.op, old.dtype, args, attr, old.shape)
-        if old.op == "divf" and not any(map(_is_special, args)):
-            if old in strict or (old in stored and old not in approximate):
-                new = rounded_quotient(*args)
+        matters = old in strict or (old in stored and old not in approximate)
+        if old.op == "divf" and matters and not any(map(_is_special, args)):
+            new = rounded_quotient(*args)
+        elif old.op == "fma" and matters and old.dtype is DType.f32:
+            new = fused_multiply_add(*args)
         elif old.op == "sqrt" and old.dtype is DType.f32:
             if old in strict or old in stored_as_is:
                 new = rounded_root(*args)

@@ -14,6 +14,7 @@ from iree_spv.rewrites.phases import remaining_work, split_phases
 from iree_spv.rewrites.precision import check_precision, lower_precision
 from iree_spv.rewrites.quantized import lower_quantized
 from iree_spv.rewrites.scales import fold_scales
+from iree_spv.rewrites.starts import defer_large_starts
 from iree_spv.rewrites.statistics import share_statistics
 from iree_spv.rewrites.winograd import ConvolutionShape, apply_winograd, winograd_op
 from iree_spv.rewrites.winograd_selection import WinogradMode, select_winograd
@@ -25,6 +26,7 @@ __all__ = [
     "check_precision",
     "decompose",
     "decompose_op",
+    "defer_large_starts",
     "fold_constants",
     "fold_scales",
     "generalize",

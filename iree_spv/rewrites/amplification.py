@@ -31,6 +31,7 @@ from iree_spv.rewrites.constants import known_value
 
 _LEAST_GUARD = 1e-7  # A smaller constant does not keep a value away from zero.
 _COARSE = 2.0**10  # As a term or a factor, this makes the last digit of 1 more than 1e-4.
+_SWALLOWING = 2.0**26
 _CANCELLED = 2.0**-16  # What is left of an offset that was taken away again, at most.
 _FEW_DIGITS = 10  # Bits. They hold the binomial filters up to 7x7.
 
@@ -91,6 +92,12 @@ def has_few_digits(values: Array) -> bool:
     return True
 
 
+def is_coarse(terms: Array) -> bool:
+    """Whether adding one of them rounds an ordinary number, and does not swallow it as a mask."""
+    sizes = np.abs(compact(terms))
+    return bool(((sizes >= _COARSE) & (sizes < _SWALLOWING)).any())
+
+
 def is_designed_filter(weights: Array) -> bool:
     """Whether it is like a blur or a Sobel filter, and unlike what training gives."""
     return has_few_digits(weights) or bool(compact(weights).min() >= 0)
@@ -126,15 +133,16 @@ def _amplified_in(op: StructuredOp, facts: Mapping[Expr, _Facts]) -> Iterator[Ex
             yield step
     for e in nodes:
         operands = [facts[operand] for operand in e.args]
+        constants = [it.constant for it in operands if it.constant is not None]
         if e.op in _SINGULAR:
             number, safe = _SINGULAR[e.op]
             if e.op == "powf" and _all(operands[1], lambda power: (power >= 0) & (power % 1 == 0)):
                 continue
             if operands[number].constant is None and not (safe and operands[number].sign >= safe):
                 yield e.args[number]
-        elif e.op in ("addf", "subf") and any(it.constant is not None for it in operands):
+        elif e.op in ("addf", "subf") and constants:
             cancels = abs(facts[e].offset) < _CANCELLED * min(abs(it.offset) for it in operands)
-            if cancels or any(_all(it, lambda c: np.abs(c) >= _COARSE) for it in operands):
+            if cancels or any(map(is_coarse, constants)):
                 yield e
         if e.op in ("mulf", "divf") and _is_large_gain(e.op, *operands):
             yield e

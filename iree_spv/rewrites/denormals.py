@@ -148,6 +148,11 @@ class _Formulas:
             logarithms[e] = left + right if e.op == "mulf" else left - right
         elif e.op == "mulf" and e.args[1] in logarithms:
             logarithms[e] = self._logarithm(e.args[0]) + logarithms[e.args[1]]
+        elif e.op in ("maximumf", "minimumf") and any(it in logarithms for it in e.args):
+            left, right = (
+                logarithms[it] if it in logarithms else _bound(e.op, values[it]) for it in e.args
+            )
+            logarithms[e] = left.call(e.op, right)
         elif e.op == "select" and any(it in logarithms for it in e.args):
             chosen, otherwise = map(self._logarithm, e.args[1:])
             logarithms[e] = chosen.where(values[e.args[0]], otherwise)
@@ -201,6 +206,11 @@ class _Formulas:
             tiny = first if first in self.scaled else last
             return where_tiny(tiny, lambda _: self.scaled[e] * (1 / _SCALE))
         return plain
+
+
+def _bound(op: str, value: Formula) -> Formula:
+    """The logarithm of a limit on a positive number. A negative lower limit does what 0 does."""
+    return (value.call(op, 0) if op == "maximumf" else value).call("log")
 
 
 def _is_guard(values: Array) -> bool:

@@ -1,7 +1,7 @@
 """How large each tensor can get, as far as constants and integer types show.
 
 A float input is taken to lie in [-1, 1]. Intervals follow from there, op by op. Strict bounds would
-grow at every layer of any network, so two things are estimated: a quotient by data is taken at the
+grow at every layer of any network, so two things are estimated: a quotient of data is taken at the
 divisor's largest value, as a normalisation has it, and a trained layer whose result is of an
 ordinary size passes [-1, 1] on.
 """
@@ -118,7 +118,8 @@ def _derived(e: Expr, operands: Sequence[Interval]) -> Interval:
         case "fma":
             return _around_zero(a.peak * operands[1].peak + b.peak)
         case "divf":
-            divisor = b.least or (b.low if b.low >= 1 else b.peak) or 1
+            is_bounded = b.low >= 1 or (a.least and b.low > 0)  # As 1 / (x + 1e-6) is.
+            divisor = b.least or (b.low if is_bounded else b.peak) or 1
             quotient = _spanning(a.low / divisor, a.high / divisor, 0)
             return quotient if b.low >= 0 else _around_zero(quotient.peak)
         case "negf":

@@ -75,6 +75,22 @@ def test_square_roots_are_correctly_rounded():
     assert_array_equal(floors, 2 * WHOLE)
 
 
+def test_an_fma_rounds_once(device):
+    source = """
+    func.func @main(%a: tensor<4096xf32>, %b: tensor<4096xf32>, %c: tensor<4096xf32>)
+        -> tensor<4096xf32> {
+      %y = math.fma %a, %b, %c : tensor<4096xf32>
+      return %y : tensor<4096xf32>
+    }"""
+    a, b, c = np.random.default_rng(0).standard_normal((3, 4096), np.float32)
+    c[:2048] = -(a * b)[:2048]
+    expected = (a.astype(float) * b + c).astype(np.float32)
+    # Just past a tie, by less than f64 can tell.
+    a[0], b[0], c[0], expected[0] = 1 + 2.0**-12, 1 + 2.0**-12, 2.0**-70, 1 + 2.0**-11 + 2.0**-23
+    with iree_spv.compile(source, device=device) as program:
+        assert_array_equal(program(a, b, c), expected)
+
+
 def with_reciprocals(bundle):
     """As RADV has it: each division is a product with the rounded reciprocal."""
 

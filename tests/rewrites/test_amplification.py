@@ -96,6 +96,13 @@ def test_flat_images_stay_exact(swiftshader, name):
     assert_right(swiftshader, ON_FLAT_IMAGES[name], {"x": GREYS}, CONSTANTS, tolerance=0)
 
 
+def test_a_large_bias_rounds_the_sum_once(swiftshader):
+    bias = np.float32([CONSTANTS["magic"], 0])
+    constants = {"w": np.full((2, 1, 3, 3), 0.25, "f4"), "b": bias, "c": bias.reshape(2, 1, 1)}
+    nodes = "s = Conv(x, w, b) y = Sub(s, c)"
+    assert_right(swiftshader, nodes, {"x": GREYS}, constants, tolerance=0)
+
+
 def test_a_blur_of_ops_keeps_its_bytes(swiftshader):
     y = ops.input(GREYS.shape)
     for _ in range(2):

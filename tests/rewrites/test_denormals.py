@@ -9,7 +9,7 @@ from tests.support.onnx_models import run_onnxruntime, run_reference
 from tests.support.onnx_text import parsed
 
 CONSTANTS = {
-    **{"tiny": 1e-38, "least": 1e-45, "half": 0.5, "huge": 1e30},
+    **{"tiny": 1e-38, "least": 1e-45, "half": 0.5, "huge": 1e30, "negative": -1.0},
     **{"each": np.float32([1e-40, 1e-3, 0]), "second": np.int64([1]), "axis": np.int64([1])},
 }
 
@@ -27,6 +27,7 @@ AFTER_A_SOFTMAX = {
     "t = Transpose(s) y = Log(t)": LOGARITHMS.T,
     "g = Gather<axis=1>(s, second) y = Log(g)": LOGARITHMS[:, 1:2],
     "c = Concat<axis=0>(s, s) y = Log(c)": np.tile(LOGARITHMS, (2, 1)),
+    "c = Clip(s, negative, huge) y = Log(c)": LOGARITHMS,
     "g = Add(s, least) y = Log(g)": np.log(np.exp(LOGARITHMS) + 2.0**-149),
 }
 

@@ -71,6 +71,10 @@ OUT_OF_RANGE = {
     ),
     "scaled up": ({"x": IMAGE}, f"{CONV} r = Relu(c) s = Mul(r, big) y = Conv(s, tiny)"),
     "scaled down": ({"x": IMAGE}, f"{CONV} r = Relu(c) s = Mul(r, small) y = Conv(s, huge)"),
+    "reciprocal": (
+        {"x": IMAGE},
+        "r = Relu(x) g = Add(r, small) i = Reciprocal(g) y = Conv(i, tiny)",
+    ),
     "large weights": ({"x": IMAGE}, "c = Conv(x, huge) r = Relu(c) y = Conv(r, tiny)"),
     "deviation of flat bytes": (
         {"x": BYTES - 2},
@@ -116,11 +120,15 @@ def test_a_deep_network_of_ordinary_values_multiplies_in_f16(x, first):
 
 
 HALVES = {"two": np.float16(2), "eps": np.float16(1e-5), "small": np.float16(1e-3)}
+HALVES["box"] = CONSTANTS["box"].astype(np.float16)
 IN_A_MODEL_OF_F16 = {
     "layer norm": "m = ReduceMean(x) c = Sub(x, m) q = Pow(c, two) s = ReduceMean(q) "
     "g = Add(s, eps) d = Sqrt(g) y = Div(c, d)",
     "norm of a view": "q = Mul(x, x) t = Transpose(q) s = ReduceSum(t) d = Sqrt(s) y = Div(x, d)",
     "pooled squares": "q = Mul(x, x) s = AveragePool<kernel_shape=[2,2]>(q) y = Sqrt(s)",
+    "filtered squares": "q = Mul(x, x) s = Conv<group=4, pads=[1,1,1,1]>(q, box) y = Sqrt(s)",
+    "largest square": "q = Mul(x, x) c = Concat<axis=1>(q, q) "
+    "s = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(c) y = Sqrt(s)",
     "scores": "s = MatMul(x, x) y = Mul(s, small)",
     "peaks": "q = Mul(x, small) m = ReduceMax(q) y = Equal(q, m)",
 }
