@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from iree_spv.errors import ToolError
 from iree_spv.ir import verify
 from tests.support import needs
 from tools import drivers
@@ -41,6 +42,16 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--exhaustive"):
         config.hook.pytest_deselected(items=[t for t in items if "exhaustive" in t.keywords])
         items[:] = [test for test in items if "exhaustive" not in test.keywords]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Any test that compiles for matrix units needs spirv-tools that know them."""
+    try:
+        return (yield)
+    except ToolError as error:
+        needs.require("matrix units" not in str(error), "spirv-tools with cooperative matrices")
+        raise
 
 
 @pytest.fixture(autouse=True)
