@@ -45,11 +45,12 @@ class Prices:
     barrier: float = 60.0
     dependent: float = 2.0  # and of each instruction, if a subgroup is alone.
     matrix_dependent: float = 20.0
-    dispatch: float = 9000.0  # The barrier before a dispatch that adds up parts,
+    dispatch: float = 4500.0  # The barrier before a dispatch that adds up parts,
     part_byte: float = 0.03  # and each byte that it reads.
     overlap: float = 2.5  # The exponent p: units that work side by side take (sum of t^p)^(1/p).
     hiding: float = 2.0  # Likewise for work and latency.
     prefetching: float = 1.01  # Its code is longer, so it must gain at least this much.
+    splitting: float = 1.4  # Likewise for a second dispatch, with its pipeline and its buffer.
     spilling: float = 3.0  # The exponent of the penalty for exceeding a budget.
 
 
@@ -88,7 +89,7 @@ def cycles(resources: Resources, prices: Prices = PRICES) -> Number:
     # A dispatch that finishes the results waits out a start and a load of its own.
     finish = p.dispatch + p.start + p.fetch
     finish += p.part_byte * need.stored_bytes * tiling.workgroups / target.cores
-    return total + finish * tiling.is_finished_apart
+    return np.where(tiling.is_finished_apart, (total + finish) * p.splitting, total)
 
 
 def _norm(values: Sequence[Number], power: float) -> Number:
