@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
@@ -60,6 +62,19 @@ class Plan:
     launches: tuple[Launch, ...]
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Expressions have no cycles, yet Python's search for some took a quarter of a compilation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
     options = options or Options()
     done = plan(graph, target, options)

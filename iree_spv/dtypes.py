@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import sys
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,7 +37,7 @@ class DType(enum.Enum):
     def __str__(self) -> str:
         return self.value
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy type that holds it; integers are held signed."""
         if self is DType.i1:
@@ -49,7 +50,7 @@ class DType(enum.Enum):
             dtype = np.dtype(f"{'f' if self.is_float else 'i'}{self.itemsize}")
         return dtype
 
-    @property
+    @cached_property
     def unsigned_numpy(self) -> np.dtype[Any]:
         """The unsigned NumPy type of the same size, to look at the bits."""
         dtype: np.dtype[Any] = np.dtype(f"u{self.itemsize}")

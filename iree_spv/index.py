@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -184,6 +184,8 @@ class Index:
         return -self + other
 
     def __floordiv__(self, divisor: int) -> Index:
+        if divisor == 1:
+            return self
         whole, rest = self._split(divisor)
         if rest.high < divisor:
             return whole
@@ -219,8 +221,9 @@ class Index:
         if divisor <= 0:
             raise ValueError(f"an index is divided by {divisor}")
         divisor = int(divisor)
-        whole = tuple((atom, c // divisor) for atom, c in self.terms if c % divisor == 0)
-        rest = Index(tuple(term for term in self.terms if term[1] % divisor), self.constant)
+        whole = tuple([(atom, c // divisor) for atom, c in self.terms if c % divisor == 0])
+        left = tuple([term for term in self.terms if term[1] % divisor])
+        rest = Index(left, self.constant) if whole else self
         carry = rest.low // divisor
         return Index(whole, carry), rest - carry * divisor
 
@@ -238,21 +241,38 @@ class Index:
 
     def substitute(self, values: Mapping[str, Index]) -> Index:
         """Replace variables by name, all at once, and simplify again."""
-        parts = [(_substitute(atom, values), c) for atom, c in self.terms]
-        return weighted_sum(parts, self.constant)
+        kept, parts, constant = [], [], self.constant
+        for term in self.terms:
+            atom, coefficient = term
+            if atom.variables.isdisjoint(values):
+                kept.append(term)
+            elif (value := _substitute(atom, values)).terms:
+                parts.append((value, coefficient))
+            else:
+                constant += value.constant * coefficient
+        if len(kept) == len(self.terms):
+            return self
+        rest = Index(tuple(kept), constant)
+        return weighted_sum([(rest, 1), *parts]) if parts else rest
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for integers, or for NumPy arrays that broadcast together."""
         return sum((c * _evaluate(atom, values) for atom, c in self.terms), self.constant)
 
 
+@lru_cache(maxsize=1024)
 def variable(name: str, extent: int) -> Index:
     """A variable in `range(extent)`. It stays a variable even when the extent is 1."""
     return _single(Variable(name, int(extent)))
 
 
 def as_index(value: Index | int) -> Index:
-    return value if isinstance(value, Index) else Index((), int(value))
+    return value if isinstance(value, Index) else _constant(int(value))
+
+
+@lru_cache(maxsize=1024)
+def _constant(value: int) -> Index:
+    return Index((), value)
 
 
 def minimum(left: Index | int, right: Index | int) -> Index:
@@ -349,8 +369,6 @@ def _join_digits(index: Index) -> Index:
 
 
 def _substitute(atom: Atom, values: Mapping[str, Index]) -> Index:
-    if atom.variables.isdisjoint(values):
-        return _single(atom)
     match atom:
         case Variable():
             return values[atom.name]

@@ -57,7 +57,19 @@ class Expr:
         return "; ".join(describe([self]))
 
 
-_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+class _Entry(weakref.ref[Expr]):
+    """As a WeakValueDictionary's, which is written in Python and took a fifth of a compilation."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+    def forget(self) -> None:
+        found = _interned.pop(self.key, self)
+        if found is not self:  # A new node has taken its place.
+            _interned[self.key] = found
+
+
+_interned: dict[tuple[Any, ...], _Entry] = {}
 _interning = threading.Lock()  # Two threads must not each make their own copy of one node.
 free_after_forks(_interning)
 
@@ -71,23 +83,36 @@ def node(
 ) -> Expr:
     """The one expression with these fields, unchecked and unfolded."""
     key = (op, dtype, args, attr, shape)
-    found = _interned.get(key)
-    if found is None:
-        new = Expr()
-        new.op, new.dtype, new.args, new.attr, new.shape = key
-        with _interning:
-            found = _interned.setdefault(key, new)
-    return found
+    entry = _interned.get(key)
+    if entry is not None and (found := entry()) is not None:
+        return found
+    new = Expr()
+    new.op, new.dtype, new.args, new.attr, new.shape = key
+    own = _Entry(new, _Entry.forget)
+    own.key = key
+    with _interning:
+        entry = _interned.setdefault(key, own)
+        if entry is not own:
+            if (found := entry()) is not None:
+                return found
+            _interned[key] = own
+    return new
 
 
 def const(value: Any, dtype: DType) -> Expr:
     """A literal. Floats round to the type; integers wrap, so either sign may be given."""
     if not dtype.is_float:
         return from_bits(int(value) % (1 << dtype.bits), dtype)
+    is_plain = type(value) in (int, float) and value  # As keys, 0.0 and -0.0 would be equal.
+    return from_bits((_known_bits if is_plain else _float_bits)(value, dtype), dtype)
+
+
+def _float_bits(value: Any, dtype: DType) -> int:
     with np.errstate(all="ignore"):
-        return from_bits(
-            int(np.asarray(value).astype(dtype.numpy).view(dtype.unsigned_numpy)), dtype
-        )
+        return int(np.asarray(value).astype(dtype.numpy).view(dtype.unsigned_numpy))
+
+
+_known_bits = lru_cache(maxsize=1024, typed=True)(_float_bits)
 
 
 def from_bits(bits: int, dtype: DType) -> Expr:
@@ -243,7 +268,8 @@ def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
             seen.add(current)
             stack.append((current, True))
             for operand in reversed(current.args):
-                stack.append((operand, False))
+                if operand not in seen:
+                    stack.append((operand, False))
 
 
 def transform(roots: Sequence[Expr], change: Callable[[Expr], Expr | None]) -> tuple[Expr, ...]:

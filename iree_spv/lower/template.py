@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
@@ -38,7 +39,8 @@ class Template:
         self._root = root
         self._sources = sources or {}
         self._finish = finish
-        self._built: dict[tuple[object, ...], Expr] = {}
+        # For each node: what has been built of it, and the key in that for a point.
+        self._tables: dict[Expr, tuple[dict[object, Expr], Callable[[Point], object]]] = {}
         self._subloops: dict[Expr, tuple[str, ...]] = {}
         names = [subloop.name for subloop in subloops]
         for e in expr.walk([root]):
@@ -48,7 +50,8 @@ class Template:
                 used = {name for operand in e.args for name in self._subloops[operand]}
             else:
                 used = set(expr.index_variables([e]))
-            self._subloops[e] = tuple(name for name in names if name in used)
+            own = self._subloops[e] = tuple(name for name in names if name in used)
+            self._tables[e] = {}, itemgetter(*own) if own else lambda _: None
 
     @property
     def subloops(self) -> tuple[str, ...]:
@@ -56,30 +59,32 @@ class Template:
         return self._subloops[self._root]
 
     def __call__(self, point: Point) -> Expr:
-        built, subloops = self._built, self._subloops
-
-        def key(e: Expr) -> tuple[object, ...]:
-            return (e, *[point[name] for name in subloops[e]])
-
-        stack = [(self._root, key(self._root))]
+        tables = self._tables
+        built, key = tables[self._root]
+        if (found := built.get(key(point))) is not None:
+            return found
+        stack = [self._root]
         while stack:
-            current, own = stack[-1]
-            if own not in built:
-                needed = current.args
-                if current.op == "select":  # Build only the side that a known condition picks.
-                    condition = built.get(key(needed[0]))
-                    if condition is None:
-                        needed = needed[:1]
-                    elif condition.op == "const":
-                        needed = (needed[1 if condition.attr else 2],)
-                keys = [key(operand) for operand in needed]
-                missing = [pair for pair in zip(needed, keys, strict=True) if pair[1] not in built]
-                if missing:
-                    stack += missing
-                    continue
-                built[own] = self._build(current, tuple([built[k] for k in keys]), point)
-            stack.pop()
-        return built[own]
+            current, args = stack[-1], []
+            for operand in current.args:
+                built, key = tables[operand]
+                if (found := built.get(key(point))) is None:
+                    stack.append(operand)
+                    break
+                if current.op == "select" and not args and found.op == "const":
+                    side = current.args[1 if found.attr else 2]  # The other is not built at all.
+                    built, key = tables[side]
+                    if (found := built.get(key(point))) is None:
+                        stack.append(side)
+                    else:
+                        args = [found]
+                    break
+                args.append(found)
+            if stack[-1] is current:
+                built, key = tables[stack.pop()]
+                found = built[key(point)] = self._build(current, tuple(args), point)
+        assert found
+        return found
 
     def _build(self, old: Expr, args: tuple[Expr, ...], point: Point) -> Expr:
         if old in self._sources:

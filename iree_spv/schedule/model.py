@@ -21,6 +21,8 @@ class Role(enum.Enum):
     VECTOR = "vector"  # Unrolled, and loaded, computed and stored together where possible.
     FRAGMENT = "fragment"  # One side of a cooperative matrix.
 
+    __hash__ = object.__hash__  # Enum's own is written in Python.
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -61,7 +63,7 @@ class Axis:
         return self.limit or self.span
 
     def size(self, *roles: Role) -> int:
-        return math.prod(factor.size for factor in self.factors if factor.role in roles)
+        return math.prod([factor.size for factor in self.factors if factor.role in roles])
 
     def has(self, role: Role) -> bool:
         return any(factor.role is role for factor in self.factors)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import filterfalse
+from typing import Any
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
@@ -86,6 +88,8 @@ class _Legaliser:
     def legal(self, root: Expr) -> Expr:
         """Recurses only into replacements, which are shallow; long chains use the stack."""
         done = self.done
+        if root in done:
+            return done[root]
         stack = [root]
         while stack:
             old = stack.pop()
@@ -95,11 +99,10 @@ class _Legaliser:
                 # Before its operand, while the index algebra can still divide the offset.
                 done[old] = self.legal(self.memory.load(old))
                 continue
-            waiting = [operand for operand in old.args if operand not in done]
-            if waiting:
-                stack += (old, *waiting)
+            args: tuple[Any, ...] = tuple(map(done.get, old.args))
+            if None in args:
+                stack += (old, *filterfalse(done.__contains__, old.args))
                 continue
-            args = tuple([done[operand] for operand in old.args])
             new = old if args == old.args else node(old.op, old.dtype, args, old.attr, old.shape)
             replacement = self.rule(new)
             if replacement is not None:
