@@ -65,7 +65,8 @@ class Template:
             return found
         stack = [self._root]
         while stack:
-            current, args = stack[-1], []
+            current = stack[-1]
+            args: list[Expr] = []
             for operand in current.args:
                 built, key = tables[operand]
                 if (found := built.get(key(point))) is None:
