@@ -9,6 +9,18 @@ class SourceError(Error):
     """The program is malformed, or uses something that is not supported."""
 
 
+class RangeError(SourceError):
+    """An op cannot take a size that is known only at run time."""
+
+    op = ""  # As messages name it; see `sizes.blaming`.
+
+    def __str__(self) -> str:
+        return (
+            f"{self.op or 'the program'} cannot take a range of sizes: {self.args[0]}; "
+            "give that axis a fixed size"
+        )
+
+
 class InputError(Error):
     """An argument or an array does not fit the program."""
 

@@ -15,6 +15,7 @@ from typing import Any
 from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, variable
 from iree_spv.ir.expr import Expr, describe, walk
+from iree_spv.sizes import Requirement
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**31 - 1  # Shaders index with 32 bits.
@@ -170,11 +171,12 @@ class Port:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function with static shapes. Each input's tensor is an `Input`."""
+    """A function. Each input's tensor is an `Input`, whose shape may have run-time sizes."""
 
     name: str
     inputs: tuple[Port, ...]
     results: tuple[Port, ...]
+    requirements: tuple[Requirement, ...] = ()
 
     @cached_property
     def ops(self) -> tuple[StructuredOp, ...]:
