@@ -13,7 +13,6 @@ from typing import Any
 
 import click
 
-from iree_spv import spirv
 from iree_spv.cli import common
 from tools.bench import cases, kit, layers, race, report
 from tools.bench.contenders import OURS, Settings, Workload
@@ -98,9 +97,6 @@ def main(
     names, absent = report.contenders_among([] if no_peers else ["ncnn", "cuDNN"], settings)
     result: dict[str, Any] = {**report.describe_machine(info), "settings": settings}
     result |= {"absent": absent, "cases": {}, "rows": [], "means": {}, "left_out": []}
-    if info.target.matrix_shapes and not spirv.supports_cooperative_matrix():
-        result["warning"] = "these spirv-tools are too old for the device's matrix units"
-        click.echo(f"warning: {result['warning']}")
     if "cases" in wanted:
         _check_cases(_QUICK_CASES if quick else cases.NAMES, info.name, result)
         report.write_json(result, output)
