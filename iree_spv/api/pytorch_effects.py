@@ -14,15 +14,8 @@ from typing import Any
 
 import torch
 
-_READS_MEMORY = {
-    "as_strided",
-    "as_strided_copy",
-    "as_strided_scatter",
-    "set",
-    "resize",
-    "resize_as",
-}
-_READS_MEMORY |= {"stride", "storage_offset", "data_ptr", "untyped_storage"}
+_READS_MEMORY = {"as_strided", "as_strided_copy", "as_strided_scatter", "stride", "storage_offset"}
+_READS_MEMORY |= {"set", "resize", "resize_as", "data_ptr", "untyped_storage"}
 
 
 class LeftToPyTorch(Exception):
@@ -65,9 +58,8 @@ class Effects:
 
 
 def _check_operations(graph: Any, fixed: Collection[int]) -> None:
-    constants = [
-        node for k, node in enumerate(graph.graph.find_nodes(op="placeholder")) if k in fixed
-    ]
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    constants = [placeholders[k] for k in fixed]
     for node in (it for it in graph.graph.nodes if it.op.startswith("call")):
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0].strip("_")
         if name in _READS_MEMORY:
@@ -115,7 +107,7 @@ def observe(graph: Any, arguments: Sequence[Any], fixed: Collection[int]) -> Eff
         if (
             result.dtype != base.dtype
             or (is_new and not _is_dense(base))
-            or (is_new and result.requires_grad and not base.grad_fn)
+            or (is_new and result.requires_grad and not (base.grad_fn and torch.is_grad_enabled()))
             or (is_new and result.is_inference() != torch.is_inference_mode_enabled())
         ):
             raise LeftToPyTorch("returns a tensor of a kind that only PyTorch can make")

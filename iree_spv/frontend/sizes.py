@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,6 +17,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Graph, Tensor
 
 MAX_AXES = 3
@@ -74,11 +75,11 @@ class Size:
         return Size(self.value / other.value) if other.varies else self * (1 / other.value)
 
     def __le__(self, other: Size | int) -> bool:
-        """The answer for every image. No extent reaches a bound such as the largest i32."""
-        other = Size.of(other)
-        holds = self.value <= other.value
-        is_far = any(not it.varies and abs(it.value) >= MAX_ELEMENTS for it in (self, other))
-        if not is_far and any(rate > 0 if holds else rate < 0 for rate in (self - other).rates):
+        """The answer for every image whose extents an i32 can count."""
+        excess = self - other
+        holds = excess.value <= 0
+        against = sum(abs(rate) for rate in excess.rates if (rate > 0) == holds)
+        if against and against * MAX_ELEMENTS >= abs(excess.value):
             raise Unproven
         return holds
 
@@ -100,15 +101,14 @@ class Size:
     def scaled(self, factor: np.floating[Any]) -> Size:
         """For a float product that is then rounded down: the factor counts as its `ratio`.
 
-        If the factor is more than a quarter of its last place short of that, some whole products
-        would be rounded to the float below.
+        Rounding must not carry a product across a whole number: down, as where the factor is over a
+        quarter of its last place short of that ratio, or up, from just below one.
         """
         simple = ratio(factor)
         shortfall = (simple - Fraction(float(factor))) * 4 / float(np.finfo(factor.dtype).eps)
-        if simple.denominator > _MAX_DENOMINATOR or shortfall > simple or self.value < 0:
-            raise Unproven(
-                reason=f"scales by {factor}, which is rounded unevenly from size to size"
-            )
+        is_safe = shortfall <= simple and self.value >= 0 and self.value * simple % 1 <= 7 / 8
+        if simple.denominator > _MAX_DENOMINATOR or not is_safe:
+            raise Unproven(reason=f"scales by {factor!s}, which rounds unevenly from size to size")
         return self * simple
 
 
@@ -137,6 +137,9 @@ class Tracer(Protocol):
     def declare_copy(self, tensor: Tensor, source: Tensor) -> None:
         """For a new constant that holds what `source` was evaluated to."""
 
+    def check(self, value: Expr, leaves: Mapping[Expr, Size]) -> None:
+        """Compute an expression on sizes, for the decisions in it."""
+
     def require_whole(self, rates: Sequence[Fraction]) -> None: ...
 
     def finish(self, graph: Graph) -> None:
@@ -149,7 +152,12 @@ class Tracer(Protocol):
 TRACER: ContextVar[Tracer] = ContextVar("tracer")
 
 
+def varies(tensor: Tensor) -> bool:
+    """Whether the tensor holds numbers that change with the image's size."""
+    return bool((tracer := TRACER.get(None)) and tracer.contents(tensor))
+
+
 def check_read(tensor: Tensor) -> None:
     """Call before a decision is based on a tensor's contents."""
-    if (tracer := TRACER.get(None)) and tensor not in tracer.permitted and tracer.contents(tensor):
+    if varies(tensor) and tensor not in TRACER.get().permitted:
         raise Unproven

@@ -53,7 +53,7 @@ def evaluate(op: StructuredOp, operands: Mapping[Tensor, Array]) -> list[Array]:
             elif node.op == "within":
                 values[node] = expr.const(0 <= node.index.evaluate(at) < node.attr[1], node.dtype)
             else:
-                values[node] = _apply(node, args)
+                values[node] = apply(node, args)
         for result, place, value in zip(results, places[len(op.inputs) :], op.body, strict=True):
             result[tuple(place)] = values[value]
     return results
@@ -89,7 +89,7 @@ def _element(array: Array, place: Sequence[int]) -> Element:
     return found
 
 
-def _apply(node: Expr, args: Sequence[Element]) -> Element:
+def apply(node: Expr, args: Sequence[Element]) -> Element:
     fixed = tuple(it for it in args if isinstance(it, Expr))
     if len(fixed) == len(args):
         return expr.rebuild(node, fixed)

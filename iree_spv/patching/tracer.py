@@ -72,6 +72,11 @@ class Tracer:
         if source in self._varying:
             self._varying[tensor] = self._varying[source]
 
+    def check(self, value: Expr, leaves: Mapping[Expr, Size]) -> None:
+        done = {leaf: arithmetic.as_element(size, leaf.dtype) for leaf, size in leaves.items()}
+        for node in expr.walk([value], done):
+            done[node] = arithmetic.apply(node, [done[it] for it in node.args])
+
     def require_whole(self, rates: Sequence[Fraction]) -> None:
         for dependence, rate in zip(self.axes, rates, strict=False):
             dependence.require_whole(rate)
@@ -117,7 +122,9 @@ class Tracer:
             dependence.tracks[tensor] = Track(axis, Fraction(1))
 
     def _follow(self, op: StructuredOp) -> None:
-        if not any(tensor in self._varying for tensor in op.tensors):
+        used = [*(op.operands[k].tensor for k in op.used_arguments), *op.tables]
+        used += [output.tensor for output in op.outputs]
+        if not any(tensor in self._varying for tensor in used):
             for dependence in self.axes:
                 dependence.follow(op)
             return

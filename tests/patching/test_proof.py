@@ -125,6 +125,9 @@ UNPROVEN = {
         n, n.op("Less", n.op("Cast", "x", to=11), n.op("Cast", length(n), to=11))
     ),
     "selection": lambda n: negated_unless(n, n.op("Less", length(n), [FAR])),
+    "selection by a large product": lambda n: negated_unless(
+        n, n.op("Less", n.op("Mul", length(n), [FAR]), [FAR**2])
+    ),
     "selection in bytes": lambda n: negated_unless(
         n, n.op("Greater", n.op("Cast", length(n), to=3), np.int8([0]))
     ),
@@ -225,6 +228,29 @@ MLIR_PROVEN = {
     "strided": "%m = call @half(%n) : (index) -> index" + generic(COPY, "%m", "d0 * 2"),
     "upsampled": "%m = arith.muli %n, %c2 : index"
     + generic("%j = arith.divui %i, %c2 : index\n" + READ, "%m", ""),
+    "upsampled in floats": "%m = arith.muli %n, %c2 : index"
+    + generic(
+        "".join(
+            f"%{x}w = arith.index_cast %{x} : index to i64\n"
+            f"%{x}f = arith.sitofp %{x}w : i64 to f32\n"
+            for x in "inm"
+        )
+        + """%scale = arith.divf %mf, %nf : f32
+        %place = arith.divf %if, %scale : f32
+        %k = arith.fptosi %place : f32 to i64
+        %j = arith.index_cast %k : i64 to index\n"""
+        + READ,
+        "%m",
+        "",
+    ),
+    "edge padding": "%m = arith.addi %n, %c2 : index"
+    + generic(
+        """%k = affine.min affine_map<(d0)[s0] -> (d0 - 1, s0 - 1)>(%i)[%n]
+        %j = arith.maxsi %k, %c0 : index\n"""
+        + READ,
+        "%m",
+        "",
+    ),
     "broadcast check": generic(
         "%one = arith.cmpi eq, %n, %c2 : index\n%j = arith.select %one, %c0, %i : index\n" + READ
     ),
@@ -256,7 +282,14 @@ MLIR_UNPROVEN = {
         "%k = arith.index_cast %n : index to i32\n%v = arith.sitofp %k : i32 to f32"
     ),
     "wrapping map": generic(COPY, reads="d0 mod 2048"),
-    "clamped read": generic("%j = arith.minsi %i, %far : index\n" + READ),
+    "clamped read": generic(
+        "%k = arith.minsi %i, %far : index\n%j = arith.maxsi %k, %c0 : index\n" + READ
+    ),
+    "read clamped by the size": generic(
+        """%k = affine.min affine_map<(d0)[s0] -> (d0, s0 floordiv 2 + 1000)>(%i)[%n]
+        %j = arith.maxsi %k, %c0 : index\n"""
+        + READ
+    ),
     "coarse table": TABLE
     + generic("""%j = arith.divui %i, %far : index
         %g = tensor.extract %t[%j] : tensor<4096xf32>

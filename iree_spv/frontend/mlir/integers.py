@@ -7,13 +7,12 @@ gathers with `cf.assert`. An index found here equals the computed value at every
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.frontend.sizes import Unproven
 from iree_spv.index import Index, as_index, maximum, minimum, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -32,15 +31,6 @@ def as_position(value: Expr, loops: Sequence[Loop]) -> Index | None:
     used = [loop for loop in loops if loop.name in expr.index_variables([value])]
     values = tabulate(value, used, (), ()) if len(used) == 1 else None
     return None if values is None else _line(values.astype(np.int64), used[0].index)
-
-
-def closed_forms(values: Sequence[Expr], loops: Mapping[str, Index]) -> list[Index]:
-    """Those that move with these loops, as indices that hold for all of the loops' new ranges."""
-    moving = [value for value in values if expr.index_variables([value]) & loops.keys()]
-    found = [_in_algebra(value, 2**63)[value] for value in expr.substitute(moving, loops)]
-    if any(name.startswith("?") for index in found for name in index.variables):
-        raise Unproven(reason="reads at positions that are not computed with plain integers")
-    return found
 
 
 def is_proven(condition: Expr) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
+from iree_spv.frontend import sizes
 from iree_spv.frontend.mlir.body import Body, element
 from iree_spv.frontend.mlir.memory import MemRef
 from iree_spv.frontend.mlir.syntax import DYNAMIC, AffineMap, Opaque, Operation, Region, Type
@@ -212,6 +213,7 @@ def as_tensor(datum: Datum) -> Tensor:
 
 def as_integers(attribute: Any, name: str) -> tuple[int, ...]:
     if isinstance(attribute, Constant) and len(attribute.shape) == 1 and attribute.size <= 1024:
+        sizes.check_read(attribute)
         attribute = tuple(attribute.data.tolist())
     require(isinstance(attribute, tuple), f"expected {name} to be a list of integers")
     return tuple(_integer(entry, name) for entry in attribute)

@@ -17,6 +17,7 @@ import numpy as np
 from iree_spv.frontend.layers.value import Value
 from iree_spv.frontend.onnx.node import Call, Datum, Node
 from iree_spv.frontend.sizes import TRACER, Size, Tracer, Unproven
+from iree_spv.ir.graph import MAX_ELEMENTS
 
 
 @contextmanager
@@ -94,11 +95,14 @@ def _slice(site: _Site) -> None:
     for axis, *bounds in zip(
         site.call.integers("axes", range(len(ends))), starts, ends, strict=True
     ):
-        extent = site.extents[axis]
-        start, end = (
-            it.minimum(extent) if it >= 0 else it.maximum(-extent) + extent for it in bounds
-        )
+        start, end = (_clamped(bound, site.extents[axis]) for bound in bounds)
         start.minimum(end)
+
+
+def _clamped(bound: Size, extent: Size) -> Size:
+    if not bound.varies and abs(bound.value) >= MAX_ELEMENTS:  # No tensor is as long.
+        return extent * (bound >= 0)
+    return bound.minimum(extent) if bound >= 0 else bound.maximum(-extent) + extent
 
 
 def _split(site: _Site) -> None:

@@ -10,6 +10,7 @@ from functools import partial
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
+from iree_spv.frontend import sizes
 from iree_spv.frontend.mlir import affine
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.ops import scalar
@@ -226,7 +227,10 @@ def mapped_body(
     accesses = [Access(*pair) for pair in zip(tensors, indices({}), strict=True)]
     named.check_ranges(loops, accesses)
     body = Body(loops, accesses[:-count], accesses[-count:])
-    body.check_growth(indices)
+    if tracer := sizes.TRACER.get(None):  # A map such as `d0 mod 2048` may have folded.
+        longest = {name: variable(name, MAX_ELEMENTS) for name in body.growing_loops(tracer)}
+        if str(indices(longest)) != str(indices({})):
+            raise sizes.Unproven
     return body
 
 
