@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
@@ -83,7 +83,7 @@ def compile_graph(graph: Graph, target: Target, options: Options | None = None) 
     if options.observer:
         for shader in bundle.shaders:
             options.observer(f"emit {shader.name}", shader.assembly)
-    return bundle
+    return replace(bundle, counts=graph.counts)
 
 
 def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:

@@ -46,7 +46,7 @@ def link(
     buffers, places = _allocate(ports, slots, target)
     touches = [
         [
-            _touch(slot, places[slot.storage], buffer.space is Space.OUTPUT)
+            _touch(slot, places[slot.storage], buffer.space is not Space.INPUT)
             for slot, buffer in zip(own, launch.kernel.buffers, strict=True)
         ]
         for launch, own in zip(launches, slots, strict=True)

@@ -16,8 +16,10 @@ from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
 from iree_spv.flow.unfuse import one_reduction_each, take_apart
+from iree_spv.ir.graph import Selection
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
+from iree_spv.lower.selection import lower_selection
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import Nest, distribute, fold
 from iree_spv.schedule.tiling import holds_windows
@@ -58,11 +60,14 @@ class Planner:
     _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
-        for piece in fit_buffer_range(dispatch, self.target):
+        is_whole = isinstance(dispatch.root.op, Selection)
+        for piece in [dispatch] if is_whole else fit_buffer_range(dispatch, self.target):
             yield from self._choose(piece)
 
     def apply(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Launch]:
         """The launches for a dispatch under one schedule; a ConfigError if it is illegal."""
+        if isinstance(dispatch.root.op, Selection):
+            raise ConfigError("a selection has one kernel, which takes no schedule")
         verify(dispatch, schedule, self.target)
         parts = max((axis.step for axis in self._nest(dispatch, schedule).reduction), default=1)
         if parts > 1 and dispatch.earlier:
@@ -87,6 +92,11 @@ class Planner:
         return [first, *self.by_rule(final)]
 
     def by_rule(self, dispatch: Dispatch) -> list[Launch]:
+        if isinstance(dispatch.root.op, Selection):
+            bound, lowered = lower_selection(dispatch, self.target)
+            return [
+                Launch(bound, default_schedule(dispatch, self.target), "rule", lowered, dispatch)
+            ]
         if dispatch.earlier:
             return self._sweeps_by_rule(dispatch)
         known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []

@@ -41,7 +41,7 @@ def with_constants(model: Model, constants: Mapping[str, Any], signless: bool) -
         results = [
             replace(port, tensor=new.get(port.tensor, port.tensor)) for port in graph.results
         ]
-        return Graph(graph.name, tuple(graph.inputs[k] for k in kept), tuple(results))
+        return replace(graph, inputs=tuple(graph.inputs[k] for k in kept), results=tuple(results))
 
     made = replace(
         model, parameters=tuple(model.parameters[k] for k in kept), specialize=specialize

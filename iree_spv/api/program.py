@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
+import iree_spv
 from iree_spv import api
 from iree_spv.api import arguments
 from iree_spv.bundle import storage
 from iree_spv.bundle.model import Bundle, DispatchCommand, Patching
 from iree_spv.bundle.patches import Images
+from iree_spv.counts import trimmed
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
@@ -89,7 +91,11 @@ class Program:
         given = arguments.in_order(self.name, self._accepted, inputs, named)
         with self._lock:
             executable, arrays = self._prepare(given)
-            results = executable.run(arrays, on_device=on_device)
+            results: list[Any] = executable.run(arrays, on_device=on_device)
+            if counts := executable.bundle.counts:
+                results = trimmed(results, counts)
+                for number in (count.result for count in counts if on_device):
+                    results[number] = iree_spv.DeviceArray.from_numpy(self.device, results[number])
         if self._present:
             return self._present(given, results)
         return results[0] if len(results) == 1 else tuple(results)

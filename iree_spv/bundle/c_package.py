@@ -84,6 +84,7 @@ def _tables(bundle: Bundle, name: str) -> str:
     if any(len(group) > 1 and group[0] in ports for group in groups):
         raise BundleError("a C package cannot hold a shader that works in place: use --c-header")
     cuts = {port.buffer: port for port in bundle.patching.ports} if bundle.patching else {}
+    sources = {outputs[it.result]: (len(inputs) + it.source, it.axis) for it in bundle.counts}
     group_of = {index: number for number, group in enumerate(groups) for index in group}
     shaders = {shader: number for number, shader in enumerate(bundle.shaders)}
     sizes = [max(buffers[index].size_bytes for index in group) for group in groups]
@@ -151,7 +152,9 @@ def _tables(bundle: Bundle, name: str) -> str:
         ("range", "ranges"): ranges,
         ("dispatch", "dispatches"): dispatches,
         ("step", "steps"): steps,
-        ("port", "ports"): [_port_row(buffers[k], cuts.get(k), k in for_matrices) for k in ports],
+        ("port", "ports"): [
+            _port_row(buffers[k], cuts.get(k), k in for_matrices, sources.get(k)) for k in ports
+        ],
     }
     patching = bundle.patching
     patch, stride, step = (patching.size, patching.stride, patching.step) if patching else [()] * 3
@@ -203,7 +206,9 @@ def _with_copies(bundle: Bundle, position: Binding) -> list[DispatchCommand]:
     return [*by_kind["input"], *first, *bundle.dispatches[1:], *by_kind["output"]]
 
 
-def _port_row(buffer: Buffer, cut: CutPort | None, is_for_matrices: bool) -> str:
+def _port_row(
+    buffer: Buffer, cut: CutPort | None, is_for_matrices: bool, count: tuple[int, int] | None
+) -> str:
     itemsize, shape = buffer.dtype.itemsize, buffer.shape
     if len(shape) > _MAX_RANK:
         raise BundleError(f"{buffer.name!r} has over {_MAX_RANK} axes: reshape it for a C package")
@@ -211,7 +216,7 @@ def _port_row(buffer: Buffer, cut: CutPort | None, is_for_matrices: bool) -> str
     tensor = row(string(buffer.name), string(element_type(buffer)), *sizes)
     axes = [row(it.axis, it.growth) for it in cut.axes] if cut else [row(0, 0)]
     alignment = _MATRIX_ALIGNMENT if is_for_matrices and not cut else 1
-    return row(tensor, alignment, int(bool(cut)), row(*axes))
+    return row(tensor, alignment, int(bool(cut)), row(*axes), *(count or ("NONE", 0)))
 
 
 def _numbers(values: Sequence[int]) -> str:

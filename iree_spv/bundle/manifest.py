@@ -26,6 +26,7 @@ from iree_spv.bundle.model import (
 )
 from iree_spv.bundle.requirements import requirements_of
 from iree_spv.bundle.verify import verify
+from iree_spv.counts import Count
 from iree_spv.dtypes import DType
 from iree_spv.errors import BundleError
 from iree_spv.index import round_up
@@ -38,7 +39,7 @@ WEIGHTS = "weights.bin"
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
 
 _MOST_SHADER_BYTES = 2**26
-_BRIEF = ("axes", "bindings", "buffers", "matrix_shapes")
+_BRIEF = ("axes", "bindings", "buffers", "counts", "matrix_shapes")
 
 Json = dict[str, Any]
 Chunks = Iterable[bytes | memoryview]
@@ -46,7 +47,7 @@ Chunks = Iterable[bytes | memoryview]
 
 def format_version(bundle: Bundle) -> int:
     """The lowest that holds the bundle."""
-    return 3 if bundle.copies else 2 if bundle.patching else 1
+    return 3 if bundle.copies or bundle.counts else 2 if bundle.patching else 1
 
 
 def weight_offsets(bundle: Bundle) -> dict[int, int]:
@@ -109,6 +110,8 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
     }
     if bundle.patching:
         manifest["patching"] = bundle.patching
+    if bundle.counts:
+        manifest["counts"] = bundle.counts
     if copies := bundle.copies:
         manifest["copies"] = _fields(copies) | {"dispatches": listed(copies.dispatches)}
     return seal(_plain(manifest | {"files": files}))
@@ -194,6 +197,8 @@ def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
     buffers = [_buffer(entry) for entry in manifest["buffers"]]
     patching = _patching(manifest["patching"]) if "patching" in manifest else None
     bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches, patching)
+    counts = tuple(Count(**entry) for entry in manifest.get("counts", ()))
+    bundle = dataclasses.replace(bundle, counts=counts)
     if copies := manifest.get("copies"):
         own = tuple(_dispatch(entry, shaders) for entry in copies["dispatches"])
         bundle = dataclasses.replace(bundle, copies=Copies(copies["section_bytes"], own))

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from iree_spv.counts import Count
 from iree_spv.dtypes import Array, DType
 from iree_spv.index import round_up
 from iree_spv.target import MatrixShape
@@ -150,6 +151,7 @@ class Bundle:
     dispatches: tuple[DispatchCommand, ...]
     patching: Patching | None = None
     copies: Copies | None = None  # With `patching`, except in bundles of format 2.
+    counts: tuple[Count, ...] = ()  # They number the outputs alone.
 
     @property
     def all_dispatches(self) -> tuple[DispatchCommand, ...]:

@@ -17,6 +17,7 @@ from iree_spv.bundle.model import (
 )
 from iree_spv.bundle.patches import COPY_BINDINGS
 from iree_spv.bundle.reflect import Interface, reflect
+from iree_spv.dtypes import DType
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES
 
@@ -43,6 +44,8 @@ def verify(bundle: Bundle) -> None:
     for dispatch in bundle.dispatches:
         _verify_bindings(bundle, dispatch, interfaces[dispatch.shader])
     _verify_barriers(bundle)
+    if bundle.counts:
+        _verify_counts(bundle)
     if bundle.patching:
         _verify_patching(bundle, bundle.patching)
     if bundle.copies:
@@ -90,6 +93,17 @@ def _verify_bindings(bundle: Bundle, dispatch: DispatchCommand, interface: Inter
             writes or number not in interface.written, f"{what} is written but does not say so"
         )
         _require(not writes or buffer.kind != "constant", f"{what} writes a constant")
+
+
+def _verify_counts(bundle: Bundle) -> None:
+    outputs = [buffer for buffer in bundle.buffers if buffer.kind == "output"]
+    sources = sorted({count.source for count in bundle.counts})
+    fault = "the counts do not fit the outputs"
+    _require(not bundle.patching and sources == list(range(sources[0], len(outputs))), fault)
+    _require(all((it.dtype, it.shape) == (DType.i32, ()) for it in outputs[sources[0] :]), fault)
+    _require(len({count.result for count in bundle.counts}) == len(bundle.counts), fault)
+    for count in bundle.counts:
+        _require(count.result < sources[0] and count.axis < len(outputs[count.result].shape), fault)
 
 
 def _verify_patching(bundle: Bundle, patching: Patching) -> None:

@@ -27,6 +27,11 @@ const iree_spv_info *NAME_info(void);
 iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv_tensor *tensor,
                             iree_spv_error *error);
 
+/* Whether the data decides an output's size, as it does for a detector's boxes. NAME_tensor then
+ * gives the largest, and only the first elements along `axis` are meant. The output `count_index`,
+ * one i32, says how many. Such counts are the last outputs. Either pointer may be NULL. */
+int NAME_is_counted(uint32_t index, uint32_t *axis, uint32_t *count_index);
+
 /* Whether the physical device can run the model. The message names all that it lacks. */
 iree_spv_status NAME_check(const iree_spv_device *device, iree_spv_error *error);
 

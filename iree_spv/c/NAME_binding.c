@@ -26,6 +26,15 @@ static iree_spv_status check_image_size(const uint32_t *size, iree_spv_error *er
   return IREE_SPV_OK;
 }
 
+int NAME_is_counted(uint32_t index, uint32_t *axis, uint32_t *count_index) {
+  if (index >= NAME_info()->input_count + NAME_info()->output_count) return 0;
+  const struct NAME_port_row *port = &NAME_get_tables()->ports[index];
+  if (port->count_port == NONE) return 0;
+  if (axis) *axis = port->counted_axis;
+  if (count_index) *count_index = port->count_port;
+  return 1;
+}
+
 iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv_tensor *tensor,
                             iree_spv_error *error) {
   const iree_spv_info *info = NAME_info();

@@ -153,6 +153,17 @@ static void transfer(const char *path, const struct tensor *tensor, int is_input
   exit(1);
 }
 
+/* Moves the elements that are meant to the front, and makes the size theirs. */
+static void trim(struct tensor *tensor, uint32_t axis, const struct tensor *count) {
+  uint64_t kept = *(const uint32_t *)count->contents, most = tensor->type.shape[axis], runs = 1;
+  for (uint32_t outer = 0; outer < axis; outer++) runs *= tensor->type.shape[outer];
+  uint64_t step = runs ? tensor->type.bytes / runs / most : 0;
+  char *start = (char *)tensor->contents;
+  for (uint64_t run = 1; run < runs; run++)
+    memmove(start + run * kept * step, start + run * most * step, (size_t)(kept * step));
+  tensor->type.bytes = runs * kept * step;
+}
+
 /* Submits a few steps at a time, as a GPU's watchdog ends a submission that takes seconds. */
 static void run(const iree_spv_device *gpu, uint32_t family, NAME_model *model,
                 const NAME_binding *binding) {
@@ -199,7 +210,10 @@ int main(int argc, char **argv) {
     else if (!strcmp(argv[i - 1], "--size") && parse_size(argv[i], extents)) size = extents;
     else return usage();
   }
-  if (path_count != count) return usage();
+  uint32_t axis, source, least_paths = count; /* The counts need no files. */
+  for (uint32_t i = 0; i < count; i++)
+    if (NAME_is_counted(i, NULL, &source) && source < least_paths) least_paths = source;
+  if (path_count != count && path_count != least_paths) return usage();
 
   iree_spv_error error;
   iree_spv_device gpu;
@@ -226,7 +240,8 @@ int main(int argc, char **argv) {
   NAME_destroy(model);
 
   for (uint32_t i = 0; i < count; i++) {
-    if (i >= inputs) transfer(paths[i], &tensors[i], 0);
+    if (NAME_is_counted(i, &axis, &source)) trim(&tensors[i], axis, &tensors[source]);
+    if (i >= inputs && i < path_count) transfer(paths[i], &tensors[i], 0);
     vkDestroyBuffer(gpu.device, buffers[i].buffer, NULL);
     vkFreeMemory(gpu.device, tensors[i].memory, NULL);
   }

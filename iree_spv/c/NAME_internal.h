@@ -56,6 +56,7 @@ struct NAME_port_row {
   iree_spv_tensor tensor;
   uint32_t alignment, is_cut;
   struct NAME_cut cuts[IREE_SPV_MAX_PATCH_RANK];
+  uint32_t count_port, counted_axis; /* The port is NONE unless the data decides the size. */
 };
 
 /* The application's buffer for `port`, or with NONE one that the model allocates. The weights file

@@ -118,4 +118,5 @@ def _beginning(graph: Graph, count: int) -> Graph:
     needed = {tensor for op in graph.ops[count:] for tensor in op.tensors}
     needed |= {port.tensor for port in graph.results}
     live = [tensor for op in graph.ops[:count] for tensor in op.results if tensor in needed]
-    return replace(graph, results=tuple(Port(f"cut{k}", tensor) for k, tensor in enumerate(live)))
+    ports = tuple(Port(f"cut{k}", tensor) for k, tensor in enumerate(live))
+    return replace(graph, results=ports, counts=())

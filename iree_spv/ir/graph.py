@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from iree_spv.counts import Count
 from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, variable
 from iree_spv.ir.expr import Expr, describe, walk
@@ -19,6 +20,7 @@ from iree_spv.sizes import Requirement
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**31 - 1  # Shaders index with 32 bits.
+NO_KEY = 2**31 - 1  # In a `Selection`, that of a candidate which is never picked.
 STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has selected.
 PARTIAL = "__partial"  # That of an op whose sums may have any size, or need all their digits.
 AMPLIFIED = "__amplified"  # That of an op whose last digit matters; see rewrites/amplification.py.
@@ -160,6 +162,18 @@ class StructuredOp:
         return f"{self.name}{label}" + (f" at {self.location}" if self.location else "")
 
 
+class Selection(StructuredOp):
+    """Greedy selection, as in non-maximum suppression. A pick depends on all earlier ones, which no
+    other op can say.
+
+    The last parallel loop counts the picks of a row, and the reduction loop its candidates. In the
+    body, `arg(0)` is a candidate's number and `arg(1)` that of a pick. `body[0]` is the candidate's
+    key, and `body[1]` is not 0 if the two conflict. Each pick is the first candidate with the least
+    key that is no earlier pick, conflicts with none, and whose key is not NO_KEY; else it is -1.
+    The picks are the first result. The second is not used.
+    """
+
+
 @dataclass(frozen=True)
 class Port:
     """An argument or a result as the caller sees it."""
@@ -177,6 +191,7 @@ class Graph:
     inputs: tuple[Port, ...]
     results: tuple[Port, ...]
     requirements: tuple[Requirement, ...] = ()
+    counts: tuple[Count, ...] = ()
 
     @cached_property
     def ops(self) -> tuple[StructuredOp, ...]:

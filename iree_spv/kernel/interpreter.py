@@ -180,6 +180,12 @@ class _Workgroup:
             raise Trap(f"the invocations of a workgroup start loop {loop.counter} differently")
         self.values |= {each.variable: self.value(each.initial) for each in loop.carried}
         for counter in range(starts[0], loop.counter.extent, loop.step):
+            if loop.end and (ended := self.value(loop.end) <= counter).any():
+                if not ended.all():
+                    raise Trap(
+                        f"the invocations of a workgroup end loop {loop.counter} differently"
+                    )
+                break
             self.indices[loop.counter.name] = counter
             self.run(loop.body)
             self.values |= {each.variable: self.value(each.update) for each in loop.carried}

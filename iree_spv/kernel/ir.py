@@ -2,7 +2,7 @@
 
 Expressions have no effects. Each is evaluated once, before the first statement that needs it, and
 as far outside the loops as its operands allow; a `Let` fixes an order. The exception is a read of
-shared memory, which is evaluated where it is first needed and never moved.
+shared or scratch memory, which is evaluated where it is first needed and never moved.
 
 Offsets count elements. Every access that is evaluated must be in range: the lowering clamps what
 it cannot prove. The index variables are those of enclosing loops and the built-ins below.
@@ -29,6 +29,7 @@ VECTOR_BYTES = 16  # The widest access that a GPU does in one instruction.
 class Space(enum.Enum):
     INPUT = "input"  # A storage buffer that is only read.
     OUTPUT = "output"  # A storage buffer that is only written.
+    SCRATCH = "scratch"  # A storage buffer in which an invocation reads only what it wrote itself.
     SHARED = "shared"
 
 
@@ -112,6 +113,7 @@ class For:
     step: int
     body: tuple[Statement, ...]
     carried: tuple[Carried, ...] = ()
+    end: Expr | None = None  # A carried i32. The loop also ends once the counter reaches it.
 
 
 @dataclass(frozen=True)

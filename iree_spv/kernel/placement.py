@@ -29,8 +29,8 @@ def place(kernel: Kernel) -> Kernel:
     return replace(kernel, body=_Placer().block(kernel.body, _Level(floor=0)))
 
 
-def reads_shared(value: Expr) -> bool:
-    return value.op in ("load", "matrix_load") and value.attr[0].space is Space.SHARED
+def reads_written(value: Expr) -> bool:
+    return value.op in ("load", "matrix_load") and value.attr[0].space is not Space.INPUT
 
 
 @dataclass
@@ -96,9 +96,9 @@ class _Placer:
             assert isinstance(branch, If)
             # Joining delays the earlier stores, which a read of shared memory might notice.
             noticed = any(
-                isinstance(s, Store) and s.buffer.space is Space.SHARED for s in branch.then
+                isinstance(s, Store) and s.buffer.space is not Space.OUTPUT for s in branch.then
             )
-            noticed = noticed and any(isinstance(s, Let) and reads_shared(s.value) for s in since)
+            noticed = noticed and any(isinstance(s, Let) and reads_written(s.value) for s in since)
             if branch.condition is store.guard and not noticed:
                 del level.statements[level.open_branch]
                 stores = branch.then + stores
@@ -128,7 +128,7 @@ class _Placer:
                 continue
             if not value.args:
                 depth = max(depth, self.leaf_depth(value))
-            elif reads_shared(value):
+            elif reads_written(value):
                 depth = len(scopes) - 1
             depths[value] = depth
             scopes[depth].values.append(value)

@@ -54,9 +54,10 @@ class _Printer:
                 yield f"if {name(condition)}:"
                 yield from self.block(then)
                 yield from ["else:", *self.block(otherwise)] if otherwise else []
-            case For(counter, start, step, body, carried):
+            case For(counter, start, step, body, carried, end):
                 yield from (f"{name(each.variable)} = {name(each.initial)}" for each in carried)
-                yield f"for {counter} in range({start}, {counter.extent}, {step}):"
+                early = f" while {counter} < {name(end)}" if end else ""
+                yield f"for {counter} in range({start}, {counter.extent}, {step}){early}:"
                 yield from self.block(body)
                 yield from (f"  next {name(c.variable)} = {name(c.update)}" for c in carried)
 

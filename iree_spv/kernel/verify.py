@@ -28,13 +28,13 @@ def verify_kernel(kernel: Kernel, stage: Stage = Stage.KERNEL) -> None:
                 expect(e in variables, f"no loop carries {e.attr} as {e.dtype}")
             elif e.op in ("load", "matrix_load"):
                 name = e.attr[0].name
-                expect(spaces.get(name) in (Space.INPUT, Space.SHARED), f"{name} cannot be read")
+                expect(spaces.get(name) not in (None, Space.OUTPUT), f"{name} cannot be read")
         for value in carried:
             types = {(e.dtype, e.shape) for e in (value.variable, value.initial, value.update)}
             expect(len(types) == 1, f"{value.variable.attr} changes its type in the loop")
         for store in (statement for statement in statements if isinstance(statement, Store)):
             name = store.buffer.name
-            expect(spaces.get(name) in (Space.OUTPUT, Space.SHARED), f"{name} cannot be written")
+            expect(spaces.get(name) not in (None, Space.INPUT), f"{name} cannot be written")
             expect(store.guard.dtype is DType.i1, "a store's guard is no condition")
             fits = stage is Stage.MACHINE or store.value.dtype is store.buffer.dtype
             expect(fits, f"{name} of {store.buffer.dtype} is given {store.value.dtype}")

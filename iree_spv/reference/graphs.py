@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from iree_spv.counts import trimmed
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.ir.graph import Graph, Port, Tensor
@@ -23,7 +24,7 @@ def evaluate(graph: Graph, arrays: Sequence[Array], *, precise: bool = False) ->
         array = np.array(contents(port.tensor, values), held_as(dtype, precise).numpy, order="C")
         is_unsigned = port.unsigned and array.dtype.kind == "i"
         results.append(array.view(dtype.unsigned_numpy) if is_unsigned else array)
-    return results
+    return trimmed(results, graph.counts)
 
 
 def evaluate_all(

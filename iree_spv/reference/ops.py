@@ -15,7 +15,7 @@ from iree_spv.dtypes import Array
 from iree_spv.errors import SourceError
 from iree_spv.index import Index
 from iree_spv.ir import expr, semantics
-from iree_spv.ir.graph import Access, StructuredOp, Tensor
+from iree_spv.ir.graph import NO_KEY, Access, Selection, StructuredOp, Tensor
 from iree_spv.ir.reduction import Reduction, match_reduction
 from iree_spv.reference.domain import Axes, Box, Domain, compact, contents, held_as, part
 from iree_spv.reference.reductions import reduce_terms, wide
@@ -29,7 +29,9 @@ def evaluate_op(
         arrays = [contents(access.tensor, values) for access in op.outputs]
     else:
         with np.errstate(all="ignore"):
-            arrays = _evaluate(_Outputs(op, values, precise))
+            arrays = (_select if isinstance(op, Selection) else _evaluate)(
+                _Outputs(op, values, precise)
+            )
     types = [held_as(result.dtype, precise).numpy for result in op.results]
     return tuple(
         np.broadcast_to(compact(array).astype(dtype, copy=False), array.shape)
@@ -155,3 +157,25 @@ def _in_order(domain: _Outputs) -> list[Array]:
             for (flat, at), value in zip(places, new, strict=True):
                 flat[at] = value
     return results
+
+
+def _select(domain: _Outputs) -> list[Array]:
+    *rows, most, candidates = domain.extents
+    picks = np.full((*rows, most), -1, np.int32)
+    for row in np.ndindex(*rows):
+        box = tuple(slice(k, k + 1) for k in (*row, 0, 0))
+
+        def judged(number: int, own: Array, picked: Array, box: Box = box) -> Array:
+            given = dict(zip(domain.accumulators, (own, picked), strict=True))
+            (value,) = domain.evaluate([domain.op.body[number]], box, given)
+            return np.broadcast_to(value.reshape(-1), own.shape)
+
+        every = np.arange(candidates, dtype=np.int32)
+        keys = judged(0, every, every)
+        left = every[np.argsort(keys, kind="stable")][: np.count_nonzero(keys != NO_KEY)]
+        for number in range(most):
+            if not left.size:
+                break
+            picks[(*row, number)] = left[0]
+            left = left[1:][judged(1, left, left[:1])[1:] == 0]
+    return [picks, picks]

@@ -8,10 +8,13 @@ In a quantized graph, so is the change that rounding to the neighbouring step ma
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from iree_spv.counts import trimmed
 from iree_spv.dtypes import Array, DType
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Graph, Tensor, producers
@@ -35,7 +38,16 @@ def judge(
 
     Without a `tolerance`, the graph's types give one, which is `least` or more.
     """
-    expected = evaluate(graph, arrays)
+    expected = evaluate(replace(graph, counts=()), arrays)
+    if graph.counts:  # What is not meant is taken as right.
+        for number, (got, meant) in enumerate(
+            zip(results, trimmed(expected, graph.counts), strict=True)
+        ):
+            if got.shape != meant.shape:
+                return [f"result[{number}]: {compare(got, meant)}"], math.inf
+        given, results = results, [array.copy() for array in expected]
+        for got, whole in zip(given, results, strict=False):
+            whole[tuple(slice(extent) for extent in got.shape)] = got
     faults = []
     for number, (port, got, wanted) in enumerate(
         zip(graph.results, results, expected, strict=True)

@@ -177,7 +177,7 @@ class Declarations:
             decorations = ["DescriptorSet 0", f"Binding {binding}"]
             if buffer.space is Space.INPUT:
                 decorations.append("NonWritable")
-            else:
+            elif buffer.space is Space.OUTPUT:
                 decorations += ["NonReadable"] * (buffer.name not in self.atomic)
                 decorations += ["Aliased"] * (len(names) > 1)
             lines += [f"OpDecorate {name} {each}" for name in names for each in decorations]

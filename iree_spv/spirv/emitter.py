@@ -183,6 +183,10 @@ class _Emitter:
             self.ids[value.variable] = self.fresh(_identifier(value.variable.attr))
         bounds = f"{self.id(loop.carried[0].variable)} {self.declare.integer(loop.counter.extent)}"
         more = self.result("more", f"OpSLessThan {self.declare.type(DType.i1)} {bounds}")
+        if loop.end:
+            truth, counter = self.declare.type(DType.i1), self.id(loop.carried[0].variable)
+            early = self.result("more", f"OpSLessThan {truth} {counter} {self.id(loop.end)}")
+            more = self.result("more", f"OpLogicalAnd {truth} {more} {early}")
         # A staged loop is as large as its schedule wants it; unrolling would cost registers,
         # as it would for any loop where loads are costly.
         is_staged = any(isinstance(statement, Barrier) for statement in loop.body)

@@ -14,8 +14,9 @@ from iree_spv.bundle.c_package import SOURCES
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES, load_target
 from tests.support import c_programs, needs
+from tests.support.detectors import HEADS, frames
 from tests.support.fully_convolutional import Net, denoiser, image, rgba, upscaler
-from tests.support.onnx_models import run_onnxruntime
+from tests.support.onnx_models import onnx, run_onnxruntime
 
 
 @pytest.fixture(scope="module")
@@ -130,3 +131,19 @@ def test_a_name_that_would_not_build_is_refused(tmp_path, name):
     with pytest.raises(BundleError, match="name"):
         program.save(tmp_path / "out", c_package=name)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_example_reads_the_counts_of_a_detector(project):
+    """The boxes are counted along their first axis, and NonZero's positions along their second."""
+    proto = onnx.load(HEADS / "head_torchscript.onnx")
+    proto.graph.node.append(onnx.helper.make_node("NonZero", [proto.graph.input[1].name], ["at"]))
+    proto.graph.output.append(onnx.ValueInfoProto(name="at"))
+    folder = project(proto)
+    for boxes, scores, features in frames(proto):
+        inputs = [boxes, scores * (scores > 0.5), features]
+        expected = run_onnxruntime(proto, inputs)
+        done, files = example(folder, inputs, outputs=len(expected))
+        assert done.returncode == 0, done.stderr
+        for file, wanted in zip(files, expected, strict=True):
+            got = np.fromfile(file, wanted.dtype).reshape(wanted.shape)
+            np.testing.assert_allclose(got, wanted, atol=1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,18 +37,20 @@ def interpret_plan(plan: Plan, inputs: Sequence[Array]) -> list[Array]:
             window(slots[source])
             if isinstance(source, int)
             else source.apply(window(slots[source.slot])).reshape(-1)
-            for source in sources
+            for source, buffer in zip(sources, step.kernel.buffers, strict=True)
+            if buffer.space is Space.INPUT
         ]
-        reads = sum(buffer.space is Space.INPUT for buffer in step.kernel.buffers)
-        made = interpret_partly(step.kernel, arrays[:reads])
-        for source, (values, mask) in zip(sources[reads:], made, strict=True):
+        made = interpret_partly(step.kernel, arrays)
+        kept = [it.space is Space.OUTPUT for it in step.kernel.buffers]
+        for source, (values, mask) in zip(itertools.compress(sources, kept), made, strict=True):
             assert isinstance(source, int)
             slot = slots[source]
+            target = window(slot)
             before = written[slot.storage][slot.start : slot.start + slot.size]
             if (before & mask).any():
                 raise Trap(f"{slot.storage.name!r} is written by two dispatches")
             before |= mask
-            window(slot)[mask] = values[mask]
+            target[mask] = values[mask]
     outputs = [(s, window(Slot.whole(s)).reshape(s.shape)) for s in plan.flow.outputs]
     for storage, mask in written.items():
         if not mask.all():

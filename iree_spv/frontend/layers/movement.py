@@ -105,6 +105,15 @@ def take(x: Value, ranges: Mapping[int, range]) -> Value:
     return x.holding(build.extract_slice(x.tensor, offsets, [len(r) for r in kept], steps))
 
 
+def clamped_ranges(x: Value, *settings: Sequence[int]) -> dict[int, range]:
+    """For lists of axes, starts, ends and steps, as in Python's slices; but going backwards from
+    before the first element starts at that element, as in ONNX."""
+    return {
+        axis: range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+        for axis, start, end, step in zip(*settings, strict=True)
+    }
+
+
 def check_positions(x: Value, axis: int, positions: Value) -> Array | None:
     """The positions if they are known while compiling; then they must lie inside the axis."""
     require(not positions.dtype.is_float, f"positions must be integers, not {positions.type}")

@@ -35,7 +35,7 @@ def top_k(x: Value, k: int, axis: int, largest: bool = True) -> tuple[Value, Val
     if not k or not x.tensor.size:
         shape = [k if number == axis else n for number, n in enumerate(x.shape)]
         return x.filled(0, shape), Value(build.splat(expr.const(0, DType.i32), shape))
-    keys = apply(lambda element: ~_key(element) if largest else _key(element), x)
+    keys = apply(lambda element: ~key_of(element) if largest else key_of(element), x)
     rows = movement.reshape(movement.transpose(keys, [*others, axis]), [-1, x.shape[axis]])
     found = movement.reshape(_positions_of_least(rows, k), [*[x.shape[n] for n in others], k])
     positions = movement.transpose(found, [*range(axis), x.rank - 1, *range(axis, x.rank - 1)])
@@ -81,7 +81,7 @@ def bisect(
     return Value(op.result)
 
 
-def _key(x: Scalar) -> Scalar:
+def key_of(x: Scalar) -> Scalar:
     """A signed integer of 32 or 64 bits that orders as `x` does."""
     dtype = DType.i64 if x.dtype.bits == 64 else DType.i32
     sign = -(1 << dtype.bits - 1)

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from iree_spv.dtypes import DType
+from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir import forms, plain
 from iree_spv.frontend.mlir.body import element
 from iree_spv.frontend.mlir.ops.scalar import dialect_name
 from iree_spv.index import variable
 from iree_spv.ir import build, expr, semantics
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant, Empty, Graph, Port, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Constant, Empty, Graph, Port, Selection, StructuredOp, Tensor
 from iree_spv.ir.named import ROWS, NamedOp
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,200}")
@@ -24,6 +25,8 @@ _LONGEST_LIST = 100  # Larger constants are written in hex.
 
 def print_graph(graph: Graph) -> str:
     def printable(op: StructuredOp) -> Sequence[Tensor] | None:
+        if isinstance(op, Selection):
+            raise SourceError(f"MLIR has no op for {op}: print the part before it, with --last")
         if any(loop.extent == 0 for loop in op.loops):  # MLIR would check its maps at index -1.
             return [access.tensor for access in op.outputs]
         has_form = forms.named_form(op) or forms.is_movement(op)

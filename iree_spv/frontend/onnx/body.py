@@ -10,9 +10,11 @@ import onnx
 
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import stepping
+from iree_spv.frontend.layers.counted import Counted
 from iree_spv.frontend.layers.value import Value, is_known, known
-from iree_spv.frontend.onnx import protos, topology
+from iree_spv.frontend.onnx import bounded, protos, topology
 from iree_spv.frontend.onnx.growth import traced
+from iree_spv.frontend.onnx.measures import Measure
 from iree_spv.frontend.onnx.node import Call, Datum, Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import at, text
 from iree_spv.frontend.onnx.refusal import list_unsupported
@@ -48,7 +50,7 @@ class Body:
         for node in self.nodes:
             with at(f"{node.schema.name} {node.label!r}"), traced(node, values):
                 call, varies = Call(node, values, trips, varying), not varying.isdisjoint(node.uses)
-                results = _for_any_trip(call) if varies else call.convert()
+                results = _for_any_trip(call) if varies else bounded.convert(call)
                 if varies and _CONTENTS_READ.get(node.schema.name) != 0:
                     varying.update(results)
                 done: dict[Tensor, Tensor] = {}
@@ -153,7 +155,7 @@ class Reader:
 
 def _for_any_trip(call: Call) -> dict[str, Datum]:
     """A node's results. Where the trip's constants meet data, they stay out of the code."""
-    made, node = call.convert(), call.node
+    made, node = bounded.convert(call), call.node
     has_subgraph = any(isinstance(it, Body) for it in node.attributes.values())
     if has_subgraph or any(not isinstance(x, Value) or is_known(x) for x in made.values()):
         return made
@@ -163,13 +165,15 @@ def _for_any_trip(call: Call) -> dict[str, Datum]:
         is_small = type(x) is Value and 0 < x.tensor.size <= _MAX_OPAQUE
         if is_small and isinstance(x, Value) and (data := known(x)) is not None:
             hidden[name] = stepping.opaque(data)
-    return replace(call, values={**call.values, **hidden}).convert() if hidden else made
+    return bounded.convert(replace(call, values={**call.values, **hidden})) if hidden else made
 
 
 def _finished(value: Value, node: Node, done: dict[Tensor, Tensor]) -> Value:
     """The same value, with the node's label and type on the ops that have no label yet."""
+    if isinstance(value, Counted | Measure):
+        value = replace(value, count=_finished(value.count, node, done))
     if 0 in value.shape:
-        return value.filled(0, value.shape)
+        return replace(value, tensor=value.filled(0, value.shape).tensor)
 
     def is_pending(tensor: Tensor) -> bool:
         return isinstance(tensor, Result) and not tensor.op.label and tensor not in done
@@ -184,4 +188,4 @@ def _finished(value: Value, node: Node, done: dict[Tensor, Tensor]) -> Value:
                 marks = {**tensor.op.attributes, SOURCE_NAMES: (node.schema.name,)}
                 labelled = replace(tensor.op.with_tensors(done), attributes=marks, label=node.label)
                 done.update(zip(tensor.op.results, labelled.results, strict=True))
-    return value.holding(done.get(value.tensor, value.tensor))
+    return replace(value, tensor=done.get(value.tensor, value.tensor))

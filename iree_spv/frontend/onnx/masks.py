@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx
 from onnx.helper import make_node
@@ -28,7 +28,7 @@ def with_selections(
     stored = {text(tensor.name): tensor for tensor in graph.initializer}
     taken = {*makers, *stored, *(text(given.name) for given in graph.input)}
     result = []
-    for proto in nodes:
+    for proto in _searching_once(nodes):
         found = _mask_and_number(proto, makers, stored)
         own = [f"{label(proto)}/{part}" for part in _PARTS] if found else []
         if not found or not taken.isdisjoint(own):
@@ -44,6 +44,19 @@ def with_selections(
             make_node("Where", [fitted, spread, x], proto.output, label(proto)),
         ]
     return result
+
+
+def _searching_once(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """For `a[mask]` and `b[mask]`, the exporter writes a `NonZero` each."""
+    found: dict[str, onnx.NodeProto] = {}
+    for proto in nodes:
+        is_search = _is(proto, "NonZero", 1) and len(topology.makes(proto)) == 1
+        first = found.setdefault(proto.input[0], proto) if is_search else proto
+        yield (
+            proto
+            if first is proto
+            else make_node("Identity", first.output, proto.output, label(proto))
+        )
 
 
 def _mask_and_number(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -256,14 +256,25 @@ class Call:
     def wants(self, output: int) -> bool:
         return any(self.node.outputs[output:])
 
-    def convert(self) -> dict[str, Datum]:
-        """The node's results by name."""
-        inputs = [self.values[name] if name else None for name in self.node.inputs]
-        self._check_types(inputs)
-        made = self.node.converter.convert(self, *inputs)
-        results = [made] if isinstance(made, Value | TensorSequence) else made
+    @property
+    def inputs(self) -> list[Datum | None]:
+        return [self.values[name] if name else None for name in self.node.inputs]
+
+    def on(self, inputs: Sequence[Datum | None]) -> Call:
+        """The same node on other inputs."""
+        names = tuple(f"input {k}" if x else "" for k, x in enumerate(inputs))
+        given = {name: x for name, x in zip(names, inputs, strict=True) if x}
+        node = replace(self.node, inputs=names)
+        return replace(self, node=node, values={**self.values, **given})
+
+    def results(self) -> Sequence[Datum]:
+        self._check_types(self.inputs)
+        made = self.node.converter.convert(self, *self.inputs)
         if unread := sorted(self.node.attributes.keys() - self.asked):
             raise SourceError(f"the attribute {unread[0]!r} is not supported")
+        return [made] if isinstance(made, Value | TensorSequence) else made
+
+    def named(self, results: Sequence[Datum]) -> dict[str, Datum]:
         if extra := [name for name in self.node.outputs[len(results) :] if name]:
             raise SourceError(f"the output {extra[0]!r} is not supported")
         pairs = zip(self.node.outputs, results, strict=False)

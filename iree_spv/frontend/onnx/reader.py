@@ -14,8 +14,10 @@ import numpy as np
 import onnx
 import onnx.inliner
 
+from iree_spv.counts import Count
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError, SourceError
+from iree_spv.frontend.layers.counted import Counted
 from iree_spv.frontend.layers.scalar import numpy_type
 from iree_spv.frontend.layers.value import Value, constant
 from iree_spv.frontend.onnx import converters as converters  # Importing registers them.
@@ -24,7 +26,7 @@ from iree_spv.frontend.onnx.body import Body, Reader
 from iree_spv.frontend.onnx.node import find_schema
 from iree_spv.frontend.onnx.protos import at, text
 from iree_spv.frontend.onnx.refusal import Part, list_unsupported, without_randomness
-from iree_spv.ir.graph import Graph, Input, Port
+from iree_spv.ir.graph import Graph, Input, Port, Tensor
 from iree_spv.ir.model import Model, Parameter, Shape
 
 _PROBE_EXTENT = 64  # For an open dimension other than a batch, where only a rank is wanted.
@@ -112,10 +114,12 @@ class _Source:
             before = plain.part((), [name])
             if has_rank and not before.is_static:
                 return info
-            (port,) = _probe(before).results
+            graph = _probe(before)
         except (InputError, SourceError):
             return info
-        shape = [n if before.is_static else None for n in port.tensor.shape]
+        port, varying = graph.results[0], [count.axis for count in graph.counts]
+        extents = enumerate(port.tensor.shape)
+        shape = [n if before.is_static and axis not in varying else None for axis, n in extents]
         code = protos.code(Value(port.tensor, port.unsigned))
         return onnx.helper.make_tensor_value_info(name, code, shape)
 
@@ -142,7 +146,9 @@ class _Network:
     body: Body
 
     def specialize(self, shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Graph:
-        values, inputs, results = {}, [], []
+        values, inputs, counts = {}, [], []
+        results: list[Port] = []
+        sizes: dict[Tensor, Port] = {}
         for position, (given, shape) in enumerate(zip(self.parameters, shapes, strict=True)):
             tensor = Input(tuple(shape), given.dtype, given.name)
             inputs.append(Port(given.name, tensor, given.unsigned))
@@ -159,8 +165,13 @@ class _Network:
                     raise SourceError(
                         f"result {name!r} has four bits: cast or dequantize it in the model"
                     )
+                if isinstance(made, Counted):
+                    sizes.setdefault(made.count.tensor, Port(f"{name}.count", made.count.tensor))
+                    source = len(self.body.results) + list(sizes).index(made.count.tensor)
+                    counts.append(Count(len(results), made.along, source))
                 results.append(Port(name, made.tensor, made.unsigned))
-        return halves.widen_intermediates(Graph(self.name, tuple(inputs), tuple(results)))
+        graph = Graph(self.name, tuple(inputs), (*results, *sizes.values()), counts=tuple(counts))
+        return halves.widen_intermediates(graph)
 
 
 def _prepare(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -16,10 +16,7 @@ _NAMES_SHOWN = 5
 _MAX_FLAGS = 8
 _SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase")
 _REASONS = {
-    **dict.fromkeys(
-        ("NonMaxSuppression", "NonZero", "Compress", "Unique"),
-        "the size of its result depends on the data",
-    ),
+    "Unique": "the size of its result depends on the data",
     **dict.fromkeys(
         (
             *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),

@@ -150,10 +150,9 @@ def remedies(proto, **cut):
 def test_the_flags_of_a_refusal_compile_the_rest():
     nodes = [
         node("Relu", "x", "it's a; name"),
-        node("NonZero", "it's a; name", "at"),
+        node("Unique", "it's a; name", "at"),
         node("Neg", "x", "other"),
-        node("Transpose", "at", "points"),
-        node("GatherND", "other,points"),
+        node("Mul", "other,at"),
         node("Abs", "x", "z"),
     ]
     proto = model(nodes, {"x": X}, outputs="y,z")
@@ -163,8 +162,8 @@ def test_the_flags_of_a_refusal_compile_the_rest():
         "after": {"first": ["at"], "last": []},
     }
     assert len(run_reference(proto, [X], **found["before"])) == 3
-    y, _ = run_reference(proto, [np.array(np.nonzero(X > 0)), X], **found["after"])
-    np.testing.assert_array_equal(y, -X[X > 0])
+    y, _ = run_reference(proto, [X[0, 0], X], **found["after"])
+    np.testing.assert_array_equal(y, -X * X[0, 0])
 
 
 def test_noise_can_be_given_as_an_argument():

@@ -32,12 +32,10 @@ def assignment_through_a_mask(x, mask, number, **attributes):
     return model(nodes, {"x": x, "mask": mask}, {"number": number, "flat": [-1]}), [x, mask]
 
 
-def test_only_one_number_is_assigned_through_a_mask():
+def test_assignment_through_a_mask():
     x, mask, seven = normal(2, 3), np.float32([[0, 2, 0], [-1, 0, 0]]), np.float32(7)
     assert_matches_onnxruntime(*assignment_through_a_mask(x, mask, seven))
-    for number, attributes in ((np.float32([7, 8]), {}), (seven, {"reduction": "add"})):
-        with pytest.raises(SourceError, match="NonZero"):
-            specialize(*assignment_through_a_mask(x, mask, number, **attributes))
+    assert_matches_onnxruntime(*assignment_through_a_mask(x, mask, seven, reduction="add"))
     with pytest.raises(SourceError, match="Reshape"):
         specialize(*assignment_through_a_mask(x, mask[:1], seven))
 

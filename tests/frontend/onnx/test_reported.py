@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import iree_spv
-from iree_spv.errors import SourceError
 from tests.support import cases
 from tests.support.onnx_models import onnx, run_onnxruntime
 
 DIRECTORY = Path(__file__).parent / "reported"
-NAMES = sorted(path.stem for path in DIRECTORY.glob("*.onnx") if path.stem != "nms_head")
+NAMES = sorted(path.stem for path in DIRECTORY.glob("*.onnx"))
 LARGE = [name for name in NAMES if name.endswith("beyond_buffer_range")]
 SMALL = [name for name in NAMES if name not in LARGE]
 
@@ -57,13 +56,6 @@ def test_large_file_on_the_other_drivers(name, other, open_driver):
 
 def test_the_parts_around_a_non_maximum_suppression(device):
     path, (x,), (selected, boxes) = load("nms_head")
-    with pytest.raises(SourceError) as refusal:
-        iree_spv.compile(path, device=device)
-    assert str(refusal.value).splitlines()[1:] == [
-        "  NonMaxSuppression: 'NonMaxSuppression_26' (the size of its result depends on the data)",
-        "to compile what comes before: --last transpose_15 --last slice_17",
-        "to compile what comes after: --first nonmaxsuppression_22",
-    ]
     last, head = ["transpose_15", "slice_17"], onnx.load(path)
     head.graph.output.extend(onnx.ValueInfoProto(name=name) for name in last)
     with iree_spv.compile(path, device=device, last=last) as before:

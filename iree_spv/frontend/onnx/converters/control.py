@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from iree_spv.errors import SourceError
-from iree_spv.frontend.layers import movement
-from iree_spv.frontend.layers.value import Value, apply, check_table, constant, known, require
+from iree_spv.frontend.layers import counted, movement
+from iree_spv.frontend.layers.value import Value, check_table, constant, known, require
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.body import Body
 from iree_spv.frontend.onnx.node import Call, Datum, TensorSequence, converts
@@ -33,13 +33,7 @@ def branch(call: Call, condition: Value) -> list[Datum]:
             raise SourceError(
                 "data decides its condition, so only tensors are supported as results"
             )
-        require(
-            (a.shape, a.type) == (b.shape, b.type),
-            "data decides its condition, so the branches must give tensors of one shape and "
-            f"type, not {a} and {b}; export the model with one branch",
-        )
-        chosen = apply(lambda x, y, c: x.where(c, y), a, b, movement.reshape(condition, ()))
-        results.append(a.holding(chosen.tensor))
+        results.append(counted.either(movement.reshape(condition, ()), a, b))
     return results
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from iree_spv.dtypes import Array
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import movement, stepping
+from iree_spv.frontend.layers.counted import Counted
 from iree_spv.frontend.layers.value import Value, constant, known, require
 from iree_spv.frontend.onnx.body import Body
 from iree_spv.frontend.onnx.node import Call, Datum, converts
@@ -88,7 +89,8 @@ def _unroll(
         history.append(made[len(state) :])
     stacks = []
     for name, column in zip(body.results[len(state) :], zip(*history, strict=True), strict=True):
-        fits = isinstance(column[0], Value) and len(set(map(repr, column))) == 1
+        fits = all(isinstance(x, Value) and not isinstance(x, Counted) for x in column)
+        fits = fits and len(set(map(repr, column))) == 1
         require(fits, f"{name!r} must be a tensor with one shape and type in every trip")
         stacks.append(movement.take(stepping.stack(column), {0: range(trips)}))
     return state if trips else initial, stacks

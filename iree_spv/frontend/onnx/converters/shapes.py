@@ -143,10 +143,8 @@ def take_slice(call: Call, x: Value, *_: Value | None) -> Value:
     count = len(starts)
     ends, steps = call.integers("ends", count=count), call.integers("steps", [1] * count, count)
     require(all(steps), "a step must not be 0")
-    axes, ranges = x.axes(call.integers("axes", range(count), count)), {}
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Going backwards from before the first element, ONNX starts at that element.
-        ranges[axis] = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
+    axes = x.axes(call.integers("axes", range(count), count))
+    ranges = movement.clamped_ranges(x, axes, starts, ends, steps)
     moves = call.node.static_inputs.get("starts") in call.varying and not is_known(x)
     return (stepping.take if moves else movement.take)(x, ranges)
 

@@ -1,0 +1,172 @@
+"""Results whose size depends on the data, and the ops that follow them."""
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import iree_spv
+from iree_spv import compiler
+from iree_spv.cli import opt, run
+from iree_spv.counts import trimmed
+from iree_spv.errors import LimitError
+from iree_spv.target import load_target
+from tests.support import cases
+from tests.support.detectors import HEADS, candidates, frames
+from tests.support.onnx_models import (
+    assert_matches_onnxruntime,
+    one_node,
+    onnx,
+    run_onnxruntime,
+    run_reference,
+    specialize,
+)
+from tools.fuzz.interpret import interpret_plan
+
+
+def check(program, proto, arrays):
+    results = program(*arrays)
+    results = results if isinstance(results, tuple) else [results]
+    for got, wanted in zip(results, run_onnxruntime(proto, arrays), strict=True):
+        assert got.shape == wanted.shape
+        cases.assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in HEADS.glob("*.onnx")))
+def test_exported_heads_through_the_reference(name):
+    proto = onnx.load(HEADS / f"{name}.onnx")
+    for arrays in frames(proto):
+        assert_matches_onnxruntime(proto, arrays)
+
+
+@pytest.mark.parametrize("name", ["batched_torchscript", "head_dynamo"])
+def test_exported_heads_run_whole_from_a_bundle(name, swiftshader, tmp_path):
+    proto, device = onnx.load(HEADS / f"{name}.onnx"), swiftshader
+    iree_spv.compile(proto, device=device).save(tmp_path)
+    program = iree_spv.load(tmp_path, device)
+    for arrays in frames(proto):
+        check(program, proto, arrays)
+        kept = program(*arrays, on_device=True)[0]
+        assert isinstance(kept, iree_spv.DeviceArray)
+        np.testing.assert_array_equal(kept.numpy(), program(*arrays)[0])
+
+
+def suppression(boxes, scores, most=2**63 - 1, overlap=0.5, least=None, **attributes):
+    numbers = [np.int64(most), np.float32(overlap), least and np.float32(least)]
+    return one_node("NonMaxSuppression", [boxes, scores], numbers, **attributes)
+
+
+@pytest.mark.parametrize("centred", [0, 1])
+def test_ties_and_odd_boxes_in_onnxruntimes_order(centred, device):
+    """Whole coordinates make overlaps of just the threshold; some boxes are empty or flipped."""
+    random = np.random.default_rng(0)
+    boxes = random.integers(-1, 6, (2, 300, 4)).astype(np.float32)
+    scores = random.integers(-3, 6, (2, 3, 300)).astype(np.float32)
+    made = suppression(boxes, scores, overlap=1 / 3, least=-2, center_point_box=centred)
+    assert_matches_onnxruntime(*made, device, precision="f16")
+
+
+def test_8400_candidates_in_80_classes_take_no_more_dispatches_than_100(lavapipe):
+    small, large = (suppression(*candidates(n, 80, side=600), 100, least=0.25) for n in (100, 8400))
+    few, many = (iree_spv.compile(proto, device=lavapipe) for proto, _ in (small, large))
+    assert len(many.dispatches) <= len(few.dispatches)
+    check(many, *large)
+
+
+@pytest.mark.parametrize(("count", "target"), [(1, "vulkan-baseline"), (150, "nvidia-ampere")])
+def test_the_kernel_has_no_race_and_stays_in_range(count, target):
+    proto, arrays = suppression(*candidates(count, 2), least=0.2)
+    graph = specialize(proto, arrays)
+    made = interpret_plan(compiler.plan(graph, load_target(target)), arrays)
+    np.testing.assert_array_equal(trimmed(made, graph.counts), run_onnxruntime(proto, arrays))
+
+
+def test_more_picks_than_a_driver_has_loop_trips_for_are_refused():
+    with pytest.raises(LimitError, match="lower max_output_boxes_per_class"):
+        iree_spv.compile(suppression(*candidates(20_000, 1))[0], target="lavapipe")
+
+
+def test_the_commands(tmp_path, swiftshader):
+    path = str(HEADS / "head_dynamo.onnx")
+    flags = ["--check", "--device", swiftshader.name]
+    assert "[SUCCESS]" in CliRunner().invoke(run.main, [path, *flags]).output
+    assert "MLIR has no op" in CliRunner().invoke(opt.main, [path]).output
+
+
+def after_compress(text):
+    """`a` and `b` are the rows of x whose first number is positive, or negative."""
+    proto = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 19]>
+    g (float[6, 4] x) => (float[] y) <
+      int64 zero = {{0}}, float none = {{0}}, int64[1] first = {{0}}, int64[1] one = {{1}},
+      int64[1] two = {{2}}, int64[1] last = {{-1}}, int64[1] tail = {{-2}}, int64[1] far = {{99}},
+      int64[2] halves = {{2, -1}}, int64[2] pairs = {{-1, 2}}, int64[4] pads = {{1, 0, 2, 1}},
+      int64[1, 2] corner = {{-1, -1}}, int64[2] twice = {{2, 1}}
+    > {{
+      key = Gather <axis = 1> (x, zero)  above = Greater (key, none)  below = Less (key, none)
+      a = Compress <axis = 0> (x, above)  b = Compress <axis = 0> (x, below)
+      {text}
+    }}""")
+    proto.graph.output[0].ClearField("type")
+    return proto
+
+
+def rows(positive):
+    x = np.random.default_rng(0).random((6, 4), np.float32) + 1
+    x[np.random.default_rng(1).permutation(6)[positive:], 0] *= -1
+    return x
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = Concat <axis = 0> (a, x, b, a)",
+        "y = Slice (a, one, last, first)",
+        "y = Slice (a, tail, far, first)",
+        "y = Slice (a, one, far, first, two)",
+        "n = Shape <end = 1> (b)  y = Slice (x, first, n, first)",
+        "n = Shape <end = 1> (b)  y = Slice (a, n, far, first)",
+        "y = Gather (a, last)",
+        "y = GatherND (a, corner)",
+        "y = Reshape (a, pairs)",
+        "f = Reshape (a, last)  y = Reshape (f, pairs)",
+        "y = Pad (a, pads)",
+        "y = Softmax <axis = 0> (a)",
+        "y = ReduceMean (a, first)",
+        "y = ArgMin (a)",
+        "t = Transpose (a)  y = MatMul (t, a)",
+        "y, k = TopK <axis = 0, largest = 0> (a, one)",
+        "y, k = TopK (a, two)",
+        "c = Compress <axis = 0> (x, above)  y = Add (a, c)",
+        "n = Size (a)  y = Cast <to = 1> (n)",
+        "m = Greater (a, none)  y = NonZero (m)",
+        "y = Compress (a, below)",
+    ],
+)
+def test_what_follows(text):
+    for positive in (1, 4, 5):
+        assert_matches_onnxruntime(after_compress(text), [rows(positive)])
+
+
+def test_a_count_of_one_broadcasts():
+    assert_matches_onnxruntime(after_compress("y = Sub (a, b)"), [rows(1)])
+    assert_matches_onnxruntime(after_compress("y = Sub (a, b)"), [rows(3)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y = Reshape (a, halves)",
+        "y = Tile (a, twice)",
+        "y = CumSum (a, zero)",
+        "y = Squeeze (a)",
+        "y = EyeLike (a)",
+        "y = Slice (a, far, first, first, last)",
+        'y = Pad <mode = "edge"> (a, pads)',
+        "y = MeanVarianceNormalization <axes = [0]> (a)",
+        "t = Transpose (b)  y = MatMul (a, t)",
+        "s = SplitToSequence (a)  y = SequenceAt (s, zero)",
+        "y, z = Split <num_outputs = 2> (a)",
+    ],
+)
+def test_what_cannot_follow_is_refused(text):
+    with pytest.raises(iree_spv.Error, match="depend"):
+        run_reference(after_compress(text), [rows(3)])
