@@ -13,6 +13,7 @@ class RangeError(SourceError):
     """An op cannot take a size that is known only at run time."""
 
     op = ""  # As messages name it; see `sizes.blaming`.
+    question: tuple[int, str, int] | None = None  # A relation that holds at only some sizes.
 
     def __str__(self) -> str:
         return (

@@ -3,16 +3,22 @@
 An `Index` is a constant plus a sum of coefficient * atom, simplified as it is built, so two
 indices are compared by looking at their difference. `//` and `%` floor, as in Python. The operand
 of a `Quotient` or `Remainder` is never negative, so a shader may divide it unsigned.
+
+Extents, coefficients, constants and divisors may be run-time sizes. Bounds are then sizes too:
+`h * W + w` is at most `H * W - 1`. Nothing is simplified unless that holds over the whole range.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+
+from iree_spv import sizes
+from iree_spv.sizes import Size, at_most, integer, largest, typical
 
 
 class Atom:
@@ -49,7 +55,7 @@ class Variable(Atom):
     """A loop counter or an id, in `range(extent)`."""
 
     def __init__(self, name: str, extent: int) -> None:
-        super().__init__(f"{name}<{extent}", 0, max(extent - 1, 0), frozenset((name,)))
+        super().__init__(f"{name}<{extent:d}", 0, sizes.maximum(extent - 1, 0), frozenset((name,)))
         self.name = name
         self.extent = extent
 
@@ -59,7 +65,7 @@ class Quotient(Atom):
 
     def __init__(self, operand: Index, divisor: int) -> None:
         low, high = operand.low // divisor, operand.high // divisor
-        super().__init__(f"({operand.key})/{divisor}", low, high, operand.variables)
+        super().__init__(f"({operand.key})/{divisor:d}", low, high, operand.variables)
         self.operand = operand
         self.divisor = divisor
 
@@ -68,7 +74,7 @@ class Remainder(Atom):
     """`operand % divisor`."""
 
     def __init__(self, operand: Index, divisor: int) -> None:
-        super().__init__(f"({operand.key})%{divisor}", 0, divisor - 1, operand.variables)
+        super().__init__(f"({operand.key})%{divisor:d}", 0, divisor - 1, operand.variables)
         self.operand = operand
         self.divisor = divisor
 
@@ -81,7 +87,7 @@ class Minimum(Atom):
     """The lesser of two indices."""
 
     def __init__(self, left: Index, right: Index) -> None:
-        low, high = min(left.low, right.low), min(left.high, right.high)
+        low, high = sizes.minimum(left.low, right.low), sizes.minimum(left.high, right.high)
         variables = left.variables | right.variables
         super().__init__(f"min({left.key},{right.key})", low, high, variables)
         self.left = left
@@ -104,11 +110,16 @@ class Index:
         self.terms = terms
         self.constant = low = high = constant
         for atom, coefficient in terms:
-            low += coefficient * (atom.low if coefficient > 0 else atom.high)
-            high += coefficient * (atom.high if coefficient > 0 else atom.low)
+            if type(coefficient) is Size:  # Its sign may differ from size to size.
+                falling = sizes.minimum(coefficient, 0) * (atom.high - atom.low)
+                low += coefficient * atom.low + falling
+                high += coefficient * atom.high - falling
+            else:
+                low += coefficient * (atom.low if coefficient > 0 else atom.high)
+                high += coefficient * (atom.high if coefficient > 0 else atom.low)
         self.low = low
         self.high = high
-        self.key = "".join([f"{c}*{atom.key}+" for atom, c in terms]) + str(constant)
+        self.key = "".join([f"{c:d}*{atom.key}+" for atom, c in terms]) + f"{constant:d}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.key == other.key
@@ -118,10 +129,18 @@ class Index:
 
     def __repr__(self) -> str:
         """The index in the syntax of MLIR's affine expressions, where they can say it."""
-        parts = [(c, f"{atom}" if abs(c) == 1 else f"{atom} * {abs(c)}") for atom, c in self.terms]
+
+        def magnitude(number: int) -> str:
+            text = str(-number if typical(number) < 0 else number)
+            return f"({text})" if " " in text else text
+
+        parts = [
+            (typical(c), f"{atom}" if c in (1, -1) else f"{atom} * {magnitude(c)}")
+            for atom, c in self.terms
+        ]
         parts.sort(key=lambda part: -part[0])
-        if self.constant or not parts:
-            parts.append((self.constant, str(abs(self.constant))))
+        if self.constant != 0 or not parts:
+            parts.append((typical(self.constant), magnitude(self.constant)))
         text = "".join(f" {'-' if sign < 0 else '+'} {part}" for sign, part in parts)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
@@ -132,7 +151,7 @@ class Index:
     @property
     def divisor(self) -> int:
         """A number that divides every value of `self - self.constant`; 0 for a constant."""
-        return math.gcd(*[coefficient for _, coefficient in self.terms])
+        return sizes.divisor(*[coefficient for _, coefficient in self.terms])
 
     @property
     def is_linear(self) -> bool:
@@ -151,23 +170,26 @@ class Index:
         return sum(c for atom, c in self.terms if isinstance(atom, Variable) and atom.name == name)
 
     def stride(self, name: str) -> int:
-        """How far the index moves when one variable goes from 0 to 1, the others being 0."""
-        origin = dict.fromkeys(self.variables, 0)
-        return abs(int(self.evaluate(origin | {name: 1}) - self.evaluate(origin)))
+        """How far the index moves when one variable goes from 0 to 1, the others being 0.
+
+        This serves choices, and so is that of the typical size.
+        """
+        origin, index = dict.fromkeys(self.variables, 0), self.resized(typical)
+        return abs(int(index.evaluate(origin | {name: 1}) - index.evaluate(origin)))
 
     def is_within(self, extent: int) -> bool:
         """Whether the bounds prove `0 <= self < extent`."""
-        return self.low >= 0 and self.high < extent
+        return at_most(0, self.low) and at_most(self.high + 1, extent)
 
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
             return weighted_sum(((self, 1), (other, 1)))
-        return Index(self.terms, self.constant + int(other)) if other else self
+        return Index(self.terms, self.constant + integer(other)) if other != 0 else self
 
     __radd__ = __add__
 
     def __mul__(self, factor: int) -> Index:
-        factor = int(factor)
+        factor = integer(factor)
         if factor == 0:
             return Index()
         return Index(tuple((atom, c * factor) for atom, c in self.terms), self.constant * factor)
@@ -187,25 +209,31 @@ class Index:
         if divisor == 1:
             return self
         whole, rest = self._split(divisor)
-        if rest.high < divisor:
+        if at_most(rest.high + 1, divisor):
             return whole
         if factored := rest._factor(divisor):
             factor, coarse, _ = factored
             return whole + coarse // (divisor // factor)
         for inner, c in rest.terms:
             # One division for two, so that `x // a // b` and `x // (a * b)` are the same atom.
-            if isinstance(inner, Quotient) and c == 1 and rest.high * inner.divisor < 2**30:
+            if (
+                isinstance(inner, Quotient)
+                and c == 1
+                and largest(rest.high * inner.divisor) < 2**30
+            ):
                 others = Index(tuple(t for t in rest.terms if t[0] != inner), rest.constant)
                 shifted = inner.operand + others * inner.divisor
                 return whole + shifted // (inner.divisor * divisor)
         match rest.terms:
-            case ((Remainder() as inner, 1),) if not rest.constant and inner.divisor % divisor == 0:
+            case ((Remainder() as inner, 1),) if (
+                rest.constant == 0 and inner.divisor % divisor == 0
+            ):
                 return whole + inner.operand // divisor % (inner.divisor // divisor)
         return whole + _single(Quotient(rest, divisor))
 
     def __mod__(self, divisor: int) -> Index:
         _, rest = self._split(divisor)
-        if rest.high < divisor:
+        if at_most(rest.high + 1, divisor):
             return rest
         if factored := rest._factor(divisor):
             factor, coarse, fine = factored
@@ -217,25 +245,31 @@ class Index:
         return _single(Remainder(rest, divisor))
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole` and `rest` with `self == whole * divisor + rest`, `0 <= rest.low < divisor`."""
+        """`whole` and `rest` with `self == whole * divisor + rest`, and `rest.low` near 0."""
         if divisor <= 0:
             raise ValueError(f"an index is divided by {divisor}")
-        divisor = int(divisor)
+        divisor = integer(divisor)
         whole = tuple([(atom, c // divisor) for atom, c in self.terms if c % divisor == 0])
-        left = tuple([term for term in self.terms if term[1] % divisor])
+        left = tuple([term for term in self.terms if term[1] % divisor != 0])
         rest = Index(left, self.constant) if whole else self
         carry = rest.low // divisor
+        if (
+            left
+            and type(carry) is Size
+            and rest.low % divisor != sizes.smallest(rest.low % divisor)
+        ):
+            carry = sizes.smallest(carry)  # Each such quotient would take a push constant.
         return Index(whole, carry), rest - carry * divisor
 
     def _factor(self, divisor: int) -> tuple[int, Index, Index] | None:
         """A factor of `divisor` with `self == coarse * factor + fine` and `0 <= fine < factor`."""
         factor = divisor
-        for _, coefficient in sorted(self.terms, key=lambda term: -abs(term[1])):
-            factor = math.gcd(factor, coefficient)
+        for _, coefficient in sorted(self.terms, key=lambda term: -abs(typical(term[1]))):
+            factor = sizes.gcd(factor, coefficient)
             if factor == 1:
                 break
             coarse, fine = self._split(factor)
-            if fine.high < factor:
+            if at_most(fine.high + 1, factor):
                 return factor, coarse, fine
         return None
 
@@ -255,6 +289,18 @@ class Index:
         rest = Index(tuple(kept), constant)
         return weighted_sum([(rest, 1), *parts]) if parts else rest
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether no run-time size has a part in it."""
+        return sizes.KEY_MARK not in self.key
+
+    def resized(self, size: Callable[[int], int]) -> Index:
+        """The index with each run-time size replaced, as by `typical`, and simplified again."""
+        if self.is_fixed:
+            return self
+        parts = [(_resized(atom, size), size(c)) for atom, c in self.terms]
+        return weighted_sum(parts, size(self.constant))
+
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for integers, or for NumPy arrays that broadcast together."""
         return sum((c * _evaluate(atom, values) for atom, c in self.terms), self.constant)
@@ -263,11 +309,11 @@ class Index:
 @lru_cache(maxsize=1024)
 def variable(name: str, extent: int) -> Index:
     """A variable in `range(extent)`. It stays a variable even when the extent is 1."""
-    return _single(Variable(name, int(extent)))
+    return _single(Variable(name, integer(extent)))
 
 
 def as_index(value: Index | int) -> Index:
-    return value if isinstance(value, Index) else _constant(int(value))
+    return value if isinstance(value, Index) else _constant(integer(value))
 
 
 @lru_cache(maxsize=1024)
@@ -278,10 +324,12 @@ def _constant(value: int) -> Index:
 def minimum(left: Index | int, right: Index | int) -> Index:
     left, right = as_index(left), as_index(right)
     difference = left - right
-    if difference.high <= 0:
+    if at_most(difference.high, 0):
         return left
-    if difference.low >= 0:
+    if at_most(0, difference.low):
         return right
+    if not left.terms and not right.terms:
+        return as_index(sizes.minimum(left.constant, right.constant))
     return _single(Minimum(left, right))
 
 
@@ -309,7 +357,7 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index
         constant += index.constant * weight
         for atom, coefficient in index.terms:
             terms[atom] = terms.get(atom, 0) + coefficient * weight
-    ordered = sorted([term for term in terms.items() if term[1]], key=lambda term: term[0].key)
+    ordered = sorted([term for term in terms.items() if term[1] != 0], key=lambda term: term[0].key)
     return _join_digits(Index(tuple(ordered), constant))
 
 
@@ -334,7 +382,7 @@ def delinearize(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     """Undo `linearize`. The first index that can vary is not wrapped, so an overrun shows there."""
     if 0 in shape:
         return (Index(),) * len(shape)
-    first = next((axis for axis, extent in enumerate(shape) if extent > 1), 0)
+    first = next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
     return tuple(
         flat // stride if axis == first else flat // stride % extent
         for axis, (extent, stride) in enumerate(zip(shape, strides(shape), strict=True))
@@ -380,6 +428,21 @@ def _substitute(atom: Atom, values: Mapping[str, Index]) -> Index:
             return minimum(atom.left.substitute(values), atom.right.substitute(values))
         case Pick():
             return pick(atom.selector.substitute(values) % len(atom.values), atom.values)
+    raise AssertionError(atom.key)
+
+
+def _resized(atom: Atom, size: Callable[[int], int]) -> Index:
+    match atom:
+        case Variable():
+            return variable(atom.name, size(atom.extent))
+        case Quotient():
+            return atom.operand.resized(size) // size(atom.divisor)
+        case Remainder():
+            return atom.operand.resized(size) % size(atom.divisor)
+        case Minimum():
+            return minimum(atom.left.resized(size), atom.right.resized(size))
+        case Pick():
+            return pick(atom.selector.resized(size), atom.values)
     raise AssertionError(atom.key)
 
 

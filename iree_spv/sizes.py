@@ -17,7 +17,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
@@ -27,6 +27,7 @@ import numpy as np
 
 from iree_spv.errors import InputError, RangeError
 
+KEY_MARK = "{"  # Every size's key has it, and no other key of an index.
 _MAX_LISTED = 2**22  # A symbol with more values is bounded by intervals alone.
 
 
@@ -106,22 +107,22 @@ class Symbol(Atom):
 class Operation(Atom):
     """`left // right` for "div", where `right` is positive, or the lesser of the two for "min"."""
 
-    def __init__(self, op: str, left: int, right: int) -> None:
-        self.op, self.left, self.right = op, left, right
-        function = operator.floordiv if op == "div" else min
+    def __init__(self, kind: str, left: int, right: int) -> None:
+        self.kind, self.left, self.right = kind, left, right
+        function = operator.floordiv if kind == "div" else min
         corners = [function(a, b) for a in bounds(left) for b in bounds(right)]
-        key = f"{op}({left:d},{right:d})"
+        key = f"{kind}({left:d},{right:d})"
         super().__init__(key, min(corners), max(corners), frozenset(symbols(left, right)))
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         left, right = evaluate(self.left, values), evaluate(self.right, values)
-        if self.op == "div":
+        if self.kind == "div":
             return left // right
         is_array = isinstance(left, np.ndarray) or isinstance(right, np.ndarray)
         return np.minimum(left, right) if is_array else minimum(left, right)
 
     def __repr__(self) -> str:
-        if self.op == "min":
+        if self.kind == "min":
             return f"min({self.left}, {self.right})"
         left, right = (f"({it})" if " " in str(it) else it for it in (self.left, self.right))
         return f"({left} // {right})"
@@ -146,7 +147,11 @@ class Size(_Integer):
     @cached_property
     def key(self) -> str:
         parts = [f"{c}{''.join(f'[{atom.key}]' for atom in m)}+" for m, c in self.terms]
-        return f"({''.join(parts)}{self.constant})"
+        return f"{KEY_MARK}{''.join(parts)}{self.constant}}}"
+
+    @cached_property
+    def low(self) -> int:
+        return _least(self.terms) + self.constant
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self.key == other.key
@@ -178,9 +183,9 @@ class Size(_Integer):
 
     def __add__(self, other: int) -> int:
         if isinstance(other, Size):
-            return _sum((*_items(self), *_items(other)))
+            return _total(self, other)
         if isinstance(other, int | np.integer):
-            return _size(self.terms, self.constant + int(other))
+            return _total(self, int(other))
         return self._foreign(other)
 
     def __mul__(self, other: int) -> int:
@@ -203,10 +208,10 @@ class Size(_Integer):
         return -self + other
 
     def __floordiv__(self, other: int) -> int:
-        return _quotient(self, _integer(other))
+        return _quotient(self, _operand(other))
 
     def __rfloordiv__(self, other: int) -> int:
-        return _quotient(_integer(other), self)
+        return _quotient(_operand(other), self)
 
     def __mod__(self, other: int) -> int:
         return self - self // other * other
@@ -221,10 +226,10 @@ class Size(_Integer):
         return other // self, other % self
 
     def __le__(self, other: int) -> bool:
-        return _decide(self, _integer(other))
+        return _decide(self, _operand(other))
 
     def __ge__(self, other: int) -> bool:
-        return _decide(_integer(other), self)
+        return _decide(_operand(other), self)
 
     def __lt__(self, other: int) -> bool:
         return not self >= other
@@ -248,14 +253,6 @@ class Size(_Integer):
         __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __and__ = __or__ = _refuse
 
 
-@dataclass(frozen=True)
-class Requirement:
-    """A condition on the inputs' sizes that their ranges cannot state: `size` must be 0."""
-
-    size: int
-    reason: str  # For the message at a call that breaks it.
-
-
 def symbol(name: str, dim: Dim) -> int:
     """A size that takes any value of `dim`. The name is any text, unique within a program."""
     return Symbol(name, dim).size if len(dim.values) > 1 else dim.min
@@ -265,6 +262,11 @@ def symbols(*sizes: int) -> list[Symbol]:
     """Those that the sizes depend on, in a stable order."""
     atoms = [a for size in sizes if isinstance(size, Size) for m, _ in size.terms for a in m]
     return sorted({it for atom in atoms for it in _symbols_of(atom)})
+
+
+def integer(value: Any) -> int:
+    """A size as it is, and NumPy's integers as Python's."""
+    return value if type(value) is Size else int(value)
 
 
 def is_fixed(*sizes: int) -> bool:
@@ -279,6 +281,11 @@ def evaluate(size: int, values: Mapping[str, Any]) -> Any:
     return sum(products, size.constant)
 
 
+def at(values: Mapping[str, int] | None) -> Callable[[int], int]:
+    """`evaluate` for these values, or `typical`."""
+    return typical if values is None else lambda size: evaluate(size, values)
+
+
 def typical(size: int) -> int:
     return _typical(size) if isinstance(size, Size) else size
 
@@ -289,7 +296,7 @@ def bounds(size: int) -> tuple[int, int]:
 
 
 def smallest(size: int) -> int:
-    return _least(size.terms) + size.constant if isinstance(size, Size) else size
+    return size.low if isinstance(size, Size) else size
 
 
 def largest(size: int) -> int:
@@ -299,7 +306,7 @@ def largest(size: int) -> int:
 def at_most(left: int, right: int) -> bool:
     """Whether `left <= right` is proved for every value of the symbols."""
     room = right - left
-    return (_least(room.terms) + room.constant if isinstance(room, Size) else room) >= 0
+    return (room.low if type(room) is Size else room) >= 0
 
 
 def minimum(left: int, right: int) -> int:
@@ -314,9 +321,11 @@ def maximum(left: int, right: int) -> int:
     return -minimum(-left, -right)
 
 
-def divisor(size: int) -> int:
-    """A plain int that divides every value."""
-    return math.gcd(*[c for _, c in _items(size)]) if isinstance(size, Size) else abs(size)
+def divisor(*sizes: int) -> int:
+    """A plain int that divides every value of them all: for plain ints, `math.gcd`."""
+    if is_fixed(*sizes):
+        return math.gcd(*sizes)
+    return math.gcd(*[c for size in sizes for _, c in _items(size)])
 
 
 def gcd(left: int, right: int) -> int:
@@ -326,7 +335,7 @@ def gcd(left: int, right: int) -> int:
     left_part, right_part = left // divisor(left), right // (divisor(right) or 1)
     shared = [it for it in (left_part, right_part) if at_most(1, it)]
     shared = [it for it in shared if left_part % it == 0 == right_part % it]
-    return math.gcd(divisor(left), divisor(right)) * (shared[0] if shared else 1)
+    return divisor(left, right) * (shared[0] if shared else 1)
 
 
 def monomials(size: int) -> list[tuple[int, int]]:
@@ -353,7 +362,7 @@ def split(size: Size) -> Symbol | tuple[str, int, int]:
     if isinstance(atom, Symbol):
         return "div", atom.size, atom.dim.step
     assert isinstance(atom, Operation)
-    return atom.op, atom.left, atom.right
+    return atom.kind, atom.left, atom.right
 
 
 @contextmanager
@@ -382,7 +391,7 @@ def _single(atom: Atom) -> int:
     return atom.low if atom.low == atom.high else _size((((atom,), 1),), 0)
 
 
-def _integer(value: Any) -> int:
+def _operand(value: Any) -> int:
     if not isinstance(value, Size | int | np.integer):
         raise RangeError(f"it would combine a size with {value!r} while compiling")
     return value if isinstance(value, Size) else int(value)
@@ -400,6 +409,11 @@ def _sum(items: Iterable[tuple[Monomial, int]]) -> int:
     constant = total.pop((), 0)
     terms = [term for term in total.items() if term[1]]
     return _size(tuple(sorted(terms, key=lambda term: (-len(term[0]), term[0]))), constant)
+
+
+@lru_cache(maxsize=8192)
+def _total(left: int, right: int) -> int:
+    return _sum((*_items(left), *_items(right)))
 
 
 @lru_cache(maxsize=8192)
@@ -433,7 +447,7 @@ def _quotient(left: int, right: int) -> int:
     for monomial, c in _items(rest):
         # One division for two, so that `x // a // b` and `x // (a * b)` are the same atom.
         inner = monomial[0] if len(monomial) == c == 1 else None
-        if isinstance(inner, Operation) and inner.op == "div" and is_fixed(inner.right):
+        if isinstance(inner, Operation) and inner.kind == "div" and is_fixed(inner.right):
             shifted = inner.left + (rest - _single(inner)) * inner.right
             return whole + shifted // (inner.right * right)
     return whole + _single(Operation("div", rest, right))
@@ -446,7 +460,9 @@ def _divides(lead: Monomial, scale: int, monomial: Monomial, coefficient: int) -
 def _decide(left: int, right: int) -> bool:
     if at_most(left, right) or at_most(right + 1, left):
         return at_most(left, right)
-    raise RangeError(f"it must know while compiling whether {left} <= {right}")
+    error = RangeError(f"it must know while compiling whether {left} <= {right}")
+    error.question = left, "<=", right
+    raise error
 
 
 @lru_cache(maxsize=8192)

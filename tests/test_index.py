@@ -8,6 +8,7 @@ import pytest
 from iree_spv import index
 from iree_spv.index import Minimum, Quotient, Remainder, as_index, variable
 from iree_spv.ir import expr
+from iree_spv.sizes import Dim, at, evaluate, symbol
 
 EXTENTS = {"x": 12, "y": 4, "z": 3, "u": 1}
 GRID = dict(zip(EXTENTS, np.indices(tuple(EXTENTS.values())), strict=True))
@@ -125,3 +126,55 @@ def test_printing_and_division_by_zero():
     assert str((x + y) // 3) == "((x + y) floordiv 3)"
     with pytest.raises(ValueError, match="divided by 0"):
         x // 0
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_indices_over_run_time_sizes_are_right_at_every_size(seed):
+    rng = random.Random(seed)
+    dims = {"h": Dim(1, 5), "w": rng.choice((Dim(2, 6), Dim(4, 12, step=4), Dim(3, 7, step=2)))}
+
+    def shape(h, w):
+        return {"x": h, "y": w, "z": 4, "u": (w + 1) // 2}
+
+    symbols = {name: symbol(name, dim) for name, dim in dims.items()}
+    every = [
+        (h, w, *point)
+        for h, w in itertools.product(*[dim.values for dim in dims.values()])
+        for point in np.ndindex(*shape(h, w).values())
+    ]
+    grid = dict(zip("hwxyzu", np.array(every).T, strict=True))
+    pool = [(variable(name, n), grid[name]) for name, n in shape(**symbols).items()]
+    h, w = symbols.values()
+    for _ in range(25):
+        (a, p), (b, q) = rng.choices(pool, k=2)
+        n = rng.choice((2, 3, 4, h, w, w, w * 4, h * w, (w + 1) // 2))
+        form = rng.choice(
+            [
+                *(lambda x, y, n: x * n + y, lambda x, y, n: n - x, lambda x, y, n: x + n - 2),
+                *(lambda x, y, n: x // n, lambda x, y, n: x % n, lambda x, y, n: x * n - y),
+                lambda x, y, n: x // n * n + x % n + y,
+            ]
+        )
+        found, expected = form(a, b, n), form(p, q, evaluate(n, grid))
+        assert (evaluate(found.low, grid) <= expected).all()
+        assert (expected <= evaluate(found.high, grid)).all()
+        guard = expr.within(found, n)
+        for values in ({"h": 1, "w": dims["w"].min}, {"h": 5, "w": dims["w"].values[1]}):
+            here = (grid["h"] == values["h"]) & (grid["w"] == values["w"])
+            point = {name: axis[here] for name, axis in grid.items()}
+            assert (found.resized(at(values)).evaluate(point) == expected[here]).all()
+            (fixed,) = expr.resized([guard], at(values))
+            holds = fixed is expr.TRUE
+            if fixed.op == "within":
+                holds = np.isin(fixed.index.evaluate(point), np.arange(fixed.attr[1]))
+            assert (holds == np.isin(expected[here], np.arange(evaluate(n, values)))).all()
+        if abs(expected).max() < 500:
+            pool.append((found, expected))
+
+
+def test_reshapes_of_run_time_sizes_undo_each_other():
+    shape = [symbol("n", Dim(1, 8)), 3, symbol("h", Dim(5, 99)) - 2, symbol("w", Dim(2, 64)) // 2]
+    point = tuple(variable(f"d{k}", n) for k, n in enumerate(shape))
+    assert index.delinearize(index.linearize(point, shape), shape) == point
+    flat = variable("flat", math.prod(shape))
+    assert index.linearize(index.delinearize(flat, shape), shape) == flat

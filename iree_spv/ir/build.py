@@ -5,6 +5,7 @@ Callers have checked their arguments. A data-movement op keeps them in `attribut
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, delinearize, linearize
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant, Empty, Loop, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Constant, Empty, Loop, StructuredOp, Tensor, data_shape
 
 Point = tuple[Index, ...]
 
@@ -29,7 +30,7 @@ def constant(data: Array, name: str = "") -> Constant:
 
 def splat(value: Expr, shape: Sequence[int] = ()) -> Constant:
     """A constant tensor that repeats one `const`."""
-    return Constant(tuple(shape), value.dtype, np.broadcast_to(value.array, tuple(shape)))
+    return Constant(tuple(shape), value.dtype, np.broadcast_to(value.array, data_shape(shape)))
 
 
 def parallel_loops(shape: Sequence[int]) -> tuple[Loop, ...]:
@@ -64,8 +65,17 @@ def broadcast_access(tensor: Tensor, shape: Sequence[int]) -> Access:
     return Access(tensor, tuple(index if own == full else Index() for index, own, full in sizes))
 
 
+def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """As NumPy's, ValueError included. A run-time size goes only with itself and with 1."""
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    extents = [set(column) - {1} or {1} for column in columns]
+    if any(len(found) > 1 for found in extents):
+        raise ValueError(f"the shapes {', '.join(map(str, shapes))} do not broadcast together")
+    return tuple(found.pop() for found in reversed(extents))
+
+
 def elementwise(body: Callable[..., Expr], *operands: Tensor) -> Tensor:
-    shape = np.broadcast_shapes(*[operand.shape for operand in operands])
+    shape = broadcast_shapes(*[operand.shape for operand in operands])
     return compute("linalg.generic", shape, [broadcast_access(t, shape) for t in operands], body)
 
 

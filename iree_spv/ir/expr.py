@@ -18,6 +18,7 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, as_index, ceil_div
 from iree_spv.ir import semantics
 from iree_spv.locks import free_after_forks
+from iree_spv.sizes import at_most, is_fixed
 
 
 class Expr:
@@ -129,7 +130,7 @@ def arg(number: int, dtype: DType) -> Expr:
 
 def position(index: Index | int) -> Expr:
     index = as_index(index)
-    if index.low == index.high:
+    if index.low == index.high and is_fixed(index.low):
         return const(index.low, DType.i32)
     return node("position", DType.i32, (), index)
 
@@ -145,9 +146,9 @@ def within(index: Index, extent: int) -> Expr:
     """Whether `0 <= index < extent`. Guards that differ only inside a known step are equal."""
     if index.is_within(extent):
         return TRUE
-    if index.high < 0 or index.low >= extent or extent <= 0:
+    if at_most(index.high, -1) or at_most(extent, index.low) or at_most(extent, 0):
         return FALSE
-    for step in sorted({abs(c) for _, c in index.terms} - {1}, reverse=True):
+    for step in sorted({abs(c) for _, c in index.terms if is_fixed(c)} - {1}, reverse=True):
         fine = index % step
         if all(term in index.terms for term in fine.terms):
             most, least = (ceil_div(extent - part, step) for part in (fine.low, fine.high))
@@ -304,6 +305,22 @@ def substitute(
         else:
             done[old] = substitute_index(old, indices) if indices else old
     return tuple(done[root] for root in roots)
+
+
+def resized(roots: Sequence[Expr], size: Callable[[int], int]) -> tuple[Expr, ...]:
+    """Replace each run-time size, as by `sizes.typical`."""
+
+    def change(e: Expr) -> Expr | None:
+        if e.op == "within":
+            return within(e.index.resized(size), size(e.attr[1]))
+        return position(e.index.resized(size)) if e.op == "position" else None
+
+    return transform(roots, change)
+
+
+def has_sizes(roots: Iterable[Expr]) -> bool:
+    leaves = [e for e in walk(roots) if e.op in ("position", "within")]
+    return not all(e.index.is_fixed and (e.op != "within" or is_fixed(e.attr[1])) for e in leaves)
 
 
 def indices_in(roots: Iterable[Expr]) -> list[Index]:

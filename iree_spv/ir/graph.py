@@ -12,11 +12,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from iree_spv import sizes
 from iree_spv.counts import Count
 from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
 from iree_spv.index import Index, variable
+from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr, describe, walk
-from iree_spv.sizes import Requirement
 
 MAX_RANK = 16
 MAX_ELEMENTS = 2**31 - 1  # Shaders index with 32 bits.
@@ -39,6 +43,15 @@ class Tensor:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def resized(self, size: Callable[[int], int]) -> Tensor:
+        """The tensor with each run-time size replaced; a result's op stays as it is."""
+        if sizes.is_fixed(*self.shape):
+            return self
+        new = replace(self, shape=tuple(map(size, self.shape)))
+        if isinstance(new, Constant):
+            return replace(new, data=np.broadcast_to(new.data, data_shape(new.shape)))
+        return new
+
     def __repr__(self) -> str:
         return f"tensor<{'x'.join(map(str, (*self.shape, self.dtype)))}>"
 
@@ -52,7 +65,10 @@ class Input(Tensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Tensor):
-    """Data known at compile time, of `dtype.numpy`. A splat is a view with all strides 0."""
+    """Data known at compile time, of `dtype.numpy`. A splat is a view with all strides 0.
+
+    Only a splat may have run-time sizes. Its data then has an extent of 1 in their places.
+    """
 
     data: Array
     name: str = ""
@@ -86,6 +102,11 @@ class Loop:
     @property
     def index(self) -> Index:
         return variable(self.name, self.extent)
+
+    @property
+    def iterates(self) -> bool:
+        """Whether it has several points, at some size at least."""
+        return self.extent not in (0, 1)
 
 
 @dataclass(frozen=True)
@@ -145,6 +166,37 @@ class StructuredOp:
         """The numbers of the operands whose elements the body uses."""
         return frozenset(e.number for e in walk(self.body) if e.op == "arg")
 
+    @cached_property
+    def has_sizes(self) -> bool:
+        """Whether a run-time size has a part in it."""
+        extents = [*(x.extent for x in self.loops), *(n for t in self.tensors for n in t.shape)]
+        is_plain = all(index.is_fixed for access in self.operands for index in access.indices)
+        return not (is_plain and sizes.is_fixed(*extents)) or expr.has_sizes(self.body)
+
+    def resized(self, size: Callable[[int], int], new: dict[Tensor, Tensor]) -> StructuredOp:
+        """The op with each run-time size replaced. `new` has its tensors so, and gains others."""
+        for tensor in self.tensors:
+            if tensor not in new:
+                new[tensor] = tensor.resized(size)
+        if not self.has_sizes:
+            return self.with_tensors(new)
+
+        def moved(access: Access) -> Access:
+            return Access(new[access.tensor], tuple(i.resized(size) for i in access.indices))
+
+        def attribute(value: Any) -> Any:
+            return tuple(map(attribute, value)) if type(value) is tuple else size(value)
+
+        return replace(
+            self,
+            loops=tuple(replace(loop, extent=size(loop.extent)) for loop in self.loops),
+            inputs=tuple(map(moved, self.inputs)),
+            outputs=tuple(map(moved, self.outputs)),
+            body=expr.resized(self.body, size),
+            tables=tuple(new[table] for table in self.tables),
+            attributes={key: attribute(value) for key, value in self.attributes.items()},
+        )
+
     def with_tensors(self, new: Mapping[Tensor, Tensor]) -> StructuredOp:
         """The same op on other tensors of the same types."""
         if not any(tensor in new for tensor in self.tensors):
@@ -190,7 +242,6 @@ class Graph:
     name: str
     inputs: tuple[Port, ...]
     results: tuple[Port, ...]
-    requirements: tuple[Requirement, ...] = ()
     counts: tuple[Count, ...] = ()
 
     @cached_property
@@ -203,10 +254,33 @@ class Graph:
         new: dict[Tensor, Tensor] = {}
         for old in self.ops:
             op = old.with_tensors(new)
-            results = rule(op) or op.results
+            with sizes.blaming(op):
+                results = rule(op) or op.results
             new.update((a, b) for a, b in zip(old.results, results, strict=True) if a is not b)
         ports = [replace(port, tensor=new.get(port.tensor, port.tensor)) for port in self.results]
         return replace(self, results=tuple(ports)) if new else self
+
+    def at(self, values: Mapping[str, int] | None = None) -> Graph:
+        """The graph where each symbol has the value of its name, or by default its typical one."""
+        size = sizes.at(values)
+        new = {port.tensor: port.tensor.resized(size) for port in self.inputs}
+        for op in self.ops:
+            new.update(zip(op.results, op.resized(size, new).results, strict=True))
+        inputs, results = (
+            tuple(replace(it, tensor=new.get(it.tensor) or it.tensor.resized(size)) for it in ports)
+            for ports in (self.inputs, self.results)
+        )
+        return replace(self, inputs=inputs, results=results)
+
+    def at_shapes(self, shapes: Sequence[Sequence[int]]) -> Graph:
+        """The graph whose symbols are read off these shapes of its inputs."""
+        values: dict[str, int] = {}
+        for port, shape in zip(self.inputs, shapes, strict=False):
+            for size, given in zip(port.tensor.shape, shape, strict=False):
+                for it in sizes.symbols(size):
+                    if it.size == size and values.setdefault(it.name, given) not in it.dim.values:
+                        raise InputError(f"{it.name} is {given}, not {it.dim.description}")
+        return self.at(values) if values else self
 
     def __str__(self) -> str:
         names = {port.tensor: f"%in{k}" for k, port in enumerate(self.inputs)}
@@ -224,6 +298,11 @@ class Graph:
             lines += [f"    table {k} = {name(table)}" for k, table in enumerate(op.tables)]
             lines += [f"    {line}" for line in describe(op.body)]
         return "\n".join([*lines, "  return " + ", ".join(name(p.tensor) for p in self.results)])
+
+
+def data_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """The shape of an array that is the same all along each axis of a run-time size."""
+    return tuple(n if sizes.is_fixed(n) else 1 for n in shape)
 
 
 def producers(tensors: Sequence[Tensor]) -> tuple[StructuredOp, ...]:

@@ -16,6 +16,7 @@ from iree_spv.ir import expr, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Graph, Input, Loop, StructuredOp
 from iree_spv.ir.operations import OPERATIONS, Stage
+from iree_spv.sizes import Size
 
 VARIABLE = "IREE_SPV_VERIFY"
 
@@ -106,7 +107,7 @@ def _verify_op(op: StructuredOp) -> None:
 
 def _is_of(value: object, kind: type | tuple[type, ...]) -> bool:
     if isinstance(kind, type):
-        return isinstance(value, kind)
+        return isinstance(value, kind) or (kind is int and isinstance(value, Size))
     return isinstance(value, tuple) and len(value) == len(kind) and all(map(_is_of, value, kind))
 
 

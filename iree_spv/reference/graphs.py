@@ -16,6 +16,7 @@ from iree_spv.reference.ops import evaluate_op
 
 def evaluate(graph: Graph, arrays: Sequence[Array], *, precise: bool = False) -> list[Array]:
     """The graph's results, as new arrays. With `precise`, f32 is float64 throughout."""
+    graph = graph.at_shapes([np.shape(array) for array in arrays])
     wanted = {port.tensor for port in graph.results}
     values = {t: a for t, a in evaluate_all(graph, arrays, precise=precise) if t in wanted}
     results = []
