@@ -5,7 +5,7 @@ The module itself may stand for the backend, as in `onnx.backend.test.BackendTes
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,11 @@ __all__ = [
 class PreparedModel(base.BackendRep):
     """A compiled model. `program` is what `iree_spv.compile` gave."""
 
-    def __init__(self, program: api.Program, graph: onnx.GraphProto) -> None:
+    def __init__(
+        self, program: api.Program, graph: onnx.GraphProto, fixed: Collection[str] = ()
+    ) -> None:
         self.program = program
-        stored = {tensor.name for tensor in graph.initializer}
+        stored = {*fixed, *(tensor.name for tensor in graph.initializer)}
         self._input_names = [info.name for info in graph.input if info.name not in stored]
         self._outputs = base.namedtupledict("Outputs", [info.name for info in graph.output])
 
@@ -66,7 +68,7 @@ class Backend(base.Backend):
             raise InputError(f"device must be 'CPU', not {device!r}; vulkan_device= picks the GPU")
         options = {name: kwargs[name] for name in _OPTIONS if name in kwargs}
         program = api.compile(model, device=kwargs.get("vulkan_device"), **options)
-        return PreparedModel(program, model.graph)
+        return PreparedModel(program, model.graph, options.get("constants") or ())
 
     @classmethod
     def run_model(
@@ -111,7 +113,17 @@ def _describe(name: str, array: np.ndarray[Any, Any]) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, code, array.shape)
 
 
-_OPTIONS = ("target", "configs", "strategy", "winograd", "precision", "keep_f32", "shapes", "tuned")
+_OPTIONS = (
+    "target",
+    "configs",
+    "strategy",
+    "winograd",
+    "precision",
+    "keep_f32",
+    "shapes",
+    "constants",
+    "tuned",
+)
 
 is_compatible = Backend.is_compatible
 prepare = Backend.prepare

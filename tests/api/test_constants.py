@@ -65,3 +65,11 @@ def test_any_source_takes_constants(swiftshader):
 def test_constants_that_do_not_fit(path, constants, message):
     with pytest.raises(InputError, match=message):
         iree_spv.compile(path, target="swiftshader", constants=constants)
+
+
+def test_onnxs_backend_passes_them_on(path, swiftshader):
+    from iree_spv import onnx_backend
+
+    options = {"vulkan_device": swiftshader, "constants": {"rate": 16000}}
+    (y,) = onnx_backend.run_model(onnx.load(path), {"x": X, "size": np.array([1, 6])}, **options)
+    np.testing.assert_array_equal(y, -X[None])

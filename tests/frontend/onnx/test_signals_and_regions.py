@@ -13,6 +13,7 @@ from tests.support.onnx_models import (
     model,
     node,
     one_node,
+    run_onnxruntime,
     run_reference,
     specialize,
 )
@@ -155,3 +156,19 @@ def test_weights_of_four_bits_stay_so_on_the_device(target):
 def test_huge_tables_are_refused(op, inputs, constants):
     with pytest.raises(SourceError, match="more than the limit"):
         run_reference(*one_node(op, inputs, constants))
+
+
+@pytest.mark.parametrize(("size", "stride"), [(2, 2), (2, 3), (3, 2)])
+def test_unpooling_needs_no_scatter_unless_the_windows_overlap(size, stride):
+    x, window = normal(2, 3, 9, 10), {"kernel_shape": [size] * 2, "strides": [stride] * 2}
+    nodes = [
+        node("MaxPool", "x", "peaks,at", **window),
+        node("Exp", "peaks", "new"),
+        node("MaxUnpool", "new,at,shape", **window),
+    ]
+    proto = model(nodes, {"x": x}, {"shape": x.shape})
+    _, at = run_onnxruntime(model(nodes[:1], {"x": x}, outputs="peaks,at"), [x])
+    wanted = np.where(np.isin(np.arange(x.size), at).reshape(x.shape), np.exp(x), 0)
+    np.testing.assert_allclose(run_reference(proto, [x])[0], wanted, 1e-6)
+    loops = [loop for op in specialize(proto, [x]).ops for loop in op.loops]
+    assert any(loop.name == "update" for loop in loops) == (size > stride)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
@@ -14,11 +14,19 @@ from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
 from iree_spv.frontend.layers.window import Window
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
-from iree_spv.index import ceil_div
+from iree_spv.index import ceil_div, linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Peaks(Value):
+    """The indices of a MaxPool whose windows lie apart, each within its stride."""
+
+    source: Sequence[int] = field(kw_only=True)  # The shape that was pooled.
+    strides: Sequence[int] = field(kw_only=True)
 
 
 def stated_windows(call: Call, x: Value, sizes: Sequence[int] = ()) -> list[Window]:
@@ -94,7 +102,13 @@ def max_pool(call: Call, x: Value) -> list[Value]:
     maxima = pooling.pool(x, windows, "max", bool(call.get("ceil_mode")))
     if not call.wants(1):
         return [maxima]
-    return [maxima, cast(pooling.positions_of_maxima(x, maxima, windows, column_major), DType.i64)]
+    positions = cast(pooling.positions_of_maxima(x, maxima, windows, column_major), DType.i64)
+    is_tiled = not column_major and all(w.span <= w.stride and not w.low for w in windows)
+    strides = [window.stride for window in windows]
+    return [
+        maxima,
+        _Peaks(positions.tensor, source=x.shape, strides=strides) if is_tiled else positions,
+    ]
 
 
 @converts("AveragePool")
@@ -145,6 +159,13 @@ def max_unpool(call: Call, x: Value, positions: Value, *_: Value | None) -> Valu
     ]
     shape = call.integers("output_shape", [*x.shape[:2], *extents], x.rank)
     zeros = movement.reshape(x.filled(0, shape), [-1])
+    if isinstance(positions, _Peaks) and list(positions.source) == shape and x.tensor.size:
+        here = build.point(shape)  # Only the window that a pixel lies in can name it.
+        steps = zip(here, [1, 1, *positions.strides], x.shape, strict=True)
+        window = [movement.clamp(index // stride, extent) for index, stride, extent in steps]
+        own = lookup.at(linearize(here, shape))
+        spread = [movement.view(value, shape, window) for value in (x, positions)]
+        return apply(lambda peak, at: peak.where(at.to(DType.i32).compare("eq", own), 0), *spread)
     movement.check_positions(zeros, 0, positions)
     return movement.reshape(scattering.scatter(zeros, [positions], x), shape)
 
