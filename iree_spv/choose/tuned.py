@@ -24,6 +24,7 @@ from iree_spv.index import ceil_div
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Input, StructuredOp, producers
 from iree_spv.rewrites import ConvolutionShape
+from iree_spv.sizes import largest, typical
 from iree_spv.target import Target, launch_configs_directory
 
 
@@ -81,7 +82,8 @@ class Tuned:
         if tile is None:
             return None
         # A transformed image that no binding covers would be cut up at a loss, if it fits at all.
-        tiles = shape.batch * ceil_div(shape.height, tile) * ceil_div(shape.width, tile)
+        growth = largest(op.result.size) // typical(op.result.size)
+        tiles = growth * shape.batch * ceil_div(shape.height, tile) * ceil_div(shape.width, tile)
         elements = tiles * (tile + 2) ** 2 * max(shape.input_channels, shape.output_channels)
         limit = min(self.target.max_allocation, self.target.max_buffer_range)
         return tile if elements * max(op.result.dtype.itemsize, 4) <= limit else None

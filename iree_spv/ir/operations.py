@@ -89,6 +89,7 @@ OPERATIONS: dict[str, Operation] = {
     # Built by spirv/legalise.
     "held": Operation(Stage(0), None),  # A value as its 32-bit words; legalising removes it.
     "builtin": Operation(Stage.MACHINE, 0, str),  # An id of the invocation, subgroup or workgroup.
+    "push_constant": Operation(Stage.MACHINE, 0, int),  # That run-time size, modulo 2**32.
     "glsl": Operation(Stage.MACHINE, None, str),  # An instruction of GLSL.std.450.
     "resize": Operation(Stage.MACHINE, 1),  # Integers, cut or extended with zeros.
     "reinterpret": Operation(Stage.MACHINE, 1),  # The same bits as another type and shape.

@@ -6,6 +6,8 @@ shared or scratch memory, which is evaluated where it is first needed and never 
 
 Offsets count elements. Every access that is evaluated must be in range: the lowering clamps what
 it cannot prove. The index variables are those of enclosing loops and the built-ins below.
+
+Indices, loops, storage buffers and the workgroup count may have run-time sizes.
 """
 
 from __future__ import annotations
@@ -113,6 +115,7 @@ class For:
     step: int
     body: tuple[Statement, ...]
     carried: tuple[Carried, ...] = ()
+    stop: Expr | None = None  # Once it is legalised: the counter's extent.
     end: Expr | None = None  # A carried i32. The loop also ends once the counter reaches it.
 
 

@@ -71,8 +71,8 @@ class _Placer:
                 self.evaluate(condition)
                 arms = [self.block(arm, _Level(floor=depth)) for arm in (then, otherwise)]
                 statement = If(condition, *arms)
-            case For(counter=counter, carried=carried):
-                self.evaluate(*[value.initial for value in carried])
+            case For(counter=counter, carried=carried, stop=stop):
+                self.evaluate(*[value.initial for value in carried], *filter(None, [stop]))
                 variables = [value.variable for value in carried]
                 self.depths.update(dict.fromkeys(variables, depth))
                 self.counter_depths[counter.name] = depth

@@ -1,8 +1,8 @@
 """What a kernel asks of a GPU, counted from its IR and the offsets that it really computes.
 
-Counts are for one invocation of the first workgroup, weighted by trip counts; of two arms, the
-heavier counts. Access patterns are those of each loop's first trip. An offset that depends on data
-is left out of the patterns.
+Counts are for one invocation of the first workgroup, at the typical size, weighted by trip counts;
+of two arms, the heavier counts. Access patterns are those of each loop's first trip. An offset that
+depends on data is left out of the patterns.
 """
 
 from __future__ import annotations
@@ -20,6 +20,8 @@ from iree_spv.ir.expr import Expr, walk
 from iree_spv.kernel import ir, lockstep
 from iree_spv.kernel.ir import Barrier, FlatArray, For, If, Kernel, Let, Space, Statement, Store
 from iree_spv.kernel.placement import place
+from iree_spv.kernel.traversal import resized
+from iree_spv.sizes import typical
 
 _SECTOR_BYTES, _BANKS, _BANK_BYTES = 32, 32, 4
 
@@ -51,6 +53,7 @@ class Statistics:
 
 def statistics(kernel: Kernel, subgroup_size: int = 32) -> Statistics:
     """`subgroup_size` serves for a kernel that does not fix one."""
+    kernel = resized(kernel, typical)
     body = place(kernel).body
     survey = _Survey(kernel, kernel.subgroup_size or subgroup_size)
     counts = survey.block(body, 1, None)

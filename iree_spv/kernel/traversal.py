@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
+from iree_spv.index import Variable
+from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.kernel.ir import Carried, For, Statement
+from iree_spv.kernel.ir import Carried, For, If, Kernel, MatrixStore, Statement, Store, statements
 
 Part = TypeVar("Part", bound=Statement | Carried)
 
@@ -16,6 +19,37 @@ def expressions(statement: Statement) -> Iterator[Expr]:
     carried = statement.carried if isinstance(statement, For) else ()
     for part in (statement, *carried):
         yield from (field for field in vars(part).values() if isinstance(field, Expr))
+
+
+def resized(kernel: Kernel, size: Callable[[int], int]) -> Kernel:
+    """The kernel with each run-time size replaced, as by `sizes.typical`."""
+    arrays = {it: replace(it, size=size(it.size)) for it in kernel.buffers}
+
+    def change(e: Expr) -> Expr | None:
+        if e.op in ("load", "matrix_load"):
+            buffer, *rest = e.attr
+            return expr.node(e.op, e.dtype, e.args, (arrays.get(buffer, buffer), *rest), e.shape)
+        return None if e.args else expr.resized([e], size)[0]
+
+    roots = [e for statement in statements(kernel.body) for e in expressions(statement)]
+    new = dict(zip(roots, expr.transform(roots, change), strict=True))
+
+    def moved(statement: Statement) -> Statement:
+        match statement:
+            case Store(buffer) | MatrixStore(buffer):
+                return replace(statement, buffer=arrays.get(buffer, buffer))
+            case For(counter, start, step, body, carried):
+                counter = Variable(counter.name, size(counter.extent))
+                return For(
+                    counter, start.resized(size), size(step), tuple(map(moved, body)), carried
+                )
+            case If(condition, then, otherwise):
+                return If(condition, tuple(map(moved, then)), tuple(map(moved, otherwise)))
+        return statement
+
+    x, y, z = map(size, kernel.workgroup_count)
+    body = tuple(map(moved, map_expressions(kernel.body, new.__getitem__)))
+    return replace(kernel, buffers=tuple(arrays.values()), workgroup_count=(x, y, z), body=body)
 
 
 def map_expressions(body: Sequence[Part], change: Callable[[Expr], Expr]) -> tuple[Part, ...]:

@@ -16,7 +16,7 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, ceil_div, linearize
 from iree_spv.ir import expr, semantics
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Constant, Empty, StructuredOp, Tensor
+from iree_spv.ir.graph import Constant, Empty, StructuredOp, Tensor, data_shape
 
 Box = tuple[slice, ...]  # A range of each loop.
 Axes = frozenset[int]  # Loops, by number.
@@ -30,7 +30,7 @@ def held_as(dtype: DType, precise: bool) -> DType:
 
 def contents(tensor: Tensor, values: Mapping[Tensor, Array]) -> Array:
     if isinstance(tensor, Empty):
-        return np.broadcast_to(np.zeros((), tensor.dtype.numpy), tensor.shape)
+        return np.broadcast_to(np.zeros((), tensor.dtype.numpy), data_shape(tensor.shape))
     return tensor.data if isinstance(tensor, Constant) else values[tensor]
 
 

@@ -27,7 +27,8 @@ from iree_spv.ir.graph import AMPLIFIED, SMOOTH, Graph, StructuredOp, Tensor
 from iree_spv.ir.steps import steps_among
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import arguments, contraction, tensor_read
-from iree_spv.rewrites.constants import known_value
+from iree_spv.rewrites.constants import known_compact
+from iree_spv.sizes import at_most
 
 _LEAST_GUARD = 1e-7  # A smaller constant does not keep a value away from zero.
 _COARSE = 2.0**10  # As a term or a factor, this makes the last digit of 1 more than 1e-4.
@@ -109,7 +110,7 @@ def _analyse(
     facts = {port.tensor: _Facts() for port in graph.inputs}  # Of all that varies.
     amplified: dict[StructuredOp, list[Expr]] = {}
     for op in graph.ops:
-        if any(tensor in facts for tensor in op.tensors) or expr.index_variables(op.body):
+        if any(tensor in facts for tensor in op.tensors) or expr.indices_in(op.body):
             own = _facts_in(op, facts)
             facts.update(zip(op.results, (own[root] for root in op.body), strict=True))
             if SMOOTH not in op.attributes and (found := list(_amplified_in(op, own))):
@@ -174,10 +175,10 @@ def _facts_in(op: StructuredOp, varying: Mapping[Tensor, _Facts]) -> dict[Expr, 
             found[e] = _of_constant(e.array)
         elif tensor is None:
             found[e] = _derived(op, e, [found[operand] for operand in e.args])
-        elif tensor in varying or is_product or (value := known_value(tensor)) is None:
+        elif tensor in varying or is_product or (value := known_compact(tensor)) is None:
             found[e] = varying.get(tensor, _Facts())
         else:
-            own = _of_constant(compact(value))
+            own = _of_constant(value)
             found[e] = _Facts(own.sign) if e in running or e.args else own
     return found
 
@@ -190,6 +191,10 @@ def _of_constant(value: Array) -> _Facts:
 
 
 def _derived(op: StructuredOp, e: Expr, operands: Sequence[_Facts]) -> _Facts:
+    if e.op == "position" and not e.index.terms:  # A run-time size, such as a mean divides by.
+        return _Facts(_Sign.POSITIVE if at_most(1, e.index.low) else _Sign.ANY)
+    if e.op in ("extsi", "sitofp") and operands[0].constant is None:
+        return _Facts(operands[0].sign)
     if not (e.dtype.is_float and operands):
         return _Facts()
     first, last = operands[0], operands[-1]

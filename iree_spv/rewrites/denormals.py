@@ -125,8 +125,8 @@ class _Formulas:
         if tensor := tensor_read(self.op, e):
             if isinstance(tensor, Constant) and _is_guard(data := compact(tensor.data)):
                 with np.errstate(over="ignore"):
-                    larger = np.broadcast_to(data * np.float32(_SCALE), tensor.shape)
-                self.forms.scaled[tensor] = build.constant(larger)
+                    larger = np.broadcast_to(data * np.float32(_SCALE), tensor.data.shape)
+                self.forms.scaled[tensor] = Constant(tensor.shape, tensor.dtype, larger)
             for own, known in (
                 (logarithms, self.forms.logarithms),
                 (self.scaled, self.forms.scaled),

@@ -62,7 +62,7 @@ def interchange_op(op: StructuredOp, permutation: Sequence[int]) -> Replacement:
     loops = tuple(op.loops[k] for k in permutation)
     owned = set.intersection(*({index.name for index in a.indices} for a in op.outputs))
     before, after = (
-        [x for x in y if x.extent > 1 and x.name not in owned] for y in (op.loops, loops)
+        [x for x in y if x.iterates and x.name not in owned] for y in (op.loops, loops)
     )
     if before != after and not (is_order_free(op) or _last_write_wins(op)):
         reason = f"its result depends on the order of the loops {', '.join(x.name for x in before)}"

@@ -3,7 +3,7 @@
 A float input is taken to lie in [-1, 1]. Intervals follow from there, op by op. Strict bounds would
 grow at every layer of any network, so two things are estimated: a quotient of data is taken at the
 divisor's largest value, as a normalisation has it, and a trained layer whose result is of an
-ordinary size passes [-1, 1] on.
+ordinary size passes [-1, 1] on. Run-time sizes count as their largest.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from iree_spv.reference.domain import compact, contents
 from iree_spv.rewrites.amplification import is_designed_filter
 from iree_spv.rewrites.common import accumulators, channel_axes, contraction, tensor_read
 from iree_spv.rewrites.half_range import LARGEST_HALF
+from iree_spv.sizes import largest
 
 _LARGEST = float(np.finfo(np.float32).max)
 _ORDINARY = (2.0**-7, 2.0**10)
@@ -98,7 +99,7 @@ def _derived(e: Expr, operands: Sequence[Interval]) -> Interval:
     if e.op == "const":
         return _of_array(e.array.reshape(1))
     if e.op == "position":
-        return _spanning(e.index.low, e.index.high)
+        return _spanning(largest(e.index.low), largest(e.index.high))
     if not operands:
         return _of_type(e.dtype)
     a, b = operands[0], operands[-1]
@@ -149,7 +150,7 @@ def _power(base: float, exponent: float) -> float:
 
 
 def _steps(op: StructuredOp) -> int:
-    return math.prod(loop.extent for loop in op.loops if loop.is_reduction)
+    return largest(math.prod(loop.extent for loop in op.loops if loop.is_reduction))
 
 
 def _of_update(

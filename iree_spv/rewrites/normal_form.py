@@ -23,6 +23,7 @@ from iree_spv.rewrites.common import (
     with_loops,
     without_loops,
 )
+from iree_spv.sizes import at_most, largest, typical
 
 _MAX_SEARCH = 1 << 28  # Points that a gather may spend on finding who writes each element.
 
@@ -128,7 +129,7 @@ def _as_gather(op: StructuredOp) -> StructuredOp | None:
         for k, loop in enumerate(old)
         for later in old[k + 1 :]
     )
-    if reorders or points > _MAX_SEARCH + 64 * (before + math.prod(shape)):
+    if reorders or largest(points - 64 * (before + math.prod(shape))) > _MAX_SEARCH:
         raise SourceError(
             f"{op}: the output's indexing map cannot be inverted; index the output by its "
             "loops alone and move the arithmetic to the inputs' maps"
@@ -163,10 +164,12 @@ def _solve(
             continue
         settled.update(loop.name for loop in unknown)
         weights = {loop: index.coefficient(loop.name) for loop in unknown}
-        digits = sorted(unknown, key=lambda loop: -abs(weights[loop]))
+        digits = sorted(unknown, key=lambda loop: -abs(typical(weights[loop])))
         spans = [abs(weights[loop]) * (loop.extent - 1) for loop in digits]
-        if any(abs(weights[loop]) <= sum(spans[k + 1 :]) for k, loop in enumerate(digits)):
-            digits = [unknown[-1] if in_order else max(unknown, key=lambda loop: loop.extent)]
+        if not all(at_most(sum(spans[k + 1 :]) + 1, abs(weights[x])) for k, x in enumerate(digits)):
+            digits = [
+                unknown[-1] if in_order else max(unknown, key=lambda loop: typical(loop.extent))
+            ]
         number = sum((loop.index * weights[loop] for loop in digits), Index())
         rest = target - (index - number).substitute(solved) - number.low
         for loop in digits:

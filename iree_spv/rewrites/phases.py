@@ -21,10 +21,21 @@ from functools import reduce
 
 import numpy as np
 
+from iree_spv import sizes
 from iree_spv.dtypes import DType
-from iree_spv.index import Index, Quotient, Remainder, ceil_div, maximum, minimum, pick
+from iree_spv.index import (
+    Index,
+    Quotient,
+    Remainder,
+    as_index,
+    ceil_div,
+    maximum,
+    minimum,
+    pick,
+    variable,
+)
 from iree_spv.ir import build, expr
-from iree_spv.ir.expr import Expr
+from iree_spv.ir.expr import FALSE, Expr
 from iree_spv.ir.graph import AMPLIFIED, STRATEGY, Access, Empty, Graph, Loop, StructuredOp, Tensor
 from iree_spv.ir.product import Product
 from iree_spv.rewrites.amplification import has_few_digits
@@ -35,7 +46,8 @@ from iree_spv.rewrites.common import (
     substitute_access,
 )
 from iree_spv.rewrites.constants import known_value
-from iree_spv.rewrites.spread import ZERO, Piece, conjuncts, holds, looked_up, pieces_of
+from iree_spv.rewrites.spread import ZERO, Lookup, Piece, conjuncts, holds, pieces_of
+from iree_spv.sizes import typical
 
 _MAX_PERIOD = 8
 _MAX_PIECES = 4
@@ -94,7 +106,8 @@ class _Part:
         """Multiplications per output."""
         extents = {loop.name: loop.extent for loop in op.loops if loop.is_reduction}
         extents |= {name: len(run) for name, run in self.channels.items()}
-        return math.prod((extents | {s.window.tap.name: s.taps for s in self.spreads}).values())
+        extents |= {s.window.tap.name: s.taps for s in self.spreads}
+        return typical(math.prod(extents.values()))
 
 
 def split_phases(graph: Graph) -> Graph:
@@ -142,7 +155,7 @@ def _periods(parts: Sequence[_Part]) -> dict[str, int]:
 
 def _share(op: StructuredOp, parts: Sequence[_Part]) -> float:
     steps = math.prod(loop.extent for loop in op.loops if loop.is_reduction)
-    return sum(part.steps(op) for part in parts) / steps
+    return sum(part.steps(op) for part in parts) / typical(steps)
 
 
 def _analyse(op: StructuredOp) -> tuple[int, list[_Part]] | str:
@@ -173,7 +186,7 @@ def _rounds_weights(weights: Tensor, parts: Sequence[_Part]) -> bool:
 def _parts(op: StructuredOp, product: Product, image: int) -> list[_Part] | None:
     access, tests = op.inputs[image], conjuncts(product.guard)
     windows = _windows(op, access, op.inputs[1 - image])
-    if not windows or tests is None or max(access.tensor.shape) > _MAX_TABLE:
+    if not windows or tests is None or max(map(typical, access.tensor.shape)) > _MAX_TABLE:
         return None
     pieces = pieces_of(access.tensor)
     divides = any(isinstance(a, Quotient | Remainder) for i in access.indices for a, _ in i.terms)
@@ -200,7 +213,8 @@ def _windows(op: StructuredOp, image: Access, weights: Access) -> list[_Slide]:
         used = sorted((loops[name] for name in index.variables), key=lambda x: x.is_reduction)
         if [loop.is_reduction for loop in used] == [False, True] and used[0].name not in in_weights:
             elsewhere = sum(not index.variables.isdisjoint(i.variables) for i in image.indices) > 1
-            if not elsewhere and used[0].extent * used[1].extent <= _MAX_TABLE:
+            is_short = typical(used[0].extent * used[1].extent) <= _MAX_TABLE
+            if is_short and not elsewhere and sizes.is_fixed(used[1].extent):
                 found.append(_Slide(axis, *used))
     return found
 
@@ -211,9 +225,13 @@ def _channels(
     """The runs of reduction loops that a piece covers; None unless it covers all else as it is."""
     reductions = {loop.name: loop.extent for loop in op.loops if loop.is_reduction}
     found = {}
-    for axis, (index, table) in enumerate(zip(image.indices, piece.tables, strict=True)):
+    for axis, (index, lookup) in enumerate(zip(image.indices, piece.lookups, strict=True)):
         extent = piece.source.shape[axis]
-        if any(w.axis == axis for w in windows) or np.array_equal(table, np.arange(extent)):
+        if any(w.axis == axis for w in windows) or lookup == Lookup.identity(extent):
+            continue
+        if not (lookup.is_fixed and sizes.is_fixed(extent)):
+            return None
+        if np.array_equal(table := lookup.table, np.arange(extent)):
             continue
         start = int(np.argmax(table != ZERO))
         expected = np.full(len(table), ZERO)
@@ -228,12 +246,15 @@ def _channels(
 
 def _fit(window: _Slide, index: Index, tests: Sequence[Expr], piece: Piece) -> _Spread | None:
     """The spread that gives the same source position as the op, at every output and tap."""
-    outputs, taps = np.ogrid[: window.output.extent, : window.tap.extent]
+    outputs, taps = np.ogrid[: typical(window.output.extent), : window.tap.extent]
     values = {window.output.name: outputs, window.tap.name: taps}
-    masks = [holds(test, values) for test in tests if test.index.variables <= values.keys()]
-    mask = reduce(np.logical_and, masks, np.array(True))
-    met = looked_up(piece.tables[window.axis], index.evaluate(values), mask)
-    extent = piece.source.shape[window.axis]
+    position, guard = piece.lookups[window.axis].at(index)
+    guard = expr.all_of([guard, *(it for it in tests if it.index.variables <= values.keys())])
+    positions = position.resized(typical).evaluate(values) + 0 * (outputs + taps)
+    met, whole = np.where(holds(guard, values), positions, ZERO), piece.source.shape[window.axis]
+    extent = typical(whole)
+    is_fixed = sizes.is_fixed(whole, window.output.extent) and position.is_fixed
+    is_fixed = is_fixed and not expr.has_sizes([guard])
     if (met == ZERO).all():
         return None
     first = np.unravel_index(np.argmax(met != ZERO), met.shape)
@@ -244,10 +265,48 @@ def _fit(window: _Slide, index: Index, tests: Sequence[Expr], piece: Piece) -> _
             sources, rests = np.divmod(places - low, period)
             is_real = (sources >= 0) & (sources < extent) & (repeats | (rests == 0))
             if np.array_equal(np.where(is_real, sources, ZERO), met):
-                return _Spread(window, period, low, repeats, flipped, clamps=False)
-            if repeats and np.array_equal(sources.clip(0, extent - 1), met):
+                spread = _Spread(window, period, low, repeats, flipped, clamps=False)
+                if is_fixed or _fits_every_size(spread, position, guard, whole):
+                    return spread
+            if is_fixed and repeats and np.array_equal(sources.clip(0, extent - 1), met):
                 return _Spread(window, period, low, repeats, flipped, clamps=True)
     return None
+
+
+def _fits_every_size(spread: _Spread, position: Index, guard: Expr, extent: int) -> bool:
+    """Whether the algebra proves that a spread meets what `position` does where `guard` holds.
+
+    For one phase and one tap, both must meet `q` plus one constant, for one run of `q`.
+    """
+    output, tap, period = spread.window.output, spread.window.tap, spread.period
+    q = variable(output.name, ceil_div(output.extent, period))
+
+    def run(tests: Sequence[Expr], count: int) -> tuple[int, int] | None:
+        start, stop = 0, count
+        for test in tests:
+            if test.index.terms != q.terms:
+                return None
+            start = sizes.maximum(start, -test.index.constant)
+            stop = sizes.minimum(stop, test.attr[1] - test.index.constant)
+        return start, stop
+
+    for phase, number in itertools.product(range(period), range(tap.extent)):
+        point = {output.name: q * period + phase, tap.name: as_index(number)}
+        place = phase + (tap.extent - 1 - number if spread.flipped else number) - spread.low
+        source, (actual,) = q + place // period, expr.substitute([guard], point)
+        expected = expr.within(source, extent) if spread.repeats or place % period == 0 else FALSE
+        if actual is expected is FALSE:
+            continue
+        sides, count = (
+            [conjuncts(actual), conjuncts(expected)],
+            ceil_div(output.extent - phase, period),
+        )
+        ours, theirs = (None if tests is None else run(tests, count) for tests in sides)
+        if not (ours and theirs) or position.substitute(point) != source:
+            return False
+        if any(sizes.bounds(a - b) != (0, 0) for a, b in zip(ours, theirs, strict=True)):
+            return False
+    return True
 
 
 def _convolve(
@@ -287,7 +346,7 @@ def _convolve(
 
     lows = [max(-index.low, 0) for index in indices]
     pairs = zip(indices, lows, part.source.shape, strict=True)
-    shape = [low + max(i.high + 1, n) for i, low, n in pairs]
+    shape = [low + sizes.maximum(i.high + 1, n) for i, low, n in pairs]
     padded = _padded(part.source, lows, shape, [s.window.axis for s in part.spreads if s.clamps])
     inputs = [Access(padded, tuple(map(Index.__add__, indices, lows))), weights]
     written = []

@@ -24,10 +24,9 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import PARTIAL, Access, Constant, Empty, Graph, Result, StructuredOp, Tensor
 from iree_spv.ir.product import MAX_HALF_RUN
-from iree_spv.reference.domain import compact
 from iree_spv.rewrites.amplification import amplified_tensors, is_designed_filter
 from iree_spv.rewrites.common import arguments, channel_axes, contraction, is_elementwise
-from iree_spv.rewrites.constants import known_value
+from iree_spv.rewrites.constants import known_compact
 from iree_spv.rewrites.half_range import CEILING, LARGEST_HALF, LEAST_NORMAL_HALF, weight_exponents
 from iree_spv.rewrites.magnitudes import magnitudes
 
@@ -126,7 +125,7 @@ def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:
     numbers = {e.number for e in operands if e.dtype is op.result.dtype is DType.f32}
     if len(numbers) != 2:
         return {}
-    values = {k: known_value(op.inputs[k].tensor) for k in sorted(numbers)}
+    values = {k: known_compact(op.inputs[k].tensor) for k in sorted(numbers)}
     is_winograd = op.name == "winograd.multiply"
     exponents = {
         k: np.array(-_WINOGRAD_GROWTH * is_winograd) for k, value in values.items() if value is None
@@ -139,7 +138,7 @@ def _operand_exponents(op: StructuredOp) -> dict[int, Array] | None:
     for k, value in values.items():
         if value is not None:
             axes = channel_axes(op, op.inputs[k])
-            if (found := weight_exponents(compact(value), axes, ceiling, preferred)) is None:
+            if (found := weight_exponents(value, axes, ceiling, preferred)) is None:
                 return None
             exponents[k] = found
     return exponents

@@ -25,8 +25,8 @@ from iree_spv.ir.graph import (
     Result,
     StructuredOp,
     Tensor,
+    data_shape,
 )
-from iree_spv.reference import evaluate_op
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.amplification import has_few_digits
 from iree_spv.rewrites.common import (
@@ -37,7 +37,7 @@ from iree_spv.rewrites.common import (
     is_permutation,
     with_loops,
 )
-from iree_spv.rewrites.constants import known_value
+from iree_spv.rewrites.constants import evaluate_evenly, is_even, known_compact, known_value
 
 # An op and the copies between it and a sum, each with the number of the operand that leads on.
 Chain = list[tuple[StructuredOp, int]]
@@ -77,7 +77,7 @@ def fold_scales_op(op: StructuredOp, shared: Container[Tensor]) -> Replacement:
     if (chain := next(filter(None, chains), None)) is None:
         return "it is not the only user of an f32 or f64 sum of products"
     number, source = chain[0][1], _source(chain)
-    known = {k: known_value(op.operands[k].tensor) for k in op.used_arguments - {number}}
+    known = {k: known_compact(op.operands[k].tensor) for k in op.used_arguments - {number}}
     constants = {k: value for k, value in known.items() if value is not None}
     if (form := _affine_part(op, number, constants)) is None:
         return "it does not scale and shift the sum by constants"
@@ -117,9 +117,12 @@ def _over_the_sum(
     moved = with_loops(replace(op, body=roots), build.parallel_loops(source.shape), loops)
     output = Access(Empty(source.shape, source.dtype), build.point(source.shape))
     moved = replace(moved, inputs=moved.operands, outputs=(output,) * len(roots))
-    values = {t: np.broadcast_to(np.zeros((), t.dtype.numpy), t.shape) for t in op.tensors}
-    values |= {op.operands[k].tensor: value for k, value in constants.items()}
-    return [compact(array) for array in evaluate_op(moved, values, precise=True)]
+    known = {op.operands[k].tensor: value for k, value in constants.items()}
+    values = {
+        t: np.broadcast_to(known.get(t, np.zeros((), t.dtype.numpy)), data_shape(t.shape))
+        for t in op.tensors
+    }
+    return list(map(compact, evaluate_evenly(moved, values, True))) if is_even(moved) else None
 
 
 def _chain_to_sum(op: StructuredOp, number: int, shared: Container[Tensor]) -> Chain | None:
@@ -211,11 +214,11 @@ def _scale_sum(op: StructuredOp, scale: Array, shift: Array) -> Tensor | str:
         np.minimum(along[index.name], n - 1) if n > 1 else 0
         for index, n in zip(output.indices, scale.shape, strict=True)
     )
-    start = known_value(output.tensor)
+    start = known_compact(output.tensor)
     with np.errstate(all="ignore"):
         scaled = np.empty(weights.shape, dtype.numpy)
         np.multiply(weights, scale[spots], out=scaled, casting="same_kind")
-        parts = (scale, shift) if start is None else (compact(start) * scale + shift,)
+        parts = (scale, shift) if start is None else (start * scale + shift,)
         arrays = [np.asarray(part, dtype.numpy) for part in parts]
     if not all(np.isfinite(array).all() for array in (scaled, *arrays)):
         return "the folded constants would not be finite"

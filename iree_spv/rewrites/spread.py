@@ -1,39 +1,71 @@
 """See through the ops that spread an image out: nearest upsampling and inserted zeros.
 
 However such an image was spelled, with pads, slices and concats around it, it is a sum of pieces,
-each of which takes a source's elements by one table of positions per axis.
+each of which takes a source's elements by one lookup per axis.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from iree_spv.dtypes import Array
-from iree_spv.index import Index
-from iree_spv.ir import build, expr
+from iree_spv.index import Index, variable
+from iree_spv.ir import build, expr, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Result, StructuredOp, Tensor
-from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import is_elementwise, labelled, mapped, substitute_access
-from iree_spv.rewrites.constants import known_value
+from iree_spv.rewrites.constants import known_compact, known_value
+from iree_spv.sizes import is_fixed, typical
 
 ZERO = -1  # In a table: the piece is zero here.
+_PLACE = "lookup.place"
 _MAX_DEPTH = 10  # Ops between an image and its source.
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """Along an axis of `extent` places, the source's position for each; zero unless `guard`."""
+
+    extent: int
+    index: Index
+    guard: Expr = expr.TRUE
+
+    @staticmethod
+    def identity(extent: int) -> Lookup:
+        return Lookup(extent, variable(_PLACE, extent))
+
+    @property
+    def is_fixed(self) -> bool:
+        return is_fixed(self.extent) and self.index.is_fixed and not expr.has_sizes([self.guard])
+
+    def at(self, place: Index) -> tuple[Index, Expr]:
+        """The position and the guard."""
+        point = {_PLACE: place}
+        return self.index.substitute(point), expr.substitute([self.guard], point)[0]
+
+    @cached_property
+    def table(self) -> Array:
+        """The position for each place, at the typical size."""
+        places = {_PLACE: np.arange(typical(self.extent))}
+        positions = self.index.resized(typical).evaluate(places) + 0 * places[_PLACE]
+        return np.where(holds(self.guard, places), positions, ZERO)
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """The tensor whose element `[i, j]` is `source[tables[0][i], tables[1][j]]`, or zero."""
+    """The tensor whose element `[i, j]` is `source[lookups[0](i), lookups[1](j)]`, or zero."""
 
     source: Tensor
-    tables: tuple[Array, ...]
+    lookups: tuple[Lookup, ...]
 
     @property
     def is_spread(self) -> bool:
         """Whether some axis repeats positions, or has zeros between them."""
-        for table in self.tables:
+        for table in (lookup.table for lookup in self.lookups):
             (taken,) = np.nonzero(table != ZERO)
             if (np.diff(taken) > 1).any() or (np.diff(table[taken]) == 0).any():
                 return True
@@ -43,11 +75,11 @@ class Piece:
 def pieces_of(tensor: Tensor, depth: int = _MAX_DEPTH) -> list[Piece]:
     """Pieces that add up to the tensor: just itself, unless one of them would be spread."""
     if isinstance(tensor, Result) and depth and _is_gather(tensor.op):
-        everywhere = [np.ones(extent, bool) for extent in tensor.shape]
+        everywhere = [expr.TRUE] * len(tensor.shape)
         found = _of_value(tensor.op, tensor.op.body[0], everywhere, depth - 1)
         if found and any(piece.is_spread for piece in found):
             return found
-    return [Piece(tensor, tuple(map(np.arange, tensor.shape)))]
+    return [Piece(tensor, tuple(map(Lookup.identity, tensor.shape)))]
 
 
 def conjuncts(condition: Expr) -> list[Expr] | None:
@@ -56,9 +88,13 @@ def conjuncts(condition: Expr) -> list[Expr] | None:
     return nodes if all(e.op == "within" for e in nodes) else None
 
 
-def holds(within: Expr, values: dict[str, Array]) -> Array:
-    index = np.asarray(within.index.evaluate(values))
-    return np.asarray((index >= 0) & (index < within.attr[1]))
+def holds(guard: Expr, values: Mapping[str, Array]) -> Array:
+    """A condition on indices, at the typical size."""
+    if guard.op == "within":
+        index = np.asarray(guard.index.resized(typical).evaluate(values))
+        return np.asarray((index >= 0) & (index < typical(guard.attr[1])))
+    operands = [holds(operand, values) for operand in guard.args]
+    return semantics.evaluate(guard.op, guard.dtype, operands) if operands else guard.array
 
 
 def _is_gather(op: StructuredOp) -> bool:
@@ -66,20 +102,27 @@ def _is_gather(op: StructuredOp) -> bool:
     return is_plain and len(op.inputs) not in op.used_arguments
 
 
-def _of_value(op: StructuredOp, value: Expr, masks: list[Array], depth: int) -> list[Piece] | None:
-    """The pieces of a part of the op's body, which counts where all the masks are set."""
+def _of_value(op: StructuredOp, value: Expr, guards: list[Expr], depth: int) -> list[Piece] | None:
+    """The pieces of a part of the op's body, which counts where each axis's guard holds."""
     if _is_zero(op, value):
         return []
     if value.op == "arg":
-        return _of_operand(op, value.number, masks, depth)
+        return _of_operand(op, value.number, guards, depth)
     if value.op == "select" and (tests := conjuncts(value.args[0])) is not None:
-        inside = _masks(op, tests)
-        varying = [k for k, mask in enumerate(inside or ()) if not mask.all()]
+        inside = _by_axis(op, tests)
+        along = [
+            Lookup(n, Index(), it) for n, it in zip(op.result.shape, inside or (), strict=False)
+        ]
+        varying = [
+            k for k, it in enumerate(along) if expr.has_sizes([it.guard]) or ZERO in it.table
+        ]
         if inside is None or (len(varying) != 1 and not _is_zero(op, value.args[2])):
             return None  # Outside a box along several axes lies no box.
-        outside = [~mask if k in varying else mask for k, mask in enumerate(inside)]
+        outside = [
+            expr.apply("xori", it, expr.TRUE) if k in varying else it for k, it in enumerate(inside)
+        ]
         sides = [
-            _of_value(op, side, list(map(np.logical_and, masks, own)), depth)
+            _of_value(op, side, list(map(expr.all_of, zip(guards, own, strict=True))), depth)
             for side, own in zip(value.args[1:], (inside, outside), strict=True)
         ]
         return None if sides[0] is None or sides[1] is None else sides[0] + sides[1]
@@ -88,7 +131,7 @@ def _of_value(op: StructuredOp, value: Expr, masks: list[Array], depth: int) -> 
     if inner is None:
         return None
     (function,) = expr.substitute([value], values={inner: expr.arg(0, inner.dtype)})
-    found = _of_value(op, inner, masks, depth)
+    found = _of_value(op, inner, guards, depth)
     if not (found and any(piece.is_spread for piece in found) and _keeps_zero(function)):
         return None
     return [replace(it, source=labelled(mapped(function, it.source), op)) for it in found]
@@ -108,49 +151,50 @@ def _keeps_zero(function: Expr) -> bool:
 def _is_zero(op: StructuredOp, value: Expr) -> bool:
     if value.op != "arg":
         return value.op == "const" and value.value == 0
-    data = known_value(op.operands[value.number].tensor)
-    return data is not None and not compact(data).any()
+    data = known_compact(op.operands[value.number].tensor)
+    return data is not None and not data.any()
 
 
-def _positions(op: StructuredOp) -> list[dict[str, Array]]:
-    """For each axis of the result, its loop's values."""
+def _places(op: StructuredOp) -> list[dict[str, Index]]:
+    """For each axis of the result, its loop as a lookup's place."""
     pairs = zip(op.outputs[0].indices, op.result.shape, strict=True)
-    return [{index.name: np.arange(n)} if index.name else {} for index, n in pairs]
+    return [{index.name: variable(_PLACE, n)} if index.name else {} for index, n in pairs]
 
 
-def _masks(op: StructuredOp, tests: list[Expr]) -> list[Array] | None:
-    """Where the tests hold along each axis; None if one involves several."""
-    positions = _positions(op)
-    masks = [np.ones(extent, bool) for extent in op.result.shape]
+def _by_axis(op: StructuredOp, tests: list[Expr]) -> list[Expr] | None:
+    """The tests as a guard on the place along each axis; None if one involves several."""
+    places = _places(op)
+    guards = [expr.TRUE] * len(places)
     for test in tests:
-        axis = next((k for k, own in enumerate(positions) if test.index.variables <= {*own}), None)
+        axis = next((k for k, own in enumerate(places) if test.index.variables <= {*own}), None)
         if axis is None:
             return None
-        masks[axis] &= holds(test, positions[axis])
-    return masks
+        guards[axis] = expr.all_of([guards[axis], expr.substitute_index(test, places[axis])])
+    return guards
 
 
 def _of_operand(
-    op: StructuredOp, number: int, masks: list[Array], depth: int
+    op: StructuredOp, number: int, guards: list[Expr], depth: int
 ) -> list[Piece] | None:
-    access, positions = op.operands[number], _positions(op)
+    access, places = op.operands[number], _places(op)
     units = {loop.name: Index() for loop in op.loops if loop.extent == 1}
 
     def is_by_axis(indices: tuple[Index, ...]) -> bool:
-        pairs = zip(indices, positions, strict=False)
-        return len(indices) == len(positions) and all(i.variables <= {*own} for i, own in pairs)
+        pairs = zip(indices, places, strict=False)
+        return len(indices) == len(places) and all(i.variables <= {*own} for i, own in pairs)
 
     # Upsampling is often spelled as a broadcast along new axes, between two reshapes.
     while not is_by_axis((access := substitute_access(access, units)).indices):
         if (source := _through_copy(access)) is None:
             return None
         access = source
-    read = [
-        np.broadcast_to(index.evaluate(own), mask.shape)
-        for index, own, mask in zip(access.indices, positions, masks, strict=True)
-    ]
+
+    def through(axis: int, inner: Lookup) -> Lookup:
+        index, guard = inner.at(access.indices[axis].substitute(places[axis]))
+        return Lookup(op.result.shape[axis], index, expr.all_of([guards[axis], guard]))
+
     return [
-        Piece(piece.source, tuple(map(looked_up, piece.tables, read, masks)))
+        Piece(piece.source, tuple(through(*pair) for pair in enumerate(piece.lookups)))
         for piece in pieces_of(access.tensor, depth)
     ]
 
@@ -163,7 +207,3 @@ def _through_copy(access: Access) -> Access | None:
     pairs = zip(op.outputs[0].indices, access.indices, strict=True)
     point = {loop.name: Index() for loop in op.loops} | {o.name: i for o, i in pairs if o.name}
     return substitute_access(op.operands[op.body[0].number], point)
-
-
-def looked_up(table: Array, positions: Array, mask: Array) -> Array:
-    return np.where(mask, table.take(positions, mode="clip"), ZERO)

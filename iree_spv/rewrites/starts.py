@@ -11,7 +11,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Graph, StructuredOp, Tensor
 from iree_spv.rewrites.amplification import is_coarse
 from iree_spv.rewrites.common import contraction, labelled
-from iree_spv.rewrites.constants import known_value
+from iree_spv.rewrites.constants import known_compact
 
 
 def defer_large_starts(graph: Graph) -> Graph:
@@ -19,7 +19,7 @@ def defer_large_starts(graph: Graph) -> Graph:
         if not contraction(op) or op.result.dtype is not DType.f32:
             return None
         (start,) = op.outputs
-        if (value := known_value(start.tensor)) is None or not is_coarse(value):
+        if (value := known_compact(start.tensor)) is None or not is_coarse(value):
             return None
         zero = build.splat(expr.const(0, DType.f32), op.result.shape)
         total = replace(op, outputs=(Access(zero, start.indices),)).result

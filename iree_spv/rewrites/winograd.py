@@ -31,13 +31,17 @@ from iree_spv.rewrites.common import (
 )
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd_matrices import POINTS, Matrix, transforms
+from iree_spv.sizes import largest, maximum, typical
 
 ANNOTATION = "__winograd_conv"  # True, or the tile size.
 
 
 @dataclass(frozen=True)
 class ConvolutionShape:
-    """A convolution that Winograd can compute. `height` and `width` are the output's."""
+    """A convolution that Winograd can compute. `height` and `width` are the output's.
+
+    Of run-time sizes it has the typical ones.
+    """
 
     batch: int
     height: int
@@ -100,7 +104,7 @@ def convolution_shape(op: StructuredOp) -> ConvolutionShape | str:
         for names in (parts.batch, parts.input_channel, parts.output_channel)
     )
     height, width = _extents(op, parts.output_image)
-    return ConvolutionShape(batch, height, width, inputs, outputs)
+    return ConvolutionShape(*map(typical, (batch, height, width, inputs, outputs)))
 
 
 def winograd_op(op: StructuredOp, tile: int | None = None) -> Replacement:
@@ -114,11 +118,12 @@ def winograd_op(op: StructuredOp, tile: int | None = None) -> Replacement:
         return f"the tile size {m!r} is none of {list(POINTS)}"
     matrices, make = transforms(m), partial(_sum, op)
     a, b, u, v = Loop("a", m + 2), Loop("b", m + 2), Loop("u", m), Loop("v", m)
-    n = Loop("n", shape.batch)
-    ic, oc = Loop("ic", shape.input_channels), Loop("oc", shape.output_channels)
-    th, tw = Loop("th", ceil_div(shape.height, m)), Loop("tw", ceil_div(shape.width, m))
+    fused = {"n": parts.batch, "ic": parts.input_channel, "oc": parts.output_channel}
+    n, ic, oc = (Loop(name, math.prod(_extents(op, names))) for name, names in fused.items())
+    height, width = _extents(op, parts.output_image)
+    th, tw = Loop("th", ceil_div(height, m)), Loop("tw", ceil_div(width, m))
     tiles = (a, b, n, th, tw)
-    if math.prod(x.extent for x in tiles) * max(ic.extent, oc.extent) > MAX_ELEMENTS:
+    if largest(math.prod(x.extent for x in tiles) * maximum(ic.extent, oc.extent)) > MAX_ELEMENTS:
         return f"its transformed image would have more than {MAX_ELEMENTS} elements"
 
     channels = _unfuse(op, parts.input_channel, ic) | dict.fromkeys(parts.depth, Index())
@@ -176,7 +181,7 @@ def _whole_tiles(op: StructuredOp, parts: ConvolutionLoops, values: Mapping[str,
     zero = build.splat(expr.const(0, image.dtype))
     for reach in (direct.indices, indices):
         high = [index.high + 1 - extent for index, extent in zip(reach, image.shape, strict=True)]
-        if any(high):
+        if set(high) != {0}:
             image = labelled(build.pad(image, [0] * len(high), high, zero), op)
     return Access(image, indices)
 

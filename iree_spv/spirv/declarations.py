@@ -67,6 +67,7 @@ class Declarations:
         self.variables: dict[str, str] = {}
         self.views: dict[View, str] = {}
         self.inputs: list[str] = []
+        self.push_constants: dict[int, int] = {}  # The member for each run-time size.
         self.atomic: set[str] = set()  # The buffers that atomic operations touch.
 
     def define(self, name: str, definition: str) -> str:
@@ -138,6 +139,21 @@ class Declarations:
             self.decorations.append(f"OpDecorate %{builtin} BuiltIn {builtin}")
             self.inputs.append(f"%{builtin}")
         return f"%{builtin}"
+
+    def push_constant(self, size: int) -> str:
+        """The number of its member in `%sizes`."""
+        return self.integer(self.push_constants.setdefault(size, len(self.push_constants)))
+
+    def close_push_constants(self) -> None:
+        if count := len(self.push_constants):
+            members = " ".join([self.type(DType.i32)] * count)
+            block = self.define("%block_sizes", f"OpTypeStruct {members}")
+            self.decorations.append(f"OpDecorate {block} Block")
+            self.decorations += [
+                f"OpMemberDecorate {block} {k} Offset {4 * k}" for k in range(count)
+            ]
+            pointer = self.pointer("PushConstant", block)
+            self.variables["%sizes"] = f"OpVariable {pointer} PushConstant"
 
     def cell(self, view: View) -> str:
         return self.type(view.dtype, (view.width,) if view.width > 1 else ())

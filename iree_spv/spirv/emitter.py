@@ -25,6 +25,7 @@ from iree_spv.spirv.legalise import legalise
 from iree_spv.spirv.machine import View
 from iree_spv.target import MatrixShape, Target
 
+_MAX_PUSH_CONSTANTS = 32  # Words; Vulkan promises 128 bytes.
 _ACQUIRE_RELEASE_SHARED = 0x108  # Memory semantics: AcquireRelease | WorkgroupMemory.
 _HALF_CONTROLS = {feature for feature, (bits, _) in FLOAT_CONTROLS.items() if bits == 16}
 _ALL_SIGNED = "|".join(f"Matrix{part}SignedComponentsKHR" for part in ("A", "B", "C", "Result"))
@@ -37,6 +38,7 @@ class Module:
     assembly: str
     features: frozenset[str]
     matrix_shapes: tuple[MatrixShape, ...]
+    push_constants: tuple[int, ...] = ()  # Word `k` must be this run-time size, modulo 2**32.
 
 
 def emit(kernel: Kernel, target: Target) -> Module:
@@ -52,7 +54,12 @@ def emit(kernel: Kernel, target: Target) -> Module:
             f"kernel {kernel.name} needs {', '.join(missing)}, which target {target.name} lacks: "
             "choose another launch configuration or another device"
         )
-    return Module(assembly, features, shapes)
+    if len(pushed := tuple(emitter.declare.push_constants)) > _MAX_PUSH_CONSTANTS:
+        raise LimitError(
+            f"kernel {kernel.name} needs {len(pushed)} run-time sizes, but a device may take only "
+            f"{_MAX_PUSH_CONSTANTS}: give fewer axes a range"
+        )
+    return Module(assembly, features, shapes, pushed)
 
 
 class _Emitter:
@@ -83,6 +90,7 @@ class _Emitter:
         for feature, (bits, _) in FLOAT_CONTROLS.items():
             if f"%f{bits}" in self.declare.definitions and feature in self.target.features:
                 self.declare.features.add(feature)
+        self.declare.close_push_constants()
         sections = self.declare.sections()
         sections["Arithmetic that the driver must not rearrange"] = [
             f"OpDecorate {name} NoContraction" for name in self.exact
@@ -174,14 +182,14 @@ class _Emitter:
         body, latch, end = f"{head}_body", f"{head}_next", f"{head}_end"
         entry, initials = self.label, [self.id(value.initial) for value in loop.carried]
         self.write(f"OpBranch {head}")
-        self.write(
-            f"; for {loop.counter} in range({loop.start}, {loop.counter.extent}, {loop.step})"
-        )
+        limits = f"{loop.start}, {loop.counter.extent}, {loop.step}"
+        self.write(_comment(f"for {loop.counter} in range({limits})"))
         self.begin(head)
         phis_at = len(self.lines)
         for value in loop.carried:
             self.ids[value.variable] = self.fresh(_identifier(value.variable.attr))
-        bounds = f"{self.id(loop.carried[0].variable)} {self.declare.integer(loop.counter.extent)}"
+        assert loop.stop
+        bounds = f"{self.id(loop.carried[0].variable)} {self.id(loop.stop)}"
         more = self.result("more", f"OpSLessThan {self.declare.type(DType.i1)} {bounds}")
         if loop.end:
             truth, counter = self.declare.type(DType.i1), self.id(loop.carried[0].variable)
@@ -254,6 +262,8 @@ class _Emitter:
                 return self.result(op, f"OpCompositeExtract {kind} {operands} {attr}")
             case "glsl":
                 return self.result(attr.lower(), f"OpExtInst {kind} %glsl {attr} {operands}")
+            case "push_constant":
+                return self.push_constant(attr)
             case "builtin":
                 return self.builtin(attr)
             case "subgroup_broadcast" | "subgroup_shuffle_xor":
@@ -371,6 +381,12 @@ class _Emitter:
             pointer = self.declare.pointer("Input", scalar)
             variable = self.result("at", f"OpAccessChain {pointer} {variable} {axis}")
         return self.result(_identifier(name), f"OpLoad {scalar} {variable}")
+
+    def push_constant(self, size: int) -> str:
+        scalar, number = self.declare.type(DType.i32), self.declare.push_constant(size)
+        pointer = self.declare.pointer("PushConstant", scalar)
+        address = self.result("at", f"OpAccessChain {pointer} %sizes {number}")
+        return self.result("size", f"OpLoad {scalar} {address} {_comment(str(size))}")
 
     def subgroup(self, value: Expr) -> str:
         broadcast = value.op == "subgroup_broadcast"

@@ -29,3 +29,7 @@ def pack_halves(low: Expr, high: Expr) -> Expr:
 
 def builtin(name: str) -> Expr:
     return node("builtin", DType.i32, (), name)
+
+
+def push_constant(size: int) -> Expr:
+    return node("push_constant", DType.i32, (), size)

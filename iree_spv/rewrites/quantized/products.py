@@ -22,14 +22,13 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.formula import Formula
 from iree_spv.ir.graph import Access, Constant, Empty, Graph, Loop, StructuredOp, Tensor
-from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import (
     Replacement,
     contraction,
     is_permutation,
     rewrite_where_possible,
 )
-from iree_spv.rewrites.constants import known_value, literal
+from iree_spv.rewrites.constants import known_compact, known_value, literal
 from iree_spv.rewrites.quantized.encoding import (
     Encoding,
     encoding_of,
@@ -38,6 +37,7 @@ from iree_spv.rewrites.quantized.encoding import (
     pointwise,
     scalar,
 )
+from iree_spv.sizes import is_fixed, largest, typical
 
 _I32_LIMIT = 2**31 - 1
 # A product with fewer results per window than this gains nothing by summing the window apart.
@@ -87,7 +87,9 @@ def multiply_bytes_op(op: StructuredOp) -> Replacement:
     start = op.outputs[0]
     if not product.dtype.is_float:
         return [_integer_sum(op, image, weights, _compacted(start), is_swapped)]
-    reach = _steps(op) * 255 * (128 if _is_zero(weights.zero) and _is_bytes(weights) else 255)
+    reach = (
+        largest(_steps(op)) * 255 * (128 if _is_zero(weights.zero) and _is_bytes(weights) else 255)
+    )
     if not (image.is_narrow and weights.is_narrow) or reach > _I32_LIMIT:
         return "its sum might not fit i32"
     one = Access(build.splat(expr.const(1, DType.f32)), ())
@@ -107,7 +109,10 @@ def _integer_sum(
     """`start` plus the sum of the products of the centred data, laid out as the op's result."""
     if not _is_zero(image.zero):
         sums = pointwise(
-            op, lambda b, zb: b - zb * _steps(op), _sum(op, weights.data), weights.zero
+            op,
+            lambda b, zb: b - zb * Formula(expr.position(_steps(op))),
+            _sum(op, weights.data),
+            weights.zero,
         )
         start = pointwise(op, lambda bias, za, b: bias - za * b, start, image.zero, sums)
     inputs = (weights.data, image.data) if is_swapped else (image.data, weights.data)
@@ -129,7 +134,7 @@ def _sum(op: StructuredOp, data: Access) -> Access:
     channels = {
         axis: index.name
         for axis, (index, extent) in enumerate(zip(data.indices, data.tensor.shape, strict=True))
-        if index.name and names.count(index.name) == 1 and extents.get(index.name) == extent > 1
+        if index.name and names.count(index.name) == 1 and extents.get(index.name) == extent != 1
     }
     reductions = [x for x in op.loops if x.is_reduction and x.name not in channels.values()]
     if not channels or math.prod(x.extent for x in reductions) == 1:
@@ -177,7 +182,7 @@ def _centred(op: StructuredOp, image: Encoding, weights: Encoding) -> Encoding:
     reuse = math.prod(x.extent for x in op.loops if not x.is_reduction and x not in shared)
     if np.array_equal(narrow := centred.astype(np.int8), centred):
         centred = narrow
-    elif reuse >= _MIN_REUSE:
+    elif typical(reuse) >= _MIN_REUSE:
         return weights
     return replace(weights, data=Access(build.constant(centred), data.indices), zero=scalar(0))
 
@@ -190,7 +195,9 @@ def _integer_bias(op: StructuredOp, scale: Access, limit: int) -> Access | None:
     ratio = pointwise(
         op, lambda a, b: _to(a.expr, DType.f64) / _to(b.expr, DType.f64), start, scale
     )
-    if not isinstance(ratio.tensor, Constant) or not np.isfinite(ratio.tensor.data).all():
+    if not isinstance(ratio.tensor, Constant) or not is_fixed(ratio.tensor.size):
+        return None
+    if not np.isfinite(ratio.tensor.data).all():
         return None
     whole = np.rint(ratio.tensor.data)
     # The bias and both scales were each rounded to f32.
@@ -201,9 +208,8 @@ def _integer_bias(op: StructuredOp, scale: Access, limit: int) -> Access | None:
 
 def _compacted(access: Access) -> Access:
     """A known tensor without the axes along which it is broadcast."""
-    if (value := known_value(access.tensor)) is None:
+    if (small := known_compact(access.tensor)) is None:
         return access
-    small = compact(value)
     indices = (i if n > 1 else Index() for i, n in zip(access.indices, small.shape, strict=True))
     return Access(build.constant(small), tuple(indices))
 

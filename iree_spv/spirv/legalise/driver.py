@@ -15,7 +15,7 @@ from typing import Any
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.ir import semantics, verify
-from iree_spv.ir.expr import Expr, apply, const, node, position
+from iree_spv.ir.expr import Expr, apply, node, position
 from iree_spv.ir.operations import Stage
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Carried, For, If, Kernel, Let, MatrixStore, Statement, Store
@@ -76,14 +76,15 @@ class _Legaliser:
 
     def loop(self, loop: For) -> For:
         counter = counter_variable(loop.counter, loop.step)
-        step = apply("addi", counter, const(loop.step, DType.i32))
+        step = apply("addi", counter, self.legal(position(loop.step)))
         carried = [Carried(counter, self.legal(position(loop.start)), step)]
         body = self.block(loop.body)
         for value in loop.carried:
             whole = (value.variable, value.initial, value.update)
             parts = [registers.carried_parts(self.legal(each), self.native64) for each in whole]
             carried += [Carried(*map(self.legal, part)) for part in zip(*parts, strict=True)]
-        return replace(loop, body=body, carried=tuple(carried))
+        stop = self.legal(position(loop.counter.extent))
+        return replace(loop, body=body, carried=tuple(carried), stop=stop)
 
     def legal(self, root: Expr) -> Expr:
         """Recurses only into replacements, which are shallow; long chains use the stack."""

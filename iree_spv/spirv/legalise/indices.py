@@ -2,6 +2,8 @@
 
 A sum is built from the outermost loop inwards, with its constant last. So placement can hoist the
 invariant part, and accesses that differ by a constant share a base and cost one addition each.
+
+Each product of run-time sizes is a push constant. So is the reciprocal of one that divides.
 """
 
 from __future__ import annotations
@@ -12,10 +14,11 @@ from functools import lru_cache, reduce
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
 from iree_spv.index import Atom, Index, Minimum, Pick, Quotient, Remainder, Variable
-from iree_spv.ir.expr import Expr, apply, compare, const, select
+from iree_spv.ir.expr import Expr, apply, compare, const, node, select
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import For, If, Kernel, Statement
-from iree_spv.spirv.machine import builtin
+from iree_spv.sizes import Size, is_fixed, largest, maximum, monomials, smallest
+from iree_spv.spirv.machine import builtin, push_constant
 
 
 def counter_variable(counter: Variable, step: int = 0) -> Expr:
@@ -44,8 +47,9 @@ class Indices:
             return self.sum(_require(value.attr, -(2**31), 2**31))
         index, extent = value.attr
         # A negative index wraps to more than the extent, so one comparison checks both ends.
-        _require(index, extent - 2**32, 2**32)
-        return compare("ult", self.sum(index), _integer(min(extent, index.high + 1)))
+        _require(index, largest(extent) - 2**32, 2**32)
+        end = min(extent, largest(index.high) + 1) if is_fixed(extent) else maximum(extent, 0)
+        return compare("ult", self.sum(index), _integer(end))
 
     def sum(self, index: Index) -> Expr:
         """The index modulo 2**32, whatever its parts overflow."""
@@ -58,7 +62,10 @@ class Indices:
             self.sums[index.terms] = reduce(
                 _add, map(groups.__getitem__, sorted(groups)), _integer(0)
             )
-        return _add(self.sums[index.terms], _integer(index.constant))
+        total, constant = self.sums[index.terms], index.constant
+        if isinstance(constant, Size):
+            total, constant = _add(total, _integer(constant - constant.constant)), constant.constant
+        return _add(total, _integer(constant))
 
     def atom(self, atom: Atom) -> Expr:
         match atom:
@@ -66,6 +73,8 @@ class Indices:
                 return counter_variable(atom) if atom.name in self.depths else builtin(atom.name)
             case Quotient() | Remainder():
                 operand, divisor = self.sum(_require(atom.operand, 0, 2**32)), atom.divisor
+                if not is_fixed(divisor):
+                    return _divided(operand, atom)[isinstance(atom, Remainder)]
                 if isinstance(atom, Quotient):
                     return divide_unsigned(operand, divisor)
                 return remainder_unsigned(operand, divisor)
@@ -94,10 +103,31 @@ def remainder_unsigned(value: Expr, divisor: int) -> Expr:
     return apply("remui", value, _integer(divisor))
 
 
+def _divided(value: Expr, atom: Quotient | Remainder) -> tuple[Expr, Expr]:
+    """The quotient and the remainder by a run-time size, without a division.
+
+    The reciprocal, in units of 2**-32, is less than one unit off. Rounded up, it gives the right
+    quotient of small numbers; rounded down, it gives that or one less.
+    """
+    is_small = largest(atom.operand.high) * largest(atom.divisor) < 2**32
+    rounds_up = is_small and smallest(atom.divisor) > 1
+    divisor, reciprocal = _integer(atom.divisor), _integer((2**32 - 1) // atom.divisor + rounds_up)
+    quotient = node("high_product", DType.i32, (value, reciprocal))
+    rest = apply("subi", value, apply("muli", quotient, divisor))
+    if rounds_up:
+        return quotient, rest
+    is_right = compare("ult", rest, divisor)
+    return (
+        select(is_right, quotient, _add(quotient, _integer(1))),
+        select(is_right, rest, apply("subi", rest, divisor)),
+    )
+
+
 def _require(index: Index, low: int, end: int) -> Index:
-    if index.low < low or index.high >= end:
+    least, most = smallest(index.low), largest(index.high)
+    if least < low or most >= end:
         raise LimitError(
-            f"the index {index} runs from {index.low} to {index.high}, beyond 32 bits: "
+            f"the index {index} runs from {least} to {most}, beyond 32 bits: "
             "split the tensor, for example along its batch"
         )
     return index
@@ -105,7 +135,10 @@ def _require(index: Index, low: int, end: int) -> Index:
 
 @lru_cache(maxsize=4096)
 def _integer(value: int) -> Expr:
-    return const(value, DType.i32)
+    if not isinstance(value, Size):
+        return const(value, DType.i32)
+    terms = [apply("muli", push_constant(it), _integer(c)) for it, c in monomials(value)]
+    return reduce(_add, [*terms, _integer(value.constant)])
 
 
 def _add(left: Expr, right: Expr) -> Expr:

@@ -15,6 +15,7 @@ from iree_spv.index import ceil_div
 from iree_spv.ir.expr import Expr, apply, const, index_of, node, position, select, walk
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import FlatArray, For, If, Kernel, Let, MatrixStore, Space, Store
+from iree_spv.sizes import maximum
 from iree_spv.spirv.legalise import registers
 from iree_spv.spirv.legalise.indices import divide_unsigned, remainder_unsigned
 from iree_spv.spirv.legalise.notation import Term, integer
@@ -193,7 +194,7 @@ def _width(value: Expr) -> int:
 
 def _view(buffer: FlatArray, unit: DType, width: int) -> View:
     cells = ceil_div(buffer.size * buffer.dtype.itemsize, width * unit.itemsize)
-    return View(buffer.name, unit, max(cells, 1), buffer.space, width)
+    return View(buffer.name, unit, maximum(cells, 1), buffer.space, width)
 
 
 def _bit_offset(offset: Expr, size: int) -> Term:
