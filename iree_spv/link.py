@@ -8,14 +8,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from iree_spv import spirv
+from iree_spv import sizes, spirv
 from iree_spv.bundle import model
-from iree_spv.bundle.model import OFFSET_ALIGNMENT, Binding, Buffer, Bundle, Shader, padded_bytes
+from iree_spv.bundle.model import (
+    OFFSET_ALIGNMENT,
+    Binding,
+    Buffer,
+    Bundle,
+    Ranges,
+    Shader,
+    padded_bytes,
+)
+from iree_spv.bundle.table import Table, dims_of, evaluate
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError, ToolError
 from iree_spv.flow import memory
 from iree_spv.flow.dispatch import Slot, Storage
-from iree_spv.flow.memory import ArenaOffset, Touch, find_barriers
+from iree_spv.flow.memory import ArenaOffset, Touch
 from iree_spv.index import round_up
 from iree_spv.kernel.ir import Space
 from iree_spv.lower import Lowered, Packing
@@ -43,36 +52,101 @@ def link(
     slots = [
         [_slot(launch, source, packed) for source in launch.lowered.sources] for launch in launches
     ]
-    buffers, places = _allocate(ports, slots, target)
-    touches = [
-        [
-            _touch(slot, places[slot.storage], buffer.space is not Space.INPUT)
-            for slot, buffer in zip(own, launch.kernel.buffers, strict=True)
-        ]
-        for launch, own in zip(launches, slots, strict=True)
-    ]
-    barriers = find_barriers(touches)
+    lives = memory.lifetimes([slot.storage for slot in own] for own in slots)
+    is_fixed = all(sizes.is_fixed(*it.shape) for it in ports)
+    buffers, places = _allocate(ports, lives, target, is_fixed)
     shaders = _shaders(launches, target, progress, {} if known is None else known)
     dispatches = []
-    for number, launch in enumerate(launches):
-        bindings = [
-            Binding(it.buffer, it.start, it.end - it.start, it.writes) for it in touches[number]
-        ]
+    for number, (launch, own) in enumerate(zip(launches, slots, strict=True)):
+        shader, push_constants = shaders[id(launch.lowered)]
         dispatches.append(
             model.DispatchCommand(
                 f"{launch.dispatch.name}_{number}",
-                shaders[id(launch.lowered)],
-                tuple(bindings),
+                shader,
+                tuple(
+                    _binding(slot, places[slot.storage], buffer.space is not Space.INPUT)
+                    for slot, buffer in zip(own, launch.kernel.buffers, strict=True)
+                ),
                 launch.kernel.workgroup_count,
-                barriers[number],
+                True,
                 launch.dispatch.layers,
                 launch.schedule.to_json(),
                 launch.source,
                 launch.chosen_for.signature,
                 launch.dispatch.flops,
+                push_constants,
             )
         )
-    return Bundle(function, target.name, tuple(buffers), tuple(dispatches))
+    bundle = Bundle(function, target.name, tuple(buffers), tuple(dispatches))
+    if not is_fixed:
+        return _with_ranges(bundle, slots, places, lives)
+    touches = [
+        [Touch(it.buffer, it.offset, it.offset + it.size, it.writes) for it in each.bindings]
+        for each in dispatches
+    ]
+    return _with_barriers(bundle, touches)
+
+
+def _with_barriers(bundle: Bundle, touches: Sequence[Sequence[Touch]]) -> Bundle:
+    pairs = zip(bundle.dispatches, memory.find_barriers(touches), strict=True)
+    return replace(bundle, dispatches=tuple(replace(it, barrier=waits) for it, waits in pairs))
+
+
+def _with_ranges(
+    bundle: Bundle,
+    slots: Sequence[Sequence[Slot]],
+    places: Mapping[Storage, ArenaOffset],
+    lives: Mapping[Storage, memory.Lifetime],
+) -> Bundle:
+    """Puts the bundle's sizes in a table, where its temporaries also get their offsets."""
+    dims, symbols = dims_of([it.shape for it in bundle.inputs])
+    table = Table(dims, (), symbols)
+    direct, beneath = memory.stack(
+        {k: v for k, v in places.items() if k.kind == "temporary"}, lives
+    )
+    starts, zero = {}, table.const(0)
+    tops: dict[Storage, int] = {}
+    members: dict[int, list[Storage]] = {}
+    for it, under in direct.items():
+        starts[it] = table.apply("max", zero, *(tops[other] for other in under))
+        tops[it] = table.apply("add", starts[it], table.size(_room(it)))
+        members.setdefault(places[it].arena, []).append(it)
+    shapes = [
+        tuple(map(table.size, it.shape)) if len(members.get(k, ())) < 2 else ()
+        for k, it in enumerate(bundle.buffers)
+    ]
+    covered = {other for under in direct.values() for other in under}
+    for k, own in members.items():
+        if len(own) > 1:
+            top = table.apply("max", *(tops[it] for it in own if it not in covered))
+            shapes[k] = (table.apply("div", top, table.const(bundle.buffers[k].dtype.itemsize)),)
+    launches, touches = [], []
+    for dispatch, bound in zip(bundle.dispatches, slots, strict=True):
+        offsets, touched = [], []
+        for binding, storage in zip(dispatch.bindings, (it.storage for it in bound), strict=True):
+            start = binding.offset - places[storage].offset * (storage in starts)
+            offsets.append(table.apply("add", starts.get(storage, zero), table.size(start)))
+            span = sizes.smallest(start), sizes.largest(start + binding.size)
+            lower = beneath.get(storage, set())
+            touched.append(
+                memory.MovingTouch(binding.buffer, *span, binding.writes, storage, lower)
+            )
+        launches.append(replace(rows_of(dispatch, table), offsets=tuple(offsets)))
+        touches.append(touched)
+    ranges = Ranges(tuple(dims), tuple(table.rows), tuple(shapes), tuple(launches))
+    typical = evaluate(ranges.rows, [it.typical for it in symbols])
+    return _with_barriers(replace(bundle, ranges=ranges).filled(typical), touches)
+
+
+def rows_of(dispatch: model.DispatchCommand, table: Table) -> model.DispatchRows:
+    """Of a dispatch whose numbers are still sizes."""
+    return model.DispatchRows(
+        (),
+        tuple(table.size(it.size) for it in dispatch.bindings),
+        tuple(map(table.size, dispatch.workgroup_count)),
+        tuple(map(table.size, dispatch.push_constants)),
+        table.size(dispatch.flops),
+    )
 
 
 def _check_tools(launches: Sequence[Launch], target: Target) -> None:
@@ -98,32 +172,35 @@ def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packin
     return packed[slot, source]
 
 
-def _touch(slot: Slot, place: ArenaOffset, writes: bool) -> Touch:
+def _binding(slot: Slot, place: ArenaOffset, writes: bool) -> Binding:
     itemsize = slot.storage.dtype.itemsize
     start = place.offset + slot.start * itemsize
-    return Touch(place.arena, start, start + padded_bytes(slot.size * itemsize), writes)
+    return Binding(place.arena, start, padded_bytes(slot.size * itemsize), writes)
 
 
 def _allocate(
-    ports: Sequence[Storage], slots: Sequence[Sequence[Slot]], target: Target
+    ports: Sequence[Storage],
+    lives: Mapping[Storage, memory.Lifetime],
+    target: Target,
+    is_fixed: bool,
 ) -> tuple[list[Buffer], dict[Storage, ArenaOffset]]:
     """The bundle's buffers, and each storage's place in them.
 
     Each port is a buffer. The constants of one type share an arena, and so do all temporaries.
     """
-    lives = memory.lifetimes([slot.storage for slot in own] for own in slots)
-    sizes = {storage: _aligned_size(storage, target) for storage in (*ports, *lives)}
+    rooms = {storage: _largest_room(storage, target) for storage in (*ports, *lives)}
     buffers = [Buffer(it.name, it.kind, it.dtype, it.shape, it.unsigned) for it in ports]
     places = {storage: ArenaOffset(number, 0) for number, storage in enumerate(ports)}
     groups: dict[DType | None, dict[Storage, int]] = {}
     for storage in lives:
         if storage not in places:
             key = storage.dtype if storage.kind == "constant" else None
-            groups.setdefault(key, {})[storage] = sizes[storage]
+            groups.setdefault(key, {})[storage] = rooms[storage]
     capacity = min(target.max_allocation, _PORTABLE_ALLOCATION)
     for key, group in groups.items():
         if key is None:
-            placed = memory.place_by_lifetime(group, lives, capacity)
+            placed = {} if is_fixed else _placed_for_typical(group, lives, capacity)
+            placed = placed or memory.place_by_lifetime(group, lives, capacity)
         else:
             placed = memory.place_in_sequence(group, capacity)
         for arena in range(len(memory.arena_sizes(placed, group))):
@@ -133,8 +210,25 @@ def _allocate(
     return buffers, places
 
 
-def _aligned_size(storage: Storage, target: Target) -> int:
-    size = _bytes(storage)
+def _placed_for_typical(
+    largest: Mapping[Storage, int], lives: Mapping[Storage, memory.Lifetime], capacity: int
+) -> dict[Storage, ArenaOffset]:
+    """The best places at the typical size; none if their order outgrows an arena at the largest."""
+    placed = memory.place_by_lifetime(
+        {it: sizes.typical(_room(it)) for it in largest}, lives, capacity
+    )
+    tops: dict[Storage, int] = {}
+    for it, under in memory.stack(placed, lives)[0].items():
+        tops[it] = max((tops[other] for other in under), default=0) + largest[it]
+    return placed if max(tops.values()) <= capacity else {}
+
+
+def _room(storage: Storage) -> int:
+    return round_up(_bytes(storage), OFFSET_ALIGNMENT)
+
+
+def _largest_room(storage: Storage, target: Target) -> int:
+    size = sizes.largest(_bytes(storage))
     if size > target.max_allocation:
         raise LimitError(
             f"the {storage.kind} {storage.name!r} takes {size:,} bytes, but {target.name} "
@@ -155,7 +249,7 @@ def _arena(offsets: Mapping[Storage, int]) -> Buffer:
             first.name, first.kind, first.dtype, first.shape, False, first.layout, first.data
         )
     dtype = first.dtype if all(it.dtype is first.dtype for it in others) else DType.i8
-    length = max(offset + _bytes(it) for it, offset in offsets.items()) // dtype.itemsize
+    length = max(at + sizes.typical(_bytes(it)) for it, at in offsets.items()) // dtype.itemsize
     data = np.zeros(length, dtype.numpy) if first.kind == "constant" else None
     for storage, offset in offsets.items():
         if data is not None and storage.data is not None:
@@ -171,13 +265,17 @@ def _shaders(
     target: Target,
     progress: Callable[[int, int], None] | None,
     known: MutableMapping[object, Shader],
-) -> dict[int, Shader]:
-    """A shader per distinct kernel. spirv-tools check one while the next is emitted."""
+) -> dict[int, tuple[Shader, tuple[int, ...]]]:
+    """A shader per distinct kernel, with the sizes that it takes as push constants.
+
+    spirv-tools check one while the next is emitted.
+    """
     users: dict[int, list[tuple[int, Launch]]] = {}
     for number, launch in enumerate(launches):
         users.setdefault(id(launch.lowered), []).append((number, launch))
     kernels = {key: (it.dispatch.code, it.schedule) for key, ((_, it), *_) in users.items()}
     shaders = {key: shader for key in users if (shader := known.get(kernels[key]))}
+    pushed: dict[int, tuple[int, ...]] = {}
     users = {key: own for key, own in users.items() if key not in shaders}
     pending: dict[int, Future[Shader]] = {}
     with ThreadPoolExecutor(2) as pool:
@@ -194,12 +292,15 @@ def _shaders(
                 )
             except LimitError as error:
                 raise LimitError(f"{launch.dispatch.title}: {error}") from None
+            pushed[key] = getattr(module, "push_constants", ())
             pending[key] = pool.submit(_shader, name, module, launch.lowered)
             if progress:
                 progress(len(pending), len(users))
         for key, made in pending.items():
-            shaders[key] = known[kernels[key]] = made.result()
-    return shaders
+            shaders[key] = made.result()
+            if not pushed[key]:
+                known[kernels[key]] = shaders[key]
+    return {key: (shader, pushed.get(key, ())) for key, shader in shaders.items()}
 
 
 def _shader(name: str, module: spirv.Module, lowered: Lowered) -> Shader:

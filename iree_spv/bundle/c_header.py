@@ -57,8 +57,9 @@ struct bundle_matrix_shape { uint32_t m, n, k, operand, accumulator; };
 
 def c_header(bundle: Bundle) -> str:
     """A header for C99 or C++. Each table ends with an unused entry, as C has no empty arrays."""
-    if bundle.patching:
-        raise BundleError("bundle.h cannot describe patches: write a C package (--c-package NAME)")
+    if bundle.patching or bundle.ranges:
+        what = "patches" if bundle.patching else "a range of sizes"
+        raise BundleError(f"bundle.h cannot describe {what}: write a C package (--c-package NAME)")
     needs, buffers = requirements_of(bundle), bundle.buffers
     groups, offsets = bundle.allocations(), weight_offsets(bundle)
     allocations = {index: number for number, group in enumerate(groups) for index in group}

@@ -10,13 +10,14 @@ import math
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from iree_spv.bundle.c_text import element_type, row, size_and_crc32, string
 from iree_spv.bundle.manifest import WEIGHTS, file_contents, slot_bytes
 from iree_spv.bundle.model import (
     OFFSET_ALIGNMENT,
+    SIZE_ALIGNMENT,
     Binding,
     Buffer,
     Bundle,
@@ -26,6 +27,7 @@ from iree_spv.bundle.model import (
 from iree_spv.bundle.patches import POSITION_BYTES
 from iree_spv.bundle.requirements import LIMITS, requirements_of
 from iree_spv.bundle.slabs import WORK_PER_CORE, slabs
+from iree_spv.bundle.table import Table
 from iree_spv.errors import BundleError
 from iree_spv.index import round_up
 from iree_spv.target import COMPONENT_TYPES
@@ -87,18 +89,22 @@ def _tables(bundle: Bundle, name: str) -> str:
     sources = {outputs[it.result]: (len(inputs) + it.source, it.axis) for it in bundle.counts}
     group_of = {index: number for number, group in enumerate(groups) for index in group}
     shaders = {shader: number for number, shader in enumerate(bundle.shaders)}
-    sizes = [max(buffers[index].size_bytes for index in group) for group in groups]
-    launched, position = list(bundle.dispatches), Binding(0, 0, 0, False)
+    coded = _coded(bundle)
+    sizes, launched, position = coded.sizes, list(coded.bundle.dispatches), Binding(0, 0, 0, False)
     if cuts:
         # The position lies behind the first patch, and the whole tensors get further rows.
-        start = round_up(buffers[min(cuts)].size_bytes, OFFSET_ALIGNMENT)
+        start = round_up(sizes[group_of[min(cuts)]], OFFSET_ALIGNMENT)
         position = Binding(min(cuts), start, POSITION_BYTES, False)
         sizes[group_of[position.buffer]] = start + position.size
         group_of |= {len(buffers) + k: len(groups) + k for k in range(len(cuts))}
-        launched = _with_copies(bundle, position)
-    binding_counts = {it.shader: len(it.bindings) for it in launched}
+        launched = _with_copies(coded.bundle, position)
+    users = {it.shader: it for it in launched}
     for_matrices = {
         it.buffer for each in launched if each.shader.matrix_shapes for it in each.bindings
+    }
+    with_base = {it.shader for it in bundle.copies.dispatches} if bundle.copies else set()
+    with_base |= {
+        it.shader for it in bundle.dispatches if bundle.ranges or slabs(it, _CORES, _STEP_WORK)[1:]
     }
 
     def buffer_row(group: Sequence[int], size: int) -> str:
@@ -111,19 +117,26 @@ def _tables(bundle: Bundle, name: str) -> str:
         return row(group_of[binding.buffer], binding.offset, binding.size)
 
     ranges: list[str] = []
-    dispatches, steps, with_base = [], [], set()
-    for number, it in enumerate(launched):
+    numbers: list[int] = []
+    dispatches, port_rows, given = [], [], 0
+    for it in launched:
         is_copy = any(each.buffer >= len(buffers) for each in it.bindings)
-        for part in slabs(it, _CORES, _STEP_WORK):
-            waits = int(it.barrier and not any(part.base))
-            steps.append(row(number, waits, row(*part.base), row(*part.count), int(part.work)))
-            if any(part.base) or is_copy:
-                with_base.add(it.shader)
         whole = ports[it.bindings[0].buffer] if is_copy else "NONE"
-        dispatches.append(row(shaders[it.shader], len(ranges), whole))
+        firsts, work = (len(ranges), len(numbers)), (row(*it.workgroup_count), it.flops)
+        dispatches.append(row(shaders[it.shader], *firsts, whole, int(it.barrier), *work))
         ranges += map(range_row, it.bindings)
+        numbers += it.push_constants
+    for k in ports:
+        shape = coded.bundle.buffers[k].shape
+        is_given = k in inputs and not cuts and min(shape, default=0) < 0
+        places = f"{len(numbers)}, {given if is_given else 'NONE'}"
+        port_rows.append(
+            _port_row(buffers[k], places, cuts.get(k), k in for_matrices, sources.get(k))
+        )
+        numbers += shape
+        given += len(shape) * is_given
     tables = {
-        ("matrix", "matrices"): [
+        ("struct {}_matrix_row", "matrices"): [
             row(
                 it.m,
                 it.n,
@@ -134,27 +147,28 @@ def _tables(bundle: Bundle, name: str) -> str:
             )
             for it in needs.matrix_shapes
         ],
-        ("buffer", "buffers"): [
+        ("struct {}_buffer_row", "buffers"): [
             *map(buffer_row, groups, sizes),
             *(row(0, 0, ports[k]) for k in cuts),
         ],
-        ("shader", "shaders"): [
+        ("struct {}_shader_row", "shaders"): [
             row(
                 f"code_{k}",
                 f"sizeof code_{k}",
                 string(it.entry_point),
-                binding_counts[it],
+                len(users[it].bindings),
+                len(users[it].push_constants),
                 it.subgroup_size or 0,
                 int(it in with_base),
             )
             for it, k in shaders.items()
         ],
-        ("range", "ranges"): ranges,
-        ("dispatch", "dispatches"): dispatches,
-        ("step", "steps"): steps,
-        ("port", "ports"): [
-            _port_row(buffers[k], cuts.get(k), k in for_matrices, sources.get(k)) for k in ports
-        ],
+        ("struct {}_range_row", "ranges"): ranges,
+        ("struct {}_dispatch_row", "dispatches"): dispatches,
+        ("struct {}_size_row", "sizes"): coded.rows,
+        ("{}_number", "numbers"): list(map(str, numbers)),
+        ("iree_spv_range", "axes"): coded.axes,
+        ("struct {}_port_row", "ports"): port_rows,
     }
     patching = bundle.patching
     patch, stride, step = (patching.size, patching.stride, patching.step) if patching else [()] * 3
@@ -173,8 +187,9 @@ def _tables(bundle: Bundle, name: str) -> str:
             _numbers(stride),
         ),
         f"{_numbers(step)}, {range_row(position)}, {section_bytes}, {crc32}",
+        f"{_CORES}, {_STEP_WORK}",
         row(uses, needs.subgroup_size or 0, row(*needs.workgroup_count), *limits),
-        ", ".join(str(len(rows)) for (kind, _), rows in tables.items() if kind != "port"),
+        ", ".join(str(len(rows)) for (_, plural), rows in tables.items() if plural != "ports"),
         ", ".join(plural if rows else "NULL" for (_, plural), rows in tables.items()),
     ]
     sections = [
@@ -182,7 +197,7 @@ def _tables(bundle: Bundle, name: str) -> str:
         f'#include "{name}_internal.h"\n',
         *(_code(number, shader.name, shader.spirv) for shader, number in shaders.items()),
         *(
-            _definition(f"struct {name}_{kind}_row {plural}[]", rows)
+            _definition(f"{kind.format(name)} {plural}[]", rows)
             for (kind, plural), rows in tables.items()
             if rows
         ),
@@ -190,6 +205,52 @@ def _tables(bundle: Bundle, name: str) -> str:
         f"const struct {name}_tables *{name}_get_tables(void) {{ return &tables; }}\n",
     ]
     return "\n".join(sections)
+
+
+@dataclass(frozen=True)
+class _Coded:
+    """A bundle whose numbers are NAME_numbers, with the rows that the negative ones name."""
+
+    bundle: Bundle
+    sizes: list[int]  # The bytes of each allocation.
+    rows: list[str]
+    axes: list[str]
+
+
+def _coded(bundle: Bundle) -> _Coded:
+    groups, largest = bundle.allocations(), bundle.largest.buffers
+    sizes = [max(largest[index].size_bytes for index in group) for group in groups]
+    if (ranges := bundle.ranges) is None:
+        return _Coded(bundle, sizes, [], [])
+    table = Table(ranges.dims, ranges.rows)
+
+    def code(number: int) -> int:
+        low, high = table.bounds[number]
+        return low if low == high >= 0 else ~number
+
+    def bytes_of(index: int) -> int:
+        itemsize = table.const(bundle.buffers[index].dtype.itemsize)
+        exact = table.apply("mul", itemsize, *ranges.shapes[index])
+        return table.round_up(table.apply("max", exact, table.const(1)), SIZE_ALIGNMENT)
+
+    if not bundle.patching:  # With patches, all bindings share memory for the largest.
+        sizes = [code(table.apply("max", *map(bytes_of, group))) for group in groups]
+    shapes = (
+        it for it, buffer in zip(ranges.shapes, largest, strict=True) if buffer.kind == "input"
+    )
+    axes = {
+        (number, axis): (number, axis, *table.bounds[it], 0)
+        for number, shape in enumerate(shapes)
+        for axis, it in enumerate(shape)
+        if code(it) < 0
+    } | {(it.input, it.axis): astuple(it) for it in ranges.dims}
+    places = [[*axes].index((it.input, it.axis)) for it in ranges.dims]
+    rows = [
+        row(f"ROW_{name.upper()}", places[left] if name == "dim" else left, *right or [0])
+        for name, left, *right in table.rows
+    ]
+    coded = bundle.filled(list(map(code, range(len(ranges.rows)))))
+    return _Coded(coded, sizes, rows, [row(*it) for it in axes.values()])
 
 
 def _with_copies(bundle: Bundle, position: Binding) -> list[DispatchCommand]:
@@ -207,7 +268,11 @@ def _with_copies(bundle: Bundle, position: Binding) -> list[DispatchCommand]:
 
 
 def _port_row(
-    buffer: Buffer, cut: CutPort | None, is_for_matrices: bool, count: tuple[int, int] | None
+    buffer: Buffer,
+    places: str,
+    cut: CutPort | None,
+    is_for_matrices: bool,
+    count: tuple[int, int] | None,
 ) -> str:
     itemsize, shape = buffer.dtype.itemsize, buffer.shape
     if len(shape) > _MAX_RANK:
@@ -216,7 +281,7 @@ def _port_row(
     tensor = row(string(buffer.name), string(element_type(buffer)), *sizes)
     axes = [row(it.axis, it.growth) for it in cut.axes] if cut else [row(0, 0)]
     alignment = _MATRIX_ALIGNMENT if is_for_matrices and not cut else 1
-    return row(tensor, alignment, int(bool(cut)), row(*axes), *(count or ("NONE", 0)))
+    return row(tensor, places, alignment, int(bool(cut)), row(*axes), *(count or ("NONE", 0)))
 
 
 def _numbers(values: Sequence[int]) -> str:

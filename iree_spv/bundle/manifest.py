@@ -21,10 +21,13 @@ from iree_spv.bundle.model import (
     CutAxis,
     CutPort,
     DispatchCommand,
+    DispatchRows,
     Patching,
+    Ranges,
     Shader,
 )
 from iree_spv.bundle.requirements import requirements_of
+from iree_spv.bundle.table import Range
 from iree_spv.bundle.verify import verify
 from iree_spv.counts import Count
 from iree_spv.dtypes import DType
@@ -39,7 +42,7 @@ WEIGHTS = "weights.bin"
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
 
 _MOST_SHADER_BYTES = 2**26
-_BRIEF = ("axes", "bindings", "buffers", "counts", "matrix_shapes")
+_BRIEF = ("axes", "bindings", "buffers", "counts", "dims", "launches", "matrix_shapes")
 
 Json = dict[str, Any]
 Chunks = Iterable[bytes | memoryview]
@@ -47,7 +50,7 @@ Chunks = Iterable[bytes | memoryview]
 
 def format_version(bundle: Bundle) -> int:
     """The lowest that holds the bundle."""
-    return 3 if bundle.copies or bundle.counts else 2 if bundle.patching else 1
+    return 3 if bundle.copies or bundle.counts or bundle.ranges else 2 if bundle.patching else 1
 
 
 def weight_offsets(bundle: Bundle) -> dict[int, int]:
@@ -88,7 +91,11 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
     shaders = {shader: index for index, shader in enumerate(bundle.shaders)}
 
     def listed(dispatches: Iterable[DispatchCommand]) -> list[Json]:
-        return [_fields(it) | {"shader": shaders[it.shader]} for it in dispatches]
+        return [
+            _fields(it, *["push_constants"] * (not it.push_constants))
+            | {"shader": shaders[it.shader]}
+            for it in dispatches
+        ]
 
     manifest = {
         "format": FORMAT,
@@ -114,6 +121,8 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
         manifest["counts"] = bundle.counts
     if copies := bundle.copies:
         manifest["copies"] = _fields(copies) | {"dispatches": listed(copies.dispatches)}
+    if bundle.ranges:
+        manifest["ranges"] = bundle.ranges
     return seal(_plain(manifest | {"files": files}))
 
 
@@ -202,6 +211,8 @@ def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
     if copies := manifest.get("copies"):
         own = tuple(_dispatch(entry, shaders) for entry in copies["dispatches"])
         bundle = dataclasses.replace(bundle, copies=Copies(copies["section_bytes"], own))
+    if "ranges" in manifest:
+        bundle = dataclasses.replace(bundle, ranges=_ranges(manifest["ranges"]))
     if offsets := weight_offsets(bundle):
         size = sum(slot_bytes(buffers[index]) for index in offsets)
         weights = file(WEIGHTS, size)
@@ -250,6 +261,18 @@ def _patching(entry: Json) -> Patching:
     )
 
 
+def _ranges(entry: Json) -> Ranges:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    return Ranges(
+        tuple(Range(**it) for it in entry["dims"]),
+        frozen(entry["rows"]),
+        frozen(entry["shapes"]),
+        tuple(DispatchRows(**{k: frozen(v) for k, v in it.items()}) for it in entry["launches"]),
+    )
+
+
 def _shader(entry: Json, file: Callable[[str, int], bytes]) -> Shader:
     converted: Json = {
         "spirv": file(f"{entry['name']}.spv", _MOST_SHADER_BYTES),
@@ -269,5 +292,6 @@ def _dispatch(entry: Json, shaders: list[Shader]) -> DispatchCommand:
         "bindings": tuple(Binding(**binding) for binding in entry["bindings"]),
         "workgroup_count": tuple(entry["workgroup_count"]),
         "layers": tuple(entry["layers"]),
+        "push_constants": tuple(entry.get("push_constants", ())),
     }
     return DispatchCommand(**entry | converted)

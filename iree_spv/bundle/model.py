@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
+from iree_spv.bundle import table
 from iree_spv.counts import Count
 from iree_spv.dtypes import Array, DType
+from iree_spv.errors import InputError
 from iree_spv.index import round_up
 from iree_spv.target import MatrixShape
 
 SIZE_ALIGNMENT = 16  # Shaders may touch a buffer in whole vectors and words.
 OFFSET_ALIGNMENT = 256  # The most that Vulkan lets a device ask of a binding's offset.
+MOST_PUSH_CONSTANTS = 32  # Words: every Vulkan device has room for 128 bytes.
 
 
 def padded_bytes(size: int) -> int:
@@ -87,6 +91,7 @@ class DispatchCommand:
     config_source: str = "default"  # "strategy", "configs", "shipped", "rule" or "default".
     signature: str = ""  # Equal for dispatches that one configuration serves.
     flops: int = 0
+    push_constants: tuple[int, ...] = ()  # Words, from offset 0.
 
     @property
     def assembly(self) -> str:
@@ -141,9 +146,50 @@ class Copies:
     dispatches: tuple[DispatchCommand, ...]
 
 
+@dataclass(frozen=True)
+class DispatchRows:
+    """The rows that give a dispatch's numbers. `offsets` and `sizes` are its bindings'."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    workgroup_count: tuple[int, ...]
+    push_constants: tuple[int, ...]
+    flops: int
+
+    def fill(self, dispatch: DispatchCommand, values: Sequence[int]) -> DispatchCommand:
+        places = zip(dispatch.bindings, self.offsets, self.sizes, strict=True)
+        x, y, z = (values[row] for row in self.workgroup_count)
+        return replace(
+            dispatch,
+            bindings=tuple(
+                Binding(it.buffer, values[a], values[b], it.writes) for it, a, b in places
+            ),
+            workgroup_count=(x, y, z),
+            push_constants=tuple(values[row] for row in self.push_constants),
+            flops=values[self.flops],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Ranges:
+    """The sizes that a bundle takes, and how its numbers follow them."""
+
+    dims: tuple[table.Range, ...]
+    rows: tuple[table.Row, ...]
+    shapes: tuple[tuple[int, ...], ...]  # The rows of each buffer's extents.
+    launches: tuple[DispatchRows, ...]  # For each of `all_dispatches`.
+
+    @cached_property
+    def bounds(self) -> list[table.Bounds]:
+        return table.bounds(self.rows, self.dims)
+
+
 @dataclass(frozen=True, eq=False)
 class Bundle:
-    """A whole function. Its arguments and results are the input and output buffers, in order."""
+    """A whole function. Its arguments and results are the input and output buffers, in order.
+
+    With `ranges`, its numbers are those at one size, and `at` gives them at another.
+    """
 
     function: str
     target: str
@@ -152,6 +198,51 @@ class Bundle:
     patching: Patching | None = None
     copies: Copies | None = None  # With `patching`, except in bundles of format 2.
     counts: tuple[Count, ...] = ()  # They number the outputs alone.
+    ranges: Ranges | None = None
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return [it for it in self.buffers if it.kind == "input"]
+
+    def at(self, shapes: Sequence[tuple[int, ...]]) -> Bundle:
+        """The bundle for inputs of these shapes, or an InputError that names those that work."""
+        inputs, ranges = self.inputs, self.ranges
+        sized = self
+        for number, (it, shape) in enumerate(zip(inputs, shapes, strict=True)):
+            if len(shape) != len(it.shape):
+                raise InputError(
+                    f"input {number} ({it.name!r}) has {len(shape)} axes, not {len(it.shape)}"
+                )
+        if ranges:
+            extents = [shapes[it.input][it.axis] for it in ranges.dims]
+            for dim, extent in zip(ranges.dims, extents, strict=True):
+                dim.check(extent, inputs[dim.input].name)
+            sized = self.filled(table.evaluate(ranges.rows, extents))
+        for number, (it, shape) in enumerate(zip(sized.inputs, shapes, strict=True)):
+            for axis, (wanted, given) in enumerate(zip(it.shape, shape, strict=True)):
+                if given != wanted:
+                    raise InputError(
+                        f"axis {axis} of input {number} ({it.name!r}) is {given}, but with the "
+                        f"other sizes only {wanted} works"
+                    )
+        return sized
+
+    def filled(self, values: Sequence[int]) -> Bundle:
+        """The bundle with these values for the rows of its table."""
+        assert self.ranges
+        buffers = tuple(
+            replace(it, shape=tuple(values[row] for row in rows))
+            for it, rows in zip(self.buffers, self.ranges.shapes, strict=True)
+        )
+        pairs = zip(self.ranges.launches, self.all_dispatches, strict=True)
+        dispatches, own = tuple(rows.fill(it, values) for rows, it in pairs), len(self.dispatches)
+        copies = self.copies and replace(self.copies, dispatches=dispatches[own:])
+        return replace(self, buffers=buffers, dispatches=dispatches[:own], copies=copies)
+
+    @property
+    def largest(self) -> Bundle:
+        """Each number at its upper bound, for comparing with limits."""
+        return self.filled([high for _, high in self.ranges.bounds]) if self.ranges else self
 
     @property
     def all_dispatches(self) -> tuple[DispatchCommand, ...]:

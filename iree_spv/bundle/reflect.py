@@ -17,8 +17,8 @@ _BOOL, _INT, _FLOAT, _VECTOR, _MATRIX, _ARRAY, _STRUCT, _POINTER = 20, 21, 22, 2
 _CONSTANTS, _COMPOSITES, _VARIABLE, _DECORATE = (43, 50), (44, 51), 59, 71
 _GL_COMPUTE, _LOCAL_SIZE, _LOCAL_SIZE_ID, _WORKGROUP_SIZE = 5, 17, 38, 25
 _BUFFER_BLOCK, _BUILT_IN, _BINDING, _DESCRIPTOR_SET = 3, 11, 33, 34
-_UNIFORM, _WORKGROUP, _STORAGE_BUFFER = 2, 4, 12
-_OTHER_RESOURCES = {0: "an image or a sampler", _UNIFORM: "a uniform buffer", 9: "push constants"}
+_UNIFORM, _WORKGROUP, _PUSH_CONSTANT, _STORAGE_BUFFER = 2, 4, 9, 12
+_OTHER_RESOURCES = {0: "an image or a sampler", _UNIFORM: "a uniform buffer"}
 _DERIVES_POINTER = (65, 66, 67, 83)  # Access chains and OpCopyObject.
 # The operands through which an instruction may write.
 _WRITES = (
@@ -73,6 +73,7 @@ class Interface:
     written: frozenset[int]  # The bindings that it may write.
     features: frozenset[str]
     shared_bytes: int  # Without any padding.
+    push_bytes: int  # Likewise.
 
 
 def spirv_version(spirv: bytes) -> tuple[int, int]:
@@ -141,11 +142,13 @@ class _Module:
         pointees = {it[0]: it[2] for it in self.by_opcode[_POINTER]}
         structs = {it[0] for it in self.by_opcode[_STRUCT]}
         bindings: dict[int, int] = {}
-        shared_bytes = 0
+        shared_bytes = push_bytes = 0
         for pointer, variable, storage, *_ in self.by_opcode[_VARIABLE]:
             pointee = pointees[pointer]
             if storage == _WORKGROUP:
                 shared_bytes += self.sizes[pointee]
+            elif storage == _PUSH_CONSTANT:
+                push_bytes += self.sizes[pointee]
             elif storage == _STORAGE_BUFFER or (pointee, _BUFFER_BLOCK) in self.decorations:
                 if self.decorations[variable, _DESCRIPTOR_SET] != (0,) or pointee not in structs:
                     raise BundleError("must bind single buffers, all in descriptor set 0")
@@ -159,6 +162,7 @@ class _Module:
             frozenset(bindings[variable] for variable in self.written & bindings.keys()),
             self._features(),
             shared_bytes,
+            push_bytes,
         )
 
     def _workgroup_size(self, function: int) -> tuple[int, int, int]:

@@ -36,6 +36,7 @@ class Requirements:
 
 
 def requirements_of(bundle: Bundle) -> Requirements:
+    bundle = bundle.largest
     shaders, dispatches = bundle.shaders, bundle.all_dispatches
     subgroup_sizes = {shader.subgroup_size for shader in shaders} - {None}
     if len(subgroup_sizes) > 1:

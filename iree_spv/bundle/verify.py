@@ -8,17 +8,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from iree_spv.bundle.model import (
+    MOST_PUSH_CONSTANTS,
     OFFSET_ALIGNMENT,
     Bundle,
     Copies,
     DispatchCommand,
     Patching,
+    Ranges,
     Shader,
 )
 from iree_spv.bundle.patches import COPY_BINDINGS
 from iree_spv.bundle.reflect import Interface, reflect
 from iree_spv.dtypes import DType
-from iree_spv.errors import BundleError
+from iree_spv.errors import BundleError, InputError
 from iree_spv.target import FEATURES
 
 _MOST_BYTES = 2**48
@@ -26,7 +28,9 @@ _MOST_BYTES = 2**48
 
 def verify(bundle: Bundle) -> None:
     """Raises BundleError for the first fault."""
-    for buffer in bundle.buffers:
+    if bundle.ranges:
+        _verify_ranges(bundle, bundle.ranges)
+    for buffer in bundle.largest.buffers:
         what = f"buffer {buffer.name!r}"
         extents = math.prod(max(extent, 1) for extent in buffer.shape)
         _require(extents * buffer.dtype.itemsize <= _MOST_BYTES, f"{what} is too large")
@@ -41,15 +45,60 @@ def verify(bundle: Bundle) -> None:
     names = {shader.name.lower() for shader in bundle.shaders}  # Some file systems ignore case.
     _require(len(names) == len(bundle.shaders), "two shaders have the same name")
     interfaces = {shader: _verify_shader(shader) for shader in bundle.shaders}
+    verify_memory(bundle)
     for dispatch in bundle.dispatches:
         _verify_bindings(bundle, dispatch, interfaces[dispatch.shader])
-    _verify_barriers(bundle)
     if bundle.counts:
         _verify_counts(bundle)
     if bundle.patching:
         _verify_patching(bundle, bundle.patching)
     if bundle.copies:
         _verify_copies(bundle, bundle.copies, interfaces)
+
+
+def verify_memory(bundle: Bundle) -> None:
+    """What depends on the size, and so is checked again at each."""
+    sizes = [buffer.size_bytes for buffer in bundle.buffers]
+    for dispatch in bundle.all_dispatches:
+        for number, it in enumerate(dispatch.bindings):
+            what = f"binding {number} of dispatch {dispatch.name!r}"
+            _require(0 <= it.buffer < len(sizes), f"{what} names no buffer")
+            inside = 0 <= it.offset < it.offset + it.size <= sizes[it.buffer]
+            _require(inside, f"{what} lies outside buffer {bundle.buffers[it.buffer].name!r}")
+            aligned = it.offset % OFFSET_ALIGNMENT == 0
+            _require(aligned, f"{what} does not start at a multiple of {OFFSET_ALIGNMENT} bytes")
+    _verify_barriers(bundle)
+
+
+def _verify_ranges(bundle: Bundle, ranges: Ranges) -> None:
+    """The table can be evaluated at every size, and gives the bundle's numbers at its own."""
+    whole = all(it.min < it.max and (it.max - it.min) % it.step == 0 for it in ranges.dims)
+    _require(whole, "a range of sizes does not lead from its min to its max")
+    bounds = ranges.bounds
+    try:
+        own = bundle.at([it.shape for it in bundle.inputs])
+        for dim in ranges.dims:
+            row = ranges.shapes[bundle.buffers.index(bundle.inputs[dim.input])][dim.axis]
+            _require(ranges.rows[row] == ("dim", ranges.dims.index(dim)), "a dim is not its axis")
+        counted = [row for it in ranges.launches for row in (*it.workgroup_count, it.flops)]
+        counted += [row for it in ranges.shapes for row in it]
+        _require(
+            all(bounds[row][0] >= 0 for row in counted), "an extent or a count may be negative"
+        )
+        for it, rows in zip(bundle.buffers, ranges.shapes, strict=True):
+            is_fixed = all(bounds[row][0] == bounds[row][1] for row in rows)
+            _require(is_fixed or it.kind != "constant", f"constant {it.name!r} has no fixed size")
+    except (InputError, LookupError, ValueError):
+        raise BundleError("the table of sizes does not fit the buffers and dispatches") from None
+    stated, derived = (
+        [it.shape for it in each.buffers]
+        + [
+            (it.bindings, it.workgroup_count, it.push_constants, it.flops)
+            for it in each.all_dispatches
+        ]
+        for each in (bundle, own)
+    )
+    _require(stated == derived, "the table of sizes contradicts the buffers or dispatches")
 
 
 def _require(holds: bool, fault: str) -> None:
@@ -80,14 +129,12 @@ def _verify_bindings(bundle: Bundle, dispatch: DispatchCommand, interface: Inter
     needed = interface.bindings[-1] + 1 if interface.bindings else 0
     count = len(dispatch.bindings)
     _require(count >= needed, f"dispatch {dispatch.name!r} has {count} bindings, not {needed}")
+    words = len(dispatch.push_constants)
+    fits = interface.push_bytes == 4 * words <= 4 * MOST_PUSH_CONSTANTS
+    _require(fits, f"dispatch {dispatch.name!r} has {words} push constants, unlike its shader")
     for number, binding in enumerate(dispatch.bindings):
         what = f"binding {number} of dispatch {dispatch.name!r}"
-        _require(0 <= binding.buffer < len(bundle.buffers), f"{what} names no buffer")
         buffer = bundle.buffers[binding.buffer]
-        inside = 0 <= binding.offset < binding.offset + binding.size <= buffer.size_bytes
-        _require(inside, f"{what} lies outside buffer {buffer.name!r}")
-        aligned = binding.offset % OFFSET_ALIGNMENT == 0
-        _require(aligned, f"{what} does not start at a multiple of {OFFSET_ALIGNMENT} bytes")
         writes = binding.writes
         _require(
             writes or number not in interface.written, f"{what} is written but does not say so"

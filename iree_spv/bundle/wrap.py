@@ -9,7 +9,7 @@ from dataclasses import replace
 from iree_spv.bundle.model import Binding, Buffer, Bundle, DispatchCommand, Shader
 from iree_spv.bundle.reflect import reflect
 from iree_spv.dtypes import Array, DType
-from iree_spv.errors import InputError
+from iree_spv.errors import BundleError, InputError
 from iree_spv.index import round_up
 
 _MOST_BINDINGS = 1024
@@ -27,6 +27,8 @@ def wrap_module(
     Every binding is an input. Those that the shader may write are also the outputs.
     """
     interface = reflect(spirv, name)
+    if interface.push_bytes:
+        raise BundleError(f"shader {name!r} uses push constants: use storage buffers only")
     numbers = interface.bindings
     if len(arrays) != len(numbers):
         raise InputError(

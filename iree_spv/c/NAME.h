@@ -2,7 +2,7 @@
  *
  *   NAME_enable             before vkCreateDevice
  *   NAME_create_from_file   once, then NAME_record_upload
- *   NAME_bind               once for each set of buffers, such as each frame in flight
+ *   NAME_bind               once for each size and set of buffers, such as each frame in flight
  *   NAME_record             into any command buffer, as often as needed
  *
  * Nothing here submits or waits. The queue must support compute, and all of a model's commands go
@@ -22,9 +22,14 @@ typedef struct NAME_binding NAME_binding;
 
 const iree_spv_info *NAME_info(void);
 
-/* Describes an input, or an output from `input_count` on. With patches, `image_size` has an extent
- * for each axis of the patch, and NULL means one patch. Without patches it must be NULL. */
-iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv_tensor *tensor,
+/* Gives the axes whose extents a binding chooses, in order, and returns their number. */
+uint32_t NAME_ranges(const iree_spv_range **ranges);
+
+/* Describes an input, or an output from `input_count` on. `sizes` is
+ *   with ranges    the whole shape of each input that has one, one after the other;
+ *   with patches   the image's extent along each axis of the patch;
+ *   NULL           for fixed sizes, for the typical ones, or for one patch. */
+iree_spv_status NAME_tensor(uint32_t index, const uint32_t *sizes, iree_spv_tensor *tensor,
                             iree_spv_error *error);
 
 /* Whether the data decides an output's size, as it does for a detector's boxes. NAME_tensor then
@@ -45,6 +50,10 @@ iree_spv_status NAME_enable(const iree_spv_device *device, iree_spv_features *fe
 iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memory,
                             iree_spv_error *error);
 
+/* What a binding would allocate: with ranges and no patches, the temporaries for its sizes. */
+iree_spv_status NAME_binding_memory(const iree_spv_device *device, const uint32_t *sizes,
+                                    iree_spv_memory *memory, iree_spv_error *error);
+
 /* The weights are the package's weights.bin. They are checked and copied. */
 iree_spv_status NAME_create_from_file(const iree_spv_device *device, const char *weights_path,
                                       NAME_model **model, iree_spv_error *error);
@@ -60,15 +69,14 @@ void NAME_release_upload(NAME_model *model);
 
 /* Ties the model to a buffer for each input and then each output. Their offsets are multiples of
  * minStorageBufferOffsetAlignment, and of 16 for a tensor that matrix units use, whose buffer is
- * bound to its memory at a multiple of 16 too. They need the usage STORAGE_BUFFER. `image_size` is
- * as for NAME_tensor. */
+ * bound to its memory at a multiple of 16 too. They need the usage STORAGE_BUFFER. `sizes` is as
+ * for NAME_tensor. */
 iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
-                          const uint32_t *image_size, NAME_binding **binding,
-                          iree_spv_error *error);
+                          const uint32_t *sizes, NAME_binding **binding, iree_spv_error *error);
 
 /* Records a run, outside a render pass. Barriers order it after earlier compute and transfer
  * commands, and before later ones and the host's reads; other stages need your own. It changes the
- * bound compute pipeline and descriptor set. */
+ * bound compute pipeline, descriptor set and push constants. */
 iree_spv_status NAME_record(const NAME_binding *binding, VkCommandBuffer commands,
                             iree_spv_error *error);
 

@@ -1,76 +1,19 @@
-/* Ties a model to the application's buffers: their sizes, and a descriptor set per dispatch. */
+/* Ties a model to the application's buffers: a descriptor set per dispatch, and the run's steps. */
 #include <stdlib.h>
 
 #include "NAME_internal.h"
 
-#define VECTOR_BYTES 16
-#define MOST_ELEMENTS INT32_MAX
-
-static iree_spv_status check_image_size(const uint32_t *size, iree_spv_error *error) {
-  const iree_spv_info *info = NAME_info();
-  if (size && !info->patch_rank)
-    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
-                     "NAME has fixed sizes: give no image size, or compile it with --patch");
-  for (uint32_t axis = 0; size && axis < info->patch_rank; axis++) {
-    unsigned long long extent = size[axis], patch = info->patch[axis], stride = info->stride[axis];
-    if (extent < patch)
-      return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
-                       "the image's extent %llu is less than the patch's; the nearest that works "
-                       "is %llu", extent, patch);
-    unsigned long long below = extent - (extent - patch) % stride;
-    if (below != extent)
-      return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
-                       "the image's extent %llu is off the network's stride of %llu; the nearest "
-                       "that work are %llu and %llu", extent, stride, below, below + stride);
-  }
-  return IREE_SPV_OK;
-}
-
-int NAME_is_counted(uint32_t index, uint32_t *axis, uint32_t *count_index) {
-  if (index >= NAME_info()->input_count + NAME_info()->output_count) return 0;
-  const struct NAME_port_row *port = &NAME_get_tables()->ports[index];
-  if (port->count_port == NONE) return 0;
-  if (axis) *axis = port->counted_axis;
-  if (count_index) *count_index = port->count_port;
-  return 1;
-}
-
-iree_spv_status NAME_tensor(uint32_t index, const uint32_t *image_size, iree_spv_tensor *tensor,
-                            iree_spv_error *error) {
-  const iree_spv_info *info = NAME_info();
-  if (!tensor || index >= info->input_count + info->output_count)
-    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a place for a tensor, and an index below %u",
-                     (unsigned)(info->input_count + info->output_count));
-  TRY(check_image_size(image_size, error));
-  const struct NAME_port_row *port = &NAME_get_tables()->ports[index];
-  *tensor = port->tensor;
-  if (!image_size || !port->is_cut) return IREE_SPV_OK;
-  for (uint32_t axis = 0; axis < info->patch_rank; axis++) {
-    uint64_t strides = (image_size[axis] - info->patch[axis]) / info->stride[axis];
-    tensor->shape[port->cuts[axis].axis] += strides * port->cuts[axis].growth;
-  }
-  uint64_t elements = 1;
-  for (uint32_t axis = 0; axis < tensor->rank; axis++) {
-    if (tensor->shape[axis] && elements > MOST_ELEMENTS / tensor->shape[axis])
-      return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
-                       "tensor %u (%s) would have more than 2^31 - 1 elements: cut the image in parts",
-                       (unsigned)index, tensor->name);
-    elements *= tensor->shape[axis];
-  }
-  tensor->bytes = elements * tensor->element_bytes;
-  if (tensor->bytes > tensor->buffer_bytes)
-    tensor->buffer_bytes = (tensor->bytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES;
-  return IREE_SPV_OK;
-}
+#define OFFSET_ALIGNMENT 256
+#define WORK_PER_BYTE 4
 
 /* Checks the buffers, and keeps of each the range that the model touches. */
 static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer *buffers,
-                                    const uint32_t *image_size, iree_spv_error *error) {
+                                    const uint32_t *sizes, iree_spv_error *error) {
   const iree_spv_info *info = NAME_info();
   for (uint32_t i = 0; i < info->input_count + info->output_count; i++) {
     iree_spv_buffer *own = &binding->buffers[i];
     iree_spv_tensor tensor;
-    TRY(NAME_tensor(i, image_size, &tensor, error));
+    TRY(NAME_describe(i, sizes, binding->values, &tensor, error));
     *own = buffers[i];
     if (!own->buffer || own->size == VK_WHOLE_SIZE || own->size < tensor.buffer_bytes)
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
@@ -107,7 +50,9 @@ static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, ui
   for (uint32_t i = 0; i < tables->shaders[row->shader].binding_count; i++) {
     const struct NAME_range_row *range = &tables->ranges[row->first_range + i];
     uint32_t port = tables->buffers[range->buffer].port;
-    VkDescriptorBufferInfo place = {model->buffers[range->buffer].buffer, range->offset, range->bytes};
+    const struct NAME_allocation *own = tables->buffers[range->buffer].bytes < 0 ? binding->temporaries : model->buffers;
+    VkDescriptorBufferInfo place = {own[range->buffer].buffer, (VkDeviceSize)NUMBER(binding->values, range->offset),
+                                    (VkDeviceSize)NUMBER(binding->values, range->bytes)};
     if (port != NONE && port == row->whole) {
       place.offset = (VkDeviceSize)section * tables->section_bytes;
       place.range = binding->buffers[port].size - place.offset;
@@ -127,16 +72,63 @@ static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, ui
   }
 }
 
+/* Loading a bundle checks its numbers at one size only. */
+static int fits(const int64_t *values) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  for (uint32_t i = 0; i < tables->range_count; i++) {
+    const struct NAME_range_row *it = &tables->ranges[i];
+    int64_t offset = NUMBER(values, it->offset), bytes = NUMBER(values, it->bytes);
+    int64_t room = NUMBER(values, tables->buffers[it->buffer].bytes);
+    if (room && (offset < 0 || offset % OFFSET_ALIGNMENT || bytes < 1 || bytes > room - offset)) return 0;
+  }
+  return 1;
+}
+
+/* Cuts a long dispatch along its longest side, and counts the steps or with `steps` writes them. */
+static uint32_t cut(const NAME_binding *binding, uint32_t dispatch, struct NAME_step *steps) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_dispatch_row *row = &tables->dispatches[dispatch];
+  const struct NAME_shader_row *shader = &tables->shaders[row->shader];
+  struct NAME_step step = {dispatch, row->barrier, {0, 0, 0}, {0, 0, 0}, 0};
+  double flops = (double)NUMBER(binding->values, row->flops), work = flops, workgroups = 1;
+  const double cores = tables->step_cores, budget = (double)tables->step_work;
+  uint32_t side = 0, count = 0;
+  for (uint32_t i = 0; i < shader->binding_count; i++)
+    work += WORK_PER_BYTE * (double)NUMBER(binding->values, tables->ranges[row->first_range + i].bytes);
+  for (uint32_t k = 0; k < 3; k++) {
+    workgroups *= step.workgroups[k] = (uint32_t)NUMBER(binding->values, row->workgroups[k]);
+    if (step.workgroups[k] > step.workgroups[side]) side = k;
+  }
+  if (workgroups < cores) work *= cores / (workgroups ? workgroups : 1); /* Idle cores do not help. */
+  uint64_t length = step.workgroups[side], thickness = length;
+  if (shader->has_base && flops > 0 && workgroups > cores && work > budget) {
+    thickness = (uint64_t)((double)length * budget / work);
+    while ((double)thickness * workgroups < (double)length * cores) thickness++;
+  }
+  for (uint64_t base = 0; base < length || !count; base += thickness, count++) {
+    step.base[side] = (uint32_t)base;
+    step.workgroups[side] = (uint32_t)(length - base < thickness ? length - base : thickness);
+    step.work = (uint64_t)(length ? work * step.workgroups[side] / (double)length : work);
+    if (steps) steps[count] = step;
+    step.barrier = 0;
+  }
+  return count;
+}
+
 /* After a failure, the caller destroys what was made. */
 static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffers, uint32_t count,
-                             const uint32_t *image_size, iree_spv_error *error) {
+                             const uint32_t *sizes, iree_spv_error *error) {
   const struct NAME_tables *tables = NAME_get_tables();
   const NAME_model *model = binding->model;
   binding->buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *binding->buffers);
   if (!binding->buffers) return NAME_out_of_host_memory(error);
-  TRY(take_buffers(binding, buffers, image_size, error));
+  TRY(NAME_evaluate(sizes, &binding->values, error));
+  TRY(take_buffers(binding, buffers, sizes, error));
+  if (binding->values && !fits(binding->values))
+    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "NAME's table of sizes is damaged: compile it again");
+  if (binding->values) TRY(NAME_allocate(model, binding->values, &binding->temporaries, error));
   for (uint32_t axis = 0; axis < tables->info.patch_rank; axis++)
-    binding->image_size[axis] = (image_size ? image_size : tables->info.patch)[axis];
+    binding->image_size[axis] = (sizes ? sizes : tables->info.patch)[axis];
 
   VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1};
   STRUCTURE(VkDescriptorPoolCreateInfo, pool_info, DESCRIPTOR_POOL_CREATE_INFO);
@@ -144,12 +136,16 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
   for (uint32_t i = 0; i < tables->dispatch_count; i++) {
     uint32_t sections = sections_of(binding, i);
     if (sections > binding->sections) binding->sections = sections;
+    binding->step_count += cut(binding, i, NULL);
     pool_info.maxSets += sections;
     size.descriptorCount += sections * tables->shaders[tables->dispatches[i].shader].binding_count;
   }
   binding->sets = (VkDescriptorSet *)calloc((size_t)tables->dispatch_count * binding->sections + 1,
                                             sizeof *binding->sets);
-  if (!binding->sets) return NAME_out_of_host_memory(error);
+  binding->steps = (struct NAME_step *)calloc((size_t)binding->step_count + 1, sizeof *binding->steps);
+  if (!binding->sets || !binding->steps) return NAME_out_of_host_memory(error);
+  for (uint32_t i = 0, first = 0; i < tables->dispatch_count; i++)
+    first += cut(binding, i, &binding->steps[first]);
   pool_info.poolSizeCount = 1;
   pool_info.pPoolSizes = &size;
   VkDescriptorPool pool;
@@ -173,8 +169,7 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
 }
 
 iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
-                          const uint32_t *image_size, NAME_binding **result,
-                          iree_spv_error *error) {
+                          const uint32_t *sizes, NAME_binding **result, iree_spv_error *error) {
   const iree_spv_info *info = NAME_info();
   if (result) *result = NULL;
   if (!model || !buffers || !result || count != info->input_count + info->output_count)
@@ -184,7 +179,7 @@ iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffer
   NAME_binding *binding = (NAME_binding *)calloc(1, sizeof *binding);
   if (!binding) return NAME_out_of_host_memory(error);
   binding->model = model;
-  iree_spv_status status = build(binding, buffers, count, image_size, error);
+  iree_spv_status status = build(binding, buffers, count, sizes, error);
   if (status == IREE_SPV_OK) *result = binding;
   else NAME_unbind(binding);
   return status;
@@ -195,6 +190,9 @@ void NAME_unbind(NAME_binding *binding) {
   const NAME_model *model = binding->model;
   model->vk.DestroyDescriptorPool(model->device.device, binding->pool, model->device.allocator);
   free(binding->buffers);
+  NAME_release(model, &binding->temporaries);
+  free(binding->values);
+  free(binding->steps);
   free(binding->sets);
   free(binding);
 }

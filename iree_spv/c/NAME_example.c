@@ -1,7 +1,8 @@
 /* Runs the model once, on files of raw elements. Written by iree_spv.
  *
- *   NAME_example [--size HxW] [--weights FILE] INPUT... OUTPUT...
+ *   NAME_example [--shape 1x3x96x64]... [--size HxW] [--weights FILE] INPUT... OUTPUT...
  *
+ * Each input that has a range takes a --shape, in order. With patches, --size is the image's.
  * For brevity its buffers are visible to the host. An application keeps them in device memory. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,10 +36,23 @@ static void check(iree_spv_status status, const iree_spv_error *error) {
   require(status == IREE_SPV_OK, error->message);
 }
 
+/* Whether it is one of the inputs that take a --shape. */
+static int has_range(uint32_t input) {
+  const iree_spv_range *ranges;
+  for (uint32_t i = NAME_info()->patch_rank ? 0 : NAME_ranges(&ranges); i-- > 0;)
+    if (ranges[i].input == input) return 1;
+  return 0;
+}
+
 static int usage(void) {
   const iree_spv_info *info = NAME_info();
   iree_spv_tensor tensor;
-  fprintf(stderr, "usage: NAME_example %s[--weights FILE]", info->patch_rank ? "[--size HxW] " : "");
+  fprintf(stderr, "usage: NAME_example %s", info->patch_rank ? "[--size HxW] " : "");
+  for (uint32_t i = 0; NAME_tensor(i, NULL, &tensor, NULL) == IREE_SPV_OK; i++)
+    for (uint32_t axis = 0; has_range(i) && axis < tensor.rank; axis++)
+      fprintf(stderr, "%s%llu%s", axis ? "x" : "[--shape ", (unsigned long long)tensor.shape[axis],
+              axis + 1 < tensor.rank ? "" : "] ");
+  fputs("[--weights FILE]", stderr);
   for (uint32_t i = 0; NAME_tensor(i, NULL, &tensor, NULL) == IREE_SPV_OK; i++) {
     fputs(i < info->input_count ? " INPUT_" : " OUTPUT_", stderr);
     for (uint32_t axis = 0; axis < tensor.rank; axis++)
@@ -49,17 +63,24 @@ static int usage(void) {
   return 2;
 }
 
-/* Whether `text` has an extent for each axis of the patch, as in 1080x1920. */
-static int parse_size(const char *text, uint32_t *size) {
-  uint32_t rank = NAME_info()->patch_rank;
+/* Whether `text` has `rank` extents, as in 1080x1920. */
+static int parse_extents(const char *text, uint32_t rank, uint32_t *extents) {
   for (uint32_t axis = 0; axis < rank; axis++) {
     char *end;
     unsigned long long extent = strtoull(text, &end, 10);
     if (end == text || extent > UINT32_MAX || *end != (axis + 1 < rank ? 'x' : '\0')) return 0;
-    size[axis] = (uint32_t)extent;
+    extents[axis] = (uint32_t)extent;
     text = end + 1;
   }
   return rank > 0;
+}
+
+/* The rank of the first input from `*input` on that takes a --shape, or 0. It moves past that one. */
+static uint32_t next_rank(uint32_t *input) {
+  iree_spv_tensor tensor;
+  while (NAME_tensor(*input, NULL, &tensor, NULL) == IREE_SPV_OK)
+    if (has_range((*input)++)) return tensor.rank;
+  return 0;
 }
 
 static void create_instance(iree_spv_device *gpu) {
@@ -149,7 +170,8 @@ static void transfer(const char *path, const struct tensor *tensor, int is_input
   if (file && fclose(file) == 0 && is_done) return;
   fprintf(stderr, "NAME_example: cannot %s %s as exactly %llu bytes%s\n", is_input ? "read" : "write",
           path, (unsigned long long)bytes,
-          is_input && NAME_info()->patch_rank ? ": is --size the image's?" : "");
+          !is_input ? "" : NAME_info()->patch_rank ? ": is --size the image's?"
+                         : NAME_ranges(NULL) ? ": is --shape the input's?" : "");
   exit(1);
 }
 
@@ -201,32 +223,38 @@ static void run(const iree_spv_device *gpu, uint32_t family, NAME_model *model,
 int main(int argc, char **argv) {
   const uint32_t inputs = NAME_info()->input_count, count = inputs + NAME_info()->output_count;
   const char *weights = WEIGHTS_PATH;
-  uint32_t extents[IREE_SPV_MAX_PATCH_RANK], *size = NULL, path_count = 0;
+  uint32_t *extents = (uint32_t *)calloc(inputs + 1, IREE_SPV_MAX_RANK * sizeof *extents);
+  uint32_t *size = NULL, path_count = 0, shaped = 0, extent_count = 0;
+  struct tensor *tensors = (struct tensor *)calloc(count + 1, sizeof *tensors);
+  iree_spv_buffer *buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *buffers);
+  require(extents && tensors && buffers, "out of memory");
   char **paths = argv + 1;
   for (int i = 1; i < argc; i++) {
     if (strncmp(argv[i], "--", 2)) paths[path_count++] = argv[i];
     else if (++i == argc) return usage();
     else if (!strcmp(argv[i - 1], "--weights")) weights = argv[i];
-    else if (!strcmp(argv[i - 1], "--size") && parse_size(argv[i], extents)) size = extents;
-    else return usage();
+    else {
+      uint32_t rank = !strcmp(argv[i - 1], "--shape") ? next_rank(&shaped)
+                      : !strcmp(argv[i - 1], "--size") && !size ? NAME_info()->patch_rank : 0;
+      if (!parse_extents(argv[i], rank, extents + extent_count)) return usage();
+      size = extents, extent_count += rank;
+    }
   }
   uint32_t axis, source, least_paths = count; /* The counts need no files. */
   for (uint32_t i = 0; i < count; i++)
     if (NAME_is_counted(i, NULL, &source) && source < least_paths) least_paths = source;
-  if (path_count != count && path_count != least_paths) return usage();
+  if ((path_count != count && path_count != least_paths) || (size && next_rank(&shaped))) return usage();
 
   iree_spv_error error;
+  for (uint32_t i = 0; i < count; i++) check(NAME_tensor(i, size, &tensors[i].type, &error), &error);
+
   iree_spv_device gpu;
   memset(&gpu, 0, sizeof gpu);
   create_instance(&gpu);
   uint32_t family = choose_device(&gpu);
   create_device(&gpu, family);
 
-  struct tensor *tensors = (struct tensor *)calloc(count + 1, sizeof *tensors);
-  iree_spv_buffer *buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *buffers);
-  require(tensors && buffers, "out of memory");
   for (uint32_t i = 0; i < count; i++) {
-    check(NAME_tensor(i, size, &tensors[i].type, &error), &error);
     create_buffer(&gpu, &tensors[i], &buffers[i]);
     if (i < inputs) transfer(paths[i], &tensors[i], 1);
   }
@@ -245,6 +273,7 @@ int main(int argc, char **argv) {
     vkDestroyBuffer(gpu.device, buffers[i].buffer, NULL);
     vkFreeMemory(gpu.device, tensors[i].memory, NULL);
   }
+  free(extents);
   free(tensors);
   free(buffers);
   vkDestroyDevice(gpu.device, NULL);

@@ -45,6 +45,14 @@ enum feature {
   USES_SUBGROUP_SIZE = 1 << 21
 };
 
+/* A number of the tables: itself, or if negative the complement of a row of the table of sizes. */
+typedef int64_t NAME_number;
+#define NUMBER(values, number) ((number) < 0 ? (values)[~(number)] : (number))
+
+/* `left` is a constant, a place among the axes with ranges, or like `right` an earlier row. */
+enum size_operation { ROW_CONST, ROW_DIM, ROW_ADD, ROW_MUL, ROW_DIV, ROW_MIN, ROW_MAX };
+struct NAME_size_row { enum size_operation operation; int64_t left, right; };
+
 /* The types are values of VkComponentTypeKHR. */
 struct NAME_matrix_row { uint32_t m, n, k, operand, accumulator; const char *description; };
 
@@ -54,31 +62,36 @@ struct NAME_cut { uint32_t axis, growth; };
 /* With `is_cut`, `tensor` describes one patch. Its offset must be a multiple of `alignment`. */
 struct NAME_port_row {
   iree_spv_tensor tensor;
+  uint32_t first_extent; /* Its shape, among the tables' numbers. */
+  uint32_t first_size;   /* And among the sizes that the application gives, or NONE. */
   uint32_t alignment, is_cut;
   struct NAME_cut cuts[IREE_SPV_MAX_PATCH_RANK];
   uint32_t count_port, counted_axis; /* The port is NONE unless the data decides the size. */
 };
 
-/* The application's buffer for `port`, or with NONE one that the model allocates. The weights file
- * holds the first `weights_bytes` of each buffer in turn. */
-struct NAME_buffer_row { uint64_t bytes, weights_bytes; uint32_t port; };
+/* The application's buffer for `port`, or with NONE one that the model allocates, or each binding
+ * if its size varies. The weights file holds the first `weights_bytes` of each buffer in turn. */
+struct NAME_buffer_row { NAME_number bytes; uint64_t weights_bytes; uint32_t port; };
 
 /* A subgroup size other than 0 asks for full subgroups of just that size. */
 struct NAME_shader_row {
   const uint32_t *code;
   size_t code_bytes;
   const char *entry_point;
-  uint32_t binding_count, subgroup_size;
-  uint32_t has_base; /* Whether a step launches it from another workgroup than the first. */
+  uint32_t binding_count, push_count, subgroup_size;
+  uint32_t has_base; /* Whether a step may launch it from another workgroup than the first. */
 };
-struct NAME_range_row { uint32_t buffer; uint64_t offset, bytes; };
+struct NAME_range_row { uint32_t buffer; NAME_number offset, bytes; };
 
 /* One that cuts or pastes a patch names the port of its `whole` tensor, and others have NONE. It is
  * launched for each section of that tensor, from the workgroup whose y is the section's number. */
-struct NAME_dispatch_row { uint32_t shader, first_range, whole; };
+struct NAME_dispatch_row {
+  uint32_t shader, first_range, first_push_constant, whole, barrier;
+  NAME_number workgroups[3], flops;
+};
 
 /* A box of a dispatch's workgroups: all of them, unless it is long. */
-struct NAME_step_row { uint32_t dispatch, barrier, base[3], workgroups[3]; uint64_t work; };
+struct NAME_step { uint32_t dispatch, barrier, base[3], workgroups[3]; uint64_t work; };
 
 struct NAME_needs {
   uint32_t features, subgroup_size, workgroups[3];
@@ -90,14 +103,19 @@ struct NAME_tables {
   uint32_t pitch[IREE_SPV_MAX_PATCH_RANK]; /* From one patch to the next. */
   struct NAME_range_row position;          /* Where the copies learn which patch it is. */
   uint32_t section_bytes, weights_crc32;
+  uint32_t step_cores; /* A step has at most `step_work` for a device with so few. */
+  uint64_t step_work;
   struct NAME_needs needs;
-  uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count, step_count;
+  uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count;
+  uint32_t size_count, number_count, axis_count;
   const struct NAME_matrix_row *matrices;
   const struct NAME_buffer_row *buffers;
   const struct NAME_shader_row *shaders;
   const struct NAME_range_row *ranges;
   const struct NAME_dispatch_row *dispatches;
-  const struct NAME_step_row *steps;
+  const struct NAME_size_row *sizes;
+  const NAME_number *numbers;
+  const iree_spv_range *axes;
   const struct NAME_port_row *ports;
 };
 
@@ -108,7 +126,7 @@ struct NAME_tables {
   F(CreatePipelineLayout) F(DestroyPipelineLayout) F(CreateComputePipelines) F(DestroyPipeline)  \
   F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets)                     \
   F(UpdateDescriptorSets) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdBindPipeline)              \
-  F(CmdBindDescriptorSets) F(CmdDispatchBase) F(CmdUpdateBuffer)
+  F(CmdBindDescriptorSets) F(CmdDispatchBase) F(CmdUpdateBuffer) F(CmdPushConstants)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 struct NAME_functions { DEVICE_FUNCTIONS(DECLARE_FUNCTION) };
 
@@ -134,6 +152,10 @@ struct NAME_model {
 struct NAME_binding {
   const NAME_model *model;
   iree_spv_buffer *buffers; /* By port. */
+  int64_t *values;          /* By row of the table of sizes. */
+  struct NAME_allocation *temporaries; /* By row of the table of buffers. */
+  struct NAME_step *steps;             /* Of one patch. */
+  uint32_t step_count;
   VkDescriptorPool pool;
   uint32_t sections;     /* The most of any dispatch. */
   VkDescriptorSet *sets; /* By dispatch and section; null beyond the dispatch's own. */
@@ -157,6 +179,17 @@ iree_spv_status NAME_out_of_host_memory(iree_spv_error *error);
 /* As NAME_check. */
 iree_spv_status NAME_get_traits(const iree_spv_device *device, struct NAME_traits *traits,
                                 iree_spv_error *error);
+
+/* Checks `sizes`. The caller frees `values`, even after a failure. */
+iree_spv_status NAME_evaluate(const uint32_t *sizes, int64_t **values, iree_spv_error *error);
+/* As NAME_tensor, once `sizes` have given `values`. */
+iree_spv_status NAME_describe(uint32_t index, const uint32_t *sizes, const int64_t *values,
+                              iree_spv_tensor *tensor, iree_spv_error *error);
+
+/* Makes the model's buffers, or with `values` a binding's. After a failure, too, release them. */
+iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,
+                              struct NAME_allocation **allocations, iree_spv_error *error);
+void NAME_release(const NAME_model *model, struct NAME_allocation **allocations);
 
 /* Orders compute and transfer commands, and the host's reads after them. */
 void NAME_record_barrier(const NAME_model *model, VkCommandBuffer commands);

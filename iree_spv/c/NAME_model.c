@@ -74,10 +74,10 @@ static iree_spv_status attach(NAME_model *model, const iree_spv_device *device,
   return IREE_SPV_OK;
 }
 
-/* The size of a row's buffer on the device, or of the one through which it is filled; or 0. */
-static uint64_t bytes_of(const struct NAME_buffer_row *row, int is_upload) {
-  if (is_upload) return row->weights_bytes;
-  return row->port == NONE ? row->bytes : 0;
+/* The size of a row's buffer if the model allocates it, or with `values` if a binding does; or 0. */
+static uint64_t bytes_of(const struct NAME_buffer_row *row, const int64_t *values) {
+  if (row->port != NONE || (row->bytes < 0) != (values != NULL)) return 0;
+  return (uint64_t)NUMBER(values, row->bytes);
 }
 
 static iree_spv_status create_buffer(const NAME_model *model, uint64_t bytes, VkBuffer *buffer,
@@ -118,7 +118,23 @@ static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemor
   return IREE_SPV_OK;
 }
 
-static void release(const NAME_model *model, struct NAME_allocation **allocations) {
+iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,
+                              struct NAME_allocation **allocations, iree_spv_error *error) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  *allocations = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof **allocations);
+  if (!*allocations) return NAME_out_of_host_memory(error);
+  /* An integrated GPU may call only a small part of the one memory local. A discrete one would
+   * crawl, unannounced, on buffers that spilled to the host. */
+  VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+  VkMemoryPropertyFlags needed = model->traits.is_discrete ? local : 0;
+  for (uint32_t i = 0; i < tables->buffer_count; i++) {
+    uint64_t bytes = bytes_of(&tables->buffers[i], values);
+    if (bytes) TRY(allocate(model, bytes, needed, local, &(*allocations)[i], error));
+  }
+  return IREE_SPV_OK;
+}
+
+void NAME_release(const NAME_model *model, struct NAME_allocation **allocations) {
   for (uint32_t i = 0; *allocations && i < NAME_get_tables()->buffer_count; i++) {
     DESTROY(DestroyBuffer, (*allocations)[i].buffer);
     DESTROY(FreeMemory, (*allocations)[i].memory);
@@ -133,7 +149,7 @@ static iree_spv_status load_weights(NAME_model *model, struct reader *reader,
   int is_whole = 1;
   start_crc(reader);
   for (uint32_t i = 0; is_whole && i < tables->buffer_count; i++) {
-    uint64_t bytes = bytes_of(&tables->buffers[i], 1);
+    uint64_t bytes = tables->buffers[i].weights_bytes;
     void *mapped;
     if (!bytes) continue;
     TRY(allocate(model, bytes, VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
@@ -153,8 +169,9 @@ static iree_spv_status load_weights(NAME_model *model, struct reader *reader,
                    (unsigned long long)tables->info.weights_bytes);
 }
 
-static iree_spv_status create_layouts(const NAME_model *model, uint32_t count,
+static iree_spv_status create_layouts(const NAME_model *model, const struct NAME_shader_row *shader,
                                       struct NAME_pipeline *made, iree_spv_error *error) {
+  const uint32_t count = shader->binding_count;
   VkDescriptorSetLayoutBinding *bindings =
     (VkDescriptorSetLayoutBinding *)calloc(count + 1, sizeof *bindings);
   if (!bindings) return NAME_out_of_host_memory(error);
@@ -176,13 +193,16 @@ static iree_spv_status create_layouts(const NAME_model *model, uint32_t count,
   STRUCTURE(VkPipelineLayoutCreateInfo, layout, PIPELINE_LAYOUT_CREATE_INFO);
   layout.setLayoutCount = 1;
   layout.pSetLayouts = &made->set;
+  VkPushConstantRange pushed = {VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * shader->push_count};
+  layout.pushConstantRangeCount = shader->push_count > 0;
+  layout.pPushConstantRanges = &pushed;
   CREATE(CreatePipelineLayout, layout, made->layout);
   return IREE_SPV_OK;
 }
 
 static iree_spv_status create_pipeline(const NAME_model *model, const struct NAME_shader_row *shader,
                                        struct NAME_pipeline *made, iree_spv_error *error) {
-  TRY(create_layouts(model, shader->binding_count, made, error));
+  TRY(create_layouts(model, shader, made, error));
   STRUCTURE(VkShaderModuleCreateInfo, code, SHADER_MODULE_CREATE_INFO);
   code.codeSize = shader->code_bytes;
   code.pCode = shader->code;
@@ -211,19 +231,11 @@ static iree_spv_status build(NAME_model *model, const iree_spv_device *device,
                              struct reader *reader, iree_spv_error *error) {
   const struct NAME_tables *tables = NAME_get_tables();
   TRY(attach(model, device, error));
-  model->buffers = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof *model->buffers);
   model->uploads = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof *model->uploads);
   model->pipelines = (struct NAME_pipeline *)calloc(tables->shader_count + 1, sizeof *model->pipelines);
-  if (!model->buffers || !model->uploads || !model->pipelines) return NAME_out_of_host_memory(error);
+  if (!model->uploads || !model->pipelines) return NAME_out_of_host_memory(error);
   TRY(load_weights(model, reader, error));
-  /* An integrated GPU may call only a small part of the one memory local. A discrete one would
-   * crawl, unannounced, on buffers that spilled to the host. */
-  VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-  VkMemoryPropertyFlags needed = model->traits.is_discrete ? local : 0;
-  for (uint32_t i = 0; i < tables->buffer_count; i++) {
-    uint64_t bytes = bytes_of(&tables->buffers[i], 0);
-    if (bytes) TRY(allocate(model, bytes, needed, local, &model->buffers[i], error));
-  }
+  TRY(NAME_allocate(model, NULL, &model->buffers, error));
   for (uint32_t i = 0; i < tables->shader_count; i++)
     TRY(create_pipeline(model, &tables->shaders[i], &model->pipelines[i], error));
   return IREE_SPV_OK;
@@ -272,16 +284,16 @@ iree_spv_status NAME_create_from_memory(const iree_spv_device *device, const voi
   return create(device, "memory", NULL, weights, size, model, error);
 }
 
-iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memory,
-                            iree_spv_error *error) {
+static iree_spv_status measure(const iree_spv_device *device, const int64_t *values, int is_model,
+                               iree_spv_memory *memory, iree_spv_error *error) {
   const struct NAME_tables *tables = NAME_get_tables();
   NAME_model blank, *model = &blank;
   if (!memory) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a place for the sizes");
   memset(memory, 0, sizeof *memory);
   TRY(attach(model, device, error));
-  for (uint32_t i = 0; i < tables->buffer_count; i++) {
-    for (int is_upload = 0; is_upload < 2; is_upload++) {
-      uint64_t bytes = bytes_of(&tables->buffers[i], is_upload);
+  for (uint32_t i = 0; (is_model || values) && i < tables->buffer_count; i++) {
+    for (int is_upload = 0; is_upload <= is_model; is_upload++) {
+      uint64_t bytes = is_upload ? tables->buffers[i].weights_bytes : bytes_of(&tables->buffers[i], values);
       VkBuffer buffer;
       VkMemoryRequirements needs;
       if (!bytes) continue;
@@ -294,6 +306,20 @@ iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memo
   return IREE_SPV_OK;
 }
 
+iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memory,
+                            iree_spv_error *error) {
+  return measure(device, NULL, 1, memory, error);
+}
+
+iree_spv_status NAME_binding_memory(const iree_spv_device *device, const uint32_t *sizes,
+                                    iree_spv_memory *memory, iree_spv_error *error) {
+  int64_t *values;
+  iree_spv_status status = NAME_evaluate(sizes, &values, error);
+  if (status == IREE_SPV_OK) status = measure(device, values, 0, memory, error);
+  free(values);
+  return status;
+}
+
 iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
                                    iree_spv_error *error) {
   const struct NAME_tables *tables = NAME_get_tables();
@@ -302,7 +328,7 @@ iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
                      "give a command buffer, and a model whose upload has not been released");
   NAME_record_barrier(model, commands);
   for (uint32_t i = 0; i < tables->buffer_count; i++) {
-    VkBufferCopy region = {0, 0, tables->buffers[i].bytes};
+    VkBufferCopy region = {0, 0, (VkDeviceSize)tables->buffers[i].bytes};
     if (tables->buffers[i].weights_bytes)
       model->vk.CmdCopyBuffer(commands, model->uploads[i].buffer, model->buffers[i].buffer, 1, &region);
   }
@@ -311,7 +337,7 @@ iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
 }
 
 void NAME_release_upload(NAME_model *model) {
-  if (model) release(model, &model->uploads);
+  if (model) NAME_release(model, &model->uploads);
 }
 
 void NAME_destroy(NAME_model *model) {
@@ -322,7 +348,7 @@ void NAME_destroy(NAME_model *model) {
     DESTROY(DestroyDescriptorSetLayout, model->pipelines[i].set);
   }
   free(model->pipelines);
-  release(model, &model->uploads);
-  release(model, &model->buffers);
+  NAME_release(model, &model->uploads);
+  NAME_release(model, &model->buffers);
   free(model);
 }

@@ -1,6 +1,8 @@
 /* Records a run: the steps, and with patches all of them for each patch. */
 #include "NAME_internal.h"
 
+#define MOST_PUSH_CONSTANTS 32
+
 static void barrier(const NAME_model *model, VkCommandBuffer commands, int is_between_dispatches) {
   VkPipelineStageFlags before = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, after = before;
   STRUCTURE(VkMemoryBarrier, memory, MEMORY_BARRIER);
@@ -22,6 +24,7 @@ void NAME_record_barrier(const NAME_model *model, VkCommandBuffer commands) {
 
 static uint64_t patches_along(const NAME_binding *binding, uint32_t axis) {
   const struct NAME_tables *tables = NAME_get_tables();
+  if (binding->image_size[axis] < tables->info.patch[axis]) return 1;
   uint64_t beyond = binding->image_size[axis] - tables->info.patch[axis];
   return (beyond + tables->pitch[axis] - 1) / tables->pitch[axis] + 1;
 }
@@ -37,18 +40,24 @@ static void record_position(const NAME_binding *binding, VkCommandBuffer command
   }
   NAME_record_barrier(model, commands);
   model->vk.CmdUpdateBuffer(commands, model->buffers[tables->position.buffer].buffer,
-                            tables->position.offset, sizeof position, position);
+                            (VkDeviceSize)tables->position.offset, sizeof position, position);
   NAME_record_barrier(model, commands);
 }
 
 static void launch(const NAME_binding *binding, VkCommandBuffer commands,
-                   const struct NAME_step_row *step) {
-  const struct NAME_dispatch_row *row = &NAME_get_tables()->dispatches[step->dispatch];
+                   const struct NAME_step *step) {
+  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_dispatch_row *row = &tables->dispatches[step->dispatch];
   const NAME_model *model = binding->model;
   const struct NAME_pipeline *pipeline = &model->pipelines[row->shader];
   const VkDescriptorSet *sets = &binding->sets[(size_t)step->dispatch * binding->sections];
   VkPipelineBindPoint point = VK_PIPELINE_BIND_POINT_COMPUTE;
   model->vk.CmdBindPipeline(commands, point, pipeline->pipeline);
+  uint32_t words[MOST_PUSH_CONSTANTS], count = tables->shaders[row->shader].push_count;
+  for (uint32_t i = 0; i < count; i++)
+    words[i] = (uint32_t)NUMBER(binding->values, tables->numbers[row->first_push_constant + i]);
+  if (count)
+    model->vk.CmdPushConstants(commands, pipeline->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0, 4 * count, words);
   for (uint32_t section = 0; section < binding->sections && sets[section]; section++) {
     if (section) barrier(model, commands, 1);
     model->vk.CmdBindDescriptorSets(commands, point, pipeline->layout, 0, 1, &sets[section], 0, NULL);
@@ -58,17 +67,16 @@ static void launch(const NAME_binding *binding, VkCommandBuffer commands,
 }
 
 uint64_t NAME_step_count(const NAME_binding *binding) {
-  uint64_t count = binding ? NAME_get_tables()->step_count : 0;
+  uint64_t count = binding ? binding->step_count : 0;
   for (uint32_t axis = 0; count && axis < NAME_info()->patch_rank; axis++)
     count *= patches_along(binding, axis);
   return count;
 }
 
 uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t work) {
-  const struct NAME_tables *tables = NAME_get_tables();
   uint64_t end = first, total = 0;
   for (uint64_t steps = NAME_step_count(binding); end < steps; end++) {
-    total += tables->steps[end % tables->step_count].work;
+    total += binding->steps[end % binding->step_count].work;
     if (total > work && end > first) break;
   }
   return end - first;
@@ -88,10 +96,10 @@ iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer c
                      "the weights are not on the device: call NAME_record_upload first");
   NAME_record_barrier(model, commands);
   for (uint64_t step = first; step < first + count; step++) {
-    uint32_t index = (uint32_t)(step % tables->step_count);
-    if (tables->info.patch_rank && index == 0) record_position(binding, commands, step / tables->step_count);
-    else if (step > first && tables->steps[index].barrier) barrier(model, commands, 1);
-    launch(binding, commands, &tables->steps[index]);
+    uint32_t index = (uint32_t)(step % binding->step_count);
+    if (tables->info.patch_rank && index == 0) record_position(binding, commands, step / binding->step_count);
+    else if (step > first && binding->steps[index].barrier) barrier(model, commands, 1);
+    launch(binding, commands, &binding->steps[index]);
   }
   NAME_record_barrier(model, commands);
   return IREE_SPV_OK;

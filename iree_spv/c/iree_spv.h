@@ -83,7 +83,7 @@ typedef struct iree_spv_info {
   uint32_t patch[IREE_SPV_MAX_PATCH_RANK], stride[IREE_SPV_MAX_PATCH_RANK];
 } iree_spv_info;
 
-/* What a model allocates. None of it depends on the image's size or on the number of bindings. */
+/* What a model or a binding allocates. */
 typedef struct iree_spv_memory {
   uint32_t device_allocations, upload_allocations;
   VkDeviceSize device_bytes; /* The weights and the temporaries: device-local on a discrete GPU. */
@@ -98,4 +98,16 @@ typedef struct iree_spv_buffer {
 
 #elif IREE_SPV_TYPES_VERSION != 1
 #error "These models come from releases of iree_spv with different types: compile them with one."
+#endif
+
+/* Apart from the rest, since a package without it may have been included first. */
+#ifndef IREE_SPV_RANGE_DEFINED
+#define IREE_SPV_RANGE_DEFINED
+
+/* An axis of an input that takes the extents min, min + step, ... up to max. With a step of 0, its
+ * extent follows from those of other axes. */
+typedef struct iree_spv_range {
+  uint32_t input, axis, min, max, step;
+} iree_spv_range;
+
 #endif

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +28,20 @@ class Touch:
     def conflicts_with(self, other: Touch) -> bool:
         overlaps = self.buffer == other.buffer and self.start < other.end and other.start < self.end
         return overlaps and (self.writes or other.writes)
+
+
+@dataclass(frozen=True)
+class MovingTouch(Touch):
+    """One whose place follows the sizes. It counts from its tensor's start, at the widest."""
+
+    storage: Storage
+    beneath: Set[Storage]  # The tensors that end before this one at every size.
+
+    def conflicts_with(self, other: Touch) -> bool:
+        if not isinstance(other, MovingTouch) or self.storage is other.storage:
+            return super().conflicts_with(other)
+        is_apart = other.storage in self.beneath or self.storage in other.beneath
+        return self.buffer == other.buffer and not is_apart and (self.writes or other.writes)
 
 
 def lifetimes(dispatches: Iterable[Iterable[Storage]]) -> dict[Storage, Lifetime]:
@@ -83,6 +97,30 @@ def place_by_lifetime(
         if attempts[-1][0] == max(pressure.values(), default=0):
             break
     return min(attempts, key=lambda attempt: attempt[0])[1]
+
+
+def stack(
+    places: Mapping[Storage, ArenaOffset], lives: Mapping[Storage, Lifetime]
+) -> tuple[dict[Storage, list[Storage]], dict[Storage, set[Storage]]]:
+    """A placement as an order, which holds at any size: a tensor starts where those under it end.
+
+    From the bottom up, the tensors that each lies directly on, and all that lie beneath it.
+    """
+    direct: dict[Storage, list[Storage]] = {}
+    beneath: dict[Storage, set[Storage]] = {}
+    for storage in sorted(places, key=places.__getitem__):
+        own, arena = lives[storage], places[storage].arena
+        under = [
+            it
+            for it in direct
+            if places[it].arena == arena
+            and lives[it].start < own.stop
+            and own.start < lives[it].stop
+        ]
+        indirect = set[Storage]().union(*(beneath[it] for it in under))
+        direct[storage] = [it for it in under if it not in indirect]
+        beneath[storage] = indirect.union(under)
+    return direct, beneath
 
 
 def arena_sizes(places: Mapping[Storage, ArenaOffset], sizes: Mapping[Storage, int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""A bundle loaded on a device: weights uploaded and commands recorded once, for every call."""
+"""A bundle loaded on a device: weights and pipelines made once, and commands once per size."""
 
 from __future__ import annotations
 
@@ -9,45 +9,27 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from iree_spv.bundle.model import Buffer, Bundle, Shader
+from iree_spv.bundle.model import Bundle, Shader
 from iree_spv.bundle.reflect import spirv_version
 from iree_spv.bundle.requirements import requirements_of, shortfalls
+from iree_spv.bundle.verify import verify_memory
 from iree_spv.dtypes import Array
 from iree_spv.errors import DeviceError, InputError
 from iree_spv.runtime import vk
-from iree_spv.runtime.array import DeviceArray, Recycler
-from iree_spv.runtime.commands import Recording, TimedRecording
+from iree_spv.runtime.array import DeviceArray
+from iree_spv.runtime.commands import Recording
 from iree_spv.runtime.device import Device
+from iree_spv.runtime.instance import Instance, Port, Transfer
 from iree_spv.runtime.lifetime import Lifetime
-from iree_spv.runtime.memory import DeviceBuffer, Use
-from iree_spv.runtime.pipelines import prepare_launches
+from iree_spv.runtime.memory import DeviceBuffer
+from iree_spv.runtime.pipelines import create_pipelines, pipeline_flags
 
 Argument = Array | DeviceArray
+Shapes = tuple[tuple[int, ...], ...]
 
-_POISON = 0x7FF77FF7  # Not a number, in every floating-point type.
 _TRANSFERS_KEPT = 16  # For each port: a loop over as many arrays records nothing again.
-
-
-class _Transfer:
-    """The commands that move a port's contents from or to another buffer."""
-
-    def __init__(self, device: Device, record: Callable[[Lifetime, Recording], None]) -> None:
-        lifetime = Lifetime(device, self)
-        with lifetime, lifetime.record(keep=True) as self.commands:
-            record(lifetime, self.commands)
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Port:
-    """An input or an output: where shaders find it, and where the host does."""
-
-    number: int  # Among the bundle's buffers.
-    buffer: Buffer
-    memory: DeviceBuffer
-    host: DeviceBuffer
-    results: Recycler
-    # By the other buffer. The latest used comes last.
-    transfers: dict[DeviceBuffer, _Transfer] = dataclasses.field(default_factory=dict)
+# Earlier sizes stay ready while they are small, which is when recording them again would show.
+_SIZES_KEPT, _BYTES_KEPT = 16, 2**26
 
 
 class Executable:
@@ -69,20 +51,25 @@ class Executable:
         _check_device(device, bundle)
         self.device = device
         self.bundle = bundle
-        self._lifetime = Lifetime(device, self)
-        self._inputs: list[Port] = []
-        self._outputs: list[Port] = []
-        self._repetitions: dict[int, TimedRecording] = {}  # By their number of runs.
+        self._inputs = bundle.inputs
+        self._lifetime = lifetime = Lifetime(device, self)
+        self._instances: dict[Shapes, Instance] = {}  # The latest used comes last.
+        self._poisons = False
         try:
-            with self._lifetime:
-                self._memory = self._allocate()
-                self._inputs = self._ports("input", "upload")
-                self._outputs = self._ports("output", "download")
-                placed = zip(self._memory, bundle.buffers, strict=True)
-                self._lifetime.upload([(at, it.data) for at, it in placed if it.data is not None])
-                self._launches = prepare_launches(
-                    self._lifetime, bundle.dispatches, self._memory, progress, cache, compiled
+            with lifetime:
+                constants = {k: it for k, it in enumerate(bundle.buffers) if it.kind == "constant"}
+                self._constants = {
+                    k: lifetime.buffer(it.size_bytes, "device") for k, it in constants.items()
+                }
+                contents = ((self._constants[k], it.data) for k, it in constants.items())
+                lifetime.upload([(at, data) for at, data in contents if data is not None])
+                flags = pipeline_flags(device, bundle)
+                self._pipelines = create_pipelines(
+                    lifetime, bundle.dispatches, flags, progress, cache, compiled
                 )
+                lifetime.on_release(functools.partial(_release_oldest, self._instances, 0))
+                if not bundle.ranges:
+                    self._select(tuple(it.shape for it in self._inputs))
         except BaseException:
             self.close()
             raise
@@ -105,8 +92,9 @@ class Executable:
     def profile(self, arrays: Sequence[Argument]) -> list[float]:
         """Runs the dispatches strictly in turn, and gives the seconds of each by device time."""
         with self._lifetime:
-            self._execute(self._in_turn, self._checked(arrays))
-            return self._in_turn.seconds()
+            arrays = self._checked(arrays)
+            self._execute(self._latest.in_turn, arrays)
+            return self._latest.in_turn.seconds()
 
     def device_seconds(self, arrays: Sequence[Argument] | None, repeats: int) -> float:
         """The mean of runs that follow each other on the device, without copies to or from it.
@@ -116,31 +104,25 @@ class Executable:
         """
         with self._lifetime:
             if arrays is not None:
-                self._execute(self._commands, self._checked(arrays))
-            if repeats not in self._repetitions:
-                with self._lifetime.record_timed(laps=1) as commands:
-                    self._record_runs(commands, repeats)
-                    commands.end_lap()
-                self._repetitions[repeats] = commands
-            self._lifetime.submit(self._repetitions[repeats])
-            return self._repetitions[repeats].seconds()[0] / repeats
+                arrays = self._checked(arrays)
+                self._execute(self._latest.commands, arrays)
+            commands = self._latest.repeated(repeats)
+            self._lifetime.submit(commands)
+            return commands.seconds()[0] / repeats
 
     def poison(self) -> None:
-        """Fills outputs and temporaries with NaN, so that the next run shows what it skips."""
-        placed = zip(self._memory, self.bundle.buffers, strict=True)
-        written = {memory for memory, buffer in placed if buffer.kind in ("output", "temporary")}
+        """Fills outputs and temporaries with NaN, so that the next run shows what it skips.
+
+        Those of sizes that come later are filled as they are made.
+        """
         with self._lifetime:
-            with self._lifetime.record() as commands:
-                for memory in written - {port.memory for port in self._inputs}:
-                    commands.add("FillBuffer", memory.handle, 0, memory.size, _POISON)
-            self._lifetime.submit(commands)
+            self._poisons = True
+            for instance in self._instances.values():
+                self._lifetime.submit(instance.poisoning())
 
     def close(self) -> None:
         """Releases the device's memory now, without waiting for the garbage collector."""
         self._lifetime.release()
-        for port in self._inputs + self._outputs:
-            port.transfers.clear()
-            port.results.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -148,51 +130,33 @@ class Executable:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _allocate(self) -> list[DeviceBuffer]:
-        placed = {}
-        for group in self.bundle.allocations():
-            buffers = [self.bundle.buffers[index] for index in group]
-            is_port = any(buffer.kind in ("input", "output") for buffer in buffers)
-            use: Use = "shared" if is_port and not self.device.staging else "device"
-            memory = self._lifetime.buffer(max(buffer.size_bytes for buffer in buffers), use)
-            placed.update(dict.fromkeys(group, memory))
-        return [placed[index] for index in range(len(placed))]
+    @property
+    def _latest(self) -> Instance:
+        return next(reversed(self._instances.values()))
 
-    def _ports(self, kind: str, use: Use) -> list[Port]:
-        ports = []
-        for number, (it, memory) in enumerate(zip(self.bundle.buffers, self._memory, strict=True)):
-            if it.kind == kind:
-                host = self._lifetime.buffer(it.size_bytes, use) if self.device.staging else memory
-                ports.append(Port(number, it, memory, host, Recycler(self.device)))
-        return ports
-
-    @functools.cached_property
-    def _commands(self) -> Recording:
-        with self._lifetime.record(keep=True) as commands:
-            self._record_runs(commands, 1)
-        return commands
-
-    @functools.cached_property
-    def _in_turn(self) -> TimedRecording:
-        with self._lifetime.record_timed(laps=len(self._launches)) as commands:
-            for number, launch in enumerate(self._launches):
-                if number:
-                    commands.barrier()
-                launch.record(commands)
-                commands.end_lap()
-        return commands
-
-    def _record_runs(self, commands: Recording, repeats: int) -> None:
-        for number, launch in [*enumerate(self._launches)] * repeats:
-            if number == 0 or launch.dispatch.barrier:
-                commands.barrier()
-            launch.record(commands)
+    def _select(self, shapes: Shapes) -> None:
+        """Makes the instance for inputs of these shapes the latest."""
+        instances = self._instances
+        if shapes in instances:
+            instances[shapes] = instances.pop(shapes)
+            return
+        bundle = self.bundle.at(shapes)
+        if bundle.ranges:
+            verify_memory(bundle)
+        _release_oldest(instances, _SIZES_KEPT - 1)
+        instances[shapes] = Instance(self.device, bundle, self._constants, self._pipelines)
+        if self._poisons:
+            self._lifetime.submit(instances[shapes].poisoning())
 
     def _shape(self, port: Port, arrays: Sequence[Argument]) -> tuple[int, ...]:
-        """In a call with these inputs."""
+        """Of a result, in a call with these inputs."""
         return port.buffer.shape
 
+    def _shapes_of_a_run(self, arrays: Sequence[Argument]) -> Shapes:
+        return tuple([it.shape for it in arrays])
+
     def _checked(self, given: Sequence[Argument]) -> list[Argument]:
+        """The inputs as arrays. Their size becomes the latest."""
         function = self.bundle.function
         if len(given) != len(self._inputs):
             raise InputError(f"{function!r} takes {len(self._inputs)} inputs, not {len(given)}")
@@ -200,55 +164,52 @@ class Executable:
             it if isinstance(it, DeviceArray) and it.device is self.device else np.asarray(it)
             for it in given
         ]
-        for number, (port, array) in enumerate(zip(self._inputs, arrays, strict=True)):
-            shape, dtype = self._shape(port, arrays), port.buffer.numpy_dtype
-            if array.shape != shape or array.dtype.newbyteorder("=") != dtype:
+        for number, (it, array) in enumerate(zip(self._inputs, arrays, strict=True)):
+            if array.ndim != len(it.shape) or array.dtype.newbyteorder("=") != it.numpy_dtype:
                 raise InputError(
-                    f"input {number} ({port.buffer.name!r}) of {function!r} must be {dtype} of "
-                    f"shape {shape}, not {array.dtype} of shape {array.shape}"
+                    f"input {number} ({it.name!r}) of {function!r} must be {it.numpy_dtype} with "
+                    f"{len(it.shape)} axes, not {array.dtype} of shape {array.shape}"
                 )
+        self._select(self._shapes_of_a_run(arrays))
         return arrays
 
     def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:
         arrays = self._checked(arrays)
         results = self._resident_results(arrays) if on_device else []
-        self._execute(self._commands, arrays, results)
+        self._execute(self._latest.commands, arrays, results)
         return results or self._read_results()
 
     def _resident_results(self, arrays: Sequence[Argument]) -> list[DeviceArray]:
         return [
             port.results.array(self._shape(port, arrays), port.buffer.numpy_dtype)
-            for port in self._outputs
+            for port in self._latest.outputs
         ]
 
     def _read_results(self) -> list[Array]:
-        return [it.host.read(it.buffer.shape, it.buffer.numpy_dtype) for it in self._outputs]
+        return [it.host.read(it.buffer.shape, it.buffer.numpy_dtype) for it in self._latest.outputs]
 
     def _execute(
         self, commands: Recording, arrays: Sequence[Argument], results: Sequence[DeviceArray] = ()
     ) -> None:
         """With no `results` to fill, the outputs are left for the host."""
-        sources = []
-        for port, array in zip(self._inputs, arrays, strict=True):
+        sources, inputs, outputs = [], self._latest.inputs, self._latest.outputs
+        for port, array in zip(inputs, arrays, strict=True):
             if not isinstance(array, DeviceArray):
                 port.host.write(array)
             sources.append(array.buffer if isinstance(array, DeviceArray) else port.host)
-        sinks = [array.buffer for array in results] or [port.host for port in self._outputs]
-        before, after = (
-            self._transfers(self._inputs, sources),
-            self._transfers(self._outputs, sinks),
-        )
+        sinks = [array.buffer for array in results] or [port.host for port in outputs]
+        before, after = self._transfers(inputs, sources), self._transfers(outputs, sinks)
         recordings = [*(it.commands for it in before), commands, *(it.commands for it in after)]
         resident = [it for it in (*arrays, *results) if isinstance(it, DeviceArray)]
         self._lifetime.submit(*recordings, uses=[resident, before, after])
 
-    def _transfers(self, ports: Sequence[Port], others: Sequence[DeviceBuffer]) -> list[_Transfer]:
+    def _transfers(self, ports: Sequence[Port], others: Sequence[DeviceBuffer]) -> list[Transfer]:
         transfers = []
         for port, other in zip(ports, others, strict=True):
             if other is not port.memory:
                 record = functools.partial(self._record_transfer, port, other)
                 known = port.transfers.pop(other, None)
-                transfers.append(known or _Transfer(self.device, record))
+                transfers.append(known or Transfer(self.device, record))
                 port.transfers[other] = transfers[-1]
                 if len(port.transfers) > _TRANSFERS_KEPT:
                     del port.transfers[next(iter(port.transfers))]
@@ -259,6 +220,11 @@ class Executable:
     ) -> None:
         source, sink = (other, port.memory) if port.buffer.kind == "input" else (port.memory, other)
         commands.copy(source, sink, port.buffer.size_bytes)
+
+
+def _release_oldest(instances: dict[Shapes, Instance], kept: int) -> None:
+    while len(instances) > kept or sum(it.size_bytes for it in instances.values()) > _BYTES_KEPT:
+        instances.pop(next(iter(instances))).release()
 
 
 def _check_device(device: Device, bundle: Bundle) -> None:

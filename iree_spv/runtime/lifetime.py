@@ -95,6 +95,10 @@ class Lifetime:
             self.device.abandoned.discard(self)
             self.device.lifetimes.discard(self)
 
+    def on_release(self, action: Callable[[], object]) -> None:
+        """It comes before the release of all that was made earlier."""
+        self._releases.append(action)
+
     def own(self, kind: str, handle: vk.Handle) -> vk.Handle:
         destroy = functools.partial(vk.call, f"vkDestroy{kind}", self.device.handle, handle, None)
         self._releases.append(destroy)

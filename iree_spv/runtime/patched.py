@@ -18,10 +18,11 @@ from iree_spv.runtime import vk
 from iree_spv.runtime.array import DeviceArray
 from iree_spv.runtime.commands import Recording
 from iree_spv.runtime.device import Device
-from iree_spv.runtime.executable import Argument, Executable, Port
+from iree_spv.runtime.executable import Argument, Executable, Shapes
+from iree_spv.runtime.instance import Port
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
-from iree_spv.runtime.pipelines import create_layouts, create_pipeline, prepare_launches
+from iree_spv.runtime.pipelines import Pipeline, bind, create_pipelines
 
 
 class PatchedExecutable(Executable):
@@ -45,24 +46,32 @@ class PatchedExecutable(Executable):
     def profile(self, arrays: Sequence[Argument]) -> list[float]:
         """The seconds of each dispatch, summed over the patches."""
         with self._lifetime:
-            each = self._each_patch(self._in_turn, self._checked(arrays))
-            runs = [self._in_turn.seconds() for _ in each]
+            arrays = self._checked(arrays)
+            commands = self._latest.in_turn
+            runs = [commands.seconds() for _ in self._each_patch(commands, arrays)]
         return [sum(times) for times in zip(*runs, strict=True)]
 
     def _size(self, arrays: Sequence[Argument]) -> tuple[int, ...]:
         return patches.image_size(self._patching, [array.shape for array in arrays])
 
     def _shape(self, port: Port, arrays: Sequence[Argument]) -> tuple[int, ...]:
-        if (cut := self._cuts.get(port.number)) is None:
-            return port.buffer.shape
+        cut = self._cuts[port.number]
         return patches.whole_shape(self.bundle, self._patching, cut, self._size(arrays))
+
+    def _shapes_of_a_run(self, arrays: Sequence[Argument]) -> Shapes:
+        self._size(arrays)
+        shapes = [list(it.shape) for it in arrays]
+        for number, axes in patches.images_of(self.bundle).items():
+            for axis, extent in zip(axes, self._patching.size, strict=True):
+                shapes[number][axis] = extent
+        return tuple(map(tuple, shapes))
 
     def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:
         arrays = self._checked(arrays)
         resident = self._resident_results(arrays) if on_device else []
-        outputs = [] if on_device else self._outputs
+        outputs = [] if on_device else self._latest.outputs
         wholes = [np.empty(self._shape(it, arrays), it.buffer.numpy_dtype) for it in outputs]
-        for overlays in self._each_patch(self._commands, arrays, resident):
+        for overlays in self._each_patch(self._latest.commands, arrays, resident):
             parts = [] if on_device else self._read_results()
             for port, whole, part in zip(outputs, wholes, parts, strict=True):
                 whole[overlays[port.number].whole] = part[overlays[port.number].patch]
@@ -91,11 +100,11 @@ class PatchedExecutable(Executable):
             yield overlays
 
     @functools.cached_property
-    def _copy_pipelines(self) -> dict[Shader, vk.Handle]:
-        _, layout = create_layouts(self._lifetime, patches.COPY_BINDINGS)
-        flags = vk.PIPELINE_CREATE_DISPATCH_BASE_BIT
-        shaders = [it.shader for it in self._copies().dispatches]
-        return {it: create_pipeline(self._lifetime, it, layout, flags) for it in shaders}
+    def _copy_pipelines(self) -> dict[Shader, Pipeline]:
+        copies = self._copies().dispatches
+        whole = [replace(it, bindings=it.bindings * patches.COPY_BINDINGS) for it in copies]
+        flags = {it.shader: vk.PIPELINE_CREATE_DISPATCH_BASE_BIT for it in copies}
+        return create_pipelines(self._lifetime, whole, flags)
 
     def _record_transfer(
         self, port: Port, other: DeviceBuffer, lifetime: Lifetime, commands: Recording
@@ -103,13 +112,13 @@ class PatchedExecutable(Executable):
         if other is port.host or port.number not in self._cuts:
             super()._record_transfer(port, other, lifetime, commands)
             return
-        copies, buffers = self._copies(), [*self._memory, other, self._position]
+        copies, buffers = self._copies(), [*self._latest.memory, other, self._position]
         own = [it for it in copies.dispatches if it.bindings[0].buffer == port.number]
         position = Binding(len(buffers) - 1, 0, self._position.size, False)
         for number, start in enumerate(range(0, other.size, copies.section_bytes)):
             size = min(copies.section_bytes, other.size - start)
             section = Binding(len(buffers) - 2, start, size, port.buffer.kind == "output")
             bound = [replace(it, bindings=(*it.bindings, section, position)) for it in own]
-            for it in prepare_launches(lifetime, bound, buffers, None, False, self._copy_pipelines):
+            for it in bind(lifetime, bound, buffers, self._copy_pipelines):
                 commands.barrier()
                 replace(it, slabs=[replace(it.slabs[0], base=(0, number, 0))]).record(commands)

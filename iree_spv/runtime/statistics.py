@@ -18,7 +18,7 @@ from iree_spv.runtime import vk
 from iree_spv.runtime.device import Device
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.physical import PhysicalDevice
-from iree_spv.runtime.pipelines import create_layouts, create_pipeline
+from iree_spv.runtime.pipelines import create_layouts, create_pipeline, layout_counts
 
 _REGISTERS = (
     "Register Count",  # NVIDIA
@@ -67,7 +67,7 @@ def compile_shader(
     if not (flags := capture_flags(device, listings)):
         return None
     with Lifetime.temporary(device) as lifetime:
-        _, layout = create_layouts(lifetime, len(dispatch.bindings))
+        _, layout = create_layouts(lifetime, *layout_counts(dispatch))
         job = functools.partial(create_pipeline, lifetime, dispatch.shader, layout, flags)
         (pipeline,) = lifetime.in_background([job], 1)
         return describe(device, pipeline, dispatch.shader, listings)

@@ -19,6 +19,7 @@ from iree_spv.runtime.pipelines import (
     COMPILE_THREADS,
     create_layouts,
     create_pipeline,
+    layout_counts,
     pipeline_flags,
 )
 
@@ -33,14 +34,14 @@ class Pipeline:
         self.first_seconds: float | None = None  # Of its first launch, in which lavapipe compiles.
         self._lock = threading.Lock()
 
-    def compile(self, device: Device, shader: Shader, bindings: int, flags: int) -> None:
+    def compile(self, device: Device, shader: Shader, counts: tuple[int, int], flags: int) -> None:
         with self._lock:
             if self.handle is not None:
                 return
             lifetime, capture = Lifetime(device, self), statistics.capture_flags(device)
             with lifetime:
                 start = time.thread_time()
-                _, layout = create_layouts(lifetime, bindings)
+                _, layout = create_layouts(lifetime, *counts)
                 self.handle = create_pipeline(lifetime, shader, layout, flags | capture)
                 self.compile_seconds = time.thread_time() - start
             if capture and (found := statistics.describe(device, self.handle, shader)):
@@ -56,14 +57,14 @@ class Pipelines:
 
     def of(self, bundle: Bundle) -> dict[Shader, Pipeline]:
         """Compiles those that are missing, side by side and the largest first."""
-        bindings = {it.shader: len(it.bindings) for it in bundle.dispatches}
-        flags, found = pipeline_flags(self._device, bundle.dispatches), {}
+        counts = {it.shader: layout_counts(it) for it in bundle.dispatches}
+        flags, found = pipeline_flags(self._device, bundle), {}
         with self._lock:
-            for it in sorted(bindings, key=lambda shader: -len(shader.spirv)):
-                key = (it.spirv, it.subgroup_size, bindings[it], flags[it])
+            for it in sorted(counts, key=lambda shader: -len(shader.spirv)):
+                key = (it.spirv, it.subgroup_size, counts[it], flags[it])
                 found[it] = self._known.setdefault(key, Pipeline())
         jobs = [
-            self._threads.submit(pipeline.compile, self._device, it, bindings[it], flags[it])
+            self._threads.submit(pipeline.compile, self._device, it, counts[it], flags[it])
             for it, pipeline in found.items()
             if pipeline.handle is None
         ]

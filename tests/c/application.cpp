@@ -265,6 +265,7 @@ int main(int argc, char **argv) {
   }
   OK(vkQueueWaitIdle(queue));
   denoiser_release_upload(denoiser);
+  std::printf("steps: %u\n", unsigned(upscaler_step_count(second[0])));
 
   std::ofstream results(folder + "/results.bin", std::ios::binary);
   for (int frame = 0; frame < frame_count; frame++) {

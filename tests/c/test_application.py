@@ -15,7 +15,7 @@ from tools import drivers
 
 SIZE = (52, 76)
 SANITIZERS = ("-fsanitize=address",)
-LIBRARY = ("binding", "device", "error", "model", "record")
+LIBRARY = ("binding", "device", "error", "model", "record", "sizes")
 
 
 def wide():
@@ -70,8 +70,6 @@ def short_steps(monkeypatch):
 
 def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver, device):
     program = make_program(tmp_path, SANITIZERS, upscaler(), device=device)
-    tables = (tmp_path / "upscaler/upscaler_tables.c").read_text()
-    assert re.search(r"\{\d+, 0, \{[1-9]\d*, 0, 0\}", tables), "no step starts within a dispatch"
     faults = ["faults"] * (driver == "swiftshader")
     command = [program, tmp_path, "3", *map(str, SIZE), *faults]
     # Debian's validation layer leaks memory itself, so each of the two checks gets its own run.
@@ -79,6 +77,8 @@ def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver
         done = c_programs.run(command, c_programs.on_driver(driver) | settings)
         assert done.returncode == 0, done.stderr
         assert_right(tmp_path, upscaler(), 1e-4)
+    steps = int(re.search(r"steps: (\d+)", done.stdout)[1])
+    assert steps > len(iree_spv.load(tmp_path / "upscaler").dispatches), "no dispatch is cut"
     messages = [
         *("are cut off", "are altered", "cannot open no such file", "upscaler_record_upload first"),
         *("must be a multiple of", "overlaps tensor 0", "that work are 100 and 104"),

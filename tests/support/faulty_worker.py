@@ -52,8 +52,8 @@ def of(self, bundle):
 def run(self, arrays):
     fault = fault_of(self.bundle)
     if fault == "idle":  # As if the kernel stored nothing.
-        self._launches = []
-        vars(self).pop("_commands", None)
+        self._latest.launches = []
+        vars(self._latest).pop("commands", None)
     results = real_run(self, arrays)
     if fault == "wrong":
         results[0].flat[-1] += 1 / 256
