@@ -51,7 +51,8 @@ class Prices:
     hiding: float = 2.0  # Likewise for work and latency.
     prefetching: float = 1.01  # Its code is longer, so it must gain at least this much.
     splitting: float = 1.4  # Likewise for a second dispatch, with its pipeline and its buffer.
-    operation: float = 1e-5  # A share of the time, so that of near equals the shorter code wins.
+    operation: float = 1e-5  # Shares of the time, so that of near equals the shorter code wins,
+    shared_byte: float = 2e-6  # and that which leaves more of the core's memory to its cache.
     spilling: float = 3.0  # The exponent of the penalty for exceeding a budget.
 
 
@@ -86,7 +87,9 @@ def cycles(resources: Resources, prices: Prices = PRICES) -> Number:
     rounds = np.maximum(queued / np.maximum(resident, 1), 1)
     total = _norm((queued * busy, (rounds + np.ceil(rounds)) / 2 * latency), p.hiding)
     total = total * np.maximum(pressure, 1) ** p.spilling
-    total = total * (1 + p.operation * resources.operations)
+    total = total * (
+        1 + p.operation * resources.operations + p.shared_byte * resources.shared_bytes
+    )
     total = total * np.where(need.prefetches, p.prefetching, 1)
     # A dispatch that finishes the results waits out a start and a load of its own.
     finish = p.dispatch + p.start + p.fetch

@@ -178,10 +178,11 @@ def _of_product(
         access = op.operands[side.operand.number] if side.operand else None
         if access and product.dtype.is_float and isinstance(access.tensor, Constant):
             data = compact(access.tensor.data)
-            weights = np.nan_to_num(data.astype(np.float32, copy=False), posinf=0, neginf=0)
+            weights = np.asarray(np.abs(data.astype(np.float32, copy=False)))
+            weights[~np.isfinite(weights)] = 0
             summed = tuple(set(range(data.ndim)) - set(channel_axes(op, access)))
             repeats = _steps(op) / math.prod(data.shape[axis] for axis in summed)
-            sizes = np.abs(weights).sum(summed, np.float64).max() * max(repeats, 1)
+            sizes = weights.sum(summed, np.float64).max() * max(repeats, 1)
             bound = other * float(sizes)
             is_trained = not is_designed_filter(data)
             usual = bound / math.sqrt(_steps(op)) if is_trained else bound
