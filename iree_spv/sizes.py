@@ -309,6 +309,20 @@ def at_most(left: int, right: int) -> bool:
     return (room.low if type(room) is Size else room) >= 0
 
 
+def same(left: int, right: int) -> bool:
+    """Whether two sizes are equal, for an op that fails if they are not.
+
+    If they may be, the `RangeError` lets frontend/fitting.py keep only the sizes where they are.
+    """
+    if left == right or (at_most(left, right) and at_most(right, left)):
+        return True
+    if at_most(left + 1, right) or at_most(right + 1, left):
+        return False
+    error = RangeError(f"it needs {left} to equal {right}")
+    error.question = left, "==", right
+    raise error
+
+
 def minimum(left: int, right: int) -> int:
     if at_most(left, right):
         return left

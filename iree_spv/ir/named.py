@@ -18,6 +18,7 @@ from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Loop, StructuredOp, Tensor
+from iree_spv.sizes import same
 
 Axes = tuple[str, ...]
 _SPATIAL = ("d", "h", "w")
@@ -145,7 +146,7 @@ def infer_extents(
                 assert name is not None
                 place = f"axis {axis} of operand {number} ({tensor})"
                 first, first_place = found.setdefault(name, (extent, place))
-                if first != extent:
+                if not same(first, extent):
                     raise SourceError(
                         f"loop {name} has extent {first} by {first_place} but {extent} by {place}; "
                         "expected them to be equal"

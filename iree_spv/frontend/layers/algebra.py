@@ -16,6 +16,7 @@ from iree_spv.frontend.layers.value import (
     cast,
     check_shape,
     require,
+    same_shape,
     same_type,
     widened,
 )
@@ -23,6 +24,7 @@ from iree_spv.ir import build, expr, reduction
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import SMOOTH, Result, Tensor
 from iree_spv.ir.named import ROWS, NamedOp
+from iree_spv.sizes import same
 
 
 def initial_sum(x: Value, bias: Value | None, shape: Sequence[int]) -> Tensor:
@@ -49,7 +51,7 @@ def linalg_op(
 def matmul(a: Value, b: Value, bias: Value | None = None) -> Value:
     """NumPy's `matmul`, plus a bias that broadcasts to the result."""
     same_type(a, b, bias)
-    fits = a.rank and b.rank and a.shape[-1] == b.shape[-min(b.rank, 2)]
+    fits = a.rank and b.rank and same(a.shape[-1], b.shape[-min(b.rank, 2)])
     require(fits, f"{a} cannot be multiplied by {b}: the inner extents must be equal")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     names = [f"b{axis}" for axis in range(len(batch))] if len(batch) != 1 else ["b"]
@@ -142,7 +144,7 @@ def scale_and_shift(x: Value, scale: Value, shift: Value, dtype: DType) -> Value
 
 def per_channel(x: Value, vector: Value) -> Value:
     """A number for each channel of `x`, shaped to broadcast against it."""
-    fits = x.rank > 1 and vector.shape == x.shape[1:2]
+    fits = x.rank > 1 and same_shape(vector.shape, x.shape[1:2])
     require(fits, f"{vector} must hold one number for each channel (axis 1) of {x}")
     return movement.along(vector, 1, x.rank)
 

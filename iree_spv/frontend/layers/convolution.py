@@ -14,6 +14,7 @@ from iree_spv.frontend.layers.window import Window, axes, check_image, cover, st
 from iree_spv.index import Index, ceil_div, variable
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access
+from iree_spv.sizes import same
 
 
 def convolution(
@@ -23,7 +24,7 @@ def convolution(
     _check_operands(x, weight, bias, windows, groups)
     (batch, channels), (features, per_group) = x.shape[:2], weight.shape[:2]
     require(
-        channels == per_group * groups and features % groups == 0,
+        same(channels, per_group * groups) and features % groups == 0,
         f"with {groups} group(s), the weight {weight} does not fit the {channels} channels of {x}",
     )
     _check_bias(bias, features)
@@ -91,16 +92,17 @@ class _Phases:
         return phase, position // self.count - phase * self.step // self.count
 
     @property
-    def places(self) -> range:
-        """The places that the output takes from some phase."""
+    def places(self) -> tuple[int, int]:
+        """The first and the last of the places that the output takes from some phase."""
         _, place = self.source(variable("output", self.output_extent))
-        return range(place.low, place.high + 1)
+        return place.low, place.high
 
     @property
     def plain(self) -> Window:
         """The window of each phase's convolution, whose taps run backwards."""
-        low = (self.taps - 1) * self.step - self.places.start
-        return Window(self.taps, 1, self.step, low, self.places.stop - self.extent)
+        first, last = self.places
+        low = (self.taps - 1) * self.step - first
+        return Window(self.taps, 1, self.step, low, last + 1 - self.extent)
 
     def tap(self, phase: Index, backwards: Index) -> Index:
         return (self.taps - 1 - backwards) * self.count + phase
@@ -116,7 +118,7 @@ def transposed_convolution(
     _check_operands(x, weight, bias, windows, groups)
     (batch, channels), rank = x.shape[:2], len(windows)
     require(
-        channels == weight.shape[0] and channels % groups == 0,
+        same(channels, weight.shape[0]) and channels % groups == 0,
         f"with {groups} group(s), the weight {weight} does not fit the {channels} channels of {x}",
     )
     _check_bias(bias, weight.shape[1] * groups)
@@ -175,7 +177,7 @@ def _interleave(by_phase: Value, bias: Value, split: Sequence[_Phases]) -> Value
     for axis, output in zip(split, outputs, strict=True):
         phase, place = axis.source(output)
         phases.append(phase)
-        places.append(place - axis.places.start)
+        places.append(place - axis.places[0])
         is_reached.append(expr.within((output + axis.window.low) % axis.gap, 1))
     divisor = max(per_group, 1)
     woven = Access(by_phase.tensor, (n, channel // divisor, channel % divisor, *phases, *places))

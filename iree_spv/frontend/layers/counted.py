@@ -13,13 +13,14 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from iree_spv.dtypes import DType
-from iree_spv.errors import InputError
+from iree_spv.errors import InputError, RangeError
 from iree_spv.frontend.layers import lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, require
 from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Loop, Result, StructuredOp, Tensor, producers
+from iree_spv.sizes import is_fixed
 
 _UNSUPPORTED = "it cannot work so along an axis whose size depends on the data"
 
@@ -36,7 +37,13 @@ class Counted(Value):
         return self.shape[self.along]
 
 
+def check_fixed(*values: Value | None) -> None:
+    if not all(is_fixed(*x.shape) for x in values if x):
+        raise RangeError("the size of its result also depends on the data")
+
+
 def counted(x: Value, axis: int, count: Value) -> Value:
+    check_fixed(x)
     if not x.shape[axis]:
         return x
     x = extended(x, axis, max(x.shape[axis], 2))  # An axis of one element would broadcast.
@@ -104,6 +111,7 @@ def carry(
 
     A reduction leaves out what is not meant, if it may; a mean, for one, would still be wrong.
     """
+    check_fixed(*results)
     found = {x.tensor: x for x in inputs if isinstance(x, Counted)}
     new: dict[Tensor, Tensor] = {}
     for old in producers([x.tensor for x in results]):

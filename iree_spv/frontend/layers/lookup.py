@@ -113,7 +113,7 @@ def from_the_front(position: Scalar, extent: int) -> Scalar:
 
 def check_alongside(x: Value, positions: Value, axis: int) -> None:
     pairs = enumerate(zip(positions.shape, x.shape, strict=False))
-    fits = positions.rank == x.rank and all(n <= m or k == axis for k, (n, m) in pairs)
+    fits = positions.rank == x.rank and all(k == axis or n <= m for k, (n, m) in pairs)
     require(fits, f"the positions {positions} do not fit {x} beside axis {axis}")
 
 

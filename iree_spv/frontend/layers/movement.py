@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
+from iree_spv import sizes
 from iree_spv.dtypes import Array, DType
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import (
@@ -14,12 +16,29 @@ from iree_spv.frontend.layers.value import (
     check_shape,
     known,
     require,
+    same_shape,
     same_type,
 )
-from iree_spv.index import Index, as_index, maximum, minimum
+from iree_spv.index import Index, as_index, ceil_div, maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access
+from iree_spv.sizes import same
+
+
+@dataclass(frozen=True)
+class Span:
+    """`count` positions, as a `range` has them; but the numbers may be run-time sizes."""
+
+    start: int
+    count: int
+    step: int = 1
+
+    @staticmethod
+    def of(it: range | Span) -> Span:
+        """In one form, so that equal positions make equal spans."""
+        count = len(it) if isinstance(it, range) else it.count
+        return Span(0 if count == 0 else it.start, count, 1 if count in (0, 1) else it.step)
 
 
 def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
@@ -30,17 +49,20 @@ def view(x: Value, shape: Sequence[int], indices: Sequence[Index]) -> Value:
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
     """One extent may be -1: it takes what the others leave."""
+    fits = all(extent > 0 or extent >= -1 for extent in shape)
     known = math.prod(extent for extent in shape if extent != -1)
-    fits = list(shape).count(-1) <= (known > 0) and min(shape, default=0) >= -1
-    full = [x.tensor.size // max(known, 1) if extent == -1 else extent for extent in shape]
-    require(fits and math.prod(full) == x.tensor.size, f"{x} cannot be reshaped to {list(shape)}")
+    fits = fits and list(shape).count(-1) <= (known > 0)
+    full = [x.tensor.size // (known or 1) if extent == -1 else extent for extent in shape]
+    fits = fits and same(math.prod(full), x.tensor.size)
+    require(fits, f"{x} cannot be reshaped to {list(shape)}")
     return x.holding(build.reshape(x.tensor, full))
 
 
 def squeeze(x: Value, axes: Sequence[int]) -> Value:
     """Drop axes of extent 1."""
     dropped = {x.axis(axis) for axis in axes}
-    require(all(x.shape[k] == 1 for k in dropped), f"axes {list(axes)} of {x} must have extent 1")
+    fits = all(same(x.shape[k], 1) for k in dropped)
+    require(fits, f"axes {list(axes)} of {x} must have extent 1")
     return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
 
 
@@ -64,7 +86,8 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
     shape = tuple(shape)
     check_shape(shape)
-    require(broadcast_shapes(x.shape, shape) == shape, f"{x} does not broadcast to {list(shape)}")
+    fits = same_shape(broadcast_shapes(x.shape, shape), shape)
+    require(fits, f"{x} does not broadcast to {list(shape)}")
     if x.shape == shape:
         return x
     return view(x, shape, build.broadcast_access(x.tensor, shape).indices)
@@ -74,8 +97,9 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     require(values, "there is nothing to concatenate")
     same_type(*values)
     axis = values[0].axis(axis)
-    others = {(v.rank, *v.shape[:axis], *v.shape[axis + 1 :]) for v in values}
-    require(len(others) == 1, f"{list(values)} may differ only along axis {axis}")
+    first, *others = ((v.rank, *v.shape[:axis], *v.shape[axis + 1 :]) for v in values)
+    fits = all(same_shape(first, own) for own in others)
+    require(fits, f"{list(values)} may differ only along axis {axis}")
     parts = [value.tensor for value in values if value.shape[axis]] or [values[0].tensor]
     return values[0].holding(build.concat(parts, axis) if len(parts) > 1 else parts[0])
 
@@ -87,31 +111,42 @@ def stack(values: Sequence[Value], axis: int) -> Value:
     return concat([reshape(x, [*x.shape[:at], 1, *x.shape[at:]]) for x in values], at)
 
 
-def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+def split(x: Value, axis: int, parts: Sequence[int]) -> list[Value]:
     axis = x.axis(axis)
-    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
-    require(fits, f"axis {axis} of {x} cannot be split into parts of sizes {list(sizes)}")
-    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [take(x, {axis: range(start, end)}) for start, end in edges]
+    fits = same(sum(parts), x.shape[axis]) and all(size >= 0 for size in parts)
+    require(fits, f"axis {axis} of {x} cannot be split into parts of sizes {list(parts)}")
+    starts = itertools.accumulate(parts, initial=0)
+    return [take(x, {axis: part}) for part in map(Span, starts, parts)]
 
 
-def take(x: Value, ranges: Mapping[int, range]) -> Value:
+def take(x: Value, ranges: Mapping[int, range | Span]) -> Value:
     """Keep these positions of these axes."""
-    whole = [range(extent) for extent in x.shape]
-    kept = [ranges.get(axis, positions) for axis, positions in enumerate(whole)]
+    whole = [Span(0, extent) for extent in x.shape]
+    kept = [Span.of(ranges.get(axis, positions)) for axis, positions in enumerate(whole)]
     if kept == whole:
         return x
-    offsets, steps = [r.start for r in kept], [r.step if len(r) > 1 else 1 for r in kept]
-    return x.holding(build.extract_slice(x.tensor, offsets, [len(r) for r in kept], steps))
+    offsets, counts = [it.start for it in kept], [it.count for it in kept]
+    check_shape(counts)
+    return x.holding(build.extract_slice(x.tensor, offsets, counts, [it.step for it in kept]))
 
 
-def clamped_ranges(x: Value, *settings: Sequence[int]) -> dict[int, range]:
+def flip(x: Value, axis: int) -> Value:
+    return take(x, {axis: Span(x.shape[axis] - 1, x.shape[axis], -1)})
+
+
+def clamped_ranges(x: Value, *settings: Sequence[int]) -> dict[int, Span]:
     """For lists of axes, starts, ends and steps, as in Python's slices; but going backwards from
     before the first element starts at that element, as in ONNX."""
-    return {
-        axis: range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        for axis, start, end, step in zip(*settings, strict=True)
-    }
+
+    def span(extent: int, start: int, end: int, step: int) -> Span:
+        def clamped(place: int, least: int) -> int:
+            place = place + extent if place < 0 else place
+            return sizes.minimum(sizes.maximum(place, least), extent - (step < 0))
+
+        first, stop = clamped(start, 0), clamped(end, -(step < 0))
+        return Span.of(Span(first, sizes.maximum(ceil_div(stop - first, step), 0), step))
+
+    return {axis: span(x.shape[axis], *rest) for axis, *rest in zip(*settings, strict=True)}
 
 
 def check_positions(x: Value, axis: int, positions: Value) -> Array | None:
@@ -134,7 +169,7 @@ def gather(x: Value, positions: Value, axis: int) -> Value:
     require(x.shape[axis] or 0 in shape, f"axis {axis} of {x} has no element to take")
     here, end = build.point(shape), axis + positions.rank
     if fixed is not None and fixed.min() == fixed.max():
-        only = as_index(int(fixed.min()) % x.shape[axis])
+        only = as_index(int(fixed.min()) + x.shape[axis] * int(fixed.min() < 0))
         return view(x, shape, [*here[:axis], only, *here[end:]])
 
     def body(element: Expr) -> Expr:
@@ -151,7 +186,7 @@ def pad(x: Value, low: Sequence[int], high: Sequence[int], value: Value) -> Valu
     """Surround `x` with a value of one element. A negative amount crops."""
     same_type(x, value)
     require(value.tensor.size == 1, f"the padding value must be one number, not {value}")
-    if not any((*low, *high)):
+    if all(amount == 0 for amount in (*low, *high)):
         return x
     check_shape([a + extent + b for a, extent, b in zip(low, x.shape, high, strict=True)])
     return x.holding(build.pad(x.tensor, low, high, reshape(value, ()).tensor))
@@ -160,15 +195,15 @@ def pad(x: Value, low: Sequence[int], high: Sequence[int], value: Value) -> Valu
 def pad_from_inside(x: Value, low: Sequence[int], high: Sequence[int], mode: str) -> Value:
     """Pad with elements of `x`, in one of NumPy's modes. Negative amounts crop first."""
     amounts = list(zip(low, x.shape, high, strict=True))
-    x = take(x, {k: range(max(-a, 0), n - max(-b, 0)) for k, (a, n, b) in enumerate(amounts)})
+    cuts = [(sizes.maximum(-a, 0), n - sizes.maximum(-b, 0)) for a, n, b in amounts]
+    x = take(x, {k: Span(a, sizes.maximum(b - a, 0)) for k, (a, b) in enumerate(cuts)})
     shape = [a + extent + b for a, extent, b in amounts]
     check_shape(shape)
     indices = []
     for index, before, extent, padded in zip(build.point(shape), low, x.shape, shape, strict=True):
         require(extent or not padded, f"an empty axis of {x} cannot be padded in mode {mode}")
-        indices.append(
-            index if padded == extent else _BORDERS[mode](index - max(before, 0), extent)
-        )
+        moved = index - sizes.maximum(before, 0)
+        indices.append(index if padded == extent else _BORDERS[mode](moved, extent))
     return view(x, shape, indices)
 
 
@@ -177,8 +212,8 @@ def clamp(index: Index, extent: int) -> Index:
 
 
 def _reflect(index: Index, extent: int) -> Index:
-    period = max(2 * (extent - 1), 1)
-    is_one_fold = -extent < index.low and index.high < period
+    period = sizes.maximum(2 * (extent - 1), 1)
+    is_one_fold = sizes.at_most(1 - extent, index.low) and sizes.at_most(index.high + 1, period)
     distance = maximum(index, -index) if is_one_fold else index % period
     # The clamp changes no value: it shows the bounds, which the algebra cannot derive.
     return clamp(minimum(distance, period - distance), extent)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from iree_spv import sizes
 from iree_spv.dtypes import Array, DType
 from iree_spv.frontend.layers import algebra, movement
 from iree_spv.frontend.layers.scalar import Scalar
@@ -21,7 +23,7 @@ from iree_spv.frontend.layers.value import (
     widened,
 )
 from iree_spv.frontend.layers.window import Window, axes, check_image, cover, steps
-from iree_spv.index import linearize
+from iree_spv.index import Index, linearize, maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Empty, Result
@@ -71,9 +73,14 @@ def average_pool(
     """What `ceil_mode` adds beyond the padding never counts."""
     require(x.dtype.is_float, f"an average needs a float type, not {x.type}")
     total = pool(widened(x), windows, "add", ceil_mode)
-    counts = []
+    counts: list[Array | Index] = []
     for window, extent, places in zip(windows, x.shape[2:], total.shape[2:], strict=True):
         low, high = (-window.low, extent + window.high) if count_include_pad else (0, extent)
+        if not sizes.is_fixed(extent):
+            start = build.point(total.shape)[2 + len(counts)] * window.stride - window.low
+            edges = [-((start - edge) // window.dilation) for edge in (low, high)]
+            counts.append(minimum(edges[1], window.size) - maximum(edges[0], 0))
+            continue
         check_table(places, "the sizes of the windows along one axis")
         starts = np.arange(places) * window.stride - window.low
         taps_before = [-((starts - edge) // window.dilation) for edge in (low, high)]
@@ -92,18 +99,24 @@ def adaptive_average_pool(x: Value, shape: Sequence[int]) -> Value:
 def _adaptive_average_pool(x: Value, shape: Sequence[int]) -> Value:
     check_image(x, len(shape))
     require(x.dtype.is_float, f"an average needs a float type, not {x.type}")
-    require(min(*shape, *x.shape[2:]) > 0, f"{x} cannot be pooled to {list(shape)}")
-    sizes = list(zip(x.shape[2:], shape, strict=True))
+    require(all((*shape, *x.shape[2:])), f"{x} cannot be pooled to {list(shape)}")
+    pairs = list(zip(x.shape[2:], shape, strict=True))
     if math.prod(shape) == 1:
         return cast(algebra.mean(x, range(2, x.rank)), x.dtype)
-    if all(n % m == 0 for n, m in sizes):
-        return average_pool(x, [Window(n // m, n // m) for n, m in sizes], False, True)
-    require(all(n * (m + 1) < 2**31 for n, m in sizes), f"{x} is too long to pool to {list(shape)}")
-    counts = [-(-np.arange(1, m + 1) * n // m) - np.arange(m) * n // m for n, m in sizes]
-    spread = [*x.shape[:2], *shape, *[int(count.max()) for count in counts]]
+    is_fixed = sizes.is_fixed(*x.shape[2:], *shape)
+    if is_fixed and all(n % m == 0 for n, m in pairs):
+        return average_pool(x, [Window(n // m, n // m) for n, m in pairs], False, True)
+    require(all(n * (m + 1) < 2**31 for n, m in pairs), f"{x} is too long to pool to {list(shape)}")
+    places: Sequence[Any]
+    places = [np.arange(m) for m in shape] if is_fixed else build.point([1, 1, *shape])[2:]
+    counts = [
+        (o * n + n - 1) // m + 1 - o * n // m for o, (n, m) in zip(places, pairs, strict=True)
+    ]
+    most = [int(it.max()) for it in counts] if is_fixed else [(n - 1) // m + 2 for n, m in pairs]
+    spread = [*x.shape[:2], *shape, *most]
     here = build.point(spread)
     sources, is_inside = [], []
-    for (n, m), place, tap in zip(sizes, here[2 : x.rank], here[x.rank :], strict=True):
+    for (n, m), place, tap in zip(pairs, here[2 : x.rank], here[x.rank :], strict=True):
         sources.append(place * n // m + tap)
         is_inside.append(expr.within((place * n + n - 1) // m - sources[-1], n))
 
@@ -116,12 +129,16 @@ def _adaptive_average_pool(x: Value, shape: Sequence[int]) -> Value:
     return cast(_divide(movement.reshape(total, spread[: x.rank]), counts), x.dtype)
 
 
-def _divide(total: Value, counts: Sequence[Array]) -> Value:
+def _divide(total: Value, counts: Sequence[Array | Index]) -> Value:
     """Divide by the number of elements in each window, given along each spatial axis."""
-    uniform, varying = 1, []
+    uniform, varying, computed = 1, [], []
     for axis, count in enumerate(counts, 2):
-        if len(np.unique(count)) == 1:
+        if isinstance(count, Index):
+            computed.append(Scalar(expr.position(count)).to(total.dtype))
+        elif len(np.unique(count)) == 1:
             uniform *= int(count[0])
         else:
             varying.append(movement.along(constant(count.astype(total.numpy)), axis, total.rank))
-    return apply(lambda a, *b: a / math.prod(b, start=a.like(uniform)), total, *varying)
+    return apply(
+        lambda a, *b: a / math.prod([*b, *computed], start=a.like(uniform)), total, *varying
+    )

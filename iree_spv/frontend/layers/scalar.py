@@ -8,9 +8,11 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import InputError
+from iree_spv.frontend import extents
 from iree_spv.ir import expr, semantics
 from iree_spv.ir.formula import Formula
 from iree_spv.ir.formula import spell as spell
+from iree_spv.sizes import Size
 
 Operand: TypeAlias = "Scalar | float"
 
@@ -31,10 +33,12 @@ class Scalar(Formula):
     """One element of a user's tensor. Operands that do not fit together are an `InputError`."""
 
     def like(self, other: Operand) -> Scalar:
-        """`other`, which must have this type or be a Python number."""
+        """`other`, which must have this type or be a Python number or a size."""
         if not isinstance(other, Scalar):
             if not self._holds(other):
                 raise InputError(f"the number {other} does not fit the type {self._type}")
+            if isinstance(other, Size):
+                return Scalar(extents.as_expr(other, self.dtype), self.unsigned)
             return Scalar(expr.const(other, self.dtype), self.unsigned)
         if other._type != self._type:
             raise InputError(f"operands must have one type, not {self._type} and {other._type}")
@@ -68,8 +72,9 @@ class Scalar(Formula):
 
     def _holds(self, number: float) -> bool:
         low = 0 if self._has_no_sign else -(1 << self.dtype.bits - 1)
-        is_in_range = low <= number < low + (1 << self.dtype.bits)
-        return self.dtype.is_float or (is_in_range and number % 1 == 0)
+        return self.dtype.is_float or (
+            low <= number < low + (1 << self.dtype.bits) and number % 1 == 0
+        )
 
     @property
     def _has_no_sign(self) -> bool:

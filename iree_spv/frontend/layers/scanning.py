@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from iree_spv import sizes
 from iree_spv.frontend.layers import movement
 from iree_spv.frontend.layers.lookup import generate
 from iree_spv.frontend.layers.scalar import Scalar
@@ -37,11 +38,12 @@ def scan(x: Value, axis: int, combine: Combiner) -> Value:
     """
     axis = x.axis(axis)
     extent = x.shape[axis]
-    if extent < 2 or not x.tensor.size:
+    if extent in (0, 1) or not x.tensor.size:
         return x
-    if extent <= 2 * _BLOCK or not is_associative(combine, x):
+    is_short = sizes.largest(extent) <= 2 * _BLOCK
+    if is_short or not is_associative(combine, x):
         require(
-            extent <= 2 * _BLOCK or x.tensor.size * extent <= MAX_STEPS,
+            is_short or x.tensor.size * extent <= MAX_STEPS,
             f"axis {axis} of {x} is too long for a scan that must run in order; "
             "combine with one associative operation, such as a sum or a maximum",
         )
@@ -52,7 +54,8 @@ def scan(x: Value, axis: int, combine: Combiner) -> Value:
     rows = movement.reshape(x, [outer, extent, inner])
     rows = movement.pad(rows, [0] * 3, [0, count * _BLOCK - extent, 0], x.filled(0))
     blocks = _fold_prefixes(movement.reshape(rows, [outer, count, _BLOCK, inner]), 2, combine)
-    last = movement.take(blocks, {1: range(count - 1), 2: range(_BLOCK - 1, _BLOCK)})
+    earlier = movement.Span(0, sizes.maximum(count - 1, 1))
+    last = movement.take(blocks, {1: earlier, 2: range(_BLOCK - 1, _BLOCK)})
     totals = scan(last, 1, combine)
     row, block, _, column = build.point(blocks.shape)
     before = movement.view(totals, blocks.shape, [row, maximum(block - 1, 0), row * 0, column])
@@ -63,12 +66,13 @@ def scan(x: Value, axis: int, combine: Combiner) -> Value:
 
     (result,) = generate(blocks.shape, joined, [before, blocks])
     result = movement.reshape(result, rows.shape)
-    return movement.reshape(movement.take(result, {1: range(extent)}), x.shape)
+    return movement.reshape(movement.take(result, {1: movement.Span(0, extent)}), x.shape)
 
 
 def _fold_prefixes(x: Value, axis: int, combine: Combiner) -> Value:
     """Each element of the result folds its whole prefix, in order."""
-    here, step = build.point(x.shape), Loop("step", x.shape[axis] - 1, is_reduction=True)
+    here = build.point(x.shape)
+    step = Loop("step", sizes.maximum(x.shape[axis] - 1, 1), is_reduction=True)
     later = Access(x.tensor, (*here[:axis], step.index + 1, *here[axis + 1 :]))
     first = movement.broadcast(movement.take(x, {axis: range(1)}), x.shape)
     element, running = expr.arg(0, x.dtype), expr.arg(1, x.dtype)

@@ -27,11 +27,13 @@ from iree_spv.frontend.layers.value import (
     constant,
     known,
     require,
+    same_shape,
     same_type,
 )
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Loop, StructuredOp
+from iree_spv.sizes import is_fixed, largest
 
 _FEW_STEPS = 1 << 22  # Up to here, going through all updates beats the dispatches of a sort,
 _FEW_UPDATES = 16  # and so it does for this many updates, whatever the size.
@@ -58,7 +60,9 @@ def scatter(
     points, count = broadcast_shapes(*[c.shape for c in coordinates]), len(coordinates)
     wanted = [*points, *x.shape[count:]]
     require(0 < count <= x.rank, f"{x} cannot be indexed by {count} coordinates")
-    require(list(updates.shape) == wanted, f"the updates {updates} must have the shape {wanted}")
+    require(
+        same_shape(updates.shape, wanted), f"the updates {updates} must have the shape {wanted}"
+    )
     if not x.tensor.size or not updates.tensor.size:
         return x
     places = movement.reshape(_flat_positions(x.shape[:count], coordinates), [-1])
@@ -67,15 +71,15 @@ def scatter(
     old = expr.arg(0, x.dtype)
     only_last_counts = unique or old not in expr.walk([combine(old, expr.arg(1, x.dtype))])
 
-    if (fixed := known(places)) is not None:
+    if is_fixed(*x.shape[:count]) and (fixed := known(places)) is not None:
         if ranges := _as_ranges(fixed, x.shape[:count]):
             return _into_slice(x, ranges, updates, combine)
         if rows.shape[0] <= MAX_TABLE and (only_last_counts or len(np.unique(fixed)) == len(fixed)):
             last = np.full(rows.shape[0] + 1, -1, np.int32)  # The extra entry takes those dropped.
             np.maximum.at(last, fixed, np.arange(len(fixed), dtype=np.int32))
             return movement.reshape(_updated(rows, constant(last[:-1]), new, combine), x.shape)
-    steps = x.tensor.size * places.shape[0]
-    is_few = steps <= _FEW_STEPS or places.shape[0] <= _FEW_UPDATES
+    steps = largest(x.tensor.size * places.shape[0])
+    is_few = steps <= _FEW_STEPS or largest(places.shape[0]) <= _FEW_UPDATES
     if is_few or not (only_last_counts or is_associative(combine, x)):
         require(
             is_few or steps <= MAX_STEPS,
@@ -119,7 +123,7 @@ def _as_ranges(places: Array, shape: Sequence[int]) -> list[range] | None:
 def _into_slice(x: Value, ranges: Sequence[range], updates: Value, combine: Combiner) -> Value:
     old = movement.take(x, dict(enumerate(ranges)))
     new = build.elementwise(combine, old.tensor, movement.reshape(updates, old.shape).tensor)
-    whole = [*ranges, *map(range, x.shape[len(ranges) :])]
+    whole = [*ranges, *[range(1)] * (x.rank - len(ranges))]
     offsets, steps = [r.start for r in whole], [r.step for r in whole]
     return x.holding(build.insert_slice(new, x.tensor, offsets, steps))
 

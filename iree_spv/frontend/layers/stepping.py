@@ -27,14 +27,16 @@ def opaque(data: Array) -> Value:
     return stored.holding(build.compute(BARRIER, data.shape, [access], lambda element: element))
 
 
-def take(x: Value, ranges: Mapping[int, range]) -> Value:
+def take(x: Value, ranges: Mapping[int, movement.Span]) -> Value:
     """As `movement.take`, with the starts in a buffer."""
-    shape = [len(ranges.get(axis, range(extent))) for axis, extent in enumerate(x.shape)]
+    shape = [ranges[axis].count if axis in ranges else n for axis, n in enumerate(x.shape)]
 
     def element(starts: lookup.Table, table: lookup.Table) -> list[Scalar]:
         places = list(map(lookup.at, build.point(shape)))
         for number, (axis, kept) in enumerate(ranges.items()):
-            places[axis] = places[axis] * (kept.step if len(kept) > 1 else 0) + starts[number,]
+            places[axis] = (
+                places[axis] * (0 if kept.count in (0, 1) else kept.step) + starts[number,]
+            )
         return [table[*places]]
 
     starts = opaque(np.array([kept.start for kept in ranges.values()], np.int32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,8 +13,8 @@ import numpy as np
 
 from iree_spv import reference
 from iree_spv.dtypes import Array, DType
-from iree_spv.errors import InputError
-from iree_spv.frontend import sizes
+from iree_spv.errors import InputError, RangeError
+from iree_spv.frontend import extents, sizes
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, numpy_type, type_name
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
@@ -28,6 +29,7 @@ from iree_spv.ir.graph import (
     Result,
     Tensor,
 )
+from iree_spv.sizes import is_fixed, same, typical
 
 MAX_TABLE = 1 << 22
 _MAX_KNOWN = 1 << 25  # Points of one op that `known` evaluates.
@@ -98,12 +100,15 @@ def check_shape(shape: Sequence[int]) -> None:
     size = 1
     for extent in shape:
         require(extent >= 0, f"the shape {list(shape)} has a negative extent")
-        size *= max(extent, 1)
+        # A range must not reach 0. It is held to the limit once its ends are settled.
+        size *= typical(extent) if extent else 1
     require(size <= MAX_ELEMENTS, f"the shape {list(shape)} exceeds {MAX_ELEMENTS} elements")
 
 
 def check_table(size: int, what: str) -> None:
     """Call before an array that grows with a shape is worked out on the host."""
+    if not is_fixed(size):
+        raise RangeError(f"it works out {what} while compiling")
     limit = f"more than the limit of {MAX_TABLE:,}"
     require(size <= MAX_TABLE, f"{what} would take {size:,} numbers while compiling, {limit}")
 
@@ -121,23 +126,42 @@ def constant(data: Array, name: str = "") -> Value:
 def known(x: Value) -> Array | None:
     """The contents, if they depend on no argument of the program and are cheap to work out."""
     sizes.check_read(x.tensor)
-    if isinstance(x.tensor, Constant):
+    if isinstance(x.tensor, Constant) and is_fixed(*x.shape):
         return x.tensor.data.view(x.numpy)
     if not is_known(x):
         return None
     return reference.evaluate(Graph("", (), (Port("", x.tensor, x.unsigned),)), [])[0]
 
 
+def decided(x: Value) -> Array | None:
+    """As `known`, for numbers that decide a shape. If some are sizes, the array holds objects."""
+    if not extents.holds_sizes(x.tensor):
+        return known(x)
+    measures = extents.elements(x.tensor)
+    assert measures is not None
+    numbers = (
+        it.array.view(x.numpy).item() if it.op == "const" else extents.as_size(it)
+        for it in measures
+    )
+    return np.fromiter(numbers, object).reshape(x.shape)
+
+
+def of_sizes(numbers: Sequence[int], shape: Sequence[int]) -> Value:
+    """An i64 tensor of numbers that may be run-time sizes."""
+    measures = [extents.as_expr(number, DType.i64) for number in numbers]
+    return Value(extents.from_elements(measures, shape, DType.i64))
+
+
 def is_known(x: Value) -> bool:
     found, seen = [x.tensor], set()
     for tensor in found:
         op = tensor.op if isinstance(tensor, Result) else None
-        is_costly = op and math.prod(loop.extent for loop in op.loops) > _MAX_KNOWN
         if (
             isinstance(tensor, Input)
             or tensor in _UNKNOWN
-            or is_costly
-            or (op and op.name == BARRIER)
+            or not is_fixed(*tensor.shape)
+            or (op and (op.has_sizes or op.name == BARRIER))
+            or (op and math.prod(loop.extent for loop in op.loops) > _MAX_KNOWN)
         ):
             _UNKNOWN.add(x.tensor)
             return False
@@ -148,11 +172,21 @@ def is_known(x: Value) -> bool:
 
 
 def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """An axis with a range is not stretched where it is 1: it is 1 always, or equals the others."""
     try:
-        return np.broadcast_shapes(*shapes)
+        return build.broadcast_shapes(*shapes)
     except ValueError:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise InputError(f"the shapes {listed} do not broadcast together") from None
+        pass
+    for column in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        for a, b in itertools.combinations(sorted(set(column) - {1}, key=typical), 2):
+            same(a, 1 if typical(a) == 1 != typical(b) else b)
+    listed = " and ".join(str(list(shape)) for shape in shapes)
+    raise InputError(f"the shapes {listed} do not broadcast together")
+
+
+def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
+    """For `require`: see `sizes.same`."""
+    return len(left) == len(right) and all(map(same, left, right))
 
 
 def apply(formula: Callable[..., Scalar], *values: Value, dtype: DType | None = None) -> Value:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 from iree_spv.frontend.layers import movement
 from iree_spv.frontend.layers.value import Value, require
+from iree_spv.index import ceil_div
+from iree_spv.sizes import maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,8 @@ class Window:
         """How many places it takes. `ceil_mode` adds a partial one, unless that starts outside."""
         padded = self.low + extent + self.high
         count = (padded - self.span + (self.stride - 1) * ceil_mode) // self.stride + 1
-        if ceil_mode and (count - 1) * self.stride >= self.low + extent:
-            count -= 1
+        if ceil_mode:
+            count = minimum(count, maximum(count - 1, ceil_div(self.low + extent, self.stride)))
         if self.may_overhang and self.span > padded:
             count = 1 - (self.span - padded) // self.stride
         fits = count > 0 or (self.may_overhang and not count)
@@ -53,7 +55,7 @@ class Window:
     def same(self, extent: int, more_after: bool = True) -> Window:
         """The window padded to take `ceil(extent / stride)` places."""
         last = (extent - 1) // self.stride * self.stride
-        return self.padded_by(max(last + self.span - extent, 0), more_after)
+        return self.padded_by(maximum(last + self.span - extent, 0), more_after)
 
 
 def axes(prefix: str, rank: int) -> list[str]:
@@ -78,6 +80,6 @@ def cover(
     check_image(x, len(windows))
     pairs = list(zip(windows, x.shape[2:], strict=True))
     counts = [window.count(extent, ceil_mode) for window, extent in pairs]
-    high = [max(window.high, window.reach(extent, ceil_mode)) for window, extent in pairs]
+    high = [maximum(window.high, window.reach(extent, ceil_mode)) for window, extent in pairs]
     low = [window.low for window in windows]
     return movement.pad(x, [0, 0, *low], [0, 0, *high], outside), counts

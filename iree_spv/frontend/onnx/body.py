@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from iree_spv.errors import SourceError
+from iree_spv.frontend import extents
 from iree_spv.frontend.layers import stepping
 from iree_spv.frontend.layers.counted import Counted
 from iree_spv.frontend.layers.value import Value, is_known, known
@@ -20,6 +21,7 @@ from iree_spv.frontend.onnx.protos import at, text
 from iree_spv.frontend.onnx.refusal import list_unsupported
 from iree_spv.ir.graph import Result, Tensor
 from iree_spv.ir.model import SOURCE_NAMES
+from iree_spv.sizes import largest
 
 # Of these ops' inputs from that position on, only the shape, the type or the length is taken.
 _CONTENTS_READ = {"Shape": 0, "Size": 0, "SequenceLength": 0, "CastLike": 1}
@@ -54,6 +56,7 @@ class Body:
                 if varies and _CONTENTS_READ.get(node.schema.name) != 0:
                     varying.update(results)
                 done: dict[Tensor, Tensor] = {}
+                results = _with_sizes_folded(call, results)
                 for name, made in results.items():
                     if isinstance(made, Value):
                         values[name] = _finished(made, self.owner or node, done)
@@ -162,10 +165,25 @@ def _for_any_trip(call: Call) -> dict[str, Datum]:
     hidden = {}
     for name in set(node.inputs).intersection(call.varying).difference(node.static_inputs.values()):
         x = call.values[name]
-        is_small = type(x) is Value and 0 < x.tensor.size <= _MAX_OPAQUE
+        is_small = type(x) is Value and 0 < largest(x.tensor.size) <= _MAX_OPAQUE
         if is_small and isinstance(x, Value) and (data := known(x)) is not None:
             hidden[name] = stepping.opaque(data)
     return bounded.convert(replace(call, values={**call.values, **hidden})) if hidden else made
+
+
+def _with_sizes_folded(call: Call, results: dict[str, Datum]) -> dict[str, Datum]:
+    """Arithmetic on run-time sizes is done at once, so that it can decide shapes."""
+    inputs = [x for x in call.inputs if isinstance(x, Value)]
+    others = [x for x in inputs if not extents.holds_sizes(x.tensor)]
+    if len(others) == len(inputs) or not (call.op == "CastLike" or all(map(is_known, others))):
+        return results
+
+    def folded(x: Datum) -> Datum:
+        if isinstance(x, Value) and (found := extents.elements(x.tensor)):
+            return x.holding(extents.from_elements(found, x.shape, x.dtype))
+        return x
+
+    return {name: folded(x) for name, x in results.items()}
 
 
 def _finished(value: Value, node: Node, done: dict[Tensor, Tensor]) -> Value:

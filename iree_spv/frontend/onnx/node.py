@@ -14,9 +14,10 @@ from onnx.defs import OpSchema
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend.layers.value import Value, check_table, known
+from iree_spv.frontend.layers.value import Value, check_table, decided
 from iree_spv.frontend.onnx import protos
 from iree_spv.ir.graph import producers
+from iree_spv.sizes import integer
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # A later version of an op may mean something else, so it is refused.
@@ -222,8 +223,9 @@ class Call:
             value = self.values[self.node.static_inputs[name]]
             assert isinstance(value, Value)
             sizes = [math.prod(x.extent for x in op.loops) for op in producers([value.tensor])]
-            check_table(max([value.tensor.size, *sizes]), f"the input {name!r}")
-            if (contents := known(value)) is None:
+            for size in (value.tensor.size, *sizes):
+                check_table(size, f"the input {name!r}")
+            if (contents := decided(value)) is None:
                 raise SourceError(
                     f"its input {name!r} decides a shape, but depends on the data: "
                     "export the model with a constant there"
@@ -238,7 +240,7 @@ class Call:
         return np.asarray(self.get(name, default)).ravel()
 
     def integers(self, name: str, default: Any = (), count: int | None = None) -> list[int]:
-        numbers = [int(number) for number in self.array(name, default)]
+        numbers = [integer(number) for number in self.array(name, default)]
         if count not in (None, len(numbers)):
             raise SourceError(f"{name} must hold {count} numbers, not {numbers}")
         return numbers

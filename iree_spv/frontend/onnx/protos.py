@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 from onnx import AttributeProto, TensorProto
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.errors import InputError, SourceError
+from iree_spv.errors import InputError, RangeError, SourceError
 from iree_spv.frontend.layers.value import Value
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Tensor
@@ -57,6 +57,9 @@ def at(place: str, blames_inputs: bool = True) -> Iterator[None]:
     """Put the place before a message. Unless inputs can be to blame, a fault is the model's."""
     try:
         yield
+    except RangeError as error:
+        error.op = error.op or place
+        raise
     except (InputError, SourceError) as error:
         kind = type(error) if blames_inputs else SourceError
         raise kind(f"{place}: {error}" if place else str(error)) from None

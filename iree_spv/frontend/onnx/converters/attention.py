@@ -7,9 +7,10 @@ import math
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import algebra, lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
+from iree_spv.frontend.layers.value import Value, apply, cast, require, same_shape, widened
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
+from iree_spv.sizes import same
 
 
 @converts("Attention")
@@ -31,7 +32,8 @@ def attention(
     if past_key and past_value:
         k, v = movement.concat([past_key, k], 2), movement.concat([past_value, v], 2)
     (batch, heads, queries, size), (_, groups, _, _) = q.shape, k.shape
-    fits = k.shape[:3] == v.shape[:3] and k.shape[0] == batch and groups and heads % groups == 0
+    fits = same_shape(k.shape[:3], v.shape[:3]) and same(k.shape[0], batch)
+    fits = fits and groups > 0 and heads % groups == 0
     require(fits, f"the heads of Q, K and V do not fit together: {q}, {k} and {v}")
 
     def product(a: Value, b: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import counted, movement
-from iree_spv.frontend.layers.value import Value, check_table, constant, known, require
+from iree_spv.frontend.layers.value import Value, check_table, constant, decided, require
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.body import Body
 from iree_spv.frontend.onnx.node import Call, Datum, TensorSequence, converts
@@ -25,8 +25,8 @@ def branch(call: Call, condition: Value) -> list[Datum]:
     )
     require(not any(own.arguments for own in branches), "a branch can have no inputs")
     scope = (call.values, call.trips, call.varying)
-    if (decided := known(condition)) is not None:
-        return branches[not decided.item()].convert(*scope)
+    if (holds := decided(condition)) is not None:
+        return branches[not holds.item()].convert(*scope)
     results: list[Datum] = []
     for a, b in zip(*[own.convert(*scope) for own in branches], strict=True):
         if not (isinstance(a, Value) and isinstance(b, Value)):

@@ -13,6 +13,7 @@ from iree_spv.frontend.layers.value import Value, cast, require
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import Index
 from iree_spv.ir import build
+from iree_spv.sizes import same, typical
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -43,7 +44,7 @@ def einsum(call: Call, *inputs: Value) -> Value:
     for own, x in zip(subscripts, inputs, strict=True):
         for axis, extent in zip(own, x.shape, strict=True):
             known = extents.get(axis, 1)
-            require(1 in (known, extent) or known == extent, f"{x} does not fit {equation!r}")
+            require(1 in (known, extent) or same(known, extent), f"{x} does not fit {equation!r}")
             extents[axis] = known if extent == 1 else extent
     if not arrow:
         right = "..." + "".join(sorted(x for x in left if x.isalpha() and left.count(x) == 1))
@@ -57,7 +58,7 @@ def einsum(call: Call, *inputs: Value) -> Value:
         # The pair with the fewest products goes first.
         a, b = min(
             itertools.combinations(factors, 2),
-            key=lambda pair: math.prod(extents[x] for x in {*pair[0].axes, *pair[1].axes}),
+            key=lambda pair: math.prod(typical(extents[x]) for x in {*pair[0].axes, *pair[1].axes}),
         )
         factors = [factor for factor in factors if factor is not a and factor is not b]
         kept = list(dict.fromkeys([*result, *(x for factor in factors for x in factor.axes)]))

@@ -13,6 +13,7 @@ from iree_spv.frontend.layers.value import Value
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.body import Reader
 from iree_spv.frontend.onnx.node import Call, Datum, converts
+from iree_spv.sizes import is_fixed
 
 
 @converts("RMSNormalization", "RotaryEmbedding", "SwiGLU", "GeGLU", "GroupedMatMul")
@@ -50,7 +51,9 @@ def _definition(
     node = helper.make_node(call.op, call.node.inputs, call.node.outputs)
     node.attribute.extend(attributes)
     types = [
-        helper.make_tensor_type_proto(protos.code(x), x.shape) if x else onnx.TypeProto()
+        helper.make_tensor_type_proto(protos.code(x), [n if is_fixed(n) else None for n in x.shape])
+        if x
+        else onnx.TypeProto()
         for x in inputs
     ]
     texts = node.SerializeToString(), [it.SerializeToString() for it in types]

@@ -7,7 +7,16 @@ from functools import partial
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import lookup, movement, scanning, scattering, sorting
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, spell
-from iree_spv.frontend.layers.value import Value, apply, cast, constant, known, require, widened
+from iree_spv.frontend.layers.value import (
+    Value,
+    apply,
+    cast,
+    constant,
+    known,
+    require,
+    same_shape,
+    widened,
+)
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
@@ -23,7 +32,7 @@ def gather_elements(call: Call, x: Value, positions: Value) -> Value:
 @converts("GatherND")
 def gather_nd(call: Call, x: Value, points: Value) -> Value:
     batch = call.get("batch_dims", 0)
-    fits = 0 <= batch < points.rank and points.shape[:batch] == x.shape[:batch]
+    fits = 0 <= batch < points.rank and same_shape(points.shape[:batch], x.shape[:batch])
     require(fits, f"{x} and the indices {points} do not share {batch} batch axes")
     require(points.shape[-1], f"the indices {points} have no coordinates")
     return lookup.take_points(x, _coordinates(x, points, batch), batch)
@@ -63,13 +72,12 @@ def top_k(call: Call, x: Value, *_: Value) -> list[Value]:
 def cumulative(call: Call, x: Value, _: Value) -> Value:
     op, neutral = ("add", 0) if call.op == "CumSum" else ("mul", 1)
     axis = x.axis(call.integers("axis", count=1)[0])
-    order = {axis: range(x.shape[axis])[:: -1 if call.get("reverse") else 1]}
-    terms = movement.take(widened(x), order)
+    terms = movement.flip(widened(x), axis) if call.get("reverse") else widened(x)
     if call.get("exclusive"):
         shift = [int(number == axis) for number in range(x.rank)]
         terms = movement.pad(terms, shift, [-n for n in shift], terms.filled(neutral))
     totals = scanning.scan(terms, axis, _combiner(op, terms))
-    return cast(movement.take(totals, order), x.dtype, x.unsigned)
+    return cast(movement.flip(totals, axis) if call.get("reverse") else totals, x.dtype, x.unsigned)
 
 
 @converts("OneHot", static=["depth"])
@@ -118,7 +126,7 @@ def eye(call: Call, x: Value) -> Value:
 @converts("ReverseSequence")
 def reverse_sequence(call: Call, x: Value, lengths: Value) -> Value:
     time, batch = call.choice("time_axis", (0, 1)), call.choice("batch_axis", (0, 1))
-    fits = x.rank > 1 and time != batch and lengths.shape == (x.shape[batch],)
+    fits = x.rank > 1 and time != batch and same_shape(lengths.shape, [x.shape[batch]])
     require(fits, f"{lengths} must hold a length for each sequence of {x}")
     ends = movement.along(cast(lengths, DType.i32), batch, x.rank)
     places = apply(lambda t, end: (end - 1 - t).where(t < end, t), lookup.iota(x.shape, time), ends)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from iree_spv.dtypes import Array
-from iree_spv.errors import SourceError
+from iree_spv.errors import RangeError, SourceError
 from iree_spv.frontend.layers import movement, stepping
 from iree_spv.frontend.layers.counted import Counted
-from iree_spv.frontend.layers.value import Value, constant, known, require
+from iree_spv.frontend.layers.value import Value, constant, decided, known, require
 from iree_spv.frontend.onnx.body import Body
 from iree_spv.frontend.onnx.node import Call, Datum, converts
 from iree_spv.ir.graph import Result
+from iree_spv.sizes import Size, integer
 
 
 @converts("Loop")
@@ -26,6 +27,7 @@ def loop(call: Call, most: Value | None, condition: Value | None, *carried: Datu
     fits = len(body.arguments) == len(state) + 1 and len(body.results) >= len(state)
     require(fits, f"its body does not take and give the {len(carried)} values that it carries")
     limit = math.inf if most is None else _decided(most, "trip count", call.node.inputs[0])
+    _check_trips(call, limit if isinstance(limit, Size) else 0)
     trips = _count_trips(call, body, limit, state)
     final, stacks = _unroll(call, body, trips, state, lambda trip, old: [_number(trip), *old])
     return [*final[1:], *stacks]
@@ -56,7 +58,7 @@ def _scan(call: Call, inputs: Sequence[Value], directions: str) -> Sequence[Valu
         return list(zip(*[call.integers(name, [0] * count, count) for name in names], strict=True))
 
     def directed(x: Value, backwards: int) -> Value:
-        return movement.take(x, {0: range(x.shape[0])[:: -1 if backwards else 1]})
+        return movement.flip(x, 0) if backwards else x
 
     pairs = zip(scanned, settings(count, "scan_input_axes", directions), strict=True)
     rows = [directed(movement.move_axis(x, axis, 0), backwards) for x, (axis, backwards) in pairs]
@@ -65,7 +67,7 @@ def _scan(call: Call, inputs: Sequence[Value], directions: str) -> Sequence[Valu
     _check_trips(call, trips)
 
     def arguments(trip: int, old: Sequence[Datum]) -> list[Datum]:
-        taken = [stepping.take(x, {0: range(trip, trip + 1)}) for x in rows]
+        taken = [stepping.take(x, {0: movement.Span(trip, 1)}) for x in rows]
         return [*old, *(movement.squeeze(x, [0]) for x in taken)]
 
     final, stacks = _unroll(call, body, trips, state, arguments)
@@ -121,6 +123,8 @@ def _count_trips(call: Call, body: Body, limit: float, initial: Sequence[Datum])
 
 
 def _check_trips(call: Call, trips: float) -> None:
+    if isinstance(trips, Size):
+        raise RangeError(f"it is unrolled, and would take {trips} trips")
     require(
         trips * call.trips <= stepping.MAX_STEPS,
         f"it takes more than {stepping.MAX_STEPS:,} trips, counting those of the loops around it: "
@@ -129,14 +133,14 @@ def _check_trips(call: Call, trips: float) -> None:
 
 
 def _decided(x: Datum, what: str, name: str) -> int:
-    contents: Array | None = known(x) if isinstance(x, Value) else None
+    contents: Array | None = decided(x) if isinstance(x, Value) else None
     if contents is None:
         raise SourceError(
             f"its {what} {name!r} depends on the data, but only shapes and constants may decide "
             "how often a loop runs: export it with a fixed number of trips"
         )
     require(contents.size == 1, f"its {what} {name!r} must be one value, not {x}")
-    return int(contents.item())
+    return int(bool(contents.item())) if what == "condition" else integer(contents.item())
 
 
 def _number(trip: int) -> Value:

@@ -8,7 +8,7 @@ from onnx.defs import OpSchema
 
 from iree_spv.frontend.layers import activations, algebra, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, require, widened
+from iree_spv.frontend.layers.value import Value, apply, require, same_shape, widened
 from iree_spv.frontend.onnx.converters import network
 from iree_spv.frontend.onnx.converters.elementwise import FORMULAS
 from iree_spv.frontend.onnx.node import Call, converts, declare
@@ -57,7 +57,7 @@ def fused_conv(
 ) -> Value:
     result = network.conv(call, x, weight, bias)
     if summand:
-        require(summand.shape == result.shape, f"Z must be {result}, not {summand}")
+        require(same_shape(summand.shape, result.shape), f"Z must be {result}, not {summand}")
         result = apply(Scalar.__add__, result, summand)
     return _activated(call, result, call.get("activation_params", ()))
 

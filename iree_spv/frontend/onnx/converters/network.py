@@ -10,13 +10,14 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import algebra, convolution, lookup, movement, pooling, scattering
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
+from iree_spv.frontend.layers.value import Value, apply, cast, require, same_shape, widened
 from iree_spv.frontend.layers.window import Window
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import ceil_div, linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access
+from iree_spv.sizes import maximum, minimum, same
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -85,8 +86,8 @@ def conv_transpose(call: Call, x: Value, weight: Value, bias: Value | None = Non
                 "ONNX defines no negative padding, and its reference and onnxruntime disagree; "
                 "state pads and output_padding instead",
             )
-            window = window.padded_by(max(excess, 0), mode == "SAME_UPPER")
-            extra -= min(excess, 0)
+            window = window.padded_by(maximum(excess, 0), mode == "SAME_UPPER")
+            extra -= minimum(excess, 0)
         windows.append(replace(window, high=window.high - extra))
     return convolution.transposed_convolution(x, weight, bias, windows, call.get("group"))
 
@@ -117,7 +118,7 @@ def average_pool(call: Call, x: Value) -> Value:
     windows = _pool_windows(call, x)
     if call.version < 19 and not ceil_mode:  # Then onnxruntime counts an overhang as padding.
         extents = zip(windows, x.shape[2:], strict=True)
-        windows = [replace(w, high=max(w.high, w.reach(n))) for w, n in extents]
+        windows = [replace(w, high=maximum(w.high, w.reach(n))) for w, n in extents]
     overhangs = (w.reach(n, ceil_mode) > w.high for w, n in zip(windows, x.shape[2:], strict=True))
     if counts_padding and any(w.dilation > 1 for w in windows) and any(overhangs):
         # Without dilations, models come from frameworks that leave the overhang out. So do we.
@@ -152,7 +153,9 @@ def lp_pool(call: Call, x: Value) -> Value:
 
 @converts("MaxUnpool", static=["output_shape"])
 def max_unpool(call: Call, x: Value, positions: Value, *_: Value | None) -> Value:
-    require(positions.shape == x.shape, f"the indices {positions} must have the shape of {x}")
+    require(
+        same_shape(positions.shape, x.shape), f"the indices {positions} must have the shape of {x}"
+    )
     pairs = zip(stated_windows(call, x), x.shape[2:], strict=True)
     extents = [
         (n - 1) * window.stride + window.span - window.low - window.high for window, n in pairs
@@ -176,7 +179,9 @@ def columns_to_image(call: Call, x: Value, *_: Value) -> Value:
     sizes = call.integers("block_shape", count=len(extents))
     windows = stated_windows(call, x.filled(0, [1, 1, *extents]), sizes)
     counts = [window.count(n) for window, n in zip(windows, extents, strict=True)]
-    fits = x.rank == 3 and x.shape[1] % math.prod(sizes) == 0 and x.shape[2] == math.prod(counts)
+    fits = (
+        x.rank == 3 and x.shape[1] % math.prod(sizes) == 0 and same(x.shape[2], math.prod(counts))
+    )
     require(fits, f"{x} does not hold {counts} blocks of {sizes}")
     blocks = movement.reshape(
         widened(x), [x.shape[0], x.shape[1] // math.prod(sizes), *sizes, *counts]
@@ -239,7 +244,7 @@ def instance_norm(call: Call, x: Value, scale: Value, bias: Value) -> Value:
 @converts("GroupNormalization")
 def group_norm(call: Call, x: Value, scale: Value, bias: Value) -> Value:
     groups = call.get("num_groups")
-    fits = x.rank > 1 and groups > 0 and x.shape[1] % groups == 0
+    fits = x.rank > 1 and groups > 0 and same(x.shape[1] % groups, 0)
     require(fits, f"the channels of {x} cannot be divided into {groups} groups")
     grouped = movement.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     axes = range(2, grouped.rank)

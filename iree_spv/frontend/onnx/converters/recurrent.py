@@ -12,11 +12,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from iree_spv.errors import RangeError
 from iree_spv.frontend.layers import activations, algebra, lookup, movement, stepping
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, constant, require, widened
+from iree_spv.frontend.layers.value import (
+    Value,
+    apply,
+    cast,
+    constant,
+    require,
+    same_shape,
+    widened,
+)
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
+from iree_spv.sizes import is_fixed
 
 Activation: TypeAlias = Callable[[Scalar], Scalar]
 Step: TypeAlias = Callable[[int, Sequence[Value]], list[Value]]
@@ -50,6 +60,8 @@ class _Layer:
         self.is_reversed = _DIRECTIONS[call.choice("direction", _DIRECTIONS)]
         x = self._time_first(widened(x))
         (self.steps, batch, features), hidden = x.shape, call.get("hidden_size", r.shape[2])
+        if not is_fixed(self.steps):
+            raise RangeError(f"it is unrolled, and would take {self.steps} steps")
         most = stepping.MAX_STEPS // call.trips
         require(0 < self.steps <= most, f"it has {self.steps} steps, not 1 to {most}")
         self.shape = count, _, _ = len(self.is_reversed), batch, hidden
@@ -156,7 +168,7 @@ class _Layer:
 
 
 def _check(x: Value, name: str, shape: Sequence[int]) -> None:
-    require(x.shape == tuple(shape), f"{name} must have the shape {list(shape)}, but is {x}")
+    require(same_shape(x.shape, shape), f"{name} must have the shape {list(shape)}, but is {x}")
 
 
 @converts("RNN")

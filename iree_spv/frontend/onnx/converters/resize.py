@@ -1,15 +1,22 @@
-"""Resize, one axis at a time. Positions and weights are worked out here, in float64."""
+"""Resize, one axis at a time. Positions and weights are worked out here, in float64.
+
+Along an axis of a run-time size the kernel works them out, from an exact quotient of integers.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
+from iree_spv.errors import RangeError
+from iree_spv.frontend.extents import as_expr, as_size
 from iree_spv.frontend.layers import lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import (
@@ -23,10 +30,11 @@ from iree_spv.frontend.layers.value import (
     widened,
 )
 from iree_spv.frontend.onnx.node import Call, converts
-from iree_spv.frontend.sizes import ratio
 from iree_spv.index import Index
-from iree_spv.ir import build
+from iree_spv.ir import build, expr
+from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access
+from iree_spv.sizes import is_fixed, maximum, typical
 
 _MAX_TAPS = 256  # Each is a load in the kernel's code.
 _WEIGHT_ERROR = 2.0**-12  # Rounding may leave a sum of weighted bytes this far short of a whole.
@@ -34,11 +42,13 @@ _MAPPINGS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", "tf_crop_and_resize"),
 )
-_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_MAX_DENOMINATOR = 4096
+# The halves that are added to a coordinate, and whether it is then rounded up.
+_ROUNDINGS = {
+    "round_prefer_floor": (-1, True),
+    "round_prefer_ceil": (1, False),
+    "floor": (0, False),
+    "ceil": (0, True),
 }
 
 
@@ -49,7 +59,7 @@ class _Axis:
     number: int
     extent: int
     size: int
-    scale: Fraction
+    scale: Fraction | None  # None is the ratio, where that changes with a run-time size.
     region: tuple[float, float]
 
     def resized(self, shape: Sequence[int]) -> list[int]:
@@ -57,6 +67,7 @@ class _Axis:
 
     def coordinates(self, mapping: str) -> Array:
         """Where each output lies in the input. Dividing last keeps ties exact."""
+        assert self.scale is not None
         outputs, last = np.arange(self.size, dtype=np.float64), self.extent - 1
         if mapping == "align_corners":
             return outputs * last / max(self.size - 1, 1)
@@ -74,6 +85,23 @@ class _Axis:
         if mapping == "half_pixel_symmetric":
             scaled += float(self.extent - self.size / self.scale) / 2
         return scaled - 0.5 * (mapping not in ("asymmetric", "tf_half_pixel_for_nn"))
+
+    def quotient(self, mapping: str, output: Index) -> tuple[Index, int]:
+        """As `coordinates`, for run-time sizes: a numerator and a denominator."""
+        if mapping == "align_corners":
+            p, q = _reduced(maximum(self.size - 1, 1), self.extent - 1)
+            return output * q, p
+        p, q = self.scale.as_integer_ratio() if self.scale else (self.size, self.extent)
+        if mapping == "tf_crop_and_resize":
+            raise RangeError(f"it crops by {mapping}")
+        if self.scale and min(p, q) > _MAX_DENOMINATOR:
+            raise RangeError(f"it scales by {p / q:.8g}, which is no simple fraction")
+        if mapping == "asymmetric":
+            return output * q, p
+        if mapping == "pytorch_half_pixel" and self.size <= 1:
+            return output, 1
+        shift = self.extent * p - self.size * q if mapping == "half_pixel_symmetric" else 0
+        return (output * 2 + 1) * q + shift - p * (mapping != "tf_half_pixel_for_nn"), 2 * p
 
 
 @converts("Resize", "Upsample", static=["roi", "scales", "sizes"])
@@ -95,6 +123,9 @@ def resize(call: Call, x: Value, *_: Value | None) -> Value:
         return x.filled(0, shape)
     result, masks = cast(x, DType.f32) if weighs_bytes else widened(x), []
     for axis in axes:
+        if not is_fixed(axis.size, axis.extent):
+            result = _at_any_size(call, result, axis, mapping)
+            continue
         check_table(max(axis.size, axis.extent), f"the positions along axis {axis.number}")
         coordinates = axis.coordinates(mapping)
         if np.array_equal(coordinates, np.arange(axis.extent)):
@@ -104,14 +135,65 @@ def resize(call: Call, x: Value, *_: Value | None) -> Value:
             masks.append(movement.along(constant(is_inside), axis.number, x.rank))
             coordinates = np.clip(coordinates, 0, axis.extent - 1)
         if mode == "nearest":
-            oldest = "ceil" if axis.scale < 1 else "floor"  # Before opset 11 there was no choice.
-            rounding = _ROUNDINGS[call.choice("nearest_mode", _ROUNDINGS, oldest)]
-            result = _pick(result, axis, rounding(coordinates), coordinates)
+            halves, is_up = _rounding(call, axis)
+            positions = (np.ceil if is_up else np.floor)(coordinates + halves / 2)
+            result = _pick(result, axis, positions, coordinates)
         else:
             result = _interpolate(call, result, axis, coordinates)
     for mask in masks:
         result = apply(lambda a, b: a.where(b, call.get("extrapolation_value")), result, mask)
     return _as_bytes(call, result, x) if weighs_bytes else cast(result, x.dtype, x.unsigned)
+
+
+def _rounding(call: Call, axis: _Axis) -> tuple[int, bool]:
+    if call.version >= 11:
+        return _ROUNDINGS[call.choice("nearest_mode", _ROUNDINGS)]
+    shrinks = axis.scale < 1 if axis.scale else axis.size < axis.extent
+    return _ROUNDINGS["ceil" if shrinks else "floor"]
+
+
+def _at_any_size(call: Call, x: Value, axis: _Axis, mapping: str) -> Value:
+    shape = axis.resized(x.shape)
+    here = build.point(shape)
+    place, unit = axis.quotient(mapping, here[axis.number])
+    if place == here[axis.number] * unit and axis.size == axis.extent:
+        return x
+    if place.high + unit >= 2**30:
+        raise RangeError(f"its positions along axis {axis.number} do not fit 32 bits")
+
+    def read(position: Index) -> Access:
+        inside = movement.clamp(position, axis.extent)
+        return Access(x.tensor, (*here[: axis.number], inside, *here[axis.number + 1 :]))
+
+    if call.get("mode") == "nearest":
+        halves, is_up = _rounding(call, axis)
+        nearest = (place * 2 + halves * unit + is_up * (2 * unit - 1)) // (2 * unit)
+        return movement.view(x, shape, read(nearest).indices)
+    squeeze, reach = _filter(call, axis)
+    taps = [place // unit + k for k in range(1 - reach, reach + 1)]
+    fraction, weights = lookup.at(place % unit).to(x.dtype) / unit, []
+    for k, tap in enumerate(taps, 1 - reach):
+        distance = (fraction - k if k <= 0 else k - fraction) * squeeze
+        weight = (1 - distance).call("max", 0)
+        if call.get("mode") == "cubic":
+            near, far = _keys(distance, call.get("cubic_coeff_a"))
+            weight = near.where(distance <= 1, far.where(distance < 2, 0))
+        is_inside = Scalar(expr.within(tap, axis.extent))
+        weights.append(weight.where(is_inside, 0) if call.get("exclude_outside") else weight)
+
+    def body(*elements: Expr) -> Expr:
+        total = _weighted(*itertools.chain(*zip(map(Scalar, elements), weights, strict=True)))
+        is_whole = squeeze == 1 and not call.get("exclude_outside")
+        return (total if is_whole else total / sum(weights[1:], weights[0])).expr
+
+    return x.holding(build.compute("linalg.generic", shape, list(map(read, taps)), body))
+
+
+def _reduced(size: int, extent: int) -> tuple[int, int]:
+    """Plain ints in the ratio of two sizes, if that is the same over the whole range."""
+    common = math.gcd(typical(size), typical(extent)) or 1
+    p, q = typical(size) // common, typical(extent) // common
+    return (p, q) if size * q == extent * p else (size, extent)
 
 
 def _as_bytes(call: Call, result: Value, x: Value) -> Value:
@@ -139,14 +221,17 @@ def _axes(call: Call, x: Value, mapping: str) -> list[_Axis]:
     if sizes:
         check_shape(sizes)
         require(all(n or not m for n, m in zip(extents, sizes, strict=True)), f"{x} is empty")
-        scales = [Fraction(m, n) if n else Fraction(1) for n, m in zip(extents, sizes, strict=True)]
+        ratios = [_reduced(m, n) if n else (1, 1) for n, m in zip(extents, sizes, strict=True)]
+        scales = [Fraction(*it) if is_fixed(*it) else None for it in ratios]
         if policy != "stretch":
-            scales = [min(scales) if policy == "not_larger" else max(scales)] * count
-            sizes = [math.floor(scales[0] * extent + Fraction(1, 2)) for extent in extents]
+            if None in scales:
+                raise RangeError("it keeps the aspect ratio")
+            p, q = (min if policy == "not_larger" else max)(ratios, key=lambda it: Fraction(*it))
+            scales, sizes = [Fraction(p, q)] * count, [(2 * p * n + q) // (2 * q) for n in extents]
     else:
         require(all(given > 0) and all(given < 2**31), f"the scales {given} must be positive")
-        scales = [ratio(scale) for scale in given.astype(np.float32)]
-        sizes = [int(size) for size in given.astype(np.float32) * np.array(extents, np.float32)]
+        scales = [_ratio(scale) for scale in given.astype(np.float32)]
+        sizes = list(map(_scaled, extents, given.astype(np.float32)))
     roi = call.array("roi").tolist() if mapping == "tf_crop_and_resize" else []
     roi = roi or [0] * count + [1] * count
     is_valid = len(roi) == 2 * count and all(abs(edge) < 2**31 for edge in roi)
@@ -154,12 +239,36 @@ def _axes(call: Call, x: Value, mapping: str) -> list[_Axis]:
     return list(map(_Axis, numbers, extents, sizes, scales, zip(roi, roi[count:], strict=False)))
 
 
-def _interpolate(call: Call, x: Value, axis: _Axis, coordinates: Array) -> Value:
-    is_cubic = call.get("mode") == "cubic"
-    squeeze = min(float(axis.scale), 1.0) if call.get("antialias") else 1.0
-    reach = math.ceil((2 if is_cubic else 1) / squeeze)
+def _ratio(number: np.floating[Any]) -> Fraction:
+    """The simple fraction that a float stands for, such as 3/5 for 0.6; else its exact value."""
+    exact = Fraction(float(number))
+    simple = exact.limit_denominator(_MAX_DENOMINATOR)
+    return simple if number.dtype.type(float(simple)) == number else exact
+
+
+def _scaled(extent: int, scale: np.floating[Any]) -> int:
+    """The product in f32, rounded down."""
+    if is_fixed(extent):
+        return int(scale * np.float32(extent))
+    product = Scalar(as_expr(extent, DType.f32)) * float(scale)
+    return as_size(product.to(DType.i64).expr)
+
+
+def _filter(call: Call, axis: _Axis) -> tuple[float, int]:
+    """The factor on distances, and how many taps lie on each side."""
+    squeeze = 1.0
+    if call.get("antialias") and axis.scale:
+        squeeze = min(float(axis.scale), 1.0)
+    elif call.get("antialias") and axis.size < axis.extent:
+        raise RangeError(f"the width of its filter would follow {axis.extent} / {axis.size}")
+    reach = math.ceil((2 if call.get("mode") == "cubic" else 1) / squeeze)
     too_wide = f"antialias would weigh {2 * reach} elements along axis {axis.number}"
     require(2 * reach <= _MAX_TAPS, f"{too_wide}, more than {_MAX_TAPS}: shrink in two steps")
+    return squeeze, reach
+
+
+def _interpolate(call: Call, x: Value, axis: _Axis, coordinates: Array) -> Value:
+    is_cubic, (squeeze, reach) = call.get("mode") == "cubic", _filter(call, axis)
     check_table(2 * reach * axis.size, f"the weights along axis {axis.number}")
     positions = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
     distances = np.abs(positions - coordinates) * squeeze
@@ -206,10 +315,14 @@ def _table(axis: _Axis, positions: Array) -> Value:
 
 
 def _cubic(distance: Array, a: float) -> Array:
-    """Keys' kernel, in factored form."""
-    near = (distance - 1) * ((a + 2) * distance**2 - distance - 1)
-    far = a * (distance - 1) * (distance - 2) ** 2
+    near, far = _keys(distance, a)
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _keys(distance: Any, a: float) -> tuple[Any, Any]:
+    """Keys' kernel up to a distance of 1 and beyond, in factored form, on arrays or scalars."""
+    near = (distance - 1) * (distance * distance * (a + 2) - distance - 1)
+    return near, (distance - 1) * a * ((distance - 2) * (distance - 2))
 
 
 def _pick(x: Value, axis: _Axis, positions: Array, coordinates: Array) -> Value:
@@ -225,7 +338,7 @@ def _along_a_line(
     """The indices that read these positions, clamped, if they follow a line's floor."""
     positions, outputs = positions.astype(np.int64), np.arange(axis.size)
     rise = Fraction(float(coordinates[-1] - coordinates[0])) / max(axis.size - 1, 1)
-    numerator, denominator = rise.limit_denominator(4096).as_integer_ratio()
+    numerator, denominator = rise.limit_denominator(_MAX_DENOMINATOR).as_integer_ratio()
     offset = int((positions * denominator - outputs * numerator).max())
     line = outputs * numerator + offset
     if np.abs(line).max() >= 2**30 or not np.array_equal(line // denominator, positions):

@@ -22,12 +22,14 @@ from iree_spv.frontend.layers.value import (
     check_table,
     constant,
     require,
+    same_shape,
     widened,
 )
 from iree_spv.frontend.onnx.converters.network import stated_windows
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import Index, linearize
 from iree_spv.ir import build
+from iree_spv.sizes import is_fixed, maximum
 
 _MODES = ("nearest", "linear", "cubic", "bilinear", "bicubic")
 _CUBIC_A = -0.75
@@ -65,7 +67,7 @@ class _Axis:
         """Only with padding by zeros may the position lie outside."""
         if self.padding == "reflection":
             # The mirrors stand on the outer pixels if corners are aligned, else on their edges.
-            period = max(2 * (self.extent - self.aligns_corners), 1)
+            period = maximum(2 * (self.extent - self.aligns_corners), 1)
             position = abs(whole.where(whole > -0.5, whole + int(not self.aligns_corners)))
             position = position.call("minnumf", 2**30).to(DType.i32).call("rem", period)
             return position.call("min", -position + (period - (not self.aligns_corners)))
@@ -108,9 +110,8 @@ def _sample(
 def grid_sample(call: Call, x: Value, grid: Value) -> Value:
     mode, rank = call.choice("mode", _MODES).removeprefix("bi"), x.rank - 2
     padding = call.choice("padding_mode", ("zeros", "border", "reflection"))
-    fits = (
-        rank > 0 and grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], rank)
-    )
+    fits = rank > 0 and grid.rank == x.rank
+    fits = fits and same_shape((grid.shape[0], grid.shape[-1]), (x.shape[0], rank))
     require(fits, f"the grid {grid} does not fit the image {x}")
     require(mode == "nearest" or x.dtype.is_float, f"mode={mode!r} is not supported for {x.type}")
     axes = [_Axis(n, mode, padding, bool(call.get("align_corners"))) for n in x.shape[2:]]
@@ -150,7 +151,7 @@ def deformable_conv(
     mask = mask or x.filled(1, [batch, sets * taps, *counts])
     for given, per_tap in ((offsets, rank), (mask, 1)):
         wanted = [batch, sets * taps * per_tap, *counts]
-        require(list(given.shape) == wanted, f"{given} must have the shape {wanted}")
+        require(same_shape(given.shape, wanted), f"{given} must have the shape {wanted}")
     shape = [batch, channels, *sizes, *counts]
     n, channel, *rest = build.point(shape)
     tap, place = rest[:rank], rest[rank:]
@@ -182,13 +183,12 @@ def affine_grid(call: Call, theta: Value, _: Value) -> Value:
     size = call.integers("size")
     rank = len(size) - 2
     require(rank in (2, 3), f"size must hold 4 or 5 numbers, not {size}")
-    require(theta.shape == (size[0], rank, rank + 1), f"theta {theta} does not fit the size {size}")
+    fits = same_shape(theta.shape, (size[0], rank, rank + 1))
+    require(fits, f"theta {theta} does not fit the size {size}")
     check_shape([size[0], *size[2:], rank])
     wide, bases = widened(theta), []
     for axis, extent in enumerate(size[2:], 1):
-        check_table(extent, f"the positions along axis {axis + 1}")
-        edge = 1 if call.get("align_corners") else 1 - 1 / max(extent, 1)
-        base = constant(np.linspace(-edge, edge, extent).astype(wide.numpy))
+        base = _centres(extent, bool(call.get("align_corners")), wide)
         bases.append(movement.along(base, axis, rank + 2))
     parts = movement.split(wide, 2, [1] * (rank + 1))
     columns = [movement.reshape(part, [size[0], *[1] * rank, rank]) for part in parts]
@@ -198,3 +198,14 @@ def affine_grid(call: Call, theta: Value, _: Value) -> Value:
         return sum(products, scalars[rank])
 
     return cast(apply(moved, *columns, *bases[::-1]), theta.dtype)
+
+
+def _centres(extent: int, aligns_corners: bool, like: Value) -> Value:
+    """Those of an axis's pixels, where the axis runs from -1 to 1."""
+    if is_fixed(extent):
+        check_table(extent, "the positions along one axis")
+        edge = 1 if aligns_corners else 1 - 1 / max(extent, 1)
+        return constant(np.linspace(-edge, edge, extent).astype(like.numpy))
+    span = maximum(extent - aligns_corners, 1)
+    place = lookup.at(build.point([extent])[0] * 2 + int(not aligns_corners) - span)
+    return lookup.generate([extent], lambda: [place.to(like.dtype) / span])[0]

@@ -8,7 +8,7 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import movement, selecting
-from iree_spv.frontend.layers.counted import Counted, count_along, counted, filled_up
+from iree_spv.frontend.layers.counted import Counted, check_fixed, count_along, counted, filled_up
 from iree_spv.frontend.layers.lookup import iota
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, constant, known, require
@@ -18,6 +18,7 @@ from iree_spv.index import strides
 
 @converts("NonZero")
 def nonzero(call: Call, x: Value) -> Value:
+    check_fixed(x)
     shape, mask = x.shape or (1,), cast(filled_up(x, x.filled(0)), DType.i1)
     if (fixed := known(mask)) is not None:
         return constant(np.array(np.nonzero(fixed.reshape(shape)), np.int64))
@@ -31,6 +32,7 @@ def nonzero(call: Call, x: Value) -> Value:
 
 @converts("Compress")
 def compress(call: Call, x: Value, condition: Value) -> Value:
+    check_fixed(condition)
     require(condition.rank == 1, f"the condition {condition} must be a vector")
     axis = x.axis(call.get("axis", 0))
     require(not isinstance(x, Counted) or x.along == axis, "the size of two axes would vary")
@@ -49,6 +51,7 @@ def compress(call: Call, x: Value, condition: Value) -> Value:
 
 @converts("NonMaxSuppression", static=["max_output_boxes_per_class"])
 def non_max_suppression(call: Call, boxes: Value, scores: Value, *rest: Value | None) -> Value:
+    check_fixed(boxes, scores)
     _, overlap, least = (x and movement.reshape(x, ()) for x in (*rest, None, None, None)[:3])
     fits = scores.rank == 3 and boxes.shape == (scores.shape[0], scores.shape[2], 4)
     for x, axis in ((boxes, 1), (scores, 2)):

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from iree_spv.frontend.layers import movement, stepping
+from iree_spv.errors import RangeError
+from iree_spv.frontend.layers import lookup, movement, stepping
 from iree_spv.frontend.layers.value import (
     Value,
     broadcast_shapes,
@@ -15,12 +16,14 @@ from iree_spv.frontend.layers.value import (
     check_table,
     constant,
     is_known,
+    of_sizes,
     require,
 )
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import ceil_div
 from iree_spv.ir import build
 from iree_spv.ir.graph import Constant
+from iree_spv.sizes import integer, is_fixed, maximum, minimum, same
 
 _CONSTANT_FORMS = {"value": None, "value_int": "int64", "value_ints": "int64"}
 _CONSTANT_FORMS |= dict.fromkeys(("value_float", "value_floats"), "float32")
@@ -51,6 +54,15 @@ def arange(call: Call, like: Value, *_: Value) -> Value:
     bounds = [call.array(name) for name in ("start", "limit", "delta")]
     require(all(bound.size == 1 for bound in bounds), "each input must hold one number")
     start, limit, delta = (bound.item() for bound in bounds)
+    if not is_fixed(start, limit, delta):
+        if any(bound % 1 != 0 for bound in (start, limit, delta)):
+            raise RangeError("it counts to a size by fractions")
+        start, limit, delta = map(integer, (start, limit, delta))
+        require(delta, "the range has no end")
+        shape = [maximum(ceil_div(limit - start, delta), 0)]
+        check_shape(shape)
+        number = lookup.at(build.point(shape)[0] * delta + start)
+        return lookup.generate(shape, lambda: [number.to(like.dtype)])[0]
     require(delta and math.isfinite((limit - start) / delta), "the range has no end")
     count = (
         math.ceil((limit - start) / delta)
@@ -63,12 +75,13 @@ def arange(call: Call, like: Value, *_: Value) -> Value:
 
 @converts("Shape")
 def shape_of(call: Call, x: Value) -> Value:
-    return constant(np.array(x.shape[call.get("start") : call.get("end")], np.int64))
+    part = x.shape[call.get("start") : call.get("end")]
+    return of_sizes(part, [len(part)])
 
 
 @converts("Size")
 def size_of(call: Call, x: Value) -> Value:
-    return constant(np.array(x.tensor.size, np.int64))
+    return of_sizes([x.tensor.size], ())
 
 
 @converts("Reshape", static=["shape"])
@@ -88,8 +101,9 @@ def flatten(call: Call, x: Value) -> Value:
 
 @converts("Squeeze", static=["axes"])
 def squeeze(call: Call, x: Value, *_: Value | None) -> Value:
-    units = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-    return movement.squeeze(x, call.integers("axes", units))
+    if call.get("axes") is not None:
+        return movement.squeeze(x, call.integers("axes"))
+    return movement.squeeze(x, [axis for axis, extent in enumerate(x.shape) if not extent - 1])
 
 
 @converts("Unsqueeze", static=["axes"])
@@ -118,7 +132,7 @@ def tile(call: Call, x: Value, _: Value) -> Value:
     shape = [extent * times for extent, times in zip(x.shape, repeats, strict=True)]
     check_shape(shape)
     pairs = zip(build.point(shape), x.shape, strict=True)
-    return movement.view(x, shape, [index % max(extent, 1) for index, extent in pairs])
+    return movement.view(x, shape, [index % (extent or 1) for index, extent in pairs])
 
 
 @converts("Concat")
@@ -132,7 +146,9 @@ def split(call: Call, x: Value, *_: Value | None) -> list[Value]:
     call.choice("num_outputs", [count], count)
     extent = x.shape[axis]
     most = ceil_div(extent, count)
-    sizes = call.integers("split") or [min(most, max(extent - k * most, 0)) for k in range(count)]
+    sizes = call.integers("split") or [
+        minimum(most, maximum(extent - k * most, 0)) for k in range(count)
+    ]
     require(len(sizes) == count, f"it has {count} outputs, but the sizes {sizes}")
     return movement.split(x, axis, sizes)
 
@@ -173,7 +189,7 @@ def pad(call: Call, x: Value, *inputs: Value | None) -> Value:
 def depth_to_space(call: Call, x: Value) -> Value:
     block, channels_first = _blocks(call, x)
     n, c, h, w = x.shape
-    require(c % block**2 == 0, f"the channels of {x} must be a multiple of {block**2}")
+    require(same(c % block**2, 0), f"the channels of {x} must be a multiple of {block**2}")
     c //= block**2
     if channels_first:
         blocks = movement.transpose(
@@ -190,9 +206,8 @@ def depth_to_space(call: Call, x: Value) -> Value:
 def space_to_depth(call: Call, x: Value) -> Value:
     block, channels_first = _blocks(call, x)
     n, c, h, w = x.shape
-    require(
-        h % block == w % block == 0, f"the height and width of {x} must be multiples of {block}"
-    )
+    fits = same(h % block, 0) and same(w % block, 0)
+    require(fits, f"the height and width of {x} must be multiples of {block}")
     blocks = movement.reshape(x, [n, c, h // block, block, w // block, block])
     order = [0, 1, 3, 5, 2, 4] if channels_first else [0, 3, 5, 1, 2, 4]
     shape = [n, c * block**2, h // block, w // block]
