@@ -3,7 +3,8 @@
 A float input is taken to lie in [-1, 1]. Intervals follow from there, op by op. Strict bounds would
 grow at every layer of any network, so two things are estimated: a quotient of data is taken at the
 divisor's largest value, as a normalisation has it, and a trained layer whose result is of an
-ordinary size passes [-1, 1] on. Run-time sizes count as their largest.
+ordinary size passes [-1, 1] on, or after raw bytes the least size that such a layer has given.
+Run-time sizes count as their largest.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from iree_spv.sizes import largest
 
 _LARGEST = float(np.finfo(np.float32).max)
 _ORDINARY = (2.0**-7, 2.0**10)
+_RAW = 2.0**7  # An input of this size has not been normalised.
 _WINOGRAD_GAINS = {"winograd.input": 4.0, "winograd.output": 1.0}  # Their terms mostly cancel.
 _KEEP_SIZE = {"extf", "truncf", "extsi", "sitofp", "fptosi", "fptoui", "trunci"}
 _KEEP_SIZE |= {"floor", "ceil", "trunc", "round", "roundeven"}
@@ -52,8 +54,10 @@ _NOTHING = Interval(0.0, 0.0)  # Of infinities and NaN.
 def magnitudes(graph: Graph) -> dict[Tensor, float]:
     """The largest absolute value of each input and result. Constants must have been folded."""
     known = {port.tensor: _of_type(port.tensor.dtype) for port in graph.inputs}
+    units: dict[Tensor, float] = {}  # After a trained layer: the size that counts as ordinary.
     for op in graph.ops:
         product = contraction(op)
+        unit = max((units[t] for t in op.tensors if t in units), default=None)
         found: dict[Expr, Interval] = {}
         for e in expr.walk(op.body):
             if (tensor := tensor_read(op, e)) is None:
@@ -68,9 +72,11 @@ def magnitudes(graph: Graph) -> dict[Tensor, float]:
                     known[op.inputs[0].tensor].peak * _WINOGRAD_GAINS[op.name]
                 )
             elif product:
-                known[result] = _of_product(op, product, found, found[own])
+                known[result], unit = _of_product(op, product, found, found[own], unit)
             else:
                 known[result] = _of_update(op, update, own, found)
+            if unit:
+                units[result] = unit
     return {t: it.peak for t, it in known.items() if not isinstance(t, Constant | Empty)}
 
 
@@ -169,8 +175,12 @@ def _of_update(
 
 
 def _of_product(
-    op: StructuredOp, product: Product, found: Mapping[Expr, Interval], start: Interval
-) -> Interval:
+    op: StructuredOp,
+    product: Product,
+    found: Mapping[Expr, Interval],
+    start: Interval,
+    unit: float | None,
+) -> tuple[Interval, float | None]:
     left, right = (found[side.value].peak for side in product.sides)
     bound = usual = left * right * math.sqrt(_steps(op))
     is_trained = product.dtype.is_float
@@ -186,7 +196,10 @@ def _of_product(
             bound = other * float(sizes)
             is_trained = not is_designed_filter(data)
             usual = bound / math.sqrt(_steps(op)) if is_trained else bound
-    if bound + start.peak > LARGEST_HALF:
-        return _around_zero(bound + start.peak)
-    usual += start.peak
-    return _around_zero(1 if is_trained and _ORDINARY[0] < usual < _ORDINARY[1] else usual)
+    usual, scale = usual + start.peak, unit or 1
+    if bound / scale + start.peak > LARGEST_HALF:
+        return _around_zero(bound + start.peak), unit
+    if not (is_trained and _ORDINARY[0] < usual < min(_ORDINARY[1] * scale, LARGEST_HALF)):
+        return _around_zero(usual), unit
+    unit = max(min(usual, unit or (usual if max(left, right) >= _RAW else 1)), 1)
+    return _around_zero(unit), unit

@@ -23,6 +23,7 @@ CONSTANTS = {
     **{"w": normal(4, 4, 3, 3) / 6, "v": normal(4, 4, 1, 1), "box": np.ones((4, 1, 3, 3), "f4")},
     **{"tiny": normal(4, 4, 1, 1) / 65535, "huge": normal(4, 4, 1, 1) * 1e8},
     **{"one": 1.0, "nine": 9.0, "big": 1e6, "small": 1e-8, "low": -1e9, "lowest": -3.4028235e38},
+    "thousand": 1000.0,
 }
 CONV = "c = Conv<pads=[1,1,1,1]>(x, w)"
 
@@ -68,6 +69,14 @@ OUT_OF_RANGE = {
     "sums of squared bytes": (
         {"x": BYTES},
         f"{CAST} q = Mul(f, f) s = Conv<group=4>(q, box) y = Conv(s, tiny)",
+    ),
+    "bytes scaled up after a layer": (
+        {"x": BYTES},
+        f"{CAST} c = Conv(f, w) s = Mul(c, thousand) y = Conv(s, tiny)",
+    ),
+    "Gram matrix of bytes after a layer": (
+        {"x": BYTES},
+        f"{CAST} c = Conv(f, v) g = MatMul(c, c) y = Conv(g, tiny)",
     ),
     "scaled up": ({"x": IMAGE}, f"{CONV} r = Relu(c) s = Mul(r, big) y = Conv(s, tiny)"),
     "scaled down": ({"x": IMAGE}, f"{CONV} r = Relu(c) s = Mul(r, small) y = Conv(s, huge)"),
