@@ -2,7 +2,8 @@
 
 A value that may be denormal gets a second form, made by a copy of each op that makes the value:
 
-    exp(a) and its multiples get their logarithm:   log(exp(a) / s) = a - log(s)
+    exp(a), and its multiples, quotients and sums, get their logarithm, for use where it is finite:
+                                                    log(exp(a) / s) = a - log(s)
     a denormal constant and what it guards are scaled by k = 2**64, for use where they are tiny:
                                                     log(x + c) = log(x * k + c * k) - log(k)
 
@@ -12,7 +13,7 @@ The copies that nothing reads drop out of the graph.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.formula import Formula
 from iree_spv.ir.graph import Access, Constant, Empty, Graph, StructuredOp, Tensor
+from iree_spv.ir.reduction import identity
 from iree_spv.reference.domain import compact
 from iree_spv.rewrites.common import accumulators, arguments, is_elementwise, tensor_read
 
@@ -32,14 +34,16 @@ _SCALE = 2.0**_SHIFT
 _TINY = 2.0**-100  # Above this, a denormal term is less than half a unit in the last place.
 _BASES = {"log": math.e, "log2": 2, "log10": 10}
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
-_COMMUTE_WITH_SCALING = {"addf", "subf", "negf", "absf", "select"}
-_COMMUTE_WITH_SCALING |= {"maximumf", "minimumf", "maxnumf", "minnumf"}
+_EXTREMES = {"maximumf", "minimumf", "maxnumf", "minnumf"}
+_COMMUTE_WITH_SCALING = {"addf", "subf", "negf", "absf", "select", *_EXTREMES}
 
 
 @dataclass
 class _Forms:
     logarithms: dict[Tensor, Tensor] = field(default_factory=dict)
     scaled: dict[Tensor, Tensor] = field(default_factory=dict)
+    # The maximum that each was made with, as a softmax's terms are. Their sum is at least 1.
+    shifts: dict[Tensor, Tensor] = field(default_factory=dict)
 
 
 def guard_denormals(graph: Graph) -> Graph:
@@ -51,23 +55,52 @@ def guard_denormals(graph: Graph) -> Graph:
             return None
         if is_elementwise(op) and len(op.inputs) not in op.used_arguments:
             return [_Formulas(op, forms).rewritten()]
-        if larger := _scaled_reduction(op, forms.scaled):
-            forms.scaled[op.result] = larger
+        (total,), (update,) = accumulators(op), op.body
+        if op.inputs and set(update.args) == {total, arguments(op)[0]}:
+            _derive_reduction(op, forms)
         return None
 
     return graph.rewrite(rule)
 
 
-def _scaled_reduction(op: StructuredOp, scaled: Mapping[Tensor, Tensor]) -> Tensor | None:
-    """The scaled form of a sum, a maximum or a minimum of a tensor that has one."""
-    (total,), (update,) = accumulators(op), op.body
-    if not op.inputs or (source := op.inputs[0].tensor) not in scaled:
-        return None
-    if update.op not in _COMMUTE_WITH_SCALING or set(update.args) != {total, arguments(op)[0]}:
-        return None
-    start = op.outputs[0].tensor
-    larger = build.elementwise(lambda value: (Formula(value) * _SCALE).expr, start)
-    return op.with_tensors({start: larger, source: scaled[source]}).result
+def _derive_reduction(op: StructuredOp, forms: _Forms) -> None:
+    """The forms of a sum, a maximum or a minimum of a tensor."""
+    combiner, source, start = op.body[0].op, op.inputs[0].tensor, op.outputs[0].tensor
+    if combiner in _EXTREMES:
+        forms.shifts[op.result] = op.result
+    if source in forms.scaled and combiner in _COMMUTE_WITH_SCALING:
+        larger = _each(lambda value: value * _SCALE, start)
+        copy = op.with_tensors({start: larger, source: forms.scaled[source]})
+        forms.scaled[op.result] = copy.result
+    if (terms := forms.logarithms.get(source)) is None or start.dtype is not _F32:
+        return
+    if combiner in _EXTREMES:
+        limit = _each(lambda value: _bound(combiner, value), start)
+        forms.logarithms[op.result] = op.with_tensors({start: limit, source: terms}).result
+    elif combiner == "addf" and forms.shifts.get(source, source).shape != op.result.shape:
+        forms.logarithms[op.result] = _logarithm_of_sum(op, terms)
+
+
+def _logarithm_of_sum(op: StructuredOp, logarithms: Tensor) -> Tensor:
+    """From those of its terms, which are added as fractions of the largest."""
+    read, output = Access(logarithms, op.inputs[0].indices), op.outputs[0]
+
+    def fold(combiner: str, term: Formula, *inputs: Access) -> Tensor:
+        start = Access(build.splat(identity(combiner, _F32), op.result.shape), output.indices)
+        body = expr.apply(combiner, expr.arg(len(inputs), _F32), term.expr)
+        return replace(
+            op, name="linalg.generic", inputs=inputs, outputs=(start,), body=(body,), attributes={}
+        ).result
+
+    term, top = (Formula(expr.arg(k, _F32)) for k in range(2))
+    largest = fold("maximumf", term, read)
+    total = fold("addf", (term - top).call("exp"), read, Access(largest, output.indices))
+    parts = largest, total, output.tensor
+    return _each(lambda a, b, start: _added(a + b.call("log"), start.call("log")), *parts)
+
+
+def _each(formula: Callable[..., Formula], *tensors: Tensor) -> Tensor:
+    return build.elementwise(lambda *values: formula(*map(Formula, values)).expr, *tensors)
 
 
 class _Formulas:
@@ -96,6 +129,9 @@ class _Formulas:
         ):
             if root in own:
                 known[result] = self._made(own[root])
+        shift = next(filter(None, map(self.forms.shifts.get, self.op.tensors)), None)
+        if shift and all(e.op != "divf" for e in self.values):
+            self.forms.shifts[result] = shift
         return result
 
     def _made(self, value: Formula) -> Tensor:
@@ -143,19 +179,30 @@ class _Formulas:
         values, logarithms = self.values, self.logarithms
         if e.op == "exp":
             logarithms[e] = values[e.args[0]]
-        elif e.op in ("mulf", "divf") and e.args[0] in logarithms:
-            left, right = logarithms[e.args[0]], self._logarithm(e.args[1])
+            return
+        if not any(it in logarithms for it in e.args):
+            return
+        first = e.args[0]
+        if e.op in ("mulf", "divf"):
+            left, right = map(self._logarithm, e.args)
             logarithms[e] = left + right if e.op == "mulf" else left - right
-        elif e.op == "mulf" and e.args[1] in logarithms:
-            logarithms[e] = self._logarithm(e.args[0]) + logarithms[e.args[1]]
-        elif e.op in ("maximumf", "minimumf") and any(it in logarithms for it in e.args):
+        elif e.op == "addf" and all(self._is_worth_adding(e, it) for it in e.args):
+            logarithms[e] = _added(*map(self._logarithm, e.args))
+        elif e.op in _EXTREMES:
             left, right = (
                 logarithms[it] if it in logarithms else _bound(e.op, values[it]) for it in e.args
             )
             logarithms[e] = left.call(e.op, right)
-        elif e.op == "select" and any(it in logarithms for it in e.args):
+        elif e.op == "select":
             chosen, otherwise = map(self._logarithm, e.args[1:])
-            logarithms[e] = chosen.where(values[e.args[0]], otherwise)
+            logarithms[e] = chosen.where(values[first], otherwise)
+        elif e.op == "log1p":
+            logarithms[e] = logarithms[first].where(values[e] < _TINY, values[e].call("log"))
+
+    def _is_worth_adding(self, total: Expr, term: Expr) -> bool:
+        """The 1 inside a sigmoid is. A residual, or an epsilon after it, leaves nothing tiny."""
+        is_epsilon = term.op == "const" and term.value > 0 and total is self.op.body[0]
+        return term in self.logarithms or not (is_epsilon or tensor_read(self.op, term))
 
     def _derive_scaled(self, e: Expr) -> None:
         has_form = [it in self.scaled for it in e.args]
@@ -175,14 +222,19 @@ class _Formulas:
     def _larger(self, e: Expr) -> Formula:
         if e in self.scaled:
             return self.scaled[e]
-        if e in self.logarithms:
-            return (self.logarithms[e] + math.log(_SCALE)).call("exp")
-        return self.values[e] * _SCALE
+        plain = self.values[e] * _SCALE
+        if (found := self.logarithms.get(e)) is None:
+            return plain
+        return (found + math.log(_SCALE)).call("exp").where(found < math.log(_TINY), plain)
 
     def _consumed(self, e: Expr, plain: Formula) -> Formula:
         """The node's value, from another form of an operand where that matters."""
         if e.op in _BASES and e.args[0] in self.logarithms:
-            return self.logarithms[e.args[0]] * (1 / math.log(_BASES[e.op]))
+            found = self.logarithms[e.args[0]] * (1 / math.log(_BASES[e.op]))
+            return found.where(abs(found) < math.inf, plain)  # A factor may be negative.
+        if e.op == "divf" and all(it in self.logarithms for it in e.args):
+            found, is_tiny = self.logarithms[e], abs(self.values[e.args[1]]) < _TINY
+            plain = found.call("exp").where(is_tiny & (found < math.inf), plain)
         if not any(it in self.scaled for it in e.args):
             return plain
         first, last = e.args[0], e.args[-1]
@@ -208,9 +260,14 @@ class _Formulas:
         return plain
 
 
+def _added(left: Formula, right: Formula) -> Formula:
+    """The logarithm of a sum, from those of its terms."""
+    return left.call("maximumf", right) + (-abs(left - right)).call("exp").call("log1p")
+
+
 def _bound(op: str, value: Formula) -> Formula:
     """The logarithm of a limit on a positive number. A negative lower limit does what 0 does."""
-    return (value.call(op, 0) if op == "maximumf" else value).call("log")
+    return (value.call(op, 0) if op.startswith("max") else value).call("log")
 
 
 def _is_guard(values: Array) -> bool:
