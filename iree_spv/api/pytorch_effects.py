@@ -101,9 +101,9 @@ def observe(graph: Any, arguments: Sequence[Any], fixed: Collection[int]) -> Eff
     def view(result: Any) -> View:
         node = first[_memory(result)]
         base = run.env[node]
-        if node.op != "placeholder" and node not in owners:
+        if node not in placeholders and node not in owners:
             owners.append(node)
-        is_new = node.op != "placeholder"
+        is_new = node not in placeholders
         if (
             result.dtype != base.dtype
             or (is_new and not _is_dense(base))
@@ -134,7 +134,7 @@ def _returning(graph: Any, nodes: Sequence[Any], values: Mapping[Any, Any]) -> A
     The exporter copies where eager dropout returns its argument, which would lose later writes.
     """
     made, first, copies = torch.fx.Graph(), dict[int, Any](), dict[Any, Any]()
-    for node in (it for it in graph.graph.nodes if it.op != "output"):
+    for node in list(graph.graph.nodes)[:-1]:  # The last is the output.
         copies[node] = made.node_copy(node, copies.__getitem__)
         if torch.is_tensor(values[node]):
             copies[node] = first.setdefault(id(values[node]), copies[node])

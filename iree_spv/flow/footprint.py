@@ -144,9 +144,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
     if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
         reductions.sort(key=lambda name: -free[0].offset.stride(name))
     stored = [(write, write.value.dtype.itemsize) for write in dispatch.writes]
-    tables = [e for e in expr.walk(updates) if e.op == "select" and e.args[1].op == "const"]
-    selectors = [e.args[0] for e in tables if e.args[0].op == "within"]
-    pinned = _pinned(dispatch, expr.index_variables(selectors) & wide)
+    pinned = _pinned(dispatch, _selectors(updates) & wide)
     return Footprint(
         dispatch.extents,
         in_storage_order(dispatch),
@@ -196,6 +194,16 @@ def _without_phases(dispatch: Dispatch, index: Index) -> Index:
         return index
     phase = min(parallel, key=lambda loop: (abs(index.coefficient(loop.name)), loop.extent))
     return index.substitute({phase.name: Index()})
+
+
+def _selectors(roots: Sequence[Expr]) -> frozenset[str]:
+    """The loops that choose among literals."""
+    tables: set[Expr] = set()
+    for e in expr.walk(roots):
+        is_choice = e.op == "select" and e.args[0].op == "within"
+        if e.op == "const" or (is_choice and tables.issuperset(e.args[1:])):
+            tables.add(e)
+    return expr.index_variables(tables)
 
 
 def _pinned(dispatch: Dispatch, named: frozenset[str]) -> frozenset[str]:

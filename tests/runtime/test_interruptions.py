@@ -138,6 +138,7 @@ def compile():
     graph = ops.input((4,)) * float(np.random.rand())  # Never one that is cached.
     return iree_spv.compile(graph, device=sys.argv[2], target="swiftshader")
 
+expr._interned = type("Table", (dict,), {})(expr._interned)  # Whose methods can be replaced.
 program = compile()
 work, owner, name = {
     "compile": (compile, compiler, "plan"),
