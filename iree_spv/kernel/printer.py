@@ -54,7 +54,7 @@ class _Printer:
                 yield f"if {name(condition)}:"
                 yield from self.block(then)
                 yield from ["else:", *self.block(otherwise)] if otherwise else []
-            case For(counter, start, step, body, carried, end):
+            case For(counter, start, step, body, carried, end=end):
                 yield from (f"{name(each.variable)} = {name(each.initial)}" for each in carried)
                 early = f" while {counter} < {name(end)}" if end else ""
                 yield f"for {counter} in range({start}, {counter.extent}, {step}){early}:"

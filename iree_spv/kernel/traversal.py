@@ -38,10 +38,13 @@ def resized(kernel: Kernel, size: Callable[[int], int]) -> Kernel:
         match statement:
             case Store(buffer) | MatrixStore(buffer):
                 return replace(statement, buffer=arrays.get(buffer, buffer))
-            case For(counter, start, step, body, carried):
-                counter = Variable(counter.name, size(counter.extent))
-                return For(
-                    counter, start.resized(size), size(step), tuple(map(moved, body)), carried
+            case For(counter, start, step, body):
+                return replace(
+                    statement,
+                    counter=Variable(counter.name, size(counter.extent)),
+                    start=start.resized(size),
+                    step=size(step),
+                    body=tuple(map(moved, body)),
                 )
             case If(condition, then, otherwise):
                 return If(condition, tuple(map(moved, then)), tuple(map(moved, otherwise)))

@@ -182,7 +182,7 @@ def _loop(
     values = [
         Carried(x.expr, x.like(start).expr, update.expr) for x, (start, update) in carried.items()
     ]
-    return For(counter, Index(), 1, tuple(body), tuple(values), end.expr if end else None)
+    return For(counter, Index(), 1, tuple(body), tuple(values), end=end.expr if end else None)
 
 
 def _loaded(e: Expr, buffers: Sequence[FlatArray]) -> Expr | None:
