@@ -168,7 +168,8 @@ def _loop_along(op: StructuredOp, index: Index, x: Counted) -> tuple[Loop, Value
     for loop in op.loops:
         common = math.gcd(loop.extent, x.most)
         trips, places = loop.extent // common, x.most // common
-        if common > 1 and index // places == loop.index // trips:
+        may_differ = op.name == "tensor.reshape" and common > 1
+        if (trips == places or may_differ) and index // places == loop.index // trips:
             break
     else:
         raise InputError(_UNSUPPORTED)

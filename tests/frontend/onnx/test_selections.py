@@ -1,5 +1,7 @@
 """Results whose size depends on the data, and the ops that follow them."""
 
+import re
+
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -80,6 +82,12 @@ def test_the_kernel_has_no_race_and_stays_in_range(count, target):
     np.testing.assert_array_equal(trimmed(made, graph.counts), run_onnxruntime(proto, arrays))
 
 
+def test_the_kernels_loops_end_when_the_data_does():
+    program = iree_spv.compile(suppression(*candidates(500, 1))[0], target="swiftshader")
+    (kernel,) = (it for it in program.dispatches if it.name.startswith("selection"))
+    assert len(re.findall(r"OpSLessThan .*_(limit|end)$", kernel.assembly, re.MULTILINE)) == 2
+
+
 def test_more_picks_than_a_driver_has_loop_trips_for_are_refused():
     with pytest.raises(LimitError, match="lower max_output_boxes_per_class"):
         iree_spv.compile(suppression(*candidates(20_000, 1))[0], target="lavapipe")
@@ -158,6 +166,8 @@ def test_a_count_of_one_broadcasts():
         "y = Tile (a, twice)",
         "y = CumSum (a, zero)",
         "y = Squeeze (a)",
+        "t = Transpose (a)  u = Unsqueeze (t, first)  "
+        "y = MaxPool <kernel_shape = [2], strides = [2], ceil_mode = 1> (u)",
         "y = EyeLike (a)",
         "y = Slice (a, far, first, first, last)",
         'y = Pad <mode = "edge"> (a, pads)',
