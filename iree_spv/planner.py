@@ -5,29 +5,31 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from iree_spv.choose.default import default_schedule
 from iree_spv.choose.rules import rule_schedules
-from iree_spv.choose.sweeps import rules_with_sweeps, sweep_schedule
+from iree_spv.choose.stages import pass_schedules, rules_with_stages
 from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError
+from iree_spv.flow.attention import in_blocks, is_attention
 from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
-from iree_spv.flow.unfuse import one_reduction_each, take_apart
+from iree_spv.flow.unfuse import around_root, take_apart
 from iree_spv.ir.graph import Selection
 from iree_spv.kernel.ir import Kernel
 from iree_spv.lower import Lowered, lower
 from iree_spv.lower.selection import lower_selection
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import Nest, distribute, fold
+from iree_spv.schedule.regions import holds_stages
 from iree_spv.schedule.tiling import holds_windows
 from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
-_SWEEP_ATTEMPTS = 16  # Each is lowered before its needs are known.
+_ATTEMPTS = 16  # Schedules that are tried for a dispatch of several passes.
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,27 +71,28 @@ class Planner:
         if isinstance(dispatch.root.op, Selection):
             raise ConfigError("a selection has one kernel, which takes no schedule")
         verify(dispatch, schedule, self.target)
-        parts = max((axis.step for axis in self._nest(dispatch, schedule).reduction), default=1)
-        if parts > 1 and dispatch.earlier:
-            raise ConfigError("it runs several reductions in turn, so none has a workgroup factor")
-        if parts == 1 and not holds_windows(dispatch, schedule):
-            stages = list(enumerate(dispatch.stages))
-            apart = [
-                [k for k, it in stages if not it.window],
-                *([k] for k, it in stages if it.window),
-            ]
-            unpooled, *pools = take_apart(dispatch, apart)
-            if exceeds_buffer_range(unpooled, self.target):
-                raise ConfigError("the results before pooling exceed the target's buffer range")
-            first = Launch(unpooled, schedule, source, self._lower(unpooled, schedule), dispatch)
-            return [first, *(launch for pool in pools for launch in self._by_entry(pool))]
-        if parts == 1:
-            return [Launch(dispatch, schedule, source, self._lower(dispatch, schedule), dispatch)]
-        partial, final = share_reduction(dispatch, parts)
-        if exceeds_buffer_range(partial, self.target):
-            raise ConfigError(f"the results of {parts} parts exceed the target's buffer range")
-        first = Launch(partial, schedule, source, self._lower(partial, schedule), dispatch)
-        return [first, *self.by_rule(final)]
+        nest = self._nest(dispatch, schedule)
+        parts = max((axis.step for axis in nest.reduction), default=1)
+        if parts > 1 and dispatch.regions[0].has_root_of(dispatch):
+            partial, final = share_reduction(dispatch, parts, nest.steps_of_part)
+            return [self._piece(partial, schedule, source, dispatch), *self.by_rule(final)]
+        if not holds_windows(dispatch, schedule):
+            pools = [[stage] for stage in dispatch.stages if stage.window]
+            pieces = take_apart(dispatch, [[it for it in dispatch.stages if not it.window], *pools])
+            root = pieces[0]
+        elif parts > 1 or not holds_stages(dispatch, nest):
+            pieces, root = around_root(dispatch)
+        else:
+            return [self._piece(dispatch, schedule, source, dispatch)]
+        launches = []
+        for piece in pieces:
+            if piece is root:
+                first, *others = self.apply(piece, schedule, source)
+                launches += [replace(first, chosen_for=dispatch), *others]
+            else:
+                cut = fit_buffer_range(piece, self.target)
+                launches += [launch for it in cut for launch in self._by_entry(it)]
+        return launches
 
     def by_rule(self, dispatch: Dispatch) -> list[Launch]:
         if isinstance(dispatch.root.op, Selection):
@@ -97,8 +100,8 @@ class Planner:
             return [
                 Launch(bound, default_schedule(dispatch, self.target), "rule", lowered, dispatch)
             ]
-        if dispatch.earlier:
-            return self._sweeps_by_rule(dispatch)
+        if len(dispatch.passes) > 1:
+            return self._stages_by_rule(dispatch)
         known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
         for schedule in itertools.chain(known, rule_schedules(dispatch, self.target)):
             with contextlib.suppress(ConfigError):
@@ -119,12 +122,16 @@ class Planner:
                 f"{dispatch.title} does not fit: {error}; make the op smaller"
             ) from None
 
-    def _sweeps_by_rule(self, dispatch: Dispatch) -> list[Launch]:
-        """One kernel if one of the best rules allows it, and else a dispatch per reduction."""
-        for schedule in rules_with_sweeps(dispatch, self.target)[:_SWEEP_ATTEMPTS]:
+    def _stages_by_rule(self, dispatch: Dispatch) -> list[Launch]:
+        """By one of the best rules that keep the stages together, and else apart."""
+        known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
+        rules = itertools.islice(rules_with_stages(dispatch, self.target), _ATTEMPTS)
+        for schedule in itertools.chain(known, rules):
             with contextlib.suppress(ConfigError):
-                return self.apply(dispatch, schedule, "rule")
-        return [launch for piece in one_reduction_each(dispatch) for launch in self.launches(piece)]
+                launches = self.apply(dispatch, schedule, "rule")
+                self._ruled[dispatch.code] = schedule
+                return launches
+        return [launch for piece in take_apart(dispatch) for launch in self.launches(piece)]
 
     def _choose(self, dispatch: Dispatch) -> list[Launch]:
         if self.strategy and (schedule := self.strategy(dispatch)) is not None:
@@ -156,10 +163,13 @@ class Planner:
     def _nest(self, dispatch: Dispatch, schedule: Schedule) -> Nest:
         return fold(distribute(dispatch, schedule, self.target))
 
-    def _lower(self, dispatch: Dispatch, schedule: Schedule) -> Lowered:
-        key = (dispatch.code, schedule)
+    def _piece(self, piece: Dispatch, schedule: Schedule, source: str, whole: Dispatch) -> Launch:
+        if exceeds_buffer_range(piece, self.target):
+            raise ConfigError("its partial results would exceed the target's buffer range")
+        key = (piece.code, schedule)
         if key not in self._lowered:
-            numbers = range(len(dispatch.earlier))
-            earlier = [sweep_schedule(dispatch, k, schedule, self.target) for k in numbers]
-            self._lowered[key] = lower(dispatch, schedule, self.target, earlier)
-        return self._lowered[key]
+            tiles = self._nest(piece, schedule).tiles if is_attention(piece) else None
+            work = piece if tiles is None else in_blocks(piece, tiles)
+            schedules = pass_schedules(work, schedule, self.target)
+            self._lowered[key] = lower(work, schedules, self.target)
+        return Launch(piece, schedule, source, self._lowered[key], whole)

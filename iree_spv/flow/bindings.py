@@ -22,7 +22,8 @@ def capacity(slot: Slot, target: Target) -> int:
 
 def overshoot(slot: Slot, target: Target) -> int:
     """The bytes by which a slot exceeds the range."""
-    return max(slot.size - capacity(slot, target), 0) * slot.storage.dtype.itemsize
+    excess = 0 if slot.storage.is_local else slot.size - capacity(slot, target)
+    return max(excess, 0) * slot.storage.dtype.itemsize
 
 
 def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:

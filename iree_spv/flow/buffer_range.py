@@ -5,6 +5,7 @@ The first of these that takes a good part off the excess is done, and the pieces
 | Remedy                                  | Serves                                              |
 |-----------------------------------------|-----------------------------------------------------|
 | Halve a loop                            | Linear accesses, and gathers by a monotonic table   |
+| Take its stages apart                   | Several passes, if no loop that they share will do  |
 | Strip-mine a loop, then halve           | A reshape across the layout, as in a group norm     |
 | Cut the ends off a parallel loop        | Borders that read far away, as circular padding     |
 | Select among the sections of a buffer    | Any read, while the target has bindings left        |
@@ -20,9 +21,15 @@ from collections.abc import Iterator, Sequence
 from iree_spv.errors import LimitError
 from iree_spv.flow.bindings import banked, narrowed, overshoot
 from iree_spv.flow.dispatch import Dispatch, read_offsets
-from iree_spv.flow.split import halvable_loops, halve, restrict, strip_mine, without_epilogue
-from iree_spv.flow.unfuse import one_reduction_each
-from iree_spv.index import Quotient, Remainder
+from iree_spv.flow.split import (
+    divided_loop,
+    halvable_loops,
+    halve,
+    restrict,
+    strip_mine,
+    without_epilogue,
+)
+from iree_spv.flow.unfuse import take_apart
 from iree_spv.ir.graph import Loop
 from iree_spv.target import Target
 
@@ -33,9 +40,7 @@ _MAX_PIECES = 4096  # Each is compiled.
 
 def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
     """Dispatches that together compute the same, in the order in which they must run."""
-    is_cut = dispatch.earlier and exceeds_buffer_range(dispatch, target)
-    wholes = one_reduction_each(dispatch) if is_cut else [dispatch]
-    pending, done = [narrowed(whole, target) for whole in reversed(wholes)], []
+    pending, done = [narrowed(dispatch, target)], []
     while pending:
         piece = pending.pop()
         if not _excess(piece, target):
@@ -67,6 +72,8 @@ def _smaller(dispatch: Dispatch, target: Target) -> Sequence[Dispatch]:
     goal = _excess(dispatch, target) * _PROGRESS
     if halves := _best_halves([dispatch], goal, target):
         return halves
+    if len(dispatch.passes) > 1:
+        return [narrowed(piece, target) for piece in take_apart(dispatch)]
     if halves := _best_halves(_strip_mined(dispatch), goal, target):
         return halves
     for loop in halvable_loops(dispatch):
@@ -88,7 +95,7 @@ def _bare_reduction(dispatch: Dispatch, target: Target) -> list[Dispatch]:
 def _halves(dispatch: Dispatch, loop: Loop, target: Target) -> list[Dispatch]:
     """Empty if handing a reduction on takes a binding that the target lacks."""
     halves = [narrowed(half, target) for half in halve(dispatch, loop)]
-    return halves if all(len(half.slots) <= target.max_bindings for half in halves) else []
+    return halves if all(half.bindings <= target.max_bindings for half in halves) else []
 
 
 def _best_halves(forms: Sequence[Dispatch], goal: float, target: Target) -> list[Dispatch]:
@@ -104,17 +111,11 @@ def _best_halves(forms: Sequence[Dispatch], goal: float, target: Target) -> list
 def _strip_mined(dispatch: Dispatch) -> list[Dispatch]:
     """The dispatch with the quotients and remainders of its loops as loops, if it has any."""
     offsets = [o for e in dispatch.loop_expressions for o in read_offsets(e)]
-    atoms = [atom for o in (*offsets, *(w.offset for w in dispatch.writes)) for atom, _ in o.terms]
-    loops = {loop.name: loop for loop in dispatch.loops if loop.name not in dispatch.pool_sizes}
-    for atom in atoms:
-        if isinstance(atom, Quotient | Remainder):
-            for name in sorted(atom.variables.intersection(loops)):
-                size, step = atom.divisor, atom.operand.coefficient(name)
-                size = size // step if step > 0 and size % step == 0 else size
-                if 1 < size < loops[name].extent and loops[name].extent % size == 0:
-                    mined = strip_mine(dispatch, loops[name], size)
-                    return _strip_mined(mined) or [mined]
-    return []
+    loops = [loop for loop in dispatch.loops if loop.name not in dispatch.pool_sizes]
+    if not (found := divided_loop([*offsets, *(w.offset for w in dispatch.writes)], loops)):
+        return []
+    mined = strip_mine(dispatch, *found)
+    return _strip_mined(mined) or [mined]
 
 
 def _without_ends(dispatch: Dispatch, loop: Loop, goal: float, target: Target) -> list[Dispatch]:

@@ -7,6 +7,13 @@ A stage is a loop nest with a reduction, or stores, or both. A convolution with 
                                                              accumulator1 = max(accumulator1, arg0)
                                                              write accumulator1
 
+A stage gets the results of earlier ones in one of two ways. It names their accumulators, which are
+in registers. Or, after a barrier, it reads what they stored in a local storage, in shared memory.
+So the list has two coarser divisions, which `passes` and `regions` give as dispatches:
+
+    layer norm          [ sum | sum of squares | map ]                 3 passes in 1 region
+    squeeze-and-excite  [ mean ] barrier [ product ] barrier [ product ]         3 regions
+
 Until `flow.form` has laid the tensors out, expressions read them with `element_of`. Afterwards they
 `read` slots by flat offset. A read out of range gives an arbitrary value that a guard discards.
 """
@@ -36,7 +43,11 @@ PART = "reduction.part"  # In a partial reduction's writes: which share this wor
 
 @dataclass(frozen=True, eq=False)
 class Storage:
-    """A tensor that exists in memory, row-major in `shape`."""
+    """A tensor that exists in memory, row-major in `shape`.
+
+    A local temporary has a row for each point of its dispatch's shared loops, and no other
+    point uses that row. So a workgroup keeps the rows of its tile in shared memory.
+    """
 
     name: str
     kind: Literal["input", "output", "constant", "temporary"]
@@ -45,6 +56,8 @@ class Storage:
     data: Array | None = None
     layout: str = "row-major"
     unsigned: bool = False
+    is_local: bool = False
+    head: int = 0  # The elements of other constants that come first, and that a packed copy keeps.
 
     @property
     def size(self) -> int:
@@ -101,6 +114,9 @@ class Accumulator:
     running: Expr
     initial: Expr
     update: Expr
+    # Where earlier stages run once per block of the reduction: what the value so far is multiplied
+    # by when they have.
+    rescale: Expr | None = None
 
 
 @dataclass(frozen=True)
@@ -138,6 +154,8 @@ class Stage:
     # A pool has no reduction loops. It reduces its one operand over aligned runs of these sizes
     # along parallel loops, and the first point of each run stores.
     window: tuple[tuple[str, int], ...] = ()
+    after_barrier: bool = False  # If so, no stage from here on names an earlier accumulator.
+    is_root: bool = False  # Needed only where the root is not the last reduction.
     op: StructuredOp | None = field(default=None, compare=False)  # The reduction that it is from.
 
     @property
@@ -170,7 +188,7 @@ class Stage:
     def expressions(self) -> list[Expr]:
         """Every expression that is a function of the loops, operands included."""
         found = [operand.element for operand in self.operands]
-        found += [e for a in self.accumulators for e in (a.initial, a.update)]
+        found += [e for a in self.accumulators for e in (a.initial, a.update, a.rescale) if e]
         return found + [e for write in self.writes for e in (write.value, write.guard)]
 
     def with_operands(self, value: Expr) -> Expr:
@@ -187,7 +205,9 @@ class Stage:
             self,
             operands=tuple(replace(o, value=change(o.value)) for o in self.operands),
             accumulators=tuple(
-                replace(a, initial=change(a.initial), update=change(a.update))
+                Accumulator(
+                    a.running, change(a.initial), change(a.update), a.rescale and change(a.rescale)
+                )
                 for a in self.accumulators
             ),
             writes=tuple(
@@ -240,9 +260,10 @@ class Dispatch:
 
     @cached_property
     def earlier(self) -> tuple[Stage, ...]:
-        """The stages before the root, which is the last that reduces over loops of its own."""
-        reducing = [k for k, it in enumerate(self.stages) if it.accumulators and not it.window]
-        return self.stages[: max(reducing, default=0)]
+        """The stages before the root. By default that is the last with a reduction, but no pool."""
+        ranks = [(it.is_root, bool(it.accumulators and not it.window)) for it in self.stages]
+        best = [number for number, rank in enumerate(ranks) if rank == max(ranks) and any(rank)]
+        return self.stages[: max(best, default=0)]
 
     @cached_property
     def root(self) -> Stage:
@@ -251,6 +272,59 @@ class Dispatch:
     @property
     def later(self) -> tuple[Stage, ...]:
         return self.stages[len(self.earlier) + 1 :]
+
+    @cached_property
+    def passes(self) -> tuple[Dispatch, ...]:
+        """Each stage that has loops of its own, with those that only finish its results."""
+        return self._divided(lambda first, it: it.after_barrier or it.loops != first.parallel_loops)
+
+    @cached_property
+    def regions(self) -> tuple[Dispatch, ...]:
+        """The runs of stages between barriers."""
+        return self._divided(lambda _, stage: stage.after_barrier)
+
+    def _divided(self, begins: Callable[[Stage, Stage], bool]) -> tuple[Dispatch, ...]:
+        runs = [[self.stages[0]]]
+        for stage in self.stages[1:]:
+            runs += [[]] if begins(runs[-1][0], stage) else []
+            runs[-1].append(stage)
+        return tuple(replace(self, stages=tuple(run)) for run in runs)
+
+    def has_root_of(self, whole: Dispatch) -> bool:
+        return self.root is whole.root
+
+    @cached_property
+    def epilogue(self) -> tuple[Stage, ...]:
+        """The rest of the root's pass."""
+        return next(it for it in self.passes if it.has_root_of(self)).later
+
+    @cached_property
+    def shared_loops(self) -> tuple[Loop, ...]:
+        """The parallel loops of all stages. A workgroup takes a tile of these through them all."""
+        names = [{loop.name for loop in stage.parallel_loops} for stage in self.stages]
+        return tuple(x for x in self.parallel_loops if all(x.name in own for own in names))
+
+    @cached_property
+    def block_loops(self) -> tuple[str, ...]:
+        """The root's reduction loops that earlier regions have too, which run once per trip."""
+        earlier = {loop.name for stage in self.earlier for loop in stage.parallel_loops}
+        return tuple(loop.name for loop in self.reduction_loops if loop.name in earlier)
+
+    @property
+    def is_one_sum(self) -> bool:
+        """Whether each pass after the first goes on from the sum of the one before."""
+        starts = [a.initial.op for it in self.passes[1:] for a in it.accumulators]
+        return starts == ["accumulator"] * (len(self.passes) - 1)
+
+    @property
+    def bindings(self) -> int:
+        return sum(not slot.storage.is_local for slot in self.slots)
+
+    def is_local(self, slot: int) -> bool:
+        return self.slots[slot].storage.is_local
+
+    def reads_local(self, value: Expr) -> bool:
+        return any(self.is_local(e.number) for e in reads([value]))
 
     @property
     def loops(self) -> tuple[Loop, ...]:
@@ -344,7 +418,9 @@ class Dispatch:
 
     def stride(self, loop: str) -> int:
         """How far apart the first result has the stores of a loop's first point and of its next."""
-        stage = next(stage for stage in self.stages if stage.writes)
+        stage = next((it for it in (self.root, *self.later, *self.earlier) if it.writes), None)
+        if stage is None:  # A pass that only hands its totals on.
+            return 0
         step = variable(loop, 2) * dict(stage.window).get(loop, 1)
         return stage.writes[0].offset.substitute({loop: step}).stride(loop)
 
@@ -382,13 +458,13 @@ class Dispatch:
         return sum(
             math.prod(min(x.extent, self.real_extents.get(x.name, x.extent)) for x in stage.loops)
             * (2 if stage.product else 1)
-            for stage in (*self.earlier, self.root)
+            for stage in (it.root for it in self.passes)
         )
 
     def sweep(self, number: int) -> Dispatch:
         """The dispatch with that stage's reduction as its only one; the writes stay."""
         alone = replace(self.stages[number], writes=self.root.writes)
-        return replace(self, stages=(alone, *self.later))
+        return replace(self, stages=(alone, *self.epilogue))
 
     def with_root(self, **fields: Any) -> Dispatch:
         """The dispatch with these fields of its root changed."""
@@ -440,7 +516,7 @@ class Dispatch:
 
         body = [e for a in self.accumulators for e in (a.initial, a.update)]
         body += [write.value for write in self.writes]
-        body += [o.value for stage in self.later for o in stage.operands]
+        body += [o.value for stage in self.epilogue for o in stage.operands]
         facts = [
             [[loop.extent, loop.is_reduction] for loop in self.loops],
             [accesses([operand.element]) for operand in self.operands],
@@ -449,6 +525,7 @@ class Dispatch:
             [e.dtype.value for e in self.running],
             sorted({e.op for e in expr.walk(body) if e.op in ARITHMETIC and e.dtype.bits > 1}),
             *(self.sweep(number).signature for number in range(len(self.earlier))),
+            *(it.signature for it in self.passes if it.root in self.later),
         ]
         shape = "x".join(str(loop.extent) for loop in self.loops) or "scalar"
         return f"{shape}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}"
@@ -456,8 +533,18 @@ class Dispatch:
     @cached_property
     def code(self) -> tuple[object, ...]:
         """Equal for dispatches that one kernel computes, on different buffers."""
-        slots = [(s.size, s.storage.dtype, s.storage.kind == "constant") for s in self.slots]
-        return tuple(slots), self.is_amplified, self.stages, tuple(it.product for it in self.stages)
+        slots = [
+            (s.size, s.storage.dtype, s.storage.kind == "constant", s.storage.head)
+            for s in self.slots
+        ]
+        rows = tuple(s.storage.is_local and s.storage.shape[-1] for s in self.slots)
+        return (
+            tuple(slots),
+            rows,
+            self.is_amplified,
+            self.stages,
+            tuple(it.product for it in self.stages),
+        )
 
     @property
     def is_amplified(self) -> bool:
@@ -467,11 +554,14 @@ class Dispatch:
     def __str__(self) -> str:
         lines = [f"dispatch {self.name}: {self.title}"]
         for k, slot in enumerate(self.slots):
-            kind = "constant " * (slot.storage.kind == "constant")
+            kind = (
+                "constant " * (slot.storage.kind == "constant") + "local " * slot.storage.is_local
+            )
             lines.append(f"slot {k}: {kind}{slot.size}x{slot.storage.dtype}")
         for number, it in enumerate(self.stages):
             loops = ", ".join(f"{'reduce ' * x.is_reduction}{x.name}<{x.extent}" for x in it.loops)
             window = ", ".join(f"{name}={size}" for name, size in it.window)
+            lines += ["barrier"] * it.after_barrier
             lines.append(f"stage {number}: loops ({loops}){window and ' in windows of '}{window}")
             parts = [(f"arg{k} at {list(o.indices)}", [o.value]) for k, o in enumerate(it.operands)]
             for a in it.accumulators:

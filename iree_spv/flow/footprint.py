@@ -128,7 +128,10 @@ def can_pack(dispatch: Dispatch, operand: int) -> bool:
     element = dispatch.operands[operand].element
     found = reads([element])
     is_one = len(found) == len(read_offsets(element)) == 1
-    return is_one and dispatch.slots[found[0].attr].storage.kind == "constant"
+    if not is_one or (storage := dispatch.slots[found[0].attr].storage).kind != "constant":
+        return False
+    # Of constants that share a storage, a packed copy can replace only a product's weights.
+    return not storage.head or (dispatch.product is not None and len(dispatch.regions) == 1)
 
 
 def _measure(dispatch: Dispatch) -> Footprint:
@@ -138,12 +141,13 @@ def _measure(dispatch: Dispatch) -> Footprint:
         for k, operand in enumerate(dispatch.operands)
     ]
     updates = [accumulator.update for accumulator in dispatch.accumulators]
-    results = [a.initial for a in dispatch.accumulators] + [w.value for w in dispatch.writes]
-    results += [operand.value for stage in dispatch.later for operand in stage.operands]
+    own = [write for stage in (dispatch.root, *dispatch.epilogue) for write in stage.writes]
+    results = [a.initial for a in dispatch.accumulators] + [write.value for write in own]
+    results += [operand.value for stage in dispatch.epilogue for operand in stage.operands]
     reductions = [loop.name for loop in dispatch.reduction_loops if loop.name in wide]
     if dispatch.reductions and (free := [o for o in operands if o.loads and not o.can_pack]):
         reductions.sort(key=lambda name: -free[0].offset.stride(name))
-    stored = [(write, write.value.dtype.itemsize) for write in dispatch.writes]
+    stored = [(write, write.value.dtype.itemsize) for write in own or dispatch.writes]
     pinned = _pinned(dispatch, _selectors(updates) & wide)
     return Footprint(
         dispatch.extents,

@@ -7,8 +7,9 @@ from functools import reduce
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch, Slot, Storage, Write, read
-from iree_spv.flow.fuse import fuse
+from iree_spv.flow.fuse import Fused, fuse
 from iree_spv.flow.guards import with_guards_in_operands
+from iree_spv.flow.joining import join_constants, read_bits
 from iree_spv.flow.layout import Layout, Placed, Places, assign_layouts
 from iree_spv.flow.padding import pad_channels
 from iree_spv.index import Index
@@ -33,12 +34,23 @@ def form_dispatches(graph: Graph, target: Target) -> Flow:
     return Flow(
         tuple(places[port.tensor].storage for port in graph.inputs),
         tuple(places[number].storage for number in range(len(graph.results))),
-        tuple(_dispatch(group, places) for group in fused.groups),
+        tuple(_dispatch(group, places, fused) for group in fused.groups),
     )
 
 
-def _dispatch(unpadded: Dispatch, places: Places) -> Dispatch:
+def _dispatch(unpadded: Dispatch, places: Places, fused: Fused) -> Dispatch:
     group = pad_channels(unpadded, places)
+    joined: Places = {}
+    for constants in fused.constant_sets(group):
+        storage, starts = join_constants(constants)
+        for it, start in zip(constants, starts, strict=True):
+            joined[it] = Placed(storage, replace(Layout.ordered(it.shape), start=start))
+    before, after = ({x for stage in it.stages for x in stage.loops} for it in (unpadded, group))
+    real = {loop.name: loop.extent for loop in before - after}
+    return with_guards_in_operands(replace(_flattened(group, places, joined), real_extents=real))
+
+
+def _flattened(group: Dispatch, places: Places, joined: Places) -> Dispatch:
     # A concat that is both read and written is bound twice.
     slots: dict[tuple[Storage, bool], int] = {}
 
@@ -47,9 +59,12 @@ def _dispatch(unpadded: Dispatch, places: Places) -> Dispatch:
             return None
         if e.attr not in places:
             places[e.attr] = Placed.of_constant(e.attr)
-        storage, offset = places[e.attr].storage, _offset(e, places[e.attr].layout)
-        slot = slots.setdefault((storage, False), len(slots))
-        return expr.convert(read(slot, storage.dtype, offset), e.dtype)
+        place = joined.get(e.attr, places[e.attr])
+        dtype, offset = place.storage.dtype, _offset(e, place.layout)
+        slot = slots.setdefault((place.storage, False), len(slots))
+        if e.attr in joined and dtype is not e.dtype:
+            return read_bits(slot, dtype, e.dtype, offset)
+        return expr.convert(read(slot, dtype, offset), e.dtype)
 
     def placed(write: Write) -> Write:
         place = places[write.destination]
@@ -59,10 +74,7 @@ def _dispatch(unpadded: Dispatch, places: Places) -> Dispatch:
 
     flat = group.map_expressions(lambda e: expr.transform([e], flatten)[0])
     flat = flat.map_stages(lambda stage: replace(stage, writes=tuple(map(placed, stage.writes))))
-    before, after = ({x for stage in it.stages for x in stage.loops} for it in (unpadded, group))
-    real = {loop.name: loop.extent for loop in before - after}
-    bound = tuple(Slot.whole(storage) for storage, _ in slots)
-    return with_guards_in_operands(replace(flat, slots=bound, real_extents=real))
+    return replace(flat, slots=tuple(Slot.whole(storage) for storage, _ in slots))
 
 
 def _offset(element: Expr, layout: Layout) -> Expr:

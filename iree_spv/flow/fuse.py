@@ -7,20 +7,42 @@ gets a buffer. Then `flow.merge` joins whole groups. No group has more bindings 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import LimitError
+from iree_spv.flow.chain import chain_groups
 from iree_spv.flow.concat import ConcatPart, find_parts, is_in_place, mark_concats
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import CHEAP_OPS
-from iree_spv.flow.group import computing, has_reduction, inlined, is_stored, rooted, storing
+from iree_spv.flow.group import (
+    computing,
+    has_reduction,
+    inlined,
+    is_stored,
+    rooted,
+    rooted_at_each_read,
+    storing,
+    without_writes,
+)
 from iree_spv.flow.half import half_tensors, is_half_product, is_rounding
+from iree_spv.flow.joining import constant_sets, temporary_sets
 from iree_spv.flow.merge import merge_groups
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
-from iree_spv.ir.graph import MAX_ELEMENTS, Access, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import (
+    MAX_ELEMENTS,
+    STRATEGY,
+    Access,
+    Constant,
+    Graph,
+    Result,
+    StructuredOp,
+    Tensor,
+)
+from iree_spv.ir.product import product_of
 from iree_spv.target import Target
 
 FUSE_PRODUCERS = "__fuse_producers"  # An op with this attribute recomputes what it reads.
@@ -32,6 +54,7 @@ _MAX_COMPLEXITY = 600  # Keeps a kernel's size, and the cost of fusing, bounded.
 _SMALL_GROWTH = 16
 _MAX_SMALL_OPS = 32
 _MAX_PASSES = 3  # How often a normalisation may recompute its centred data.
+_MAX_SMALL_PRODUCT = 2**22  # Multiply-adds; up to here a launch costs more than good tiles save.
 _CHEAP_WORK = 4  # What may be redone at each read, to save a pass through memory.
 
 
@@ -43,31 +66,77 @@ class Fused:
     parts: Mapping[Tensor, ConcatPart]  # The tensors that are stored inside a concat,
     results: Mapping[Tensor, int]  # those that are stored in a result's buffer,
     half: frozenset[Tensor]  # and the f32 ones that are stored in f16.
+    reused: frozenset[Tensor]  # What several ops read.
+    shown: frozenset[Tensor]  # The graph's results.
+    target: Target
 
     def whole(self, tensor: Tensor) -> Tensor:
         return self.parts[tensor].whole if tensor in self.parts else tensor
 
-    def bindings(self, group: Dispatch) -> int:
-        results = {w.destination for w in group.writes if isinstance(w.destination, int)}
-        read, written = (set(map(self.whole, own)) for own in (group.sites, group.stored))
-        return len(read) + len(written) + len(results)
+    def stored_type(self, tensor: Tensor) -> DType:
+        return DType.f16 if tensor in self.half else tensor.dtype
+
+    def excess(self, group: Dispatch, joined: Iterable[Sequence[Tensor]] = ()) -> int:
+        """How many bindings the target lacks, if each of these sets of tensors shares one."""
+        local = group.sites.keys() & group.stored
+        read = {self.whole(tensor) for tensor in group.sites if tensor not in local}
+        destinations = {write.destination for write in group.writes} - local
+        written = {it if isinstance(it, int) else self.whole(it) for it in destinations}
+        # The statistics that a map uses pass through memory after all, if its rows are cut up.
+        spare = len(group.regions) == 1 and not group.passes[-1].has_root_of(group)
+        saved = sum(len(it) - 1 for it in joined)
+        return len(read) + len(written) + spare - saved - self.target.max_bindings
+
+    def constant_sets(self, group: Dispatch) -> list[list[Constant]]:
+        """Those that the group needs to share storages, as far as any may."""
+        for with_weights in (False, True) if self.excess(group) > 0 else ():
+            sets = constant_sets(group, self.reused, with_weights)
+            if with_weights or self.excess(group, sets) <= 0:
+                return [own for own in sets if len(own) > 1]
+        return []
+
+    def temporary_sets(self, group: Dispatch) -> list[list[Tensor]]:
+        """Likewise, if the constants are not enough."""
+        if self.excess(group, self.constant_sets(group)) <= 0:
+            return []
+        most = self.target.max_buffer_range // 16  # Elements: a few such still fit one binding.
+        read = [t for t in group.sites if isinstance(t, Result) and t not in group.stored]
+        free = [
+            t
+            for t in read
+            if t.size <= most and not (t in self.parts or t in self.shown or is_in_place(t.op))
+        ]
+        return temporary_sets(group, free, self.stored_type)
+
+    def lacking(self, group: Dispatch) -> int:
+        """How many bindings the target lacks even so."""
+        if self.excess(group) <= 0:
+            return 0
+        return max(self.excess(group, [*self.constant_sets(group), *self.temporary_sets(group)]), 0)
 
 
 def fuse(graph: Graph, target: Target) -> Fused:
     """Group the ops of a normalized graph."""
     graph = mark_concats(graph).rewrite(lambda op: _fit_bindings(op, target))
     parts = find_parts(graph.ops)
-    fused = Fused((), parts, {}, half_tensors(graph, parts))
-    groups, results = _without_result_copies(_form_groups(graph, fused, target), graph, parts)
+    uses = Counter(tensor for op in graph.ops for tensor in set(op.tensors))
+    reused, shown = (
+        frozenset(t for t in uses if uses[t] > 1),
+        frozenset(it.tensor for it in graph.results),
+    )
+    fused = Fused((), parts, {}, half_tensors(graph, parts), reused, shown, target)
+    groups, results = _without_result_copies(_form_groups(graph, fused), graph, parts)
 
     def fits(group: Dispatch) -> bool:
-        return fused.bindings(group) <= target.max_bindings and group.complexity <= _MAX_COMPLEXITY
+        return not fused.lacking(group) and group.complexity <= _MAX_COMPLEXITY
 
-    groups, needed = _without_idle_stores(merge_groups(groups, parts, fits), results)
+    groups, needed = _without_idle_stores(merge_groups(groups, parts, results, fits), results)
+    if target.rules == "gpu":  # Software drivers are slow at barriers, and quick at launches.
+        groups = chain_groups(groups, {*parts, *results}, lambda it: not fused.lacking(it))
     fused = replace(fused, groups=groups, results=results)
     # A concat that nothing reads any more needs no memory: its parts get their own.
     apart = replace(fused, parts=find_parts([op for op in graph.ops if op.results[0] in needed]))
-    return apart if all(apart.bindings(it) <= target.max_bindings for it in groups) else fused
+    return fused if any(map(apart.lacking, groups)) else apart
 
 
 def _without_idle_stores(
@@ -90,15 +159,9 @@ def _without_idle_stores(
     need(results)
     live = []
     for group in reversed(groups):
-        stages = []
-        for it in group.stages:
-            kept = [
-                w for w in it.writes if isinstance(w.destination, int) or w.destination in needed
-            ]
-            if kept or (it.accumulators and not it.window):
-                stages.append(replace(it, writes=tuple(kept)))
-        if any(stage.writes for stage in stages):
-            live.append(replace(group, stages=tuple(stages)))
+        kept = without_writes(group, set(group.stored) - needed)
+        if kept.writes:
+            live.append(kept)
             need(live[-1].sites)
     return live[::-1], needed
 
@@ -123,8 +186,9 @@ def _without_result_copies(
     return needed, results
 
 
-def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Dispatch]:
+def _form_groups(graph: Graph, fused: Fused) -> list[Dispatch]:
     after_reduction = _after_reduction(graph) - _dequantizing(graph)
+    gating = _gating(graph) if fused.target.rules == "gpu" else set()
     groups: list[Dispatch] = []
     readers: dict[Tensor, set[int]] = {}
 
@@ -143,26 +207,38 @@ def _form_groups(graph: Graph, fused: Fused, target: Target) -> list[Dispatch]:
         numbers = [n for n in numbers if any(r in groups[n].sites for r in op.results)]
         old = [groups[n] for n in numbers]
         parts = [result for result in op.results if result in fused.parts]
-        new = None if parts else _join(op, old, op in after_reduction, fused.half) if old else []
+        new = (
+            None
+            if parts
+            else _join(op, old, op in after_reduction, op in gating, fused.half)
+            if old
+            else []
+        )
         pairs = zip(new or (), old, strict=False)
-        if new is not None and all(_fits(*pair, fused, target) for pair in pairs):
+        if new is not None and all(_fits(*pair, fused) for pair in pairs):
             for number, group in zip(numbers, new, strict=True):
                 place(number, group)
             continue
         needed = [r for r in op.results if r in parts or any(r in g.sites for g in old)]
-        for group in _own_groups(op, needed, fused, target):
+        for group in _own_groups(op, needed, fused):
             place(len(groups), group)
     return groups[::-1]
 
 
 def _join(
-    op: StructuredOp, readers: list[Dispatch], after_reduction: bool, half: frozenset[Tensor]
+    op: StructuredOp,
+    readers: list[Dispatch],
+    after_reduction: bool,
+    is_gating: bool,
+    half: frozenset[Tensor],
 ) -> list[Dispatch] | None:
     """The readers with the op fused in, where that is possible and pays."""
     if op.attributes.get(_KEEP):
         return None
     if has_reduction(op):
         only = rooted(readers[0], op) if len(readers) == 1 else None
+        if len(readers) == 1 and not only and _is_small_product(op):
+            only = rooted_at_each_read(readers[0], op)
         return [only] if only else None
     is_epilogue = len(readers) == 1 and not readers[0].root.op
     if after_reduction and _quantizes(op) and not is_epilogue:
@@ -181,13 +257,14 @@ def _join(
     pays = (
         evaluations <= size
         or (one_load and work == 0)
+        or is_gating
         or all(map(_recomputes, readers))
         or (evaluations <= _MAX_PASSES * size and _is_second_pass(op, readers))
         # What follows a reduction is better done once, as that reduction's epilogue.
         or (not after_reduction and (evaluations <= 2 * size or (one_load and work <= _CHEAP_WORK)))
     )
     joined = [inlined(group, op) for group in readers] if pays else None
-    if joined and (product := _rescaled_product(op)):
+    if joined and not is_gating and (product := _rescaled_product(op)):
         return joined if len(joined) == 1 and rooted(joined[0], product) else None
     return joined
 
@@ -219,8 +296,8 @@ def _recomputes(group: Dispatch) -> bool:
     return owner is not None and FUSE_PRODUCERS in owner.attributes
 
 
-def _fits(new: Dispatch, old: Dispatch, fused: Fused, target: Target) -> bool:
-    if fused.bindings(new) > target.max_bindings:
+def _fits(new: Dispatch, old: Dispatch, fused: Fused) -> bool:
+    if fused.lacking(new):
         return False
     is_small = new.complexity <= old.complexity + _SMALL_GROWTH and len(old.fused) < _MAX_SMALL_OPS
     return new.complexity <= _MAX_COMPLEXITY or is_small or not old.fused
@@ -251,6 +328,34 @@ def _after_reduction(graph: Graph) -> set[StructuredOp]:
     return found
 
 
+def _gating(graph: Graph) -> set[StructuredOp]:
+    """`x * gate` and `x + x * gate`, where a product has made the smaller gate.
+
+    They cannot be an epilogue, as the gate needs all of `x`, and they add little to reading it.
+    """
+    made: set[Tensor] = set()  # The products' results, and what follows from them element-wise.
+    gated: dict[Tensor, Tensor] = {}
+    for op in graph.ops:
+        sources, full = [op.operands[k].tensor for k in op.used_arguments], _full_sources(op)
+        if has_reduction(op):
+            made.update(op.results if product_of(op) and len(set(sources)) > 1 else ())
+            continue
+        made.update(op.results if not made.isdisjoint(full) else ())
+        bases, gates = {gated.get(t, t) for t in full}, [t for t in sources if t not in full]
+        if len(bases) == len(op.results) == _work(op) == 1 and len(sources) == 2:
+            is_gate = op.body[0].op == "mulf" and bool(gates) and gates[0] in made
+            if is_gate or (
+                op.body[0].op == "addf" and not gates and not gated.keys().isdisjoint(full)
+            ):
+                gated[op.result] = bases.pop()
+    return {tensor.op for tensor in gated if isinstance(tensor, Result)}
+
+
+def _is_small_product(op: StructuredOp) -> bool:
+    is_small = math.prod(loop.extent for loop in op.loops) <= _MAX_SMALL_PRODUCT
+    return is_small and STRATEGY not in op.attributes and product_of(op) is not None
+
+
 def _quantizes(op: StructuredOp) -> bool:
     return op.results[0].dtype is DType.i8 and any(t.dtype.bits > 8 for t in _full_sources(op))
 
@@ -274,14 +379,13 @@ def _full_sources(op: StructuredOp) -> list[Tensor]:
     return [tensor for tensor in sources if tensor.size >= op.results[0].size]
 
 
-def _own_groups(
-    op: StructuredOp, results: Sequence[Result], fused: Fused, target: Target
-) -> list[Dispatch]:
+def _own_groups(op: StructuredOp, results: Sequence[Result], fused: Fused) -> list[Dispatch]:
     together = computing(op, results)
-    if fused.bindings(together) <= target.max_bindings:
+    if not fused.lacking(together):
         return [together]
     apart = [computing(op, [result]) for result in results]
-    if (needed := max(map(fused.bindings, apart))) > target.max_bindings:
+    if lacking := max(map(fused.lacking, apart)):
+        target, needed = fused.target, fused.target.max_bindings + lacking
         raise LimitError(
             f"{op} needs {needed} buffers in one kernel, but {target.name} binds at most "
             f"{target.max_bindings}; split the op into several with fewer operands"

@@ -5,7 +5,7 @@ Its expressions read tensors with `element`. Taking in a producer replaces those
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from iree_spv.dtypes import DType
@@ -25,6 +25,8 @@ from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import Constant, Empty, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
+
+_MAX_READS = 4  # The gates of an LSTM.
 
 
 def storing(number: int, tensor: Tensor) -> Dispatch:
@@ -72,6 +74,49 @@ def rooted(group: Dispatch, op: StructuredOp) -> Dispatch | None:
     return Dispatch((replace(stage, writes=writes),), (*group.fused, op))
 
 
+def rooted_at_each_read(group: Dispatch, op: StructuredOp) -> Dispatch | None:
+    """Run a reduction in the group's loops, with an accumulator for each element that is read.
+
+    The gates of a recurrent cell are such slices of one product. None if work would be repeated.
+    """
+    sites = list({site.read: site for site in group.sites.get(op.results[0], ())}.values())
+    if (
+        group.root.op
+        or group.is_selected
+        or len(op.results) > 1
+        or not 1 < len(sites) <= _MAX_READS
+    ):
+        return None
+    stage, (final,) = _reduction(op)
+    known = [
+        it.indices
+        for it in sites
+        if it.indices and all(map(Index.is_within, it.indices, op.result.shape))
+    ]
+    if len(known) < len(sites) or len(sites) * group.parallel_size > op.result.size:
+        return None
+    if not group.extents.keys().isdisjoint(loop.name for loop in stage.reduction_loops):
+        return None
+    operands: list[Operand] = []
+    accumulators, values = [], {}
+    for number, (site, indices) in enumerate(zip(sites, known, strict=True)):
+        here = stage.with_loops((), _point_of(op, op.result, indices))
+        (own,), running = here.accumulators, accumulator(number, here.running[0].dtype)
+        operands += [it for it in dict.fromkeys(here.operands) if it not in operands]
+        names = {
+            expr.arg(k, it.value.dtype): expr.arg(operands.index(it), it.value.dtype)
+            for k, it in enumerate(here.operands)
+        }
+        update, values[site.read] = expr.substitute(
+            [own.update, final], values=names | {own.running: running}
+        )
+        accumulators.append(Accumulator(running, own.initial, update))
+    loops, writes = (*group.loops, *stage.reduction_loops), group.substitute(values).writes
+    return Dispatch(
+        (Stage(loops, tuple(operands), tuple(accumulators), writes, op=op),), (*group.fused, op)
+    )
+
+
 def moved(write: Write, inverse: Inverse, values: Mapping[Expr, Expr]) -> Write:
     """A consumer's write in its producer's loops, where its reads have these values."""
     value, guard = expr.substitute([write.value, write.guard], inverse.point, values)
@@ -91,6 +136,16 @@ def extended(group: Dispatch, extents: Mapping[str, int]) -> Dispatch:
         return replace(stage, writes=tuple(writes))
 
     return group.map_stages(longer)
+
+
+def without_writes(group: Dispatch, tensors: Container[object]) -> Dispatch:
+    """The group without its stores to these tensors, and without the stages that leaves idle."""
+    stages = []
+    for stage in group.stages:
+        kept = tuple(write for write in stage.writes if write.destination not in tensors)
+        if kept or stage is group.root or (stage.accumulators and not stage.window):
+            stages.append(replace(stage, writes=kept))
+    return replace(group, stages=tuple(stages))
 
 
 def has_reduction(op: StructuredOp) -> bool:

@@ -8,6 +8,7 @@ one layout between its edges. The parts of a concat are boxes in the layout of t
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -40,6 +41,7 @@ class Layout:
 
     shape: tuple[int, ...]
     indices: tuple[Index, ...]
+    start: int = 0  # The elements of other tensors that come before it in the storage.
 
     @staticmethod
     def ordered(shape: Sequence[int], order: Sequence[int] | None = None) -> Layout:
@@ -49,7 +51,7 @@ class Layout:
 
     @cached_property
     def _flat(self) -> Index:
-        return linearize(self.indices, self.shape)
+        return linearize(self.indices, self.shape) + self.start
 
     def offset(self, indices: Sequence[Index]) -> Index:
         """The position in the storage of the tensor's element at `indices`."""
@@ -103,6 +105,8 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
         return _with_innermost(whole.shape, minor[whole]) if whole in minor else None
 
     for group in fused.groups:
+        places |= _locals(group)
+    for group in (it for whole in fused.groups for it in whole.passes if it.writes):
         loop = _minor_loop(group, layout_so_far)
         for output in group.writes:
             if isinstance(output.destination, Tensor):
@@ -112,7 +116,7 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
                     minor[whole] = [k for k, i in enumerate(output.indices) if loop in i.variables]
     operands = {fused.whole(t) for group in fused.groups if group.root.op for t in group.sites}
     for whole, axes in minor.items():
-        dtype = DType.f16 if whole in fused.half else whole.dtype
+        dtype = fused.stored_type(whole)
         layout, padding = _with_innermost(whole.shape, axes), None
         if target.rules == "gpu" and whole in operands and len(axes) == 1:
             padding = _padding(whole, axes[0], dtype, stores[whole], fused)
@@ -130,7 +134,39 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
             axis, extent = outer.padding
             padding = (axis, extent - part.origin[axis])
         places[tensor] = Placed(outer.storage, outer.layout.box(part.origin, tensor.shape), padding)
+    for group in fused.groups:
+        for tensors in fused.temporary_sets(group):
+            _join(places, [places[tensor].storage for tensor in tensors])
     return places
+
+
+def _join(places: Places, storages: Sequence[Storage]) -> None:
+    """Lay the storages end to end in a new one, the most aligned first."""
+    own = sorted(dict.fromkeys(storages), key=lambda it: -(it.size & -it.size))
+    if len(own) > 1:
+        starts = dict(
+            zip(own, itertools.accumulate((it.size for it in own), initial=0), strict=False)
+        )
+        size = sum(it.size for it in own)
+        both = replace(storages[-1], shape=(size,), layout=f"{len(own)} joined")
+        for key, place in places.items():
+            if place.storage in starts:
+                layout = replace(place.layout, start=place.layout.start + starts[place.storage])
+                places[key] = replace(place, storage=both, layout=layout)
+
+
+def _locals(group: Dispatch) -> Places:
+    """What a group stores for its own later stages: a row for each point of the shared loops."""
+    shared = {loop.name for loop in group.shared_loops}
+    found: Places = {}
+    for write in group.writes:
+        if isinstance(tensor := write.destination, Tensor) and tensor in group.sites:
+            inner = [k for k, index in enumerate(write.indices) if not index.variables & shared]
+            length = math.prod(tensor.shape[axis] for axis in inner)
+            shape = (tensor.size // length, length)
+            storage = Storage(_name(group, write), "temporary", tensor.dtype, shape, is_local=True)
+            found[write.destination] = Placed(storage, _with_innermost(tensor.shape, inner))
+    return found
 
 
 def _by_coordinate(indices: Sequence[Index]) -> dict[str, Index]:
@@ -164,8 +200,7 @@ def _minor_loop(group: Dispatch, layout_of: Callable[[Tensor], Layout | None]) -
     wide = {loop.name for loop in group.loops if loop.extent > 1 and not loop.is_reduction}
     if group.root.op and product_of(group.root.op) and (channels := _channels(group)) is not None:
         return next((name for name in channels[::-1] if name in wide), None)
-    stages = (group.root, *group.earlier, *group.later)
-    for e in expr.walk(x for stage in stages for x in stage.expressions):
+    for e in expr.walk(group.loop_expressions):
         layout = layout_of(e.attr) if e.op == "element_of" else None
         indices = [index for arg in e.args if layout and (index := expr.index_of(arg)) is not None]
         if layout and len(indices) == len(e.args):

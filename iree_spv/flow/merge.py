@@ -6,6 +6,7 @@
 | Repeats elements, as nearest upsampling does  | A store per repetition                         |
 | Is a pool whose windows do not overlap        | A stage with a window                          |
 | Reduces over the same parallel loops          | A later reduction: see `flow.sweeps`           |
+| Reads the same rows, with their statistics    | A map after the reductions: likewise           |
 | Fills part of a concat, without a reduction   | A store of an earlier part of similar size     |
 
 The consumer of a concat is shared out: each part's producer does the share that reads its part.
@@ -18,15 +19,15 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from operator import add
 
 from iree_spv.flow.concat import ConcatPart, stored_parts
 from iree_spv.flow.dispatch import Accumulator, Dispatch, Operand, Stage, Write, accumulator
-from iree_spv.flow.group import extended, moved
+from iree_spv.flow.group import extended, moved, without_writes
 from iree_spv.flow.invert import Inverse, invert
-from iree_spv.flow.sweeps import chained
+from iree_spv.flow.sweeps import chained, mapped_over_rows
 from iree_spv.index import Index, Quotient, ceil_div, variable
 from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
@@ -42,6 +43,7 @@ _MAX_WINDOW = 16  # Points; one invocation must hold them all.
 def merge_groups(
     groups: Sequence[Dispatch],
     parts: Mapping[Tensor, ConcatPart],
+    results: Container[Tensor],
     fits: Callable[[Dispatch], bool],
 ) -> list[Dispatch]:
     """`groups` are in running order. A merged group runs where its producer did."""
@@ -50,6 +52,7 @@ def merge_groups(
     latest: dict[Tensor, int] = {}  # and the last so far that stores a part of a concat.
     copiers: dict[object, int] = {}
     readers = Counter(tensor for group in groups for tensor in group.sites)
+    waiting = readers.copy()  # The readers that have not become part of the tensor's producer.
 
     def last_writer(tensor: Tensor) -> int:
         whole = parts[tensor].whole if tensor in parts else tensor
@@ -60,7 +63,8 @@ def merge_groups(
         if all(writers.get(tensor) == {number} for tensor in produced):
             is_only = all(readers[tensor] == 1 for tensor in produced)
             merged = _into_producer(group, done[number], produced, is_only)
-            return {number: merged} if merged else None
+            spent = {t for t in produced if waiting[t] == 1 and t not in parts and t not in results}
+            return {number: without_writes(merged, spent)} if merged else None
         stores = _stores_of(produced[0], writers, done)
         others = [last_writer(tensor) for tensor in group.sites if tensor is not produced[0]]
         if not stores or max(others, default=-1) >= min(own for own, _, _ in stores):
@@ -77,6 +81,8 @@ def merge_groups(
             merged = {copiers[kind]: beside} if beside else None
         if not (merged and all(len(g.writes) <= _MAX_OUTPUTS and fits(g) for g in merged.values())):
             merged, copiers[kind] = {len(done): group}, len(done)
+        elif len(merged) == 1:
+            waiting.subtract(t for t in group.sites if writers.get(t) == set(merged))
         for number, made in merged.items():
             done[number : number + 1] = [made]
         for tensor in group.stored:
@@ -130,11 +136,16 @@ def _into_producer(
         return None
     stores = {tensor: found[0][1] for tensor, found in sources.items()}
     stages = sorted({found[0][0] for found in sources.values()})
-    is_one = len(stages) == 1 or not any(producer.stages[k].window for k in stages)
+    is_one = (
+        len({(producer.stages[k].parallel_loops, producer.stages[k].window and k) for k in stages})
+        == 1
+    )
     merged = _with_stores(group, producer, stages[-1], stores) if is_one else None
-    if merged is None and group.root.op and producer.root.op and not group.is_selected:
+    if merged or group.is_selected or not producer.root.op:
+        return merged
+    if group.root.op:
         return chained(group, producer, stores, is_only_reader)
-    return merged
+    return mapped_over_rows(group, producer, stores)
 
 
 def _with_stores(
@@ -144,13 +155,16 @@ def _with_stores(
     if group.is_selected or (not producer.root.op and (producer.is_selected or group.root.op)):
         return None
     source, stages = producer.stages[number], list(producer.stages)
+    has_map = not producer.passes[-1].has_root_of(producer)
     if group.root.op:
+        if has_map:
+            return None
         producer, stores = _over_whole_windows(group, producer, stores)
         if source.window or (pool := _as_pool(group, producer, stores)) is None:
             return None
         stages = [*producer.stages, pool]
     elif added := _as_stores(group, stores) or _as_repeated_stores(group, stores):
-        if source.window or source is stages[-1]:
+        if source.window or has_map or source is stages[-1]:
             stages[number] = replace(source, writes=(*source.writes, *added))
         else:
             stages.append(source.storing(added))

@@ -1,10 +1,11 @@
-"""Run one group's reduction as an earlier stage of another's dispatch.
+"""Make a consumer a later pass of its producer, which hands its totals on in registers.
 
-Both have the same parallel loops, so the earlier totals never leave the workgroup. Two patterns:
+Both have the same parallel loops, so the totals never leave the workgroup. Three patterns:
 
 - The second sum starts from the first, as when a convolution reads the parts of a concat in turn.
 - The second reduction reads the same data again, with the first's total: the variance after the
   mean, or the sum of exponentials after the maximum.
+- A map reads the same data again, with the totals: the last step of a norm or of a softmax.
 """
 
 from __future__ import annotations
@@ -12,13 +13,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from iree_spv.flow.dispatch import Dispatch, Operand, Stage, Write
-from iree_spv.flow.invert import invert
+from iree_spv.flow.dispatch import Dispatch, Operand, Read, Stage, Write
+from iree_spv.flow.group import element
+from iree_spv.flow.invert import Inverse, invert
+from iree_spv.flow.split import divided_loop, strip_mine
 from iree_spv.flow.unfuse import SWEEP
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import Tensor
+from iree_spv.ir.graph import Loop, Tensor
 from iree_spv.ir.product import product_of
 
 
@@ -27,7 +30,8 @@ def chained(
 ) -> Dispatch | None:
     """The producer's stages, then the group. `stores` are the producer's that the group reads."""
     own, other = group.reduction_loops, producer.reduction_loops
-    if producer.pool_sizes or producer.is_selected or len(own) != len(other):
+    is_plain = not producer.pool_sizes and producer.passes[-1].has_root_of(producer)
+    if not is_plain or producer.is_selected or len(own) != len(other):
         return None
     if (point := _point(group, producer, stores)) is None:
         return None
@@ -58,6 +62,60 @@ def chained(
     last = last.map_expressions(lambda e: expr.transform([e], forwarded)[0])
     root = replace(last.root, writes=(*last.writes, *first.writes))
     return Dispatch((*earlier, root), (*group.fused, *producer.fused))
+
+
+def mapped_over_rows(
+    group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]
+) -> Dispatch | None:
+    """The producer, and then the group as a map over the points that the producer reduces."""
+    if producer.pool_sizes or producer.is_selected or _are_products(producer):
+        return None
+    if producer.reduction_size * producer.parallel_size != group.parallel_size:
+        return None
+    if producer.reduction_size == 1 or any(write.guard is not TRUE for write in stores.values()):
+        return None
+    if producer.passes[-1].has_root_of(producer):
+        producer = _strip_mined(producer)
+    own = {x.name: Loop(f"{x.name}_map", x.extent) for x in producer.reduction_loops}
+    loops = (*producer.parallel_loops, *own.values())
+    point = {x.name: own.get(x.name, x).index * (x.extent > 1) for x in producer.loops}
+    rows = producer.root.with_loops(loops, point)
+    if (inverse := _along_same_data(group, rows)) is None:
+        return None
+    stage = group.root.with_loops(loops, inverse.point)
+    values = {}
+    for e in _reads(stage.expressions, stores):
+        indices = [index.substitute(point) for index in stores[e.attr].indices]
+        if e is not element(e.attr, indices):
+            return None
+        values[e] = stores[e.attr].value
+    stage, stages = stage.mapped(lambda e: expr.substitute([e], values=values)[0]), producer.stages
+    if stages[-1].loops == loops:
+        stage, stages = replace(stage, writes=stages[-1].writes + stage.writes), stages[:-1]
+    return Dispatch((*stages, stage), tuple(dict.fromkeys((*group.fused, *producer.fused))))
+
+
+def _strip_mined(group: Dispatch) -> Dispatch:
+    """With a reduction loop for each axis that is read, where a reshape has joined several."""
+    indices = expr.indices_in(group.root.expressions)
+    if not (group.reductions and (found := divided_loop(indices, group.reduction_loops))):
+        return group
+    place, size = group.reduction_loops.index(found[0]), found[1]
+    for stage in (*group.earlier, group.root):
+        group = strip_mine(group, stage.reduction_loops[place], size)
+    return _strip_mined(group)
+
+
+def _along_same_data(group: Dispatch, rows: Stage) -> Inverse | None:
+    """The group's loops in terms of the stage's, if both read each element of some tensor once."""
+    for e in expr.walk(operand.element for operand in rows.operands):
+        there = Read(e, True).indices if e.op == "element_of" else None
+        for here in (site.indices for site in group.sites.get(e.attr, ())) if there else ():
+            if there and here and invert(rows.loops, there, e.attr.shape, here):
+                inverse = invert(group.loops, here, e.attr.shape, there)
+                if inverse and inverse.guard is TRUE:
+                    return inverse
+    return None
 
 
 def _continues(group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]) -> bool:

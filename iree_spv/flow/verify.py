@@ -17,18 +17,20 @@ def verify_dispatches(dispatches: Iterable[Dispatch]) -> None:
     for dispatch in dispatches:
         with inside(f"dispatch {dispatch.name} of {dispatch.title}"):
             totals: list[Expr] = []
-            for storage in (
-                s for it in dispatch.stages for s in _verify(it, dispatch.slots, totals)
-            ):
-                has_contents = storage.kind in ("input", "constant") or storage in written
-                expect(has_contents, f"{storage.name!r} is read before it is written")
+            for stage in dispatch.stages:
+                totals = [] if stage.after_barrier else totals
+                for it in _verify(stage, dispatch.slots, totals):
+                    has_contents = it.kind in ("input", "constant") or it in written
+                    expect(has_contents, f"{it.name!r} is read before it is written")
+                stored = (dispatch.slots[write.slot].storage for write in stage.writes)
+                written.update(it for it in stored if it.is_local)
         written.update(dispatch.slots[write.slot].storage for write in dispatch.writes)
 
 
 def _verify(stage: Stage, slots: Sequence[Slot], totals: list[Expr]) -> list[Storage]:
     """Returns what the stage reads, and adds its accumulators to `totals`."""
     nodes = verify_expressions(stage.expressions, operations.Stage.DISPATCH)
-    verify_variables(nodes, (), loop_names(stage.loops))
+    verify_variables(nodes, (), {PART, *loop_names(stage.loops)})
     once = [a.initial for a in stage.accumulators]
     once += [e for write in stage.writes for e in (write.value, write.guard)]
     offsets = [write.offset for write in stage.writes]

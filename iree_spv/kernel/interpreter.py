@@ -65,7 +65,9 @@ class _Memory:
         if buffer.space is Space.INPUT:  # A last vector may reach into the binding's padding.
             padding = np.full(-self.data.nbytes % 16, 0xFF, np.uint8).view(self.data.dtype)
             self.data = np.concatenate([self.data, padding])
-        self.written = np.full(self.data.size, buffer.space is Space.INPUT)
+        if buffer.may_be_unset:  # NaN, or -1: whatever uses it comes out wrong.
+            self.data.view(np.uint8)[:] = 1 if buffer.dtype.bits == 1 else 0xFF
+        self.written = np.full(self.data.size, buffer.space is Space.INPUT or buffer.may_be_unset)
         self.writer = np.full(0 if buffer.space is Space.INPUT else buffer.size, _NOBODY)
         self.reader = self.writer.copy()
         self.overlaid: list[_Memory] = []

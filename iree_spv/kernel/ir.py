@@ -53,6 +53,8 @@ class FlatArray:
     space: Space
     # A shared array whose memory this one reuses. A write to either spoils all of the other.
     overlays: str | None = field(default=None, kw_only=True)
+    # Whether masked points may read elements that nobody has written, and discard them.
+    may_be_unset: bool = field(default=False, kw_only=True)
 
     @property
     def size_bytes(self) -> int:

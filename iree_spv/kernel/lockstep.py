@@ -66,7 +66,7 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
                     if e.op == "arg"
                     else compute(e, [known[a] for a in e.args], indices)
                 )
-            return np.broadcast_to(known[value.attr], operands[0].shape)
+            return np.broadcast_arrays(known[value.attr], *operands)[0]
         case "matrix_multiply_add":
             wide = np.float64 if value.dtype.is_float else np.int64
             left, right, addend = (operand.astype(wide) for operand in operands)

@@ -41,7 +41,7 @@ class RegisterTile:
         dispatch, nest = scope.dispatch, scope.nest
         product = dispatch.product
         self.product = product if product and product.dtype in _PRODUCT_TYPES else None
-        subloops = [subloop for axis in nest.parallel for subloop in axis.with_role(*UNROLLED)]
+        self.held = subloops = [d for axis in nest.parallel for d in axis.with_role(*UNROLLED)]
         in_vectors = self.product and not scope.schedule.chain
         vectors = [subloop for subloop in subloops if subloop.role is Role.VECTOR and in_vectors]
         lanes = list(points(vectors[-1:]))
@@ -62,7 +62,7 @@ class RegisterTile:
         initial = [accumulator.initial for accumulator in dispatch.accumulators]
         if is_spread(self.scope.nest):  # The initial value must count once: it joins at the end.
             initial = [form.identity for form in dispatch.reductions or ()]
-        sources = [self.scope.template(self.scope.tiled(value)) for value in initial]
+        sources = [self.scope.template(self.scope.tiled(it), None, self.held) for it in initial]
         return [gather([source(p) for p in group]) for group in self.groups for source in sources]
 
     def step(self, values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
@@ -76,22 +76,25 @@ class RegisterTile:
         return statements + write_results(self.scope, self._places, totals, is_pending)
 
     def totals(self, values: list[Expr]) -> tuple[list[Statement], dict[Expr, Source]]:
-        """Each accumulator's final value at each unrolled point, for a later sweep to use."""
+        """Each accumulator's final value at each unrolled point, for a later pass to use.
+
+        The statements include the pass's own stores.
+        """
         scope, (statements, rows) = self.scope, self._combined(values)
         running = scope.dispatch.running
         sources = {own: by_place(self._places, row) for own, row in zip(running, rows, strict=True)}
-        subloops = [
-            subloop for axis in scope.nest.parallel for subloop in axis.with_role(*UNROLLED)
-        ]
-        finals = {}
+        finals = []
         for own in running:
             final = scope.template(
-                result_value(scope, own, is_spread(scope.nest)), sources, subloops
+                result_value(scope, own, is_spread(scope.nest)), sources, self.held
             )
             row = [final(place) for place in self._places]
             statements += map(Let, row)
-            finals[own] = by_place(self._places, row)
-        return statements, finals
+            finals.append(row)
+        statements += write_results(scope, self._places, finals, False)
+        return statements, {
+            e: by_place(self._places, it) for e, it in zip(running, finals, strict=True)
+        }
 
     @property
     def _places(self) -> list[dict[str, int]]:

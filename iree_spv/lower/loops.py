@@ -32,7 +32,7 @@ def reduce(
     tile_loops = tile_loops_of(nest.reduction)
     begins = blocks.block_start(scope)
     innermost = partial(blocks.step, accumulation, begins) if begins else accumulation.step
-    compute = _looped(scope, serial_loops_of(nest.reduction), innermost)
+    compute = looped(scope, serial_loops_of(nest.reduction), innermost)
 
     def copy(counters: dict[str, Index]) -> list[ir.Store]:
         return [store for stage in stages for store in staging.copy(scope, stage, counters)]
@@ -56,11 +56,11 @@ def reduce(
             raise ConfigError("prefetch needs one loop over reduction tiles: fuse the reductions")
         first = [*copy({tile_loops[0].counter.name: tile_loops[0].start}), Barrier()]
         step = prefetched
-    work, values = _looped(scope, tile_loops, step)(blocks.started(values) if begins else values)
+    work, values = looped(scope, tile_loops, step)(blocks.started(values) if begins else values)
     return first + work, blocks.finished(values) if begins else values
 
 
-def _looped(scope: Scope, loops: Sequence[For], step: LoopBody) -> LoopBody:
+def looped(scope: Scope, loops: Sequence[For], step: LoopBody) -> LoopBody:
     """Repeat a step in nested loops that carry the running values."""
     if not loops:
         return step
@@ -68,7 +68,7 @@ def _looped(scope: Scope, loops: Sequence[For], step: LoopBody) -> LoopBody:
     def repeated(values: list[Expr]) -> tuple[list[Statement], list[Expr]]:
         loop = scope.fresh()
         running = [ir.variable(f"acc{loop}_{k}", v.dtype, v.shape) for k, v in enumerate(values)]
-        body, updates = _looped(scope, loops[1:], step)(running)
+        body, updates = looped(scope, loops[1:], step)(running)
         carried = tuple(map(Carried, running, values, updates))
         return [replace(loops[0], body=tuple(body), carried=carried)], running
 

@@ -23,7 +23,7 @@ from iree_spv.kernel.ir import VECTOR_BYTES, Barrier, MatrixUse, Statement
 from iree_spv.lower.combine import spread_subloops
 from iree_spv.lower.fragments import Fragments, locate
 from iree_spv.lower.memory import fetch, vector_width
-from iree_spv.lower.results import result_offset, result_value, write_results
+from iree_spv.lower.results import result_value, write_results
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import points
 from iree_spv.schedule.model import Role
@@ -54,7 +54,7 @@ def in_matrices(
         loaded = reads([value])
         sources = [fragments(e.attr, e.args[0]) for e in loaded]
         body = _per_element(scope, value, [running, *loaded])
-        result = fragments(write.slot, expr.position(result_offset(scope, write)))
+        result = fragments(write.slot, expr.position(write.offset.substitute(scope.point)))
         guard = scope.template(_fragment_guard(scope, write, rows, columns), None, subloops)
         for point, total in zip(points(subloops), sums, strict=True):
             others = [ir.matrix_convert(it.load(point), total.dtype) for it in sources]
@@ -147,7 +147,7 @@ class _Strip:
     def __init__(self, scope: Scope, subloops: Sequence[Subloop], dtype: DType) -> None:
         nest, write, strip = scope.nest, scope.dispatch.writes[0], scope.resources.strip
         assert strip
-        self.result = result_offset(scope, write).substitute(nest.locals)
+        self.result = write.offset.substitute(scope.point).substitute(nest.locals)
         self.itemsize = scope.dispatch.slots[write.slot].storage.dtype.itemsize
         pooled = {
             axis.subloops[-1]: size
@@ -160,7 +160,9 @@ class _Strip:
         (self.lines,) = (side for side in sides if side is not self.length)
         along = [subloop for subloop in fast.inner_subloops[-2:-1] if subloop in subloops]
         stacked = {subloop: pooled[subloop] for subloop in subloops if subloop in pooled}
-        tiles = [it for it in scope.arrays.shared.values() if it.name != SCRATCH]
+        tiles = [
+            it for it in scope.arrays.shared.values() if not (it.name == SCRATCH or it.may_be_unset)
+        ]
         host = max(tiles, key=lambda it: it.size_bytes, default=None)
         self.scratch, wide = (
             scope.shared(SCRATCH, dtype, host.name if host else None),

@@ -88,7 +88,8 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
     template = scope.template(value, vectors=vectors if is_shared else None)
     key = _element_key(indices, template.subloops, is_packed)
     element = _share_among_lanes(scope, template, key) if is_shared else _once(template, key)
-    return OperandReader(element, value, zeroed)
+    fetched = scope.bound(value) if scope.dispatch.reads_local(value) else value
+    return OperandReader(element, fetched, zeroed)
 
 
 Key = Callable[[Point], tuple[int | Index, ...]]
@@ -180,18 +181,20 @@ def _pack(
     if not found:  # The guards have shown that the constant is never read.
         return value
     places = scope.nest.locals if by_subloop else {}
+    slot = scope.dispatch.slots[found[0].attr]
     packing = Packing(
         found[0].attr,
         tuple(subloop for subloop in subloops if subloop.size > 1),
         as_index(read_offsets(found[0])[0]).substitute(places),
         tuple((i.substitute(places), bound) for axis in overhanging for i, bound in axis.bounds),
+        slot.storage.head if slot.start == 0 else 0,
     )
-    original = scope.dispatch.slots[packing.slot].size
+    original = slot.size
     limit = min(8 * original + 2**16, scope.target.max_buffer_range // value.dtype.itemsize - 16)
     if packing.size > limit:
         raise ConfigError(
             f"pack: these tiles would turn {original:,} elements into {packing.size:,}; "
             f"the limit is {limit:,}"
         )
-    packed = fetch(scope.buffer(packing), expr.position(count(packing.subloops)))
+    packed = fetch(scope.buffer(packing), expr.position(count(packing.subloops) + packing.head))
     return expr.substitute([value], values={found[0]: packed})[0]

@@ -21,6 +21,7 @@ class Packing:
     subloops: tuple[Subloop, ...]
     offset: Index
     bounds: tuple[tuple[Index, int], ...]  # Zero unless each index is below its extent.
+    head: int = 0  # So many of the slot's first elements come before it, as they are.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -28,7 +29,7 @@ class Packing:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self.head + math.prod(self.shape)
 
     @property
     def layout(self) -> str:
@@ -46,4 +47,4 @@ class Packing:
             packed = np.asarray(flat.take(offsets, mode="clip"))
         for index, extent in self.bounds:
             np.copyto(packed, np.zeros((), flat.dtype), where=index.evaluate(grid) >= extent)
-        return packed
+        return np.concatenate([flat[: self.head], packed.reshape(-1)]) if self.head else packed

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import PART, Write
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -63,7 +62,7 @@ def write_results(
         for write in stage.writes:
             statements += stores(
                 scope.buffer(write.slot),
-                scope.place(result_offset(scope, write)),
+                scope.place(write.offset.substitute(scope.point)),
                 template(write.value),
                 scope.template(expr.all_of([*inside, scope.tiled(write.guard)]), None, subloops),
                 storing,
@@ -90,11 +89,6 @@ def result_value(scope: Scope, value: Expr, add_initial: bool) -> Expr:
         if add_initial
     }
     return scope.tiled(expr.substitute([value], values=joined)[0])
-
-
-def result_offset(scope: Scope, write: Write) -> Index:
-    part = next((axis.first for axis in scope.nest.reduction if axis.step > 1), Index())
-    return write.offset.substitute(scope.nest.point | {PART: part})
 
 
 def _windows(scope: Scope, sizes: Mapping[str, int], places: Sequence[Point]) -> list[list[Point]]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.dispatch import PART, Dispatch
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -44,8 +44,9 @@ class Scope:
     arrays: Arrays
     resources: Resources
     tiles: Mapping[int, SharedTile]  # Of the staged operands.
-    continues: bool = False  # Whether the reduction goes on from the previous sweep's values.
-    totals: Mapping[Expr, Source] = field(default_factory=dict)  # Those of earlier sweeps.
+    continues: bool = False  # Whether the reduction goes on from the previous pass's values.
+    totals: Mapping[Expr, Source] = field(default_factory=dict)  # Those of earlier passes.
+    version: int = 0  # Of the local storages: each barrier between regions begins another.
 
     def fresh(self) -> int:
         return next(self.arrays.numbers)
@@ -54,6 +55,11 @@ class Scope:
         """The storage buffer for a slot of the dispatch, or for a packed copy of one."""
         number = source if isinstance(source, int) else source.slot
         slot = self.dispatch.slots[number]
+        if local := self.resources.locals.get(slot.storage):
+            return self.shared(local, slot.storage.dtype)
+        if isinstance(source, int) and slot.storage.head:  # A packed copy has these elements too.
+            copies = (it for it in self.arrays.bound if isinstance(it, Packing) and it.head)
+            source = next((it for it in copies if it.slot == number), source)
         is_written = any(write.slot == number for write in self.dispatch.writes)
         kind = "out" if is_written else "weights" if slot.storage.kind == "constant" else "in"
         size = slot.size if isinstance(source, int) else source.size
@@ -67,9 +73,8 @@ class Scope:
             own for (other, own), size in self.resources.arrays.items() if other == name and size
         ]
         size = int(self.resources.arrays[name, dtype])
-        new = FlatArray(
-            name + "_" * types.index(dtype), dtype, size, Space.SHARED, overlays=overlays
-        )
+        new = FlatArray(name + "_" * types.index(dtype), dtype, size, Space.SHARED)
+        new = replace(new, overlays=overlays, may_be_unset=name in self.resources.locals.values())
         return self.arrays.shared.setdefault(new.name, new)
 
     @cached_property
@@ -82,7 +87,24 @@ class Scope:
 
     def tiled(self, value: Expr) -> Expr:
         """An expression of the dispatch's loops, in terms of the nest's variables."""
-        return expr.substitute([value], self.nest.point)[0]
+        return expr.substitute([value], self.point)[0]
+
+    @cached_property
+    def point(self) -> dict[str, Index]:
+        part = next((axis.first for axis in self.nest.reduction if axis.step > 1), Index())
+        return self.nest.point | {PART: part}
+
+    def bound(self, value: Expr) -> Expr:
+        """The value with each read of a slot as a fetch from its array."""
+
+        def bind(e: Expr) -> Expr | None:
+            if e.op != "read":
+                return None
+            return fetch(
+                self.buffer(e.attr), e.args[0], self.version * self.dispatch.is_local(e.attr)
+            )
+
+        return expr.transform([value], bind)[0]
 
     def place(self, index: Index) -> Index:
         """An index of the nest's variables, with only loop counters, ids and subloops left."""
@@ -96,13 +118,9 @@ class Scope:
         vectors: Sequence[Subloop] | None = None,
     ) -> Template:
         """An expression of the nest's variables, ready to be taken at each unrolled point."""
-
-        def bind(e: Expr) -> Expr | None:
-            return fetch(self.buffer(e.attr), e.args[0]) if e.op == "read" else None
-
-        placed = expr.substitute(expr.substitute([value], self.nest.locals), self.ids)
+        (placed,) = expr.substitute(expr.substitute([value], self.nest.locals), self.ids)
         return reader(
-            expr.transform(placed, bind)[0],
+            self.bound(placed),
             self.nest.with_role(*UNROLLED) if subloops is None else subloops,
             self.nest.with_role(Role.VECTOR) if vectors is None else vectors,
             {**self.totals, **(sources or {})},

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.dispatch import PART, Dispatch
 from iree_spv.index import (
     Index,
     Minimum,
@@ -20,6 +20,7 @@ from iree_spv.index import (
     ceil_div,
     delinearize,
     linearize,
+    maximum,
     minimum,
     variable,
 )
@@ -66,6 +67,10 @@ class TiledAxis:
     @property
     def loop_names(self) -> tuple[str, ...]:
         return tuple(loop.name for loop in self.loops)
+
+    @property
+    def moving(self) -> tuple[str, ...]:
+        return tuple(loop.name for loop in self.loops if loop.extent > 1)
 
     @cached_property
     def extent(self) -> int:
@@ -184,6 +189,20 @@ class Nest:
 
     def with_role(self, *roles: Role) -> list[Subloop]:
         return [subloop for axis in self.axes for subloop in axis.with_role(*roles)]
+
+    @property
+    def tiles(self) -> dict[tuple[str, ...], int]:
+        """The tile of each axis that iterates, by those of its loops that do."""
+        return {axis.moving: axis.tile for axis in self.axes if axis.moving}
+
+    @property
+    def steps_of_part(self) -> Index:
+        """How many points of the reduction the workgroups of each `PART` take."""
+        axis = max(self.reduction, key=lambda axis: axis.step)
+        rounds, rest = divmod(axis.extent, axis.tile * axis.step)
+        last = minimum(maximum(rest - variable(PART, axis.step) * axis.tile, 0), axis.tile)
+        others = math.prod(other.extent for other in self.reduction if other is not axis)
+        return (last + rounds * axis.tile) * others
 
     @property
     def loop_trips(self) -> int:

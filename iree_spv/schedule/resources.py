@@ -15,8 +15,10 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
+from iree_spv.flow.dispatch import Storage
 from iree_spv.index import round_up
 from iree_spv.kernel.ir import VECTOR_BYTES
+from iree_spv.schedule.model import Role
 from iree_spv.schedule.tiling import Cut, Number, Tiling, greatest
 from iree_spv.target import Target
 
@@ -53,14 +55,19 @@ class Strip:
 
 
 class Resources:
-    """Of one kernel, from a tiling for each of its stages that has loops of its own."""
+    """Of one kernel, from a tiling for each of its passes.
 
-    def __init__(self, stages: Sequence[Tiling]) -> None:
+    Where they hand results on in local storages, it holds `rows` of each: the shared loops' tile.
+    """
+
+    def __init__(self, stages: Sequence[Tiling], rows: int = 0) -> None:
         self.stages, self.target = stages, stages[-1].target
         # The elements of each array. Stages take turns with those of one name and type.
         self.arrays: dict[tuple[str, DType], Number] = {}
         self.tiles: list[dict[int, SharedTile]] = []
         self.strip: Strip | None = None
+        hosts: list[tuple[str, DType]] = []  # What the scratch array may lie over.
+        finishing = None
         for tiling in stages:
             staged = tiling.schedule.stage + tiling.schedule.halo
             self.tiles.append({number: _shared_tile(tiling, number) for number in staged})
@@ -69,10 +76,17 @@ class Resources:
                 self._reserve(f"tile{number}", dtype, tile.elements)
             for number, running in enumerate(tiling.dispatch.running):
                 self._reserve(f"partial{number}", running.dtype, _partial_results(tiling))
-        sizes = [size * dtype.itemsize for (_, dtype), size in self.arrays.items()]
-        self.shared_bytes: Number = sum(sizes)
-        if stages[-1].is_matrix and not stages[-1].schedule.in_matrix:
-            self._add_scratch(stages[-1], greatest(sizes, 0))
+            if tiling.is_matrix and tiling.dispatch.writes and not tiling.schedule.in_matrix:
+                finishing, hosts = tiling, list(self.arrays)
+        written = (it.dispatch.slots[w.slot].storage for it in stages for w in it.dispatch.writes)
+        local = dict.fromkeys(it for it in written if rows and it.is_local)
+        self.locals = {storage: f"local{number}" for number, storage in enumerate(local)}
+        for storage, name in self.locals.items():
+            self._reserve(name, storage.dtype, rows * local_pitch(storage))
+        sizes = {key: size * key[1].itemsize for key, size in self.arrays.items()}
+        self.shared_bytes: Number = sum(sizes.values())
+        if finishing:
+            self._add_scratch(finishing, greatest((sizes[key] for key in hosts), 0))
 
     def _reserve(self, name: str, dtype: DType, elements: Number) -> None:
         whole = round_up(elements, VECTOR_BYTES // dtype.itemsize)
@@ -100,8 +114,11 @@ class Resources:
         room = np.maximum(largest, np.minimum(rows * pitch(2) * dtype.itemsize, spare))
         most = room // (rows * dtype.itemsize)
         wide: Number = 1
-        for count in range(2, int(np.max(along.unrolled)) + 1):
-            wide = np.where((along.unrolled % count == 0) & (pitch(count) <= most), count, wide)
+        adjacent: Number = 1  # A subgroup's fragments lie side by side if no factor parts them.
+        for it in next(a for a in tiling.schedule.axes if a.loops == along.loops).factors[:-1]:
+            adjacent = np.where(it.size > 1, it.size if it.role is Role.REGISTER else 1, adjacent)
+        for count in range(2, int(np.max(adjacent)) + 1):
+            wide = np.where((adjacent % count == 0) & (pitch(count) <= most), count, wide)
         self.strip = Strip(along.loops, wide, pitch(wide))
         self._reserve(SCRATCH, dtype, rows * pitch(wide))
         self.shared_bytes += np.maximum(self.arrays[SCRATCH, dtype] * dtype.itemsize - largest, 0)
@@ -114,11 +131,7 @@ class Resources:
     @cached_property
     def operations(self) -> Number:
         """The size of the code, in simple scalar instructions, about."""
-        last = self.stages[-1]
-        results = last.results
-        if last.schedule.in_matrix:  # Its epilogue is a loop over the elements of each matrix.
-            results = math.prod(cut.unrolled for cut in last.parallel)
-        return sum(map(_loop_operations, self.stages)) + results * last.footprint.result_work
+        return sum(_loop_operations(it) + _result_operations(it) for it in self.stages)
 
     @property
     def is_bloated(self) -> Number:
@@ -138,6 +151,12 @@ class Resources:
                 f"the register and vector factors unroll it to about {self.operations:,.0f} "
                 f"operations; the limit is {MAX_OPERATIONS:,}"
             )
+
+
+def local_pitch(storage: Storage) -> int:
+    """An odd number of vectors, so that neighbouring rows start in different banks."""
+    length, vector = storage.shape[-1], VECTOR_BYTES // storage.dtype.itemsize
+    return (round_up(length, vector) // vector | 1) * vector if length >= vector else length
 
 
 def load_registers(target: Target) -> int:
@@ -266,3 +285,10 @@ def _loop_operations(tiling: Tiling) -> Number:
         reads = math.prod(cut.unrolled for cut in use.axes) if tiling.is_matrix else use.used
         total = total + reads + (copied if use.is_staged else reads) * use.access.work
     return total * (1 + tiling.schedule.peel)
+
+
+def _result_operations(tiling: Tiling) -> Number:
+    results = tiling.results
+    if tiling.schedule.in_matrix:  # Its epilogue is a loop over the elements of each matrix.
+        results = math.prod(cut.unrolled for cut in tiling.parallel)
+    return results * tiling.footprint.result_work

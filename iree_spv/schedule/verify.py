@@ -45,11 +45,8 @@ def matrix_axes(dispatch: Dispatch, schedule: Schedule, target: Target) -> tuple
     """The axes m, n and k of a legal schedule with fragments; A is the first factor's operand."""
     if not (dispatch.product and (operands := dispatch.product.plain_operands)):
         raise ConfigError("fragment factors need a sum of products of two operands")
-    if not {operand.attr for operand in operands} <= {
-        *schedule.stage,
-        *schedule.halo,
-        *schedule.pack,
-    }:
+    local = (k for k, it in enumerate(dispatch.operands) if dispatch.reads_local(it.value))
+    if not {e.attr for e in operands} <= {*schedule.stage, *schedule.halo, *schedule.pack, *local}:
         raise ConfigError("fragment factors need both multiplied operands in stage, halo or pack")
     if schedule.broadcast:
         raise ConfigError("fragment factors do not go with broadcast")

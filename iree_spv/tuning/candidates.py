@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from iree_spv.choose import rules
-from iree_spv.choose.sweeps import rules_with_sweeps
+from iree_spv.choose.stages import rules_with_stages
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.schedule.model import Role, Schedule
@@ -110,7 +110,7 @@ class Candidates:
     def _consider_rules(self) -> list[Schedule]:
         """Takes the rules' schedules kind by kind in turn, so that none crowds out the others."""
         dispatch, kinds = self.dispatch, defaultdict(list)
-        fused = rules_with_sweeps(dispatch, self.target) if dispatch.earlier else []
+        fused = list(rules_with_stages(dispatch, self.target)) if dispatch.passes[1:] else []
         for schedule in fused + rules.candidates(dispatch, self.target):
             kinds[_mechanisms(dispatch, schedule)].append(schedule)
         mixed = (s for row in itertools.zip_longest(*kinds.values()) for s in row if s)

@@ -30,8 +30,10 @@ class KernelTest:
         slots = []
         for number, slot in enumerate(dispatch.slots):
             old = slot.storage
-            new = Storage(old.name, "output", old.dtype, (slot.size,))
-            if old.data is not None and (is_quantized or not old.dtype.is_float):
+            new = Storage(old.name, "output", old.dtype, (slot.size,), head=old.head)
+            if old.is_local:
+                new = old
+            elif old.data is not None and (is_quantized or old.head or not old.dtype.is_float):
                 data = old.data.reshape(-1)[slot.start : slot.start + slot.size]
                 new = replace(new, kind="constant", data=data)
             elif old.data is not None:
@@ -44,14 +46,13 @@ class KernelTest:
 
     @property
     def ports(self) -> list[Storage]:
-        return [slot.storage for slot in self.dispatch.slots if slot.storage.kind != "constant"]
+        return [it.storage for it in self.dispatch.slots if it.storage.kind in ("input", "output")]
 
     @property
     def slack(self) -> Slack:
         """A schedule decides the order of sums, and which products are added in half precision."""
-        sweeps = [self.dispatch, *map(self.dispatch.sweep, range(len(self.dispatch.earlier)))]
-        has_runs = any(it.product and it.product.half_runs for it in sweeps)
-        types = {e.dtype for it in sweeps for e in it.running} | (
+        has_runs = any(it.product and it.product.half_runs for it in self.dispatch.passes)
+        types = {e.dtype for it in self.dispatch.passes for e in it.running} | (
             {DType.f16} if has_runs else set()
         )
         tolerances = [TOLERANCES[dtype] for dtype in types if dtype.is_float]

@@ -8,6 +8,7 @@ import pytest
 from iree_spv import compiler
 from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import LimitError
+from iree_spv.flow.attention import is_attention
 from iree_spv.flow.form import form_dispatches
 from iree_spv.flow.fuse import fuse
 from iree_spv.target import load_target
@@ -39,7 +40,13 @@ def fusions_in(case):
             "repeated stores": max(slots.values()) > 1,
             "phases": any(name.endswith("_phase") for name in dispatch.extents),
             "continued sum": continues,
-            "second pass": dispatch.earlier and not continues,
+            "second pass": dispatch.earlier and not continues and len(dispatch.regions) == 1,
+            "map after statistics": len(dispatch.regions) == 1
+            and not dispatch.passes[-1].accumulators
+            and dispatch.accumulators,
+            "chain": len(dispatch.regions) > 1 and not is_attention(dispatch),
+            "attention": is_attention(dispatch),
+            "gates of one product": len(dispatch.operands) > len(dispatch.accumulators) > 2,
             "padded channels": dispatch.real_extents,
         }
         yield from (name for name, is_there in found.items() if is_there)
@@ -48,7 +55,7 @@ def fusions_in(case):
 @pytest.mark.filterwarnings("ignore::iree_spv.CompileWarning")
 def test_a_few_hundred_seeds_draw_every_fusion():
     drawn = Counter()
-    for seed in range(3, 400, 4):
+    for seed in [*range(3, 400, 4), *range(1, 400, 7)]:
         with suppress(LimitError):
             drawn.update(set(fusions_in(make_case(seed))))
-    assert len(drawn) == 12, drawn
+    assert len(drawn) == 16, drawn

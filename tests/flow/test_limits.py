@@ -64,7 +64,7 @@ def test_a_computed_place_follows_its_window(swiftshader):
 def test_parts_whose_results_exceed_the_buffer_range_are_an_unfit_schedule():
     product = graph_of(ops.matmul(ops.input((64, 64)), ops.input((64, 64))))
     (loop,) = steps(product)[0].dispatch.reduction_loops
-    with pytest.raises(ConfigError, match="the results of 64 parts exceed"):
+    with pytest.raises(ConfigError, match="partial results would exceed"):
         steps(product, Schedule((axis(loop.name, workgroup=64),)), max_buffer_range=16384)
 
 

@@ -236,13 +236,13 @@ def test_a_strided_input_gradient_multiplies_no_inserted_zeros(swiftshader, name
     ],
     ids=lambda last: last.op_type,
 )
-def test_a_normalisation_takes_two_dispatches(last, target):
+def test_a_normalisation_takes_one_dispatch(last, target):
     random = np.random.default_rng(0)
     constants = {"w": random.standard_normal((6, 2, 1, 1), "f4"), "s": np.arange(6, dtype="f4")}
     proto = model([node("Conv", "x,w", "c"), last], {"x": (2, 2, 5, 6)}, constants)
     image = random.standard_normal((2, 2, 5, 6), "f4")
     plan = compiler.plan(specialize(proto, [image]), load_target(target))
-    assert len(plan.launches) == 1 + 2
+    assert len(plan.launches) == 1 + 1
     assert_close(interpret_plan(plan, [image]), proto, image, 1e-5)
 
 
@@ -254,7 +254,7 @@ def test_a_mean_that_the_source_takes_twice_is_taken_once(swiftshader):
         variance = net.op("ReduceMean", net.op("Mul", second, second), axes=[2, 3])
         return net.op("Div", first, net.op("Sqrt", variance))
 
-    assert len(run(swiftshader, network(normalised)).dispatches) == 2
+    assert len(run(swiftshader, network(normalised)).dispatches) == 1
 
 
 def test_the_mean_of_a_large_flat_image_does_not_drift(device):

@@ -10,7 +10,7 @@ from typing import Any
 from iree_spv.compiler import Options, Strategy
 from iree_spv.dtypes import Array, DType
 from iree_spv.ir.graph import Graph, Input, Port, Tensor, producers
-from tools.fuzz import blocks, makers
+from tools.fuzz import blocks, makers, stages
 from tools.fuzz.builder import Builder, largest
 from tools.fuzz.schedules import RandomSchedules
 
@@ -27,6 +27,8 @@ _TIGHT: dict[str, tuple[Any, ...]] = {
 _WINOGRAD_ERRORS = {"f2": 0.0, "f4": 1e-4, "f6": 1e-3}  # As parts of the largest value met.
 _F16_ERROR = 1e-2
 _EVERY_BLOCK = 4  # One seed in so many begins with blocks of a network.
+_EVERY_STAGED = 7  # One in so many is a block from `stages`.
+_STAGED_ERRORS = {"f32": 2e-5, "f16": 5e-3}  # As parts of the largest result.
 _FIRST_HEAVY_SEED = 1_000_000  # From here on: longer programs, larger tensors, tighter limits.
 
 
@@ -60,7 +62,12 @@ def make_case(seed: int) -> Case:
     if random.random() < 0.3:
         changes["rules"] = "gpu"
     size = 1500 if "max_buffer_range" in changes else random.choice((60, 200, 600 * scale**2))
-    if winograd == "off":
+    is_staged = winograd == "off" and seed % _EVERY_STAGED == 1 and seed % _EVERY_BLOCK != 3
+    if is_staged:
+        builder, recipe = Builder(random, [DType.f32], False, 3000), [stages.ALL]
+        precision = random.choice(("f32", "f16"))
+        changes |= {"rules": "gpu"} if random.random() < 0.7 else {}
+    elif winograd == "off":
         dtypes = [random.choice(_DTYPES)] * 3 + random.choices(_DTYPES, k=2)
         builder = Builder(random, dtypes, random.random() < 0.15, size)
         recipe = [makers.ALL] * random.randint(1, 5 * scale)
@@ -83,6 +90,8 @@ def make_case(seed: int) -> Case:
     error = _WINOGRAD_ERRORS.get(winograd, 0.0)
     if winograd != "off" and precision == "f16":
         error = _F16_ERROR
+    met = [builder.values[t] for t in results] if is_staged else list(builder.values.values())
+    error = _STAGED_ERRORS[precision] if is_staged else error
     return Case(
         graph_of(random.sample(results, len(results))),
         builder.values,
@@ -91,7 +100,7 @@ def make_case(seed: int) -> Case:
         winograd,
         precision,
         reread=random.random() < 0.2,
-        slack=error and error * max([1.0, *map(largest, builder.values.values())]),
+        slack=error and error * max([1.0, *map(largest, met)]),
     )
 
 

@@ -58,7 +58,7 @@ def compare(case: Case, results: Sequence[Array]) -> Verdict:
     expected = reference.evaluate(case.graph, case.arguments)
     for number, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         difference = reference.compare(actual, wanted, 0.0)
-        if difference and not (case.slack and np.allclose(actual, wanted, 0, case.slack)):
+        if difference and not (case.slack and np.allclose(actual, wanted, 0, case.slack, True)):
             return Verdict("wrong", f"result {number}: {difference}")
     return Verdict("right")
 

@@ -53,13 +53,10 @@ def attention(
     stated, _ = protos.element_type(call.get("softmax_precision", 1))
     wide = cast(scores, stated) if stated.bits > scores.dtype.bits else scores
     weights = cast(algebra.softmax(wide, [3]), scores.dtype)
-    result = product(weights, v)
     if bias and (mask or lengths or call.get("left_window_size", -1) >= 0):
-        top = algebra.reduce(bias, [-1], "max")  # A query that may see no key gives zeros.
-        weights, result = (
-            apply(lambda x, most: x.where(most.compare("ne", -math.inf), 0), y, top)
-            for y in (weights, result)
-        )
+        top = algebra.reduce(wide, [3], "max")  # A query that may see no key gives zeros.
+        weights = apply(lambda x, most: x.where(most.compare("ne", -math.inf), 0), weights, top)
+    result = product(weights, v)
     if query.rank == 3:
         rows = movement.transpose(result, [0, 2, 1, 3])
         result = movement.reshape(rows, [batch, queries, heads * v.shape[3]])

@@ -1,0 +1,170 @@
+"""Make a consumer a later region of its producer, which hands its results on in shared memory.
+
+That works wherever both fall into the same independent slices, such as the images of a batch or the
+queries of attention: those become the shared loops. It pays in two cases.
+
+- Both are so small that a launch takes longer than one workgroup does for a slice: the two layers
+  of a squeeze-and-excite block, after a pool of any size, or the two products of a GRU's step.
+- Three groups make up attention, whose scores would be far larger than all else.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
+
+from iree_spv.flow.attention import is_attention, matches_attention
+from iree_spv.flow.dispatch import Dispatch, Read, Stage
+from iree_spv.flow.invert import invert
+from iree_spv.index import Index
+from iree_spv.ir import expr
+from iree_spv.ir.graph import Loop, Tensor
+
+_MAX_PRODUCTS = 2**19  # Of a stage, for one slice.
+_MAX_SLICES = 32  # With more, each weight is worth using for several of them at once.
+_MAX_LOCAL = 2**12  # Elements that a stage hands on, for one slice.
+_MAX_REGIONS = 4
+
+
+def chain_groups(
+    groups: Sequence[Dispatch], kept: Container[Tensor], fits: Callable[[Dispatch], bool]
+) -> list[Dispatch]:
+    """`groups` are in running order, and `kept` must stay in memory.
+
+    A chain runs where its last group did.
+    """
+    readers = Counter(tensor for group in groups for tensor in group.sites)
+    stores = Counter(tensor for group in groups for tensor in group.stored)
+    done: dict[Dispatch, None] = {}
+    writers: dict[Tensor, Dispatch] = {}
+
+    def feeding(group: Dispatch) -> list[Dispatch]:
+        """The groups with a reduction whose results only this one reads."""
+        return [
+            it
+            for it in dict.fromkeys(writers[t] for t in group.sites if t in writers)
+            if it in done
+            and it.accumulators
+            and not (it.is_selected or it.pool_sizes)
+            and len(it.stored) == len(it.writes)
+            and all(
+                t in group.sites and t not in kept and readers[t] == stores[t] == 1
+                for t in it.stored
+                if t not in it.sites
+            )
+        ]
+
+    def chains(group: Dispatch) -> Iterator[tuple[list[Dispatch], Dispatch | None]]:
+        if not group.product or len(group.passes) > 1 or group.is_selected or group.pool_sizes:
+            return
+        for producer in feeding(group):
+            for scores in feeding(producer) if len(producer.passes) == 3 else ():
+                yield [scores, producer], _attention(scores, producer, group)
+            yield [producer], _small_chain(producer, group)
+
+    for group in groups:
+        taken, made = next(((a, b) for a, b in chains(group) if b and fits(b)), ([], group))
+        for it in taken:
+            del done[it]
+        done[made] = None
+        writers |= dict.fromkeys(made.stored, made)
+    return list(done)
+
+
+def _attention(scores: Dispatch, softmax: Dispatch, product: Dispatch) -> Dispatch | None:
+    first = _chained(scores, softmax) if len(scores.passes) == len(softmax.regions) == 1 else None
+    whole = _chained(first, product.with_root(is_root=True)) if first else None
+    return whole if whole and matches_attention(whole) else None
+
+
+def _small_chain(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
+    if len(producer.passes) != len(producer.regions) or len(producer.regions) == _MAX_REGIONS:
+        return None
+    is_large = math.prod(consumer.extents.values()) > _MAX_PRODUCTS * _MAX_SLICES
+    if is_large or not consumer.running[0].dtype.is_float or is_attention(producer):
+        return None
+    if not (whole := _chained(producer.with_root(is_root=True), consumer)):
+        return None
+    slices = math.prod(loop.extent for loop in whole.shared_loops)
+    for it in whole.regions:
+        if it.reductions is None or it.parallel_size > _MAX_LOCAL * slices:
+            return None
+        if it.product and it.parallel_size * it.reduction_size > _MAX_PRODUCTS * slices:
+            return None
+    is_vector = all(_has_one_row(it, whole.shared_loops) for it in whole.regions if it.product)
+    return whole if slices <= _MAX_SLICES and is_vector else None
+
+
+def _has_one_row(region: Dispatch, shared: Sequence[Loop]) -> bool:
+    """Whether a slice of a product is a matrix times a vector. Any other has better tiles alone."""
+    own = {loop.name for loop in region.parallel_loops if loop.extent > 1 and loop not in shared}
+    return any(own.isdisjoint(expr.index_variables([it.element])) for it in region.operands)
+
+
+def _chained(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
+    """The producer's stages, a barrier, and the consumer's, with the loops of slices shared."""
+    made = [w for w in producer.writes if w.destination in consumer.sites]
+    # For each axis of what is handed on: its extent, and the indices of the store and of the reads.
+    axes: list[tuple[int, Index, set[Index]]] = []
+    for write in made:
+        assert isinstance(write.destination, Tensor)
+        sites = [it.indices for it in _sites(consumer, write.destination)]
+        if None in sites:
+            return None
+        for k, extent in enumerate(write.destination.shape):
+            axes.append((extent, write.indices[k], {it[k] for it in sites if it}))
+    theirs, ours = (
+        {x.name: x for x in it.shared_loops if x.extent > 1} for it in (producer, consumer)
+    )
+    while True:  # Give up the loops that also move along an axis within a slice.
+        outer = [
+            it
+            for it in axes
+            if len(it[2]) == 1
+            and it[1].variables <= theirs.keys()
+            and min(it[2], key=str).variables <= ours.keys()
+        ]
+        inner = [it for it in axes if it not in outer]
+        before = len(theirs), len(ours)
+        theirs = {n: x for n, x in theirs.items() if not any(n in it[1].variables for it in inner)}
+        ours = {
+            n: x
+            for n, x in ours.items()
+            if not any(n in i.variables for it in inner for i in it[2])
+        }
+        if before == (len(theirs), len(ours)):
+            break
+    shape, stored = [it[0] for it in outer], [it[1] for it in outer]
+    loaded = [index for it in outer for index in it[2]]
+    shared = [x for x in theirs.values() if any(x.name in index.variables for index in stored)]
+    slices = [x for x in ours.values() if any(x.name in index.variables for index in loaded)]
+    there, back = invert(slices, loaded, shape, stored), invert(shared, stored, shape, loaded)
+    if not (there and back and there.guard is back.guard is expr.TRUE):
+        return None
+    taken = {loop.name for stage in producer.stages for loop in stage.loops}
+
+    def moved(stage: Stage) -> Stage:
+        own = [loop for loop in stage.loops if loop not in slices]
+        new = [replace(x, name=_unused(x.name, taken, consumer)) for x in own]
+        point = {a.name: b.index for a, b in zip(own, new, strict=True)}
+        return stage.with_loops((*shared, *new), there.point | point)
+
+    count = sum(len(stage.accumulators) for stage in producer.stages)
+    first, *rest = map(moved, consumer.numbered_from(count).stages)
+    stages = (*producer.stages, replace(first, after_barrier=True), *rest)
+    return Dispatch(stages, (*consumer.fused, *producer.fused))
+
+
+def _sites(group: Dispatch, tensor: Tensor) -> list[Read]:
+    """With their indices in terms of the loops."""
+    nodes = expr.walk(group.loop_expressions)
+    return [Read(e, True) for e in nodes if e.op == "element_of" and e.attr is tensor]
+
+
+def _unused(name: str, taken: Container[str], consumer: Dispatch) -> str:
+    own = {loop.name for stage in consumer.stages for loop in stage.loops} - {name}
+    while name in taken or name in own:
+        name += "_"
+    return name
