@@ -46,11 +46,11 @@ class Prices:
     dependent: float = 2.0  # and of each instruction, if a subgroup is alone.
     matrix_dependent: float = 20.0
     dispatch: float = 4500.0  # The barrier before a dispatch that adds up parts,
-    part_byte: float = 0.03  # and each byte that it reads.
+    part_byte: float = 0.6  # and each byte of them, which goes to memory and comes back.
     overlap: float = 2.5  # The exponent p: units that work side by side take (sum of t^p)^(1/p).
     hiding: float = 2.0  # Likewise for work and latency.
     prefetching: float = 1.01  # Its code is longer, so it must gain at least this much.
-    splitting: float = 1.4  # Likewise for a second dispatch, with its pipeline and its buffer.
+    splitting: float = 1.15  # Likewise for a second dispatch, with its pipeline and its buffer.
     operation: float = 1e-5  # Shares of the time, so that of near equals the shorter code wins,
     shared_byte: float = 2e-6  # and that which leaves more of the core's memory to its cache.
     spilling: float = 3.0  # The exponent of the penalty for exceeding a budget.

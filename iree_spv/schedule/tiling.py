@@ -181,7 +181,7 @@ def holds_windows(dispatch: Dispatch, schedule: Schedule) -> Number:
     If not, the schedule is still legal, and the planner gives the pools dispatches of their own.
     """
     pooled, is_matrix = dispatch.pool_sizes, schedule.has(Role.FRAGMENT)
-    sides = [a for a in schedule.axes if a.has(Role.FRAGMENT) and pooled.keys() & a.loops]
+    sides = [a for a in schedule.axes if a.size(Role.FRAGMENT) > 1 and pooled.keys() & a.loops]
     holds: Number = len(sides) < 2 and not (pooled and schedule.in_matrix)
     for name, size in pooled.items():
         axis = next((axis for axis in schedule.axes if name in axis.loops), Axis((name,)))

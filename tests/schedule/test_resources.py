@@ -56,8 +56,9 @@ def test_a_table_of_schedules_is_priced_as_each_is_alone(name):
     candidates = rules.candidates(dispatch, target)[::7]
     alone = [rules.estimate(dispatch, schedule, target) for schedule in candidates]
     np.testing.assert_allclose(rules.estimates(dispatch, candidates, target), alone)
-    ranked = itertools.islice(rules.rule_schedules(dispatch, target), 1)
-    assert all(rules.estimate(dispatch, it, target) <= alone[0] for it in ranked)
+    ranked = (it for it in rules.rule_schedules(dispatch, target) if it.pack == candidates[0].pack)
+    prices = [rules.estimate(dispatch, it, target) for it in itertools.islice(ranked, 25)]
+    assert np.all(np.diff(prices) >= -1e-9 * prices[0])
 
 
 def test_the_rules_propose_nothing_that_outgrows_shared_memory(monkeypatch):
