@@ -100,18 +100,30 @@ def _run_exporter(
 ) -> Any:
     import torch
 
+    from iree_spv.api.pytorch_ops import TRANSLATIONS
+
     tensors, shapes = [*positional, *named.values()], torch.export.ShapesCollection()
     for position, axes in open_axes.items():
         shapes[tensors[position]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     try:
         dynamic = shapes.dynamic_shapes(source, positional, named) if open_axes else None
         return torch.onnx.export(
-            source, positional, kwargs=named, dynamic_shapes=dynamic, dynamo=True, verbose=False
+            source,
+            positional,
+            kwargs=named,
+            dynamic_shapes=dynamic,
+            dynamo=True,
+            verbose=False,
+            custom_translation_table=TRANSLATIONS,
         )
     except Exception as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = str(_first_cause(error)).strip().partition("\n")[0]
         purpose = " for images of any size, which patches need" * bool(open_axes)
         raise SourceError(f"PyTorch cannot export the module to ONNX{purpose}: {cause}") from error
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return _first_cause(error.__cause__) if error.__cause__ else error
 
 
 def _restore_input_names(done: Any) -> None:

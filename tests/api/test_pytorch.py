@@ -159,3 +159,25 @@ def test_parameters_are_values_for_ops(swiftshader):
 def test_what_cannot_be_exported_is_refused(source, examples, kind, words):
     with pytest.raises(kind, match=words):
         iree_spv.compile(source, example_inputs=examples, target="swiftshader")
+
+
+def test_values_that_the_exporters_formulas_lose(swiftshader):
+    def function(x):
+        other, whole = x.flip(0), x.long() * 2**33 + 15
+        return [
+            *(x.log1p(), x.expm1(), torch.special.log1p(x), torch.special.expm1(x)),
+            *(nn.functional.logsigmoid(x), x.logaddexp(x - 1), x.logaddexp2(x - 1)),
+            *(x // 0.1, x // -0.3, x // other.trunc(), x.div(0.1, rounding_mode="floor")),
+            *(whole.div(7, rounding_mode=mode) for mode in ("floor", "trunc", None)),
+            *(whole // -7, whole // 0.5),
+        ]
+
+    x = torch.tensor([-200, -90, -20, -1, -1e-8, 0, 1e-8, 1e-4, 0.5, 1, 20, 200])
+    module = Function(function)
+    with iree_spv.compile(module, example_inputs=(x,), device=swiftshader) as program:
+        assert_close(program(x), function(x), rtol=1e-5, atol=1e-30, equal_nan=True)
+
+
+def test_an_op_whose_exported_formula_overflows_is_refused():
+    with pytest.raises(SourceError, match="formula for logcumsumexp overflows"):
+        iree_spv.compile(Function(lambda x: x.logcumsumexp(0)), example_inputs=(X,))
