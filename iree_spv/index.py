@@ -209,7 +209,7 @@ class Index:
         if divisor == 1:
             return self
         whole, rest = self._split(divisor)
-        if at_most(rest.high + 1, divisor):
+        if not rest.terms or at_most(rest.high + 1, divisor):
             return whole
         if factored := rest._factor(divisor):
             factor, coarse, _ = factored
@@ -233,7 +233,7 @@ class Index:
 
     def __mod__(self, divisor: int) -> Index:
         _, rest = self._split(divisor)
-        if at_most(rest.high + 1, divisor):
+        if not rest.terms or at_most(rest.high + 1, divisor):
             return rest
         if factored := rest._factor(divisor):
             factor, coarse, fine = factored

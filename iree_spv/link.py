@@ -292,7 +292,7 @@ def _shaders(
                 )
             except LimitError as error:
                 raise LimitError(f"{launch.dispatch.title}: {error}") from None
-            pushed[key] = getattr(module, "push_constants", ())
+            pushed[key] = module.push_constants
             pending[key] = pool.submit(_shader, name, module, launch.lowered)
             if progress:
                 progress(len(pending), len(users))

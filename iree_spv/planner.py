@@ -11,10 +11,11 @@ from iree_spv.choose.default import default_schedule
 from iree_spv.choose.rules import rule_schedules
 from iree_spv.choose.stages import pass_schedules, rules_with_stages
 from iree_spv.choose.tuned import Tuned
-from iree_spv.errors import ConfigError, LimitError
+from iree_spv.errors import ConfigError, LimitError, RangeError
 from iree_spv.flow.attention import in_blocks, is_attention
 from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.footprint import can_pack
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
 from iree_spv.flow.unfuse import around_root, take_apart
 from iree_spv.ir.graph import Selection
@@ -26,6 +27,7 @@ from iree_spv.schedule.nest import Nest, distribute, fold
 from iree_spv.schedule.regions import holds_stages
 from iree_spv.schedule.tiling import holds_windows
 from iree_spv.schedule.verify import verify
+from iree_spv.sizes import blaming, largest
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
@@ -63,11 +65,18 @@ class Planner:
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
         is_whole = isinstance(dispatch.root.op, Selection)
-        for piece in [dispatch] if is_whole else fit_buffer_range(dispatch, self.target):
-            yield from self._choose(piece)
+        with blaming(dispatch.title):
+            for piece in [dispatch] if is_whole else fit_buffer_range(dispatch, self.target):
+                yield from self._choose(piece)
 
     def apply(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Launch]:
         """The launches for a dispatch under one schedule; a ConfigError if it is illegal."""
+        try:
+            return self._apply(dispatch, schedule, source)
+        except RangeError as error:
+            raise ConfigError(f"it does not suit a range of sizes: {error.args[0]}") from None
+
+    def _apply(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Launch]:
         if isinstance(dispatch.root.op, Selection):
             raise ConfigError("a selection has one kernel, which takes no schedule")
         verify(dispatch, schedule, self.target)
@@ -111,12 +120,12 @@ class Planner:
         schedule = default_schedule(dispatch, self.target)
         nest, cap = self._nest(dispatch, schedule), self.target.max_loop_trips
         if cap is not None and cap < nest.loop_trips <= cap * _MAX_PIECES:
-            is_long = dispatch.reduction_size > 1
-            loops = [x for x in halvable_loops(dispatch) if x.is_reduction == is_long]
-            halves = halve(dispatch, max(loops, key=lambda loop: loop.extent))
-            return [launch for half in halves for launch in self.launches(half)]
+            is_long = dispatch.reduction_size != 1
+            if loops := [x for x in halvable_loops(dispatch) if x.is_reduction == is_long]:
+                halves = halve(dispatch, max(loops, key=lambda loop: largest(loop.extent)))
+                return [launch for half in halves for launch in self.launches(half)]
         try:
-            return self.apply(dispatch, schedule, "default")
+            return self._apply(dispatch, schedule, "default")
         except ConfigError as error:
             raise LimitError(
                 f"{dispatch.title} does not fit: {error}; make the op smaller"
@@ -149,7 +158,8 @@ class Planner:
             return self.by_rule(dispatch)
         for offer in tuned.offers(dispatch):
             try:
-                launches = self.apply(dispatch, offer.entry.schedule_for(dispatch), offer.source)
+                schedule = offer.entry.schedule_for(dispatch.typical)
+                launches = self._apply_loosely(dispatch, schedule, offer.source)
             except ConfigError as error:
                 if offer.is_binding:
                     raise ConfigError(
@@ -159,6 +169,17 @@ class Planner:
                 tuned.accept(offer)
                 return launches
         return self.by_rule(dispatch)
+
+    def _apply_loosely(self, dispatch: Dispatch, schedule: Schedule, source: str) -> list[Launch]:
+        """What was tuned at one size may need whole fragments, or a constant of that size."""
+        try:
+            return self.apply(dispatch, schedule, source)
+        except ConfigError:
+            if dispatch.typical is dispatch:
+                raise
+        numbers = range(len(dispatch.operands))
+        pack = tuple(k for k in schedule.pack if k in numbers and can_pack(dispatch, k))
+        return self.apply(dispatch, replace(schedule, pack=pack, in_matrix=False), source)
 
     def _nest(self, dispatch: Dispatch, schedule: Schedule) -> Nest:
         return fold(distribute(dispatch, schedule, self.target))

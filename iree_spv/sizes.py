@@ -281,6 +281,17 @@ def evaluate(size: int, values: Mapping[str, Any]) -> Any:
     return sum(products, size.constant)
 
 
+def read_off(shapes: Iterable[Iterable[int]], given: Iterable[Iterable[int]]) -> dict[str, int]:
+    """The value of each symbol, from the first axis of `shapes` that is just that symbol."""
+    values: dict[str, int] = {}
+    for shape, actual in zip(shapes, given, strict=False):
+        for size, n in zip(shape, actual, strict=False):
+            for it in symbols(size):
+                if it.size == size and values.setdefault(it.name, n) not in it.dim.values:
+                    raise InputError(f"{it.name} is {n}, not {it.dim.description}")
+    return values
+
+
 def at(values: Mapping[str, int] | None) -> Callable[[int], int]:
     """`evaluate` for these values, or `typical`."""
     return typical if values is None else lambda size: evaluate(size, values)
@@ -490,6 +501,13 @@ def _least(terms: _Terms) -> int:
     by_excess = _by_excess(terms, None)
     falling = [(c, m) for m, c in by_excess.items() if c < 0 and m]
     best: int = by_excess[()] + sum(c * math.prod(a.high - a.low for a in m) for c, m in falling)
+    for monomial, c in terms if falling else ():
+        # `x // d` is from `(x - d + 1) / d` to `x / d`, which serves where `x` has several symbols.
+        atom = monomial[0] if len(monomial) == 1 else None
+        if isinstance(atom, Operation) and atom.kind == "div" and is_fixed(atom.right):
+            others = _size(terms, 0) - _single(atom) * c
+            scaled = others * atom.right + (atom.left - (atom.right - 1) * (c > 0)) * c
+            best = max(best, -(-smallest(scaled) // atom.right)) if len(atom.symbols) > 1 else best
     alone = {_symbols_of(atom) for monomial, _ in terms for atom in monomial}
     for (one,) in (it for it in alone if len(it) == 1 and falling):
         if len(one.dim.values) <= _MAX_LISTED:

@@ -65,7 +65,7 @@ def estimate(dispatch: Dispatch, schedule: Schedule, target: Target) -> Number:
 
     It is infinite where the kernel would exceed a limit of the target.
     """
-    tiling = Tiling(dispatch, schedule, target)
+    tiling = Tiling(dispatch.typical, schedule, target)
     resources = Resources([tiling])
     if has_gpu_rules(target):
         time = gpu_cost.cycles(resources)
@@ -89,6 +89,7 @@ def has_gpu_rules(target: Target) -> bool:
 
 def _schedules(dispatch: Dispatch, target: Target, most: int | None) -> Iterator[Schedule]:
     """With `most`, that many of each table or layout; else all of a table, and a layout's best."""
+    dispatch = dispatch.typical
     if sides := sides_of(dispatch):
         yield from _ranked(dispatch, matrix_rules.schedules(dispatch, sides, target), target, most)
     if not has_gpu_rules(target):

@@ -38,6 +38,7 @@ _SPREAD = (Role.SUBGROUP, Role.INVOCATION)
 
 def rules_with_stages(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
     """Schedules of the root that suit the other passes, the best first."""
+    dispatch = dispatch.typical
     if is_attention(dispatch):
         yield from _attention(dispatch, target)
     elif len(dispatch.regions) > 1:
@@ -63,7 +64,7 @@ def pass_schedules(dispatch: Dispatch, schedule: Schedule, target: Target) -> li
         return [schedule]
     if dispatch.is_one_sum:
         numbers = range(len(dispatch.earlier))
-        return [*(sweep_schedule(dispatch, k, schedule, target) for k in numbers), schedule]
+        return [*(sweep_schedule(dispatch.typical, k, schedule, target) for k in numbers), schedule]
     nest, found = distribute(dispatch, schedule, target), []
     shared = {loop.name for loop in dispatch.shared_loops}
     tiles = {loops: tile for loops, tile in nest.tiles.items() if loops[0] in shared}
@@ -72,7 +73,7 @@ def pass_schedules(dispatch: Dispatch, schedule: Schedule, target: Target) -> li
         if not region.has_root_of(dispatch):
             lead = region.passes[0]
             fixed = tiles | {(name,): 1 for name in dispatch.block_loops if name in lead.extents}
-            own = within.for_region(lead, fixed, nest.workgroup_size, target, schedule)
+            own = within.for_region(lead.typical, fixed, nest.workgroup_size, target, schedule)
         for view in region.passes:
             found.append(own if view.has_root_of(lead) else _following(view, lead, own, region))
             verify(view, found[-1], target)

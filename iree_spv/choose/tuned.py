@@ -61,6 +61,7 @@ class Tuned:
 
     def offers(self, dispatch: Dispatch) -> Iterator[Offer]:
         """The entries to try for a dispatch, in order. Tell `accept` of the one that is used."""
+        dispatch = dispatch.typical
         for place, entry in self.matches(dispatch.signature, self.files):
             is_foreign = self.device and entry.device not in ("", self.device)
             yield Offer("configs", place, entry, not is_foreign)

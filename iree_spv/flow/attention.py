@@ -102,7 +102,7 @@ def in_blocks(dispatch: Dispatch, tiles: Mapping[tuple[str, ...], int]) -> Dispa
 
 
 def _own_loops(dispatch: Dispatch, loops: Sequence[Loop]) -> list[Loop]:
-    return [loop for loop in loops if loop.extent > 1 and loop not in dispatch.shared_loops]
+    return [loop for loop in loops if loop.iterates and loop not in dispatch.shared_loops]
 
 
 def _without_casts(value: Expr) -> Expr:
@@ -156,7 +156,7 @@ class _Blocks:
         name, size = self.all_keys.name, tiles[self.all_keys.name,]
         self.keys = Loop(f"{name}_score", size)
         self.block = Loop(f"{name}_block", ceil_div(self.all_keys.extent, size))
-        self.key = self.block.index * size * (self.block.extent > 1) + self.keys.index
+        self.key = self.block.index * size * self.block.iterates + self.keys.index
         # The earlier stages fill whole tiles, since matrices cannot be stored in part.
         self.rows = [
             replace(loop, extent=round_up(loop.extent, tiles.get((loop.name,), 1)))

@@ -10,6 +10,7 @@ from iree_spv.flow.dispatch import Dispatch, Operand, Slot, Stage, Write, read, 
 from iree_spv.flow.unfuse import trimmed
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
+from iree_spv.sizes import largest
 from iree_spv.target import Target
 
 _ALIGNMENT = 256  # Bytes; so a section starts at an offset that any device binds.
@@ -22,7 +23,7 @@ def capacity(slot: Slot, target: Target) -> int:
 
 def overshoot(slot: Slot, target: Target) -> int:
     """The bytes by which a slot exceeds the range."""
-    excess = 0 if slot.storage.is_local else slot.size - capacity(slot, target)
+    excess = 0 if slot.storage.is_local else largest(slot.size) - capacity(slot, target)
     return max(excess, 0) * slot.storage.dtype.itemsize
 
 

@@ -31,6 +31,7 @@ from iree_spv.flow.split import (
 )
 from iree_spv.flow.unfuse import take_apart
 from iree_spv.ir.graph import Loop
+from iree_spv.sizes import largest
 from iree_spv.target import Target
 
 _PROGRESS = 0.8  # The share of the excess that a good cut leaves at most.
@@ -40,6 +41,14 @@ _MAX_PIECES = 4096  # Each is compiled.
 
 def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
     """Dispatches that together compute the same, in the order in which they must run."""
+    if dispatch.typical is not dispatch and exceeds_buffer_range(dispatch, target):
+        storage = max(dispatch.slots, key=lambda slot: overshoot(slot, target)).storage
+        raise LimitError(
+            f"{dispatch.title} uses {storage.name!r}, which takes "
+            f"{largest(storage.size) * storage.dtype.itemsize:,} bytes at the largest size, but "
+            f"{target.name} binds at most {target.max_buffer_range:,} at once; narrow the range, "
+            "or use patches"
+        )
     pending, done = [narrowed(dispatch, target)], []
     while pending:
         piece = pending.pop()

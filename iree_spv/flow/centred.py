@@ -16,7 +16,7 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Stage
-from iree_spv.index import Index
+from iree_spv.index import Index, maximum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 
@@ -44,7 +44,10 @@ class Centred:
         first = expr.convert(first, self.centre.dtype)
         if self.is_exponential:  # A part that is masked throughout must give 0, and not NaN.
             return expr.apply("maxnumf", first, lowest(first.dtype))
-        return expr.apply("divf", first, self._count(steps))
+        # At a small run-time size, the last parts are empty.
+        return expr.apply(
+            "divf", first, self._count(steps if steps.is_fixed else maximum(steps, 1))
+        )
 
     def _count(self, steps: Index) -> Expr:
         return expr.convert(expr.position(steps), self.centre.dtype)

@@ -21,6 +21,7 @@ from iree_spv.flow.invert import invert
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Loop, Tensor
+from iree_spv.sizes import typical
 
 _MAX_PRODUCTS = 2**19  # Of a stage, for one slice.
 _MAX_SLICES = 32  # With more, each weight is worth using for several of them at once.
@@ -82,16 +83,17 @@ def _attention(scores: Dispatch, softmax: Dispatch, product: Dispatch) -> Dispat
 def _small_chain(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
     if len(producer.passes) != len(producer.regions) or len(producer.regions) == _MAX_REGIONS:
         return None
-    is_large = math.prod(consumer.extents.values()) > _MAX_PRODUCTS * _MAX_SLICES
+    is_large = typical(math.prod(consumer.extents.values())) > _MAX_PRODUCTS * _MAX_SLICES
     if is_large or not consumer.running[0].dtype.is_float or is_attention(producer):
         return None
     if not (whole := _chained(producer.with_root(is_root=True), consumer)):
         return None
-    slices = math.prod(loop.extent for loop in whole.shared_loops)
+    slices = typical(math.prod(loop.extent for loop in whole.shared_loops))
     for it in whole.regions:
-        if it.reductions is None or it.parallel_size > _MAX_LOCAL * slices:
+        results, steps = typical(it.parallel_size), typical(it.reduction_size)
+        if it.reductions is None or results > _MAX_LOCAL * slices:
             return None
-        if it.product and it.parallel_size * it.reduction_size > _MAX_PRODUCTS * slices:
+        if it.product and results * steps > _MAX_PRODUCTS * slices:
             return None
     is_vector = all(_has_one_row(it, whole.shared_loops) for it in whole.regions if it.product)
     return whole if slices <= _MAX_SLICES and is_vector else None
@@ -99,7 +101,7 @@ def _small_chain(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
 
 def _has_one_row(region: Dispatch, shared: Sequence[Loop]) -> bool:
     """Whether a slice of a product is a matrix times a vector. Any other has better tiles alone."""
-    own = {loop.name for loop in region.parallel_loops if loop.extent > 1 and loop not in shared}
+    own = {loop.name for loop in region.parallel_loops if loop.iterates and loop not in shared}
     return any(own.isdisjoint(expr.index_variables([it.element])) for it in region.operands)
 
 
@@ -116,7 +118,7 @@ def _chained(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
         for k, extent in enumerate(write.destination.shape):
             axes.append((extent, write.indices[k], {it[k] for it in sites if it}))
     theirs, ours = (
-        {x.name: x for x in it.shared_loops if x.extent > 1} for it in (producer, consumer)
+        {x.name: x for x in it.shared_loops if x.iterates} for it in (producer, consumer)
     )
     while True:  # Give up the loops that also move along an axis within a slice.
         outer = [

@@ -29,6 +29,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from iree_spv import sizes
 from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, variable
 from iree_spv.ir import expr
@@ -215,6 +216,16 @@ class Stage:
             ),
         )
 
+    def resized(self, size: Callable[[int], int]) -> Stage:
+        def moved(accesses: Sequence[Any]) -> tuple[Any, ...]:
+            return tuple(
+                replace(it, indices=tuple(i.resized(size) for i in it.indices)) for it in accesses
+            )
+
+        new = self.mapped(lambda e: expr.resized([e], size)[0])
+        loops = tuple(replace(loop, extent=size(loop.extent)) for loop in self.loops)
+        return replace(new, loops=loops, operands=moved(new.operands), writes=moved(new.writes))
+
     def with_loops(self, loops: Iterable[Loop], old: Mapping[str, Index]) -> Stage:
         """The stage over other loops; `old` gives each replaced loop in terms of them."""
 
@@ -289,6 +300,28 @@ class Dispatch:
             runs += [[]] if begins(runs[-1][0], stage) else []
             runs[-1].append(stage)
         return tuple(replace(self, stages=tuple(run)) for run in runs)
+
+    @property
+    def typical(self) -> Dispatch:
+        """The dispatch with each run-time size at its typical value. Choices look only at this."""
+        return self._typical or self
+
+    @cached_property
+    def _typical(self) -> Dispatch | None:
+        numbers = [loop.extent for stage in self.stages for loop in stage.loops]
+        numbers += [slot.storage.size for slot in self.slots]
+        if sizes.is_fixed(*numbers) and not expr.has_sizes(self.loop_expressions):
+            return None
+        size = sizes.typical
+        storages = {
+            it: replace(it, shape=tuple(map(size, it.shape)))
+            for it in (s.storage for s in self.slots)
+        }
+        return replace(
+            self.map_stages(lambda stage: stage.resized(size)),
+            slots=tuple(Slot(storages[s.storage], size(s.start), size(s.size)) for s in self.slots),
+            real_extents={name: size(extent) for name, extent in self.real_extents.items()},
+        )
 
     def has_root_of(self, whole: Dispatch) -> bool:
         return self.root is whole.root
@@ -456,7 +489,10 @@ class Dispatch:
     def flops(self) -> int:
         """Operations of the reductions, or one per element without any; none for padding."""
         return sum(
-            math.prod(min(x.extent, self.real_extents.get(x.name, x.extent)) for x in stage.loops)
+            math.prod(
+                sizes.minimum(x.extent, self.real_extents.get(x.name, x.extent))
+                for x in stage.loops
+            )
             * (2 if stage.product else 1)
             for stage in (it.root for it in self.passes)
         )
@@ -503,10 +539,12 @@ class Dispatch:
         Files outlive releases, so this takes only facts of the computation (extents, types,
         strides, kinds of arithmetic), and nothing of how they are named, printed or simplified.
         """
+        if self._typical:
+            return self._typical.signature
 
         def access(slot: int, offset: Index | None) -> list[object]:
             storage = self.slots[slot].storage
-            steps = [offset.stride(x.name) if offset and x.extent > 1 else 0 for x in self.loops]
+            steps = [offset.stride(x.name) if offset and x.iterates else 0 for x in self.loops]
             return [storage.dtype.value, storage.kind == "constant", steps]
 
         def accesses(roots: Sequence[Expr]) -> list[str]:

@@ -112,14 +112,15 @@ _known: WeakKeyDictionary[Dispatch, Footprint] = WeakKeyDictionary()
 
 
 def footprint_of(dispatch: Dispatch) -> Footprint:
+    """At the typical size."""
     if dispatch not in _known:
-        _known[dispatch] = _measure(dispatch)
+        _known[dispatch] = _measure(dispatch.typical)
     return _known[dispatch]
 
 
 def in_storage_order(dispatch: Dispatch) -> tuple[str, ...]:
     """The parallel loops that iterate, from the slowest in the first result to the fastest."""
-    names = [loop.name for loop in dispatch.parallel_loops if loop.extent > 1]
+    names = [loop.name for loop in dispatch.parallel_loops if loop.iterates]
     return tuple(sorted(names, key=lambda name: -dispatch.stride(name)))
 
 
@@ -127,7 +128,7 @@ def can_pack(dispatch: Dispatch, operand: int) -> bool:
     """Whether an operand is one constant, read at known offsets."""
     element = dispatch.operands[operand].element
     found = reads([element])
-    is_one = len(found) == len(read_offsets(element)) == 1
+    is_one = len(found) == len([it for it in read_offsets(element) if it.is_fixed]) == 1
     if not is_one or (storage := dispatch.slots[found[0].attr].storage).kind != "constant":
         return False
     # Of constants that share a storage, a packed copy can replace only a product's weights.

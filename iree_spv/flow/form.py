@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch, Slot, Storage, Write, read
 from iree_spv.flow.fuse import Fused, fuse
 from iree_spv.flow.guards import with_guards_in_operands
@@ -80,7 +79,7 @@ def _flattened(group: Dispatch, places: Places, joined: Places) -> Dispatch:
 def _offset(element: Expr, layout: Layout) -> Expr:
     indices = [expr.index_of(value) for value in element.args]
     gathered = [
-        expr.apply("muli", value, expr.const(layout.stride(axis), DType.i32))
+        expr.apply("muli", value, expr.position(layout.stride(axis)))
         for axis, value in enumerate(element.args)
         if indices[axis] is None
     ]

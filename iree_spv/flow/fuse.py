@@ -43,6 +43,7 @@ from iree_spv.ir.graph import (
     Tensor,
 )
 from iree_spv.ir.product import product_of
+from iree_spv.sizes import blaming, largest, typical
 from iree_spv.target import Target
 
 FUSE_PRODUCERS = "__fuse_producers"  # An op with this attribute recomputes what it reads.
@@ -104,7 +105,8 @@ class Fused:
         free = [
             t
             for t in read
-            if t.size <= most and not (t in self.parts or t in self.shown or is_in_place(t.op))
+            if largest(t.size) <= most
+            and not (t in self.parts or t in self.shown or is_in_place(t.op))
         ]
         return temporary_sets(group, free, self.stored_type)
 
@@ -207,13 +209,10 @@ def _form_groups(graph: Graph, fused: Fused) -> list[Dispatch]:
         numbers = [n for n in numbers if any(r in groups[n].sites for r in op.results)]
         old = [groups[n] for n in numbers]
         parts = [result for result in op.results if result in fused.parts]
-        new = (
-            None
-            if parts
-            else _join(op, old, op in after_reduction, op in gating, fused.half)
-            if old
-            else []
-        )
+        new: list[Dispatch] | None = None if parts else []
+        if old and not parts:
+            with blaming(op):
+                new = _join(op, old, op in after_reduction, op in gating, fused.half)
         pairs = zip(new or (), old, strict=False)
         if new is not None and all(_fits(*pair, fused) for pair in pairs):
             for number, group in zip(numbers, new, strict=True):
@@ -247,13 +246,13 @@ def _join(
     if any(site.indices is None for _, site in sites):
         return None
     loads = [op.operands[k].tensor for k in op.used_arguments] + list(op.tables)
-    one_load = sum(is_stored(tensor) and tensor.size > 1 for tensor in loads) <= 1
+    one_load = sum(is_stored(tensor) and largest(tensor.size) > 1 for tensor in loads) <= 1
     work = 0 if is_rounding(op) and loads[0] in half else _work(op)  # The store rounds it.
     evaluations = sum(
         math.prod(x.extent for x in g.loops if repeated or not x.is_reduction)
         for g, _, repeated in {(g, site.indices, site.repeated) for g, site in sites}
     )
-    size = op.results[0].size
+    evaluations, size = typical(evaluations), typical(op.results[0].size)
     pays = (
         evaluations <= size
         or (one_load and work == 0)
@@ -321,8 +320,7 @@ def _after_reduction(graph: Graph) -> set[StructuredOp]:
     for op in graph.ops:
         sources = [op.operands[k].tensor for k in op.used_arguments]
         if has_reduction(op) or any(
-            isinstance(t, Result) and t.op in found and t.size >= op.results[0].size
-            for t in sources
+            isinstance(t, Result) and t.op in found and _is_full(t, op) for t in sources
         ):
             found.add(op)
     return found
@@ -352,7 +350,7 @@ def _gating(graph: Graph) -> set[StructuredOp]:
 
 
 def _is_small_product(op: StructuredOp) -> bool:
-    is_small = math.prod(loop.extent for loop in op.loops) <= _MAX_SMALL_PRODUCT
+    is_small = typical(math.prod(loop.extent for loop in op.loops)) <= _MAX_SMALL_PRODUCT
     return is_small and STRATEGY not in op.attributes and product_of(op) is not None
 
 
@@ -376,7 +374,11 @@ def _dequantizing(graph: Graph) -> set[StructuredOp]:
 def _full_sources(op: StructuredOp) -> list[Tensor]:
     """What the op reads, but for scalars and other broadcast parameters."""
     sources = [op.operands[k].tensor for k in op.used_arguments]
-    return [tensor for tensor in sources if tensor.size >= op.results[0].size]
+    return [tensor for tensor in sources if _is_full(tensor, op)]
+
+
+def _is_full(source: Tensor, op: StructuredOp) -> bool:
+    return typical(source.size - op.results[0].size) >= 0
 
 
 def _own_groups(op: StructuredOp, results: Sequence[Result], fused: Fused) -> list[Dispatch]:
@@ -399,7 +401,9 @@ def _fit_bindings(op: StructuredOp, target: Target) -> Sequence[Tensor] | None:
         return None
     while True:
         inputs = [a.tensor for k, a in enumerate(op.inputs) if k in op.used_arguments]
-        inputs = sorted(dict.fromkeys(filter(is_stored, inputs)), key=lambda tensor: tensor.size)
+        inputs = sorted(
+            dict.fromkeys(filter(is_stored, inputs)), key=lambda tensor: typical(tensor.size)
+        )
         others = [op.operands[k].tensor for k in op.used_arguments if k >= len(op.inputs)]
         excess = len({*inputs, *filter(is_stored, (*others, *op.tables))}) + 1 - target.max_bindings
         if excess <= 0:
@@ -408,7 +412,7 @@ def _fit_bindings(op: StructuredOp, target: Target) -> Sequence[Tensor] | None:
             [t for t in inputs if t.dtype is d] for d in dict.fromkeys(t.dtype for t in inputs)
         ]
         parts = max(kinds, key=len, default=[])[: min(excess + 1, target.max_bindings - 1)]
-        if len(parts) < 2 or sum(part.size for part in parts) > MAX_ELEMENTS:
+        if len(parts) < 2 or largest(sum(part.size for part in parts)) > MAX_ELEMENTS:
             return op.results
         joined = build.concat([build.reshape(part, [part.size]) for part in parts], 0)
         assert isinstance(joined, Result)

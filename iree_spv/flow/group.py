@@ -25,6 +25,7 @@ from iree_spv.ir.expr import TRUE, Expr
 from iree_spv.ir.graph import Constant, Empty, Loop, Result, StructuredOp, Tensor
 from iree_spv.ir.product import match_product
 from iree_spv.ir.reduction import match_reduction
+from iree_spv.sizes import maximum, typical
 
 _MAX_READS = 4  # The gates of an LSTM.
 
@@ -93,7 +94,7 @@ def rooted_at_each_read(group: Dispatch, op: StructuredOp) -> Dispatch | None:
         for it in sites
         if it.indices and all(map(Index.is_within, it.indices, op.result.shape))
     ]
-    if len(known) < len(sites) or len(sites) * group.parallel_size > op.result.size:
+    if len(known) < len(sites) or typical(len(sites) * group.parallel_size - op.result.size) > 0:
         return None
     if not group.extents.keys().isdisjoint(loop.name for loop in stage.reduction_loops):
         return None
@@ -128,7 +129,7 @@ def extended(group: Dispatch, extents: Mapping[str, int]) -> Dispatch:
     """The group with longer loops. The added points of parallel loops store nothing."""
 
     def longer(stage: Stage) -> Stage:
-        loops = [replace(x, extent=max(x.extent, extents.get(x.name, 0))) for x in stage.loops]
+        loops = [replace(x, extent=maximum(x.extent, extents.get(x.name, 0))) for x in stage.loops]
         new = {loop.name: loop.index for loop in loops if loop not in stage.loops}
         inside = [expr.within(new[x.name], x.extent) for x in stage.parallel_loops if x.name in new]
         stage = stage.with_loops(loops, new)
@@ -214,7 +215,7 @@ def _clamped(index: Expr, extent: int) -> Expr:
     known = expr.index_of(index)
     if known is None or not known.is_within(extent):
         index = expr.apply("maxsi", index, expr.const(0, index.dtype))
-        index = expr.apply("minsi", index, expr.const(extent - 1, index.dtype))
+        index = expr.apply("minsi", index, expr.convert(expr.position(extent - 1), index.dtype))
     return expr.convert(index, DType.i32)
 
 
@@ -223,7 +224,7 @@ def _operands(op: StructuredOp) -> tuple[Operand, ...]:
     for k, access in enumerate(op.inputs):
         tensor = access.tensor
         used = tensor if k in op.used_arguments else Empty(tensor.shape, tensor.dtype)
-        axes = [coordinate(a, n) if n > 1 else Index() for a, n in enumerate(tensor.shape)]
+        axes = [coordinate(a, n) if n != 1 else Index() for a, n in enumerate(tensor.shape)]
         operands.append(Operand(access.indices, element(used, axes)))
     return tuple(operands)
 

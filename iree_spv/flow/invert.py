@@ -13,6 +13,7 @@ from iree_spv.index import Atom, Index, Quotient, Remainder, linearize, weighted
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop
+from iree_spv.sizes import at_most, largest
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,12 @@ def _solve(loops: Sequence[Loop], equations: list[tuple[Index, Index]]) -> dict[
     digits: dict[str, list[tuple[int, int, Index]]] = {loop.name: [] for loop in loops}
     shifts: dict[str, int] = {}
     for left, right in equations:
-        terms = sorted(left.terms, key=lambda term: -abs(term[1]))
+        terms = sorted(left.terms, key=lambda term: -largest(abs(term[1])))
         rest = right - left.low
         for k, (atom, weight) in enumerate(terms):
             below = sum(abs(c) * a.high for a, c in terms[k + 1 :])
             piece = _piece(atom)
-            if piece is None or below >= abs(weight):
+            if piece is None or not at_most(below + 1, abs(weight)):
                 return None
             value = rest // abs(weight)
             rest %= abs(weight)
@@ -61,12 +62,12 @@ def _solve(loops: Sequence[Loop], equations: list[tuple[Index, Index]]) -> dict[
     point = {}
     for loop in loops:
         covered = 1
-        for place, radix, _ in sorted(digits[loop.name], key=lambda digit: digit[0]):
+        for place, radix, _ in sorted(digits[loop.name], key=lambda digit: largest(digit[0])):
             if place != covered:
                 return None
             covered *= radix
         shift = shifts.get(loop.name, 0)
-        if covered < loop.extent + shift:
+        if not at_most(loop.extent + shift, covered):
             return None
         parts = ((value, place) for place, _, value in digits[loop.name])
         point[loop.name] = weighted_sum(parts, -shift)

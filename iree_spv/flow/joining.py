@@ -22,6 +22,7 @@ from iree_spv.flow.dispatch import Dispatch, Storage, read
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Tensor
+from iree_spv.sizes import typical
 
 _MAX_ELEMENTS = 2**20  # Of a constant that is no product's weights.
 _MAX_COPIED = 2**12  # Of one that several ops read, since each dispatch joins a copy of its own.
@@ -37,7 +38,7 @@ def constant_sets(
     products = [it for it in group.stages if it.product and len(group.regions) == 1]
     nodes = expr.walk(operand.value for stage in products for operand in stage.operands)
     weights = [e.attr for e in nodes if isinstance(e.attr, Constant)]
-    free = [it for it in group.sites if it.size <= _MAX_COPIED or it not in reused]
+    free = [it for it in group.sites if typical(it.size) <= _MAX_COPIED or it not in reused]
     sets: dict[DType, list[Constant]] = {}
     for it in free:
         if isinstance(it, Constant) and it not in weights and it.size <= _MAX_ELEMENTS:
@@ -56,10 +57,10 @@ def temporary_sets(
 ) -> list[list[Tensor]]:
     """Of the temporaries that a group reads: the small ones of each type, and the next larger."""
     sets: dict[DType, list[Tensor]] = {}
-    results = max(it.parallel_size for it in group.passes)
-    for it in sorted(temporaries, key=lambda tensor: tensor.size):
+    results = max(typical(it.parallel_size) for it in group.passes)
+    for it in sorted(temporaries, key=lambda tensor: typical(tensor.size)):
         own = sets.setdefault(stored_type(it), [])
-        if not own or own[-1].size * _MIN_REUSE <= results:
+        if not own or typical(own[-1].size) * _MIN_REUSE <= results:
             own.append(it)
     return list(sets.values())
 

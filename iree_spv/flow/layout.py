@@ -20,6 +20,7 @@ from iree_spv.index import Index, linearize, round_up
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Graph, Port, Tensor
 from iree_spv.ir.product import product_of
+from iree_spv.sizes import divisor, is_fixed
 from iree_spv.target import Target
 
 _VECTOR_BYTES = 16  # The widest load of a GPU.
@@ -61,7 +62,7 @@ class Layout:
         """How far apart neighbours along one of the tensor's axes lie. It must not be blocked."""
         name = coordinate(axis, 1).name or ""
         stride = self._flat.coefficient(name)
-        assert stride or name not in self._flat.variables, f"axis {axis} of {self} is blocked"
+        assert stride != 0 or name not in self._flat.variables, f"axis {axis} of {self} is blocked"
         return stride
 
     def box(self, origin: Sequence[int], shape: Sequence[int]) -> Layout:
@@ -142,7 +143,7 @@ def assign_layouts(graph: Graph, fused: Fused, target: Target) -> Places:
 
 def _join(places: Places, storages: Sequence[Storage]) -> None:
     """Lay the storages end to end in a new one, the most aligned first."""
-    own = sorted(dict.fromkeys(storages), key=lambda it: -(it.size & -it.size))
+    own = sorted(dict.fromkeys(storages), key=lambda it: -(divisor(it.size) & -divisor(it.size)))
     if len(own) > 1:
         starts = dict(
             zip(own, itertools.accumulate((it.size for it in own), initial=0), strict=False)
@@ -197,7 +198,7 @@ def _with_innermost(shape: Sequence[int], axes: Sequence[int]) -> Layout:
 
 def _minor_loop(group: Dispatch, layout_of: Callable[[Tensor], Layout | None]) -> str | None:
     """The loop that should run along memory in what the group stores."""
-    wide = {loop.name for loop in group.loops if loop.extent > 1 and not loop.is_reduction}
+    wide = {loop.name for loop in group.loops if loop.iterates and not loop.is_reduction}
     if group.root.op and product_of(group.root.op) and (channels := _channels(group)) is not None:
         return next((name for name in channels[::-1] if name in wide), None)
     for e in expr.walk(group.loop_expressions):
@@ -239,7 +240,7 @@ def _padding(
 ) -> tuple[int, int] | None:
     """Narrow channels are padded to whole vectors, if their producers can write the zeros."""
     extent = round_up(whole.shape[axis], _VECTOR_BYTES // dtype.itemsize)
-    if dtype not in (DType.f16, DType.i8) or extent == whole.shape[axis]:
+    if dtype not in (DType.f16, DType.i8) or extent == whole.shape[axis] or not is_fixed(extent):
         return None
     for group, output in stores:
         tensor = output.destination

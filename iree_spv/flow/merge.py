@@ -33,6 +33,7 @@ from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop, Tensor
+from iree_spv.sizes import blaming, is_fixed, largest, maximum, smallest, typical
 
 _MAX_OUTPUTS = 32
 _MAX_PRODUCERS = 8  # Of the parts of a concat, for its consumer to be shared out among them.
@@ -74,7 +75,8 @@ def merge_groups(
     for group in groups:
         # Everything that the group reads is there by the time that this one runs.
         number = max(map(last_writer, group.sites), default=-1)
-        merged = into_producers(group, number) if number >= 0 else None
+        with blaming(group.ops[0] if group.ops else ""):
+            merged = into_producers(group, number) if number >= 0 else None
         kind = _kind_of_copy(group, parts)
         if merged is None and kind and copiers.get(kind, -1) > number:
             beside = _side_by_side(done[copiers[kind]], group)
@@ -186,10 +188,11 @@ def _over_whole_windows(
     tensor, extents = reads[0].attr, {}
     for own, position, extent in zip(store.indices, reads[0].args, tensor.shape, strict=True):
         index = expr.index_of(position)
-        if index and extent <= index.high < extent + _MAX_WINDOW:
+        overhang = index.high + 1 - extent if index else 0
+        if smallest(overhang) >= 0 and 0 < largest(overhang) <= _MAX_WINDOW:
             if not own.name or producer.extents[own.name] != extent:
                 return producer, stores
-            extents[own.name] = index.high + 1
+            extents[own.name] = extent + overhang
     if store.guard is not expr.TRUE or producer.pool_sizes:
         return producer, stores
     longer = {name: variable(name, extent) for name, extent in extents.items()}
@@ -225,7 +228,7 @@ def _inverse(
 def _reach(store: Write, tensor: Tensor) -> list[int]:
     """The tensor's shape, or more where `_over_whole_windows` has extended the store's loops."""
     pairs = zip(store.indices, tensor.shape, strict=True)
-    return [max(i.high + 1, n) if i.name and store.guard is expr.TRUE else n for i, n in pairs]
+    return [maximum(i.high + 1, n) if i.name and store.guard is expr.TRUE else n for i, n in pairs]
 
 
 def _as_stores(group: Dispatch, stores: Mapping[Tensor, Write]) -> list[Write] | None:
@@ -242,7 +245,7 @@ def _as_repeated_stores(group: Dispatch, stores: Mapping[Tensor, Write]) -> list
         atom.operand.name: atom.divisor
         for index in indices
         for atom, _ in index.terms
-        if isinstance(atom, Quotient) and atom.operand.name
+        if isinstance(atom, Quotient) and atom.operand.name and is_fixed(atom.divisor)
     }
     if not 1 < math.prod(periods.values()) <= _MAX_REPETITIONS:
         return None
@@ -261,8 +264,9 @@ def _phases(group: Dispatch, periods: Mapping[str, int]) -> Iterator[Dispatch]:
 
 
 def _as_pool(group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]) -> Stage | None:
-    taps = {loop.name: loop.extent for loop in group.reduction_loops if loop.extent > 1}
-    op, is_small = group.root.op, 1 < math.prod(taps.values()) <= _MAX_WINDOW
+    taps = {loop.name: loop.extent for loop in group.reduction_loops if loop.iterates}
+    op, points = group.root.op, math.prod(taps.values())
+    is_small = is_fixed(points) and 1 < points <= _MAX_WINDOW
     if not (op and is_small and group.reductions and len(group.reductions) == 1):
         return None
     if not isinstance(classify_loops(op), ConvolutionLoops):
@@ -302,7 +306,7 @@ def _window(
         (name,) = names
         window[name] = size
         count = ceil_div(producer.extents[name], size)
-        split[name] = variable(name, count) * size * (count > 1) + variable(tap + ".", size)
+        split[name] = variable(name, count) * size * (count != 1) + variable(tap + ".", size)
     # With each loop split into a window's number and a place in it, only its tap may see the place.
     inside = {tap + "." for tap in taps}
     for loop, index in inverse.point.items():
@@ -319,14 +323,18 @@ def _kind_of_copy(group: Dispatch, parts: Mapping[Tensor, ConcatPart]) -> object
     wholes = {parts[t].whole if t in parts else None for t in group.stored}
     if group.root.op or group.is_selected or len(wholes) != 1 or None in wholes:
         return None
-    return wholes.pop(), tuple((loop.name, loop.extent.bit_length()) for loop in group.loops)
+    return wholes.pop(), tuple(
+        (loop.name, typical(loop.extent).bit_length()) for loop in group.loops
+    )
 
 
 def _side_by_side(first: Dispatch, second: Dispatch) -> Dispatch | None:
     """One group over the larger extents, which does the work of both."""
     if first.root.op:
         return None
-    extents = {name: max(extent, second.extents[name]) for name, extent in first.extents.items()}
+    extents = {
+        name: maximum(extent, second.extents[name]) for name, extent in first.extents.items()
+    }
     first, second = extended(first, extents), extended(second, extents)
     both = first.with_root(writes=first.writes + second.writes)
     return replace(both, fused=second.fused + first.fused)

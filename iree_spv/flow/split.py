@@ -12,6 +12,7 @@ from iree_spv.flow.unfuse import Scratch, take_apart
 from iree_spv.index import Index, Quotient, Remainder
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Loop
+from iree_spv.sizes import at_most, smallest, typical
 
 
 def share_reduction(dispatch: Dispatch, parts: int, steps: Index) -> tuple[Dispatch, Dispatch]:
@@ -56,7 +57,7 @@ def _loops_over_parts(
     """One loop. Beside a map it stands for the longest of the map's, and the others run once."""
     own = [x.extent for it in maps[:1] for x in it.loops if x not in dispatch.shared_loops] or [1]
     names = [_fresh(f"part{k or ''}{suffix}", dispatch) for k in range(len(own))]
-    longest = own.index(max(own))
+    longest = own.index(max(own, key=typical))
     return [Loop(name, parts if k == longest else 1, True) for k, name in enumerate(names)]
 
 
@@ -84,13 +85,16 @@ def without_epilogue(dispatch: Dispatch) -> list[Dispatch]:
 
 def halvable_loops(dispatch: Dispatch) -> list[Loop]:
     """Where the order of a reduction matters, only its outermost loop can be cut."""
-    reductions = [loop for loop in dispatch.reduction_loops if loop.extent > 1]
+    reductions = [loop for loop in dispatch.reduction_loops if loop.iterates]
     parallel = [
-        x for x in dispatch.shared_loops if x.extent >= 2 * dispatch.pool_sizes.get(x.name, 1)
+        x
+        for x in dispatch.shared_loops
+        if smallest(x.extent) >= 2 * dispatch.pool_sizes.get(x.name, 1)
     ]
     if len(dispatch.passes) > 1:  # The parts of a sum are better apart: each binds less.
         return [] if dispatch.is_one_sum else parallel
-    return parallel + (reductions if dispatch.reductions else reductions[:1])
+    reductions = reductions if dispatch.reductions else reductions[:1]
+    return parallel + [loop for loop in reductions if smallest(loop.extent) > 1]
 
 
 def restrict(dispatch: Dispatch, loop: Loop, start: int, stop: int) -> Dispatch:
@@ -115,8 +119,12 @@ def divided_loop(indices: Iterable[Index], loops: Sequence[Loop]) -> tuple[Loop,
                 (x for x in loops if x.name in atom.variables), key=lambda x: x.name
             ):
                 size, step = atom.divisor, atom.operand.coefficient(loop.name)
-                size = size // step if step > 0 and size % step == 0 else size
-                if 1 < size < loop.extent and loop.extent % size == 0:
+                size = size // step if at_most(1, step) and size % step == 0 else size
+                if (
+                    size not in (1, loop.extent)
+                    and at_most(size, loop.extent)
+                    and loop.extent % size == 0
+                ):
                     return loop, size
     return None
 

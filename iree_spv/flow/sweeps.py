@@ -78,7 +78,7 @@ def mapped_over_rows(
         producer = _strip_mined(producer)
     own = {x.name: Loop(f"{x.name}_map", x.extent) for x in producer.reduction_loops}
     loops = (*producer.parallel_loops, *own.values())
-    point = {x.name: own.get(x.name, x).index * (x.extent > 1) for x in producer.loops}
+    point = {x.name: own.get(x.name, x).index * (x.iterates) for x in producer.loops}
     rows = producer.root.with_loops(loops, point)
     if (inverse := _along_same_data(group, rows)) is None:
         return None

@@ -149,6 +149,8 @@ def within(index: Index, extent: int) -> Expr:
     if at_most(index.high, -1) or at_most(extent, index.low) or at_most(extent, 0):
         return FALSE
     for step in sorted({abs(c) for _, c in index.terms if is_fixed(c)} - {1}, reverse=True):
+        if not is_fixed(extent % step):  # The quotient would take a push constant for each point.
+            continue
         fine = index % step
         if all(term in index.terms for term in fine.terms):
             most, least = (ceil_div(extent - part, step) for part in (fine.low, fine.high))

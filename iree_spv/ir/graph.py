@@ -17,7 +17,6 @@ import numpy as np
 from iree_spv import sizes
 from iree_spv.counts import Count
 from iree_spv.dtypes import Array, DType
-from iree_spv.errors import InputError
 from iree_spv.index import Index, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr, describe, walk
@@ -274,12 +273,7 @@ class Graph:
 
     def at_shapes(self, shapes: Sequence[Sequence[int]]) -> Graph:
         """The graph whose symbols are read off these shapes of its inputs."""
-        values: dict[str, int] = {}
-        for port, shape in zip(self.inputs, shapes, strict=False):
-            for size, given in zip(port.tensor.shape, shape, strict=False):
-                for it in sizes.symbols(size):
-                    if it.size == size and values.setdefault(it.name, given) not in it.dim.values:
-                        raise InputError(f"{it.name} is {given}, not {it.dim.description}")
+        values = sizes.read_off([port.tensor.shape for port in self.inputs], shapes)
         return self.at(values) if values else self
 
     def __str__(self) -> str:

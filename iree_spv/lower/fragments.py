@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
@@ -15,6 +13,7 @@ from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, MatrixStore, MatrixUse
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Point
 from iree_spv.schedule.nest import Subloop
+from iree_spv.sizes import divisor, is_fixed, smallest
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Fragments:
         corner = self._corner(point)
         offset = expr.position(corner)
         if not corner.is_within(self.last_corner + 1):
-            offset = expr.apply("minui", offset, expr.const(self.last_corner, DType.i32))
+            offset = expr.apply("minui", offset, expr.position(self.last_corner))
         layout = (self.stride, self.column_major)
         return ir.matrix_load(self.buffer, offset, self.shape, *layout, self.version)
 
@@ -72,9 +71,10 @@ def locate(
     if (
         not corner.variables.isdisjoint((rows.name, columns.name))
         or along != 1
-        or min(stride, found.last_corner) < 0
+        or not is_fixed(stride)
+        or min(stride, smallest(found.last_corner)) < 0
         or alignment * buffer.dtype.itemsize % 4
-        or math.gcd(corner.divisor, corner.constant, stride) % alignment
+        or divisor(corner.divisor, corner.constant, stride) % alignment
     ):
         raise ConfigError(
             f"the fragments of {buffer} do not have adjacent elements in evenly spaced lines that "

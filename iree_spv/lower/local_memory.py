@@ -18,13 +18,13 @@ def with_local_offsets(view: Dispatch, shared: Sequence[TiledAxis]) -> Dispatch:
     local = {k: it.storage for k, it in enumerate(view.slots) if view.is_local(k)}
     if not local:
         return view
-    axes = [axis for axis in shared if axis.extent > 1]
-    loops = [loop for axis in axes for loop in axis.loops if loop.extent > 1]
+    axes = [axis for axis in shared if axis.moving]
+    loops = [loop for axis in axes for loop in axis.loops if loop.iterates]
 
     def moved(slot: int, offset: Index, point: Mapping[str, Index]) -> Index:
         places = []
         for axis in axes:
-            own = [loop for loop in axis.loops if loop.extent > 1]
+            own = [loop for loop in axis.loops if loop.iterates]
             places.append(
                 linearize([point[x.name] for x in own], [x.extent for x in own]) % axis.tile
             )

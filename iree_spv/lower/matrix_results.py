@@ -80,7 +80,7 @@ def _per_element(scope: Scope, value: Expr, leaves: Sequence[Expr]) -> Expr:
     arguments = {e: expr.convert(expr.arg(k, dtype), e.dtype) for k, e in enumerate(leaves)}
     arguments |= {expr.convert(e, dtype): expr.arg(k, dtype) for k, e in enumerate(leaves)}
     (body,) = expr.substitute([value], values=arguments)
-    if body.dtype is not dtype or expr.index_variables([body]):
+    if body.dtype is not dtype or expr.indices_in([body]):
         raise ConfigError("in_matrix: the epilogue depends on where an element lies")
     return body
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from iree_spv.dtypes import DType
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -13,13 +11,14 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, Store
 from iree_spv.lower.template import Point, Source, Template
 from iree_spv.schedule.nest import Subloop
+from iree_spv.sizes import divisor
 
 
 def vector_width(offset: Index, subloop: Subloop) -> int:
     """How many values of a subloop, from an aligned one on, are neighbours at an aligned offset."""
     rest = offset - subloop.index
     return (
-        1 if subloop.name in rest.variables else math.gcd(rest.divisor, rest.constant, subloop.size)
+        1 if subloop.name in rest.variables else divisor(rest.divisor, rest.constant, subloop.size)
     )
 
 
@@ -103,6 +102,6 @@ def _finish(e: Expr) -> Expr:
     known = expr.index_of(offset)
     if known is None or not known.is_within(buffer.size):
         # A negative offset is a huge unsigned one, so one `min` keeps both ends.
-        last = expr.const((buffer.size - 1) // width * width, DType.i32)
+        last = expr.position((buffer.size - 1) // width * width)
         offset = expr.apply("minui", offset, last)
     return ir.load(buffer, offset, width, version)

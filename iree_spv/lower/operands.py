@@ -20,6 +20,7 @@ from iree_spv.lower.staging import StagedTile
 from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Subloop, TiledAxis, count
+from iree_spv.sizes import is_fixed
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ def _element_key(indices: Sequence[Index], used: Sequence[str], is_packed: bool)
     atoms = [atom for index in indices for atom, _ in index.terms]
     divided = {name for atom in atoms if not isinstance(atom, Variable) for name in atom.variables}
     whole = [name for name in used if is_packed or name in divided]
-    sums = [[(n, c) for n in used if n not in whole and (c := i.coefficient(n))] for i in indices]
+    sums = [
+        [(n, c) for n in used if n not in whole and (c := i.coefficient(n)) != 0] for i in indices
+    ]
     sums = [terms for terms in sums if terms]
     return lambda point: (
         *[point[name] for name in whole],
@@ -182,6 +185,8 @@ def _pack(
         return value
     places = scope.nest.locals if by_subloop else {}
     slot = scope.dispatch.slots[found[0].attr]
+    if not is_fixed(*(it.size for it in subloops), *(it.extent for it in overhanging)):
+        raise ConfigError("pack: the constant's tiles would depend on a run-time size")
     packing = Packing(
         found[0].attr,
         tuple(subloop for subloop in subloops if subloop.size > 1),
@@ -190,6 +195,8 @@ def _pack(
         slot.storage.head if slot.start == 0 else 0,
     )
     original = slot.size
+    if not packing.offset.is_fixed:
+        raise ConfigError("pack: the constant's offsets would depend on a run-time size")
     limit = min(8 * original + 2**16, scope.target.max_buffer_range // value.dtype.itemsize - 16)
     if packing.size > limit:
         raise ConfigError(

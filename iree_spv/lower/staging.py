@@ -56,7 +56,7 @@ def box(scope: Scope, number: int) -> tuple[StagedTile, frozenset[str]]:
             raise ConfigError(f"halo: operand {number} has no box along a fused axis; use stage")
         local = Index(tuple(terms))
         local -= local.low
-        dimensions.append(Subloop(f"box.{axis}", Role.REGISTER, local.high + 1))
+        dimensions.append(Subloop(f"box.{axis}", Role.REGISTER, int(local.high + 1)))
         places.append(local)
         indices.append(index - local + (dimensions[-1].index if local.high else 0))
     value = operand.at(indices)

@@ -3,6 +3,8 @@
 `distribute` gives every axis the general cyclic loop, which is right for any extent, tile and
 workgroup count. `fold` then removes what the bounds show to be idle: a loop that runs once, and
 the `min` on a tile's size. There is no other path for tiles that divide.
+
+Where an extent is a run-time size, so is the count of workgroups, unless the schedule fixes it.
 """
 
 from __future__ import annotations
@@ -12,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from iree_spv import sizes
 from iree_spv.flow.dispatch import PART, Dispatch
 from iree_spv.index import (
     Index,
@@ -29,6 +32,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Loop
 from iree_spv.kernel.ir import INVOCATION_ID, LANE_ID, SUBGROUP_ID, WORKGROUP_IDS
 from iree_spv.schedule.model import Axis, Role, Schedule
+from iree_spv.sizes import at_most, largest
 from iree_spv.target import Target
 
 UNROLLED = (Role.REGISTER, Role.VECTOR)
@@ -70,7 +74,7 @@ class TiledAxis:
 
     @property
     def moving(self) -> tuple[str, ...]:
-        return tuple(loop.name for loop in self.loops if loop.extent > 1)
+        return tuple(loop.name for loop in self.loops if loop.iterates)
 
     @cached_property
     def extent(self) -> int:
@@ -86,7 +90,8 @@ class TiledAxis:
 
     @property
     def trips(self) -> int:
-        return ceil_div(self.tiles, self.step)
+        """At most."""
+        return ceil_div(largest(self.tiles), largest(self.step))
 
     @property
     def counter(self) -> Subloop:
@@ -237,7 +242,7 @@ class Nest:
 
 def count(subloops: Sequence[Subloop]) -> Index:
     """The trip that nested subloops are in, the first being the outermost."""
-    subloops = [subloop for subloop in subloops if subloop.size > 1]
+    subloops = [subloop for subloop in subloops if subloop.size != 1]
     return linearize(
         [subloop.index for subloop in subloops], [subloop.size for subloop in subloops]
     )
@@ -255,23 +260,24 @@ def distribute(dispatch: Dispatch, schedule: Schedule, target: Target) -> Nest:
     others = [Axis((loop.name,)) for loop in dispatch.loops if loop.name not in named]
     axes = [_tile(axis, dispatch) for axis in (*others, *schedule.axes)]
     # A reduction goes first: its count is not free to shrink, since it is the number of parts.
-    spread = [k for k in reversed(range(len(axes))) if axes[k].step > 1]
+    spread = [k for k in reversed(range(len(axes))) if axes[k].step != 1]
     spread.sort(key=lambda k: not axes[k].is_reduction)
     grid = [1, 1, 1]
     places: dict[int, tuple[int, int]] = {}
     limits, dimension = target.max_workgroup_count, 0
     for done, k in enumerate(spread):
-        is_full = grid[dimension] * axes[k].step > limits[dimension]
+        wanted = largest(axes[k].step)
+        is_full = largest(grid[dimension]) * wanted > limits[dimension]
         has_own_dimension = len(spread) - done <= 2 - dimension
-        if grid[dimension] > 1 and dimension < 2 and (is_full or has_own_dimension):
+        if grid[dimension] != 1 and dimension < 2 and (is_full or has_own_dimension):
             dimension += 1
-        trips = ceil_div(axes[k].step, limits[dimension] // grid[dimension])
-        axes[k] = replace(axes[k], step=ceil_div(axes[k].step, trips))
+        trips = ceil_div(wanted, limits[dimension] // largest(grid[dimension]))
+        axes[k] = replace(axes[k], step=sizes.minimum(axes[k].step, ceil_div(wanted, trips)))
         places[k] = (dimension, grid[dimension])
         grid[dimension] *= axes[k].step
     for k, (dimension, stride) in places.items():
         workgroup = variable(WORKGROUP_IDS[dimension], grid[dimension])
-        first = workgroup // stride % axes[k].step if axes[k].step > 1 else Index()
+        first = workgroup // stride % axes[k].step if axes[k].step != 1 else Index()
         axes[k] = replace(axes[k], first=first)
     lanes = target.subgroup_size if schedule.uses_subgroups else None
     size = schedule.size(Role.SUBGROUP) * (lanes or schedule.size(Role.INVOCATION))
@@ -282,7 +288,10 @@ def fold(nest: Nest) -> Nest:
     """Drop each loop that runs once and each `min` that always picks the same side."""
     axes = []
     for axis in nest.axes:
-        is_loop = axis.first.low + axis.step < axis.tiles
+        # At a small run-time size, a workgroup's loop may also have no trip at all.
+        is_loop = not (
+            at_most(axis.tiles, axis.first.low + axis.step) and at_most(axis.step, axis.tiles)
+        )
         counter = axis.counter.index if is_loop else axis.first
         size = minimum(axis.tile, axis.extent - counter * axis.tile)
         axes.append(replace(axis, is_loop=is_loop, size=size))
@@ -301,7 +310,7 @@ def _tile(axis: Axis, dispatch: Dispatch) -> TiledAxis:
     )
     tiled = TiledAxis(name, loops, subloops, axis.tile, Index(), 1, Index())
     if axis.has(Role.WORKGROUP) or tiled.is_reduction:
-        step = min(axis.size(Role.WORKGROUP), tiled.tiles)
+        step = min(axis.size(Role.WORKGROUP), largest(tiled.tiles))
     else:
         step = tiled.tiles
     left = tiled.extent - tiled.counter.index * tiled.tile

@@ -19,7 +19,7 @@ def holds_stages(dispatch: Dispatch, nest: Nest) -> bool:
         for it in others
     )
     for axis in nest.parallel:
-        kinds = {loop.name in shared for loop in axis.loops if loop.extent > 1}
-        if len(kinds) > 1 or (kinds == {False} and axis.step > 1 and not can_repeat):
+        kinds = {loop.name in shared for loop in axis.loops if loop.iterates}
+        if len(kinds) > 1 or (kinds == {False} and axis.step != 1 and not can_repeat):
             return False
     return True

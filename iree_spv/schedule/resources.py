@@ -155,7 +155,7 @@ class Resources:
 
 def local_pitch(storage: Storage) -> int:
     """An odd number of vectors, so that neighbouring rows start in different banks."""
-    length, vector = storage.shape[-1], VECTOR_BYTES // storage.dtype.itemsize
+    length, vector = int(storage.shape[-1]), VECTOR_BYTES // storage.dtype.itemsize
     return (round_up(length, vector) // vector | 1) * vector if length >= vector else length
 
 
@@ -227,7 +227,7 @@ def _box(tiling: Tiling, number: int) -> _Layout:
     sizes: dict[Hashable, Number] = {}
     kinds: dict[int, int] = {}
     for axis, index in enumerate(operand.indices):
-        steps = {cut: abs(index.coefficient(_moving(tiling, cut))) for cut in tiling.axes}
+        steps = {cut: int(abs(index.coefficient(_moving(tiling, cut)))) for cut in tiling.axes}
         moving = [cut for cut in tiling.axes if steps[cut]]
         sizes[axis] = 1 + sum(steps[cut] * (_staged_span(tiling, cut) - 1) for cut in moving)
         sides = [1 + (cut in tiling.reduction) for cut in moving if cut.fragment > 1]

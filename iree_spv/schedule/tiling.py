@@ -185,8 +185,8 @@ def holds_windows(dispatch: Dispatch, schedule: Schedule) -> Number:
     holds: Number = len(sides) < 2 and not (pooled and schedule.in_matrix)
     for name, size in pooled.items():
         axis = next((axis for axis in schedule.axes if name in axis.loops), Axis((name,)))
-        wide = [loop for loop in axis.loops if dispatch.extents[loop] > 1]
-        if wide[-1] != name or (len(wide) > 1 and dispatch.extents[name] % size):
+        wide = [loop for loop in axis.loops if dispatch.extents[loop] != 1]
+        if wide[-1] != name or (len(wide) > 1 and dispatch.extents[name] % size != 0):
             return False
         held: Number = 1  # By the factors inside the last one that spreads or loops.
         for factor in axis.factors:

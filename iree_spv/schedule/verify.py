@@ -12,6 +12,7 @@ from iree_spv.index import Index
 from iree_spv.schedule.model import Axis, Role, Schedule
 from iree_spv.schedule.resources import Resources
 from iree_spv.schedule.tiling import Tiling
+from iree_spv.sizes import largest
 from iree_spv.target import MatrixShape, Target
 
 MAX_UNROLLED = 8192  # Drivers take many seconds to compile this much.
@@ -110,7 +111,7 @@ def _check_factors(dispatch: Dispatch, axis: Axis) -> None:
         raise ConfigError(
             f"{axis.name}: limit={axis.limit} must be from 1 to {axis.span}, which the factors span"
         )
-    if extent(dispatch, axis) + axis.span - 1 > _MAX_REACH:
+    if largest(extent(dispatch, axis)) + axis.span - 1 > _MAX_REACH:
         raise ConfigError(f"{axis.name} with its last tile passes {_MAX_REACH:,}: fuse fewer loops")
 
 
@@ -148,7 +149,7 @@ def _check_reductions(dispatch: Dispatch, schedule: Schedule, target: Target) ->
         )
     if dispatch.reductions is not None:
         return
-    source = [loop.name for loop in dispatch.reduction_loops if loop.extent > 1]
+    source = [loop.name for loop in dispatch.reduction_loops if loop.iterates]
     named = [name for axis in axes for name in axis.loops if name in source]
     tiled = [k for k, axis in enumerate(axes) if axis.factors]
     roles = {factor.role for axis in axes for factor in axis.factors}
@@ -191,7 +192,7 @@ def _check_operands(dispatch: Dispatch, schedule: Schedule, target: Target) -> N
         indices: tuple[Index, ...] = dispatch.operands[number].indices
         used = frozenset().union(*(index.variables for index in indices))
         for axis in schedule.axes:
-            is_fused = sum(dispatch.extents[name] > 1 for name in axis.loops) > 1
+            is_fused = sum(dispatch.extents[name] != 1 for name in axis.loops) > 1
             if is_fused and axis.tile > 1 and not used.isdisjoint(axis.loops):
                 raise ConfigError(f"halo: operand {number} has no box along the fused {axis.name}")
         if not all(index.is_linear for index in indices):

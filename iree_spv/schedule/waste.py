@@ -16,6 +16,7 @@ def wasted_lanes(dispatch: Dispatch, schedule: Schedule, target: Target, lanes: 
 
     Invocations that share a reduction all do useful work, although only one of them stores.
     """
+    dispatch = dispatch.typical
     nest = distribute(dispatch, schedule, target)
     inside = math.prod(axis.extent / (axis.tiles * axis.tile) for axis in nest.axes)
     filled = nest.workgroup_size / round_up(nest.workgroup_size, nest.subgroup_size or lanes)

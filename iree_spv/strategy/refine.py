@@ -22,7 +22,7 @@ _NO_OPERANDS = "it reduces over no input in memory, so no element is used twice"
 
 def innermost_loop(dispatch: Dispatch) -> str | None:
     """The loop that runs along memory in the first result."""
-    wide = [loop.name for loop in dispatch.parallel_loops if loop.extent > 1]
+    wide = [loop.name for loop in dispatch.parallel_loops if loop.iterates]
     return next((name for name in wide if dispatch.stride(name) == 1), None)
 
 

@@ -13,6 +13,7 @@ from iree_spv.index import strides
 from iree_spv.ir.graph import Graph, StructuredOp, producers
 from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
+from iree_spv.sizes import typical
 from iree_spv.strategy import refine, steps
 from iree_spv.strategy.builder import CodegenStrategy
 from iree_spv.strategy.report import Outcome, Report
@@ -170,7 +171,7 @@ class StrategyRun:
 def _tiled(
     dispatch: Dispatch, target: Target, requests: Sequence[Request]
 ) -> tuple[Tiling, Schedule]:
-    tiling, widths = Tiling(dispatch, target), dict[Loops, int]()
+    tiling, widths = Tiling(dispatch.typical, target), dict[Loops, int]()
     fused: list[Loops] = []
     for request in requests:
         match request.step.action:
@@ -268,8 +269,7 @@ def _by_loops(request: Request, numbers: Sizes) -> list[tuple[Loops, int]]:
 def _dispatch_loops(op: StructuredOp, dispatch: Dispatch) -> Mapping[str, str] | None:
     """The dispatch's name for each loop of the op; None if the op lost the loops that steps saw."""
     seen, now = (
-        [(x.name, x.extent) for x in loops if x.extent > 1]
-        for loops in (history(op).loops, op.loops)
+        [(x.name, x.extent) for x in loops if x.iterates] for loops in (history(op).loops, op.loops)
     )
     if seen != now:
         return None
@@ -278,6 +278,8 @@ def _dispatch_loops(op: StructuredOp, dispatch: Dispatch) -> Mapping[str, str] |
     # An elementwise op that makes a result may run over the result's axes instead of its loops.
     offset, shape = dispatch.writes[0].offset, dispatch.written_storage.shape
     output = next((x for x in op.outputs if x.tensor.shape == shape), op.outputs[0])
-    by_stride = {offset.stride(x.name): x.name for x in dispatch.loops if x.extent > 1}
-    axes = zip(output.indices, output.tensor.shape, strides(output.tensor.shape), strict=True)
-    return {i.name: by_stride[s] for i, n, s in axes if i.name and n > 1 and s in by_stride}
+    by_stride = {offset.stride(x.name): x.name for x in dispatch.loops if x.iterates}
+    axes = zip(
+        output.indices, output.tensor.shape, map(typical, strides(output.tensor.shape)), strict=True
+    )
+    return {i.name: by_stride[s] for i, n, s in axes if i.name and n != 1 and s in by_stride}

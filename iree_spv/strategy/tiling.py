@@ -15,6 +15,7 @@ from iree_spv.rewrites.common import with_loops
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.nest import UNROLLED
 from iree_spv.schedule.verify import extent, is_reduction
+from iree_spv.sizes import typical
 from iree_spv.strategy.steps import Loops
 from iree_spv.target import Target
 
@@ -213,7 +214,7 @@ def decomposed_tile(op: StructuredOp, schedule: Schedule, tiling: Tiling) -> str
     if tiling.has("invocation") or tiling.has("register"):
         levels["invocation"] = {axis.loops[0]: axis.size(*UNROLLED) for axis in schedule.axes}
     for level, sizes in levels.items():
-        loops = [replace(x, extent=min(sizes.get(x.name, 1), x.extent)) for x in op.loops]
+        loops = [replace(x, extent=min(sizes.get(x.name, 1), typical(x.extent))) for x in op.loops]
         tile = with_loops(op, loops, {loop.name: loop.index for loop in loops})
         inputs, outputs = tuple(map(_box, tile.inputs)), tuple(map(_box, tile.outputs))
         found = decompose_op(replace(tile, inputs=inputs, outputs=outputs))

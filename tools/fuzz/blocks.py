@@ -8,6 +8,7 @@ from iree_spv.dtypes import DType
 from iree_spv.index import maximum, minimum
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.graph import Access, Empty, Loop, StructuredOp, Tensor
+from iree_spv.sizes import smallest
 from tools.fuzz.builder import Builder
 from tools.fuzz.makers import WIDER, Made, Maker
 
@@ -142,7 +143,7 @@ def _image(b: Builder, most: int = 9) -> Tensor:
     """A new tensor with channels first, or the latest if it can pass for one."""
     if b.tensors and len(b.tensors[-1].shape) == 4 and b.tensors[-1].size:
         return b.tensors[-1]
-    sides = [b.random.randint(1, most) for _ in range(2)]
+    sides = [b.sometimes_open(b.random.randint(1, most)) for _ in range(2)]
     shape = (b.random.choice((1, 1, 2)), b.random.choice(_CHANNELS), *sides)
     return b.leaf(shape, b.random.choice(b.dtypes), constants=0)
 
@@ -160,7 +161,7 @@ def _repeated(b: Builder, source: Tensor, periods: Sequence[int]) -> Tensor:
 
 def _pool(b: Builder, source: Tensor) -> Tensor:
     """The windows do not overlap. They may leave a row or a column over, or overhang."""
-    window = [b.random.randint(1, min(extent, 3)) for extent in source.shape[2:]]
+    window = [b.random.randint(1, min(smallest(extent), 3)) for extent in source.shape[2:]]
     if b.chance(0.3):
         high = [0, 0, *(-n % k for n, k in zip(source.shape[2:], window, strict=True))]
         source = build.pad(source, [0] * 4, high, build.splat(expr.const(1, source.dtype)))
@@ -182,7 +183,10 @@ def _convolution(
     low, high = (
         [k // 2 if same else b.random.randint(0, 2 * pads) for k in taps] for _ in range(2)
     )
-    high = [max(h, k - n - a) for h, k, n, a in zip(high, taps, image.shape[2:], low, strict=True)]
+    high = [
+        max(h, k - smallest(n) - a)
+        for h, k, n, a in zip(high, taps, image.shape[2:], low, strict=True)
+    ]
     padded = build.pad(image, [0, 0, *low], [0, 0, *high], build.splat(expr.const(0, image.dtype)))
     features = features or b.random.choice(_CHANNELS)
     weights = b.leaf((features, image.shape[1], *taps), image.dtype, constants=0.8)

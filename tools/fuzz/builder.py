@@ -17,6 +17,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Input, StructuredOp, Tensor, producers
 from iree_spv.reference import evaluate_op
 from iree_spv.rewrites import remaining_work
+from iree_spv.sizes import at_most, smallest, typical
 
 _EXTENTS = (1, 1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 7, 8, 8, 9, 12, 16, 17, 33)
 _MAX_ELEMENTS = 4000
@@ -39,12 +40,16 @@ class Builder:
         return self.random.random() < probability
 
     def extent(self) -> int:
-        return 0 if self.chance(0.005) else self.random.choice(_EXTENTS)
+        return self.sometimes_open(0 if self.chance(0.005) else self.random.choice(_EXTENTS))
+
+    def sometimes_open(self, extent: int) -> int:
+        """A builder of ranges may give a run-time size instead."""
+        return extent
 
     def shape(self, rank: int) -> tuple[int, ...]:
         while True:
             shape = tuple(self.extent() for _ in range(rank))
-            if math.prod(shape) <= self.size:
+            if typical(math.prod(shape)) <= self.size:
                 return shape
 
     def factors(self, size: int, rank: int) -> list[int]:
@@ -86,12 +91,12 @@ class Builder:
         """A tensor of this type: a new one, or a view of an old one, which makes diamonds."""
         size = math.prod(shape)
         equal = [t for t in self.tensors if t.size == size]
-        larger = [t for t in self.tensors if t.size > size]
+        larger = [t for t in self.tensors if at_most(size + 1, t.size)]
         if equal and self.chance(0.5):
             return self.cast(build.reshape(self.random.choice(equal), shape), dtype)
         if larger and self.chance(0.1):
             source = self.random.choice(larger)
-            start = self.random.randint(0, source.size - size)
+            start = self.random.randint(0, smallest(source.size - size))
             part = build.extract_slice(build.reshape(source, [source.size]), [start], [size], [1])
             return self.cast(build.reshape(part, shape), dtype)
         return self.leaf(shape, dtype)

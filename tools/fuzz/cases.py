@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import Any
 
 from iree_spv.compiler import Options, Strategy
 from iree_spv.dtypes import Array, DType
+from iree_spv.errors import RangeError
 from iree_spv.ir.graph import Graph, Input, Port, Tensor, producers
 from tools.fuzz import blocks, makers, stages
 from tools.fuzz.builder import Builder, largest
+from tools.fuzz.ranges import RangedBuilder
 from tools.fuzz.schedules import RandomSchedules
 
 _DTYPES = [DType.f32] * 5 + [DType.f16, DType.i8, DType.i32] * 2
@@ -30,6 +32,7 @@ _EVERY_BLOCK = 4  # One seed in so many begins with blocks of a network.
 _EVERY_STAGED = 7  # One in so many is a block from `stages`.
 _STAGED_ERRORS = {"f32": 2e-5, "f16": 5e-3}  # As parts of the largest result.
 _FIRST_HEAVY_SEED = 1_000_000  # From here on: longer programs, larger tensors, tighter limits.
+FIRST_RANGED_SEED = 2_000_000  # From here on: programs of the first kind, with run-time sizes.
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,14 @@ class Case:
     precision: str = "f32"
     reread: bool = False  # Whether the graph goes through MLIR text first.
     slack: float = 0.0  # How far a float may be off.
+    # With run-time sizes: the values at more of them, and arguments whose shapes give them.
+    more_values: Sequence[Mapping[Tensor, Array]] = ()
+    anchors: Sequence[Tensor] = ()
+
+    @property
+    def runs(self) -> list[Case]:
+        """The case at each of its sizes."""
+        return [replace(self, values=it, more_values=()) for it in (self.values, *self.more_values)]
 
     @property
     def arguments(self) -> list[Array]:
@@ -53,7 +64,8 @@ class Case:
 
 
 def make_case(seed: int) -> Case:
-    random, scale = Random(seed), 1 if seed < _FIRST_HEAVY_SEED else 3
+    random, scale = Random(seed), 3 if _FIRST_HEAVY_SEED <= seed < FIRST_RANGED_SEED else 1
+    kind = RangedBuilder if seed >= FIRST_RANGED_SEED else Builder
     winograd = random.choice(("f2", "f2", "f4", "f4", "f6")) if random.random() < 0.025 else "off"
     precision = "f16" if random.random() < 0.1 else "f32"
     changes = {
@@ -64,12 +76,12 @@ def make_case(seed: int) -> Case:
     size = 1500 if "max_buffer_range" in changes else random.choice((60, 200, 600 * scale**2))
     is_staged = winograd == "off" and seed % _EVERY_STAGED == 1 and seed % _EVERY_BLOCK != 3
     if is_staged:
-        builder, recipe = Builder(random, [DType.f32], False, 3000), [stages.ALL]
+        builder, recipe = kind(random, [DType.f32], False, 3000), [stages.ALL]
         precision = random.choice(("f32", "f16"))
         changes |= {"rules": "gpu"} if random.random() < 0.7 else {}
     elif winograd == "off":
         dtypes = [random.choice(_DTYPES)] * 3 + random.choices(_DTYPES, k=2)
-        builder = Builder(random, dtypes, random.random() < 0.15, size)
+        builder = kind(random, dtypes, random.random() < 0.15, size)
         recipe = [makers.ALL] * random.randint(1, 5 * scale)
         if random.random() < 0.5:
             recipe[random.randrange(min(len(recipe), 2))] = makers.SUMS
@@ -77,10 +89,10 @@ def make_case(seed: int) -> Case:
             precision = random.choice((precision, precision, "f16"))
             recipe = [blocks.ALL] * random.randint(1, scale + 1) + recipe[: random.randint(0, 1)]
     else:
-        builder = Builder(random, [DType.f32], False, size)
+        builder = kind(random, [DType.f32], False, size)
         recipe = [(makers.winograd_convolution,), *[makers.CONTINUOUS] * random.randint(0, 2)]
     for choices in recipe:
-        while not ((made := random.choice(choices)(builder)) and builder.add(made)):
+        while not _grow(builder, random.choice(choices)):
             if random.random() < 0.1:  # The latest tensor may suit none of the choices.
                 builder.tensors[-1:] = []
     results = [builder.tensors[-1]]
@@ -90,24 +102,36 @@ def make_case(seed: int) -> Case:
     error = _WINOGRAD_ERRORS.get(winograd, 0.0)
     if winograd != "off" and precision == "f16":
         error = _F16_ERROR
-    met = [builder.values[t] for t in results] if is_staged else list(builder.values.values())
+    runs = builder.runs if isinstance(builder, RangedBuilder) else [builder.values]
+    anchors = builder.anchors if isinstance(builder, RangedBuilder) else []
+    met = [values[t] for values in runs for t in (results if is_staged else values)]
     error = _STAGED_ERRORS[precision] if is_staged else error
     return Case(
-        graph_of(random.sample(results, len(results))),
-        builder.values,
+        graph_of(random.sample(results, len(results)), anchors),
+        runs[0],
         RandomSchedules(seed) if random.random() < 0.6 else None,
         changes,
         winograd,
         precision,
-        reread=random.random() < 0.2,
+        reread=random.random() < 0.2 and not anchors,
         slack=error and error * max([1.0, *map(largest, met)]),
+        more_values=runs[1:],
+        anchors=anchors,
     )
 
 
-def graph_of(results: Sequence[Tensor]) -> Graph:
-    """The graph of these tensors; its inputs are all those that they depend on."""
+def _grow(builder: Builder, maker: makers.Maker) -> bool:
+    try:
+        made = maker(builder)
+    except RangeError:
+        return False
+    return bool(made) and builder.add(made)
+
+
+def graph_of(results: Sequence[Tensor], anchors: Sequence[Tensor] = ()) -> Graph:
+    """The graph of these tensors; its inputs are the anchors, and all that they depend on."""
     tensors = [t for op in producers(results) for t in op.tensors] + list(results)
-    inputs = dict.fromkeys(t for t in tensors if isinstance(t, Input))
+    inputs = dict.fromkeys(t for t in (*anchors, *tensors) if isinstance(t, Input))
     return Graph(
         "main",
         tuple(Port(f"in{k}", t) for k, t in enumerate(inputs)),

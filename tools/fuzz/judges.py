@@ -16,10 +16,11 @@ from iree_spv.bundle.requirements import requirements_of, shortfalls
 from iree_spv.bundle.verify import verify
 from iree_spv.compiler import compile_graph, plan
 from iree_spv.dtypes import Array
-from iree_spv.errors import CompileWarning, LimitError
+from iree_spv.errors import CompileWarning, LimitError, RangeError
 from iree_spv.frontend.mlir import print_mlir, read_mlir
 from iree_spv.ir.graph import Graph
 from iree_spv.runtime import Device, Executable
+from iree_spv.sizes import largest
 from iree_spv.target import Target
 from tools.fuzz.cases import Case
 from tools.fuzz.interpret import interpret_plan
@@ -38,13 +39,19 @@ class Verdict:
 
 
 def judge(case: Case, machine: Device | Target) -> Verdict:
-    """A bare target stands for the kernel interpreter. Only a limit is a reason to refuse."""
+    """A bare target stands for the kernel interpreter. Only a limit or a range is refused."""
     target = target_for(case, machine)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CompileWarning)
-            return compare(case, _run(case, machine, target))
-    except LimitError as error:
+            for run, results in zip(case.runs, _run(case, machine, target), strict=True):
+                if (verdict := compare(run, results)).is_fault:
+                    shapes = [run.values[it].size for it in case.anchors]
+                    return Verdict(
+                        "wrong", f"at the sizes {shapes}, " * bool(shapes) + verdict.detail
+                    )
+            return verdict
+    except (LimitError, RangeError) as error:
         return Verdict("refused", str(error))
     except Exception:
         return Verdict("crash", traceback.format_exc(limit=-6))
@@ -70,19 +77,21 @@ def source_graph(case: Case) -> Graph:
     return read_mlir(print_mlir(case.graph)).specialize(shapes, {})
 
 
-def _run(case: Case, machine: Device | Target, target: Target) -> list[Array]:
+def _run(case: Case, machine: Device | Target, target: Target) -> list[list[Array]]:
+    """The results at each of the case's sizes."""
     if isinstance(machine, Target):
         done = plan(source_graph(case), target, case.options)
         trips = sum(
-            math.prod(s.kernel.workgroup_count) * s.lowered.loop_trips for s in done.launches
+            largest(math.prod(s.kernel.workgroup_count)) * s.lowered.loop_trips
+            for s in done.launches
         )
         if trips > _MAX_INTERPRETED_TRIPS:
             raise LimitError(f"{trips:,} loop trips would take the interpreter minutes")
-        return interpret_plan(done, case.arguments)
+        return [interpret_plan(done, run.arguments) for run in case.runs]
     bundle = compile_graph(source_graph(case), target, case.options)
     verify(bundle)
     if broken := shortfalls(requirements_of(bundle), target):  # Drivers forgive these.
         raise AssertionError(f"the bundle exceeds its target: {broken}")
     with Executable(machine, bundle) as executable:
         executable.poison()
-        return [np.asarray(result) for result in executable.run(case.arguments)]
+        return [[np.array(it) for it in executable.run(run.arguments)] for run in case.runs]

@@ -9,10 +9,12 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
+from iree_spv.index import ceil_div
 from iree_spv.ir import build, expr, named, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Empty, Loop, StructuredOp, Tensor
 from iree_spv.rewrites.normal_form import normalize_op
+from iree_spv.sizes import smallest, typical
 from tools.fuzz.builder import Builder
 from tools.fuzz.generic import random_op
 
@@ -61,11 +63,14 @@ def _named(b: Builder, row: named.NamedOp, plain: bool = False) -> Made:
         for steps in [row.spatial] * 2
     )
     for axis, stride, dilation in zip(row.spatial, strides, dilations, strict=True):
-        fitting = [k for k in (1, 2, 3, 3, 5) if (k - 1) * dilation < max(extents[axis], 1)]
+        fitting = [
+            k for k in (1, 2, 3, 3, 5) if (k - 1) * dilation < max(smallest(extents[axis]), 1)
+        ]
         extents[f"k{axis}"] = taps = 3 if plain else b.random.choice(fitting)
         extents[f"o{axis}"] = (extents[axis] - (taps - 1) * dilation - 1) // stride + 1
     _, weights, *zero_points, result = ([extents[x] for x in axes] for axes in row.operands)
-    if min(result, default=0) < 0 or max(math.prod(weights), math.prod(result)) > 4 * b.size:
+    most = max(typical(math.prod(it)) for it in (weights, result))
+    if min(map(smallest, result), default=0) < 0 or most > 4 * b.size:
         return []
     dtype = WIDER.get(image.dtype, image.dtype) if b.chance(0.7) else image.dtype
     second = Empty(tuple(weights), dtype) if row.pooling else b.operand(weights, image.dtype)
@@ -275,9 +280,9 @@ def insert_slice(b: Builder) -> Made:
 
 
 def _slice(b: Builder, shape: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
-    offsets = [b.random.randint(0, n // 2) * b.chance(0.5) for n in shape]
+    offsets = [b.random.randint(0, smallest(n) // 2) * b.chance(0.5) for n in shape]
     steps = [b.random.choice((1, 1, 2, 3)) for _ in shape]
-    most = [len(range(*each)) for each in zip(offsets, shape, steps, strict=True)]
+    most = [ceil_div(n - at, step) for at, n, step in zip(offsets, shape, steps, strict=True)]
     return offsets, [b.random.choice((n, n, (n + 1) // 2)) for n in most], steps
 
 

@@ -108,7 +108,7 @@ def _axis(random: Random, loops: tuple[str, ...], sizes: dict[Role, int]) -> Axi
 
 def _with_fragments(random: Random, dispatch: Dispatch, target: Target) -> Schedule | None:
     """Either all loops of each side fused, or only the last of each, as a halo needs them."""
-    sides = sides_of(dispatch)
+    sides = sides_of(dispatch.typical)
     shapes = [s for s in target.matrix_shapes if s.operand is dispatch.operands[0].value.dtype]
     if not (sides and shapes):
         return None
@@ -133,7 +133,9 @@ def _with_fragments(random: Random, dispatch: Dispatch, target: Target) -> Sched
         tiled(depth, random.choice((Role.SERIAL, Role.SUBGROUP, Role.WORKGROUP)), footprint.k)
     )
     axes += [
-        Axis((tap,), (Factor(Role.SERIAL, dispatch.extents[tap]),)) for tap in sides.taps if is_halo
+        Axis((tap,), (Factor(Role.SERIAL, dispatch.typical.extents[tap]),))
+        for tap in sides.taps
+        if is_halo
     ]
     image, weights = sides.operands
     is_direct = can_pack(dispatch, weights) and random.random() < 0.3

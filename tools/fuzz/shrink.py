@@ -12,6 +12,7 @@ from iree_spv.frontend.mlir import print_mlir
 from iree_spv.ir.graph import Graph, Input, StructuredOp, Tensor
 from iree_spv.planner import Planner
 from iree_spv.schedule.model import Schedule
+from iree_spv.sizes import symbols
 from iree_spv.target import Target
 from tools.fuzz.cases import Case, graph_of
 from tools.fuzz.judges import source_graph
@@ -53,11 +54,13 @@ def shrink(case: Case, target: Callable[[Case], Target], fails: Callable[[Case],
 
 
 def reproducer(case: Case, target: Target) -> str:
-    """The program as MLIR, with the rest of the case in comments."""
+    """The program, as MLIR if its sizes are fixed, with the rest of the case in comments."""
     notes = [f"target {target.name} {dict(case.changes)}"]
     notes.append(f"winograd {case.winograd}, precision {case.precision}, reread {case.reread}")
     notes += [f"schedule {key}: {value}" for key, value in _schedules(case, target).items()]
-    return "".join(f"// {note}\n" for note in notes) + print_mlir(case.graph)
+    notes += [f"size {it.key}" for it in symbols(*(tensor.size for tensor in case.anchors))]
+    program = str(case.graph) if case.anchors else print_mlir(case.graph)
+    return "".join(f"// {note}\n" for note in notes) + program
 
 
 def _schedules(case: Case, target: Target) -> dict[str, Schedule]:
@@ -74,9 +77,9 @@ def _smaller_programs(case: Case) -> Iterator[Case]:
     for op in graph.ops:
         for result in op.results:
             if [result] != results:
-                yield replace(case, graph=graph_of([result]))
+                yield replace(case, graph=graph_of([result], case.anchors))
     for k in range(len(results) if len(results) > 2 else 0):
-        yield replace(case, graph=graph_of(results[:k] + results[k + 1 :]))
+        yield replace(case, graph=graph_of(results[:k] + results[k + 1 :], case.anchors))
     for op in reversed(graph.ops):
         if set(op.results).isdisjoint(results):
             yield _without(case, op)
@@ -95,9 +98,9 @@ def _without(case: Case, cut: StructuredOp) -> Case:
     for op in case.graph.ops:
         if op is not cut:
             new.update(zip(op.results, op.with_tensors(new).results, strict=True))
-    values = {new.get(tensor, tensor): array for tensor, array in case.values.items()}
+    values, *more = ({new.get(t, t): array for t, array in it.values.items()} for it in case.runs)
     results = [new.get(port.tensor, port.tensor) for port in case.graph.results]
-    return replace(case, graph=graph_of(results), values=values)
+    return replace(case, graph=graph_of(results, case.anchors), values=values, more_values=more)
 
 
 def _simpler_schedules(case: Case) -> Iterator[Case]:

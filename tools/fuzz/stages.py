@@ -41,7 +41,11 @@ def normalized(b: Builder) -> Made:
 
 def excited(b: Builder) -> Made:
     """Squeeze-and-excite, and the layer that reads it."""
-    batch, channels, squeezed = b.random.randint(1, 3), b.extent() + 1, b.random.randint(1, 9)
+    batch, channels, squeezed = (
+        b.sometimes_open(b.random.randint(1, 3)),
+        b.extent() + 1,
+        b.random.randint(1, 9),
+    )
     x = _new(b, [batch, b.extent() + 1, b.random.randint(1, 9), channels], constants=0)
     if b.chance(0.6):
         x = _scaled(algebra.matmul(x, _new(b, [channels, channels], 0.9)))
@@ -57,6 +61,7 @@ def excited(b: Builder) -> Made:
 def attended(b: Builder) -> Made:
     heads = [b.random.randint(1, 2) for _ in range(b.random.randint(0, 2))]
     queries, keys = (b.random.choice((1, 3, 8, 16, 17, 32, 37)) + k for k in (0, b.chance(0.5)))
+    queries, keys = b.sometimes_open(queries), b.sometimes_open(keys)
     depth, width = (b.random.choice((1, 3, 4, 8, 16, 20)) for _ in range(2))
     q, k = _new(b, [*heads, queries, depth], 0.1), _new(b, [*heads, keys, depth], 0.1)
     turned = movement.transpose(k, [*range(len(heads)), -1, -2])
@@ -69,7 +74,11 @@ def attended(b: Builder) -> Made:
 
 def recurrent(b: Builder) -> Made:
     """A step whose gates are slices of one product, and perhaps feed a second."""
-    batch, hidden, count = b.random.randint(1, 3), b.extent() + 1, b.random.randint(2, 4)
+    batch, hidden, count = (
+        b.sometimes_open(b.random.randint(1, 3)),
+        b.extent() + 1,
+        b.random.randint(2, 4),
+    )
     state = _new(b, [batch, hidden], constants=0)
     sums = algebra.matmul(state, _new(b, [hidden, count * hidden], 0.9), _new(b, [count * hidden]))
     first, *others = (

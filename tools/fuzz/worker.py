@@ -99,10 +99,10 @@ def _ask_iree(cases: dict[int, Case]) -> None:
 
 
 def _suits_iree(case: Case) -> bool:
-    """Leaves out bf16, i1 and empty tensors, and batch_mmt4d, where IREE and `einsum` differ."""
+    """Leaves out ranges, bf16, i1, empty tensors, and batch_mmt4d, where IREE is not `einsum`."""
     tensors = [t for op in case.graph.ops for t in op.tensors]
     tensors += [port.tensor for port in case.graph.results]
-    if any(t.dtype in (DType.bf16, DType.i1) or not t.size for t in tensors):
+    if case.anchors or any(t.dtype in (DType.bf16, DType.i1) or not t.size for t in tensors):
         return False
     return all(_is_defined(op) and op.name != "linalg.batch_mmt4d" for op in case.graph.ops)
 

@@ -18,6 +18,7 @@ from iree_spv.planner import Launch
 from iree_spv.runtime import Device
 from iree_spv.runtime.statistics import compile_shader
 from iree_spv.schedule.waste import wasted_lanes
+from iree_spv.sizes import typical
 from iree_spv.target import Target
 from tools.bench.layers import Array, Layer
 from tools.gpu_code import machine_code
@@ -88,9 +89,9 @@ def model_subjects(
     for number, launch in enumerate(done.launches):
         if id(launch.lowered) not in seen:
             seen.add(id(launch.lowered))
-            dispatch = launch.dispatch
+            dispatch = launch.dispatch.typical
             name = " ".join([f"{dispatch.name}_{number}", *dispatch.layers[:1]])
-            outputs = launch.chosen_for.parallel_size
+            outputs = launch.chosen_for.typical.parallel_size
             is_dense = dispatch.flops > dispatch.parallel_size * dispatch.reduction_size
             yield Subject(name, launch, done.target, outputs, is_dense)
 
@@ -112,7 +113,10 @@ def count(subject: Subject, device: Device) -> Row:
     compiled = compile_shader(device, dispatch, listings=True)
     if compiled is None:
         raise DeviceError(f"{device.name} gives no statistics of its shaders: name a GPU")
-    workgroups, size = math.prod(dispatch.workgroup_count), math.prod(dispatch.workgroup_size)
+    workgroups, size = (
+        typical(math.prod(launch.kernel.workgroup_count)),
+        math.prod(dispatch.workgroup_size),
+    )
     lanes = subject.target.subgroup_size or min(device.physical.subgroup_sizes, default=32)
     figures = {
         "wasted": wasted_lanes(launch.dispatch, launch.schedule, subject.target, lanes),

@@ -72,7 +72,7 @@ class Indices:
             case Variable():
                 return counter_variable(atom) if atom.name in self.depths else builtin(atom.name)
             case Quotient() | Remainder():
-                operand, divisor = self.sum(_require(atom.operand, 0, 2**32)), atom.divisor
+                operand, divisor = self.sum(_require(atom.operand, -(2**32), 2**32)), atom.divisor
                 if not is_fixed(divisor):
                     return _divided(operand, atom)[isinstance(atom, Remainder)]
                 if isinstance(atom, Quotient):
