@@ -201,7 +201,7 @@ class _Formulas:
 
     def _is_worth_adding(self, total: Expr, term: Expr) -> bool:
         """The 1 inside a sigmoid is. A residual, or an epsilon after it, leaves nothing tiny."""
-        is_epsilon = term.op == "const" and term.value > 0 and total is self.op.body[0]
+        is_epsilon = term.op == "const" and total is self.op.body[0]
         return term in self.logarithms or not (is_epsilon or tensor_read(self.op, term))
 
     def _derive_scaled(self, e: Expr) -> None:
