@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from iree_spv.api.analysis import classify_loops
     from iree_spv.rewrites import ConvolutionShape
     from iree_spv.runtime import Device, DeviceArray, list_devices, open_device
+    from iree_spv.sizes import Dim
     from iree_spv.strategy import CodegenStrategy
     from iree_spv.tuning.session import tune
 
@@ -24,6 +25,7 @@ __all__ = [
     "ConvolutionShape",
     "Device",
     "DeviceArray",
+    "Dim",
     "Error",
     "Program",
     "classify_loops",
@@ -40,6 +42,7 @@ _HOMES = {
     "ConvolutionShape": "rewrites",
     "Device": "runtime",
     "DeviceArray": "runtime",
+    "Dim": "sizes",
     "Program": "api",
     "classify_loops": "api.analysis",
     "compile": "api",

@@ -131,22 +131,11 @@ def _with_ranges(
             touched.append(
                 memory.MovingTouch(binding.buffer, *span, binding.writes, storage, lower)
             )
-        launches.append(replace(rows_of(dispatch, table), offsets=tuple(offsets)))
+        launches.append(model.DispatchRows.of(dispatch, table, offsets))
         touches.append(touched)
     ranges = Ranges(tuple(dims), tuple(table.rows), tuple(shapes), tuple(launches))
     typical = evaluate(ranges.rows, [it.typical for it in symbols])
     return _with_barriers(replace(bundle, ranges=ranges).filled(typical), touches)
-
-
-def rows_of(dispatch: model.DispatchCommand, table: Table) -> model.DispatchRows:
-    """Of a dispatch whose numbers are still sizes."""
-    return model.DispatchRows(
-        (),
-        tuple(table.size(it.size) for it in dispatch.bindings),
-        tuple(map(table.size, dispatch.workgroup_count)),
-        tuple(map(table.size, dispatch.push_constants)),
-        table.size(dispatch.flops),
-    )
 
 
 def _check_tools(launches: Sequence[Launch], target: Target) -> None:

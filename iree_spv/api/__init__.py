@@ -14,12 +14,13 @@ from iree_spv import frontend
 from iree_spv.api import arguments, pytorch
 from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
-from iree_spv.bundle.model import Bundle, Copies, Patching
+from iree_spv.bundle.model import Bundle, Patching
 from iree_spv.dtypes import Array
-from iree_spv.errors import ConfigError, InputError
+from iree_spv.errors import ConfigError, InputError, RangeError
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Parameter, Shape
 from iree_spv.locks import hold_during_forks
+from iree_spv.sizes import Dim
 from iree_spv.target import Target, load_target
 
 if TYPE_CHECKING:
@@ -67,7 +68,8 @@ def compile(
     winograd: "annotated", "off", "all", "auto", or a predicate on a convolution's shape.
     precision: "f16" gives an f32 program f16 operands; "f16-fast" also adds short runs in f16.
     keep_f32: the names of layers that stay in f32 under either.
-    shapes: the shapes of dynamic inputs, as a list or by name; else each call decides.
+    shapes: the shapes of dynamic inputs, as a list or by name; else each call decides. An extent
+        may be a `Dim`, for one program that takes a range of sizes.
     constants: values for inputs, by name, which are then no arguments any more.
     first, last: the ONNX tensors at which to begin and end.
     parameters: .irpa or .safetensors files, each perhaps as "SCOPE=FILE", with MLIR's weights.
@@ -174,51 +176,85 @@ def compile_model(
     chosen = choose_target(target, device)
     patched = None if patch is None else for_patch(model, patch)
 
-    def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
+    def bundle_of(specialize: Callable[[], tuple[Graph, Patching | None]], key: object) -> Bundle:
+        """`key` stands for the graph, so that the cache need not make it."""
         # The files are read once, so that the cache's key and the compiler see the same entries.
         given = replace(options, configs=options.configs and user_files(options.configs))
-
-        @functools.cache
-        def specialize() -> tuple[Graph, Patching | None]:
-            if patched:
-                return patched.specialize(shapes, contents)
-            return model.specialize(shapes, contents), None
+        specialize = functools.cache(specialize)
 
         def compile_now() -> Bundle:
             graph, patching = specialize()
+            try:
+                return compile_from(graph, patching)
+            except RangeError:
+                if not patching:
+                    raise
+                return compile_from(graph.at(), patching)  # It then takes no smaller image.
+
+        def compile_from(graph: Graph, patching: Patching | None) -> Bundle:
             bundle = replace(compiler.compile_graph(graph, chosen, given), patching=patching)
-            return replace(bundle, copies=copies_of(bundle, chosen)) if patching else bundle
+            shapes = [port.tensor.shape for port in (*graph.inputs, *graph.results)]
+            return with_copies(bundle, chosen, shapes) if patching else bundle
 
         with COMPILER_LOCK:
             if not cache:
                 return compile_now()
-            source: object
-            if isinstance(model.specialize, cached.KnownSource):
-                source = (model.specialize.key, model.parameters, shapes, contents, patch)
-            else:
-                source = specialize()
-            return cached.bundle((source, chosen, replace(given, progress=None)), compile_now)
+            request = (key or specialize(), chosen, replace(given, progress=None))
+            return cached.bundle(request, compile_now)
+
+    def build(shapes: Sequence[Shape], contents: Mapping[int, Array]) -> Bundle:
+        key = None
+        if isinstance(model.specialize, cached.KnownSource):
+            key = (model.specialize.key, model.parameters, shapes, contents, patch)
+        if not patched:
+            return bundle_of(lambda: (graph_of(model, shapes, contents), None), key)
+        return bundle_of(lambda: patched.specialize(shapes, contents), key)
+
+    def widen(seen: Sequence[tuple[Shape, ...]], contents: Mapping[int, Array]) -> Bundle:
+        from iree_spv.api.widening import widened
+
+        if patched:
+            raise RangeError("with patches, only the axes that are cut may vary")
+        with COMPILER_LOCK:
+            return widened(
+                model, seen, contents, chosen, lambda it: bundle_of(lambda: (it, None), None)
+            )
 
     parameters, images = (patched or model).parameters, patched.images if patched else None
     settings = (device, signless, options.progress, cache, images, present)
-    return Program(model.name, parameters, build, *settings)
+    return Program(model.name, parameters, build, *settings, widen)
+
+
+def graph_of(
+    model: Model, shapes: Sequence[Shape] | None = None, contents: Mapping[int, Array] | None = None
+) -> Graph:
+    """By default, for the shapes that the model states. Its ops may narrow their ranges."""
+    from iree_spv.frontend.fitting import fit
+
+    given = arguments.fixed_shapes(model.parameters) if shapes is None else shapes
+    with COMPILER_LOCK:
+        return fit(model, given, contents or {})
 
 
 def for_patch(model: Model, patch: Sequence[int] | int) -> PatchedModel:
     from iree_spv.patching import PatchedModel
 
+    if model.has_ranges:
+        raise InputError("patches take images of any size: give a patch or ranges, not both")
     with COMPILER_LOCK:
         return PatchedModel(model, patch)
 
 
-def copies_of(bundle: Bundle, target: Target | None = None) -> Copies:
-    """Those of a bundle with patches. One of format 2 has none, and gets them for any device."""
+def with_copies(
+    bundle: Bundle, target: Target | None = None, shapes: Sequence[Shape] = ()
+) -> Bundle:
+    """For a bundle with patches. One of format 2 has no copies, and gets them for any device."""
     if bundle.copies:
-        return bundle.copies
-    from iree_spv.patching.copies import make_copies
+        return bundle
+    from iree_spv.patching.copies import add_copies
 
     with COMPILER_LOCK:
-        return make_copies(bundle, target or load_target("vulkan-baseline"))
+        return add_copies(bundle, target or load_target("vulkan-baseline"), shapes)
 
 
 def from_bundle(
@@ -232,9 +268,19 @@ def from_bundle(
 
 
 def parameters_of(bundle: Bundle) -> list[Parameter]:
-    return [
-        Parameter(b.name, b.dtype, b.shape, b.unsigned) for b in bundle.buffers if b.kind == "input"
-    ]
+    """With patches, those of the largest patch."""
+    parameters = [Parameter(it.name, it.dtype, it.shape, it.unsigned) for it in bundle.inputs]
+    if (ranges := bundle.ranges) is None or bundle.patching:
+        return parameters
+    for position, it in enumerate(bundle.inputs):
+        rows = ranges.shapes[bundle.buffers.index(it)]
+        shape = list(it.shape)
+        for axis, (low, high) in enumerate(ranges.bounds[row] for row in rows):
+            if 0 < low < high:
+                dim = Dim(low, high, typical=shape[axis])
+                shape[axis] = arguments.axis_size(parameters, position, axis, dim)
+        parameters[position] = replace(parameters[position], shape=tuple(shape))
+    return parameters
 
 
 def make_options(configs: Any, tuned: bool, keep_f32: Any = (), **others: Any) -> Options:

@@ -29,10 +29,13 @@ def classify_loops(
     shapes: arguments.Shapes | None = None,
     parameters: frontend.Files = (),
 ) -> list[ClassifiedOp]:
-    """Each op that the results need, in order. The arguments are those of `compile`."""
+    """Each op that the results need, in order. The arguments are those of `compile`.
+
+    A range of sizes stands for its typical size.
+    """
     model = api.read(source, function, shapes, parameters=parameters)
     with api.COMPILER_LOCK:
-        graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
+        graph = api.graph_of(model).at()
         return [_classified(op) for op in graph.ops]
 
 

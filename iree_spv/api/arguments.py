@@ -9,17 +9,32 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from iree_spv import sizes
 from iree_spv.bundle.patches import Images
 from iree_spv.dtypes import Array, DType, as_array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
+from iree_spv.sizes import Dim
 
-Shapes: TypeAlias = Sequence[Sequence[int] | None] | Mapping[str | int, Sequence[int]]
+Shapes: TypeAlias = Sequence[Sequence[int | Dim] | None] | Mapping[str | int, Sequence[int | Dim]]
 
 
 def type_name(shape: Sequence[int | None], dtype: object) -> str:
     """A tensor's type as the command line spells it, such as `?x3xf32`."""
-    return "".join(f"{'?' if n is None else n}x" for n in shape) + str(dtype)
+    return "".join(f"{_spelt(n)}x" for n in shape) + str(dtype)
+
+
+def _spelt(extent: int | None) -> str:
+    if extent is None or sizes.is_fixed(extent):
+        return "?" if extent is None else str(extent)
+    return "{}..{}".format(*sizes.bounds(extent))
+
+
+def axis_size(parameters: Sequence[Parameter], position: int, axis: int, dim: Dim) -> int:
+    """The size of one axis of an input, named for messages."""
+    name = parameters[position].name
+    is_unique = name and [it.name for it in parameters].count(name) == 1
+    return sizes.symbol(f"{name if is_unique else f'input {position}'}.shape[{axis}]", dim)
 
 
 def declared_type(parameter: Parameter) -> str:
@@ -62,12 +77,14 @@ def in_order(
 
 
 def check_shape(position: int, parameter: Parameter, shape: Shape) -> None:
+    """Ranges are left to the bundle, which knows what the ops have made of them."""
     declared = parameter.shape
     if len(shape) != len(declared) or any(
-        wanted not in (None, extent) for wanted, extent in zip(declared, shape, strict=True)
+        wanted is not None and wanted != extent and sizes.is_fixed(wanted)
+        for wanted, extent in zip(declared, shape, strict=True)
     ):
         raise InputError(
-            f"{describe(position, parameter)} has shape {'x'.join(map(str, shape)) or '()'}, "
+            f"{describe(position, parameter)} has shape {'x'.join(map(_spelt, shape)) or '()'}, "
             f"but {declared_type(parameter)} was expected"
         )
 
@@ -144,12 +161,16 @@ def with_shapes(parameters: Sequence[Parameter], shapes: Shapes) -> tuple[Parame
             continue
         parameter = parameters[position]
         if not isinstance(shape, Sequence) or not all(
-            isinstance(extent, numbers.Integral) and extent >= 0 for extent in shape
+            isinstance(it, Dim) or (isinstance(it, numbers.Integral) and it >= 0) for it in shape
         ):
             wrong = f"the shape of {describe(position, parameter)} is {shape!r}"
-            raise InputError(f"{wrong}, but a tuple of extents was expected")
-        check_shape(position, parameter, tuple(shape))
-        result[position] = replace(parameter, shape=tuple(map(int, shape)))
+            raise InputError(f"{wrong}, but a tuple of extents and Dims was expected")
+        extents = tuple(
+            axis_size(parameters, position, axis, it) if isinstance(it, Dim) else int(it)
+            for axis, it in enumerate(shape)
+        )
+        check_shape(position, parameter, extents)
+        result[position] = replace(parameter, shape=extents)
     return tuple(result)
 
 
@@ -163,7 +184,7 @@ def of_any_size(parameters: Sequence[Parameter], images: Images) -> list[Paramet
 
 
 def fixed_shapes(parameters: Sequence[Parameter]) -> list[Shape]:
-    """The parameters' shapes, which must leave nothing for a call to decide."""
+    """The parameters' shapes, which must leave a call nothing to decide but sizes in a range."""
     for position, parameter in enumerate(parameters):
         if parameter.decides_shapes:
             raise InputError(
@@ -174,6 +195,6 @@ def fixed_shapes(parameters: Sequence[Parameter]) -> list[Shape]:
         if None in parameter.shape:
             raise InputError(
                 f"{describe(position, parameter)} is {declared_type(parameter)}: give its shape "
-                "with --shape (shapes= in Python)"
+                "with --shape (shapes= in Python), where an extent may be a range like 32..1280"
             )
     return [tuple(n for n in parameter.shape if n is not None) for parameter in parameters]

@@ -13,6 +13,7 @@ import numpy as np
 
 from iree_spv.index import Index
 from iree_spv.ir.expr import Expr
+from iree_spv.sizes import Size
 
 _SCALARS = (type(None), bool, int, float, str, bytes, range, Fraction, enum.Enum, np.generic)
 
@@ -31,7 +32,7 @@ def digest(value: object) -> str:
         children: Sequence[object] = ()
         if isinstance(item, _SCALARS):
             text = repr(item)
-        elif isinstance(item, Index):
+        elif isinstance(item, Index | Size):
             text = item.key
         elif isinstance(item, np.ndarray):
             # A broadcast axis is hashed once.

@@ -1,11 +1,12 @@
-"""A callable program: checks its inputs, and keeps a bundle and its device state per shape."""
+"""A callable program: checks its inputs, and keeps the bundles that its calls have needed."""
 
 from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import iree_spv
@@ -16,7 +17,7 @@ from iree_spv.bundle.model import Bundle, DispatchCommand, Patching
 from iree_spv.bundle.patches import Images
 from iree_spv.counts import trimmed
 from iree_spv.dtypes import Array
-from iree_spv.errors import InputError
+from iree_spv.errors import CompileWarning, InputError, LimitError, RangeError
 from iree_spv.ir.model import Parameter, Shape
 from iree_spv.locks import ProcessLock
 
@@ -24,9 +25,15 @@ if TYPE_CHECKING:  # Compiling for a target never loads the runtime.
     from iree_spv import runtime
 
 MAX_SPECIALIZATIONS = 8  # Each holds its own weights and buffers on the device.
+_SIZES_KNOWN = 256  # For which a bundle with a range remembers whether it takes them.
 
 DeviceChoice: TypeAlias = "runtime.Device | str | int | os.PathLike[str] | None"
 Build: TypeAlias = Callable[[Sequence[Shape], Mapping[int, Array]], Bundle]
+# From the shapes that calls have had, a bundle for the last and for a range around them.
+Widen: TypeAlias = Callable[[Sequence[tuple[Shape, ...]], Mapping[int, Array]], Bundle]
+_Key: TypeAlias = tuple[
+    tuple[Shape, ...], tuple[bytes, ...]
+]  # And the contents that decide shapes.
 # From a call's inputs and the function's results to what the call returns.
 Present: TypeAlias = Callable[[Sequence[Any], Sequence[Any]], Any]
 
@@ -41,14 +48,28 @@ class Built:
         return self.bundle
 
 
-@dataclass
 class _Specialization:
-    bundle: Bundle
-    executable: runtime.Executable | None = None
+    def __init__(self, bundle: Bundle, is_widened: bool = False) -> None:
+        self.bundle, self.is_widened = bundle, is_widened
+        self.executable: runtime.Executable | None = None
+        self.takes = functools.lru_cache(_SIZES_KNOWN)(functools.partial(_takes, bundle))
+
+    @property
+    def sized(self) -> Bundle:
+        """At the size of its latest call."""
+        return self.executable.sized if self.executable else self.bundle
 
     def release(self) -> None:
         if self.executable is not None:
             self.executable.close()
+
+
+def _takes(bundle: Bundle, shapes: Sequence[Shape]) -> bool:
+    try:
+        bundle.at(shapes)
+    except InputError:
+        return False
+    return True
 
 
 class Program:
@@ -65,6 +86,7 @@ class Program:
         cache: bool = True,
         images: Images | None = None,
         present: Present | None = None,
+        widen: Widen | None = None,
     ) -> None:
         """Along the axes of `images`, the parameters have the extents of one patch."""
         self.name = name
@@ -72,6 +94,7 @@ class Program:
         self._images = images or {}
         self._accepted = arguments.of_any_size(parameters, self._images)
         self._build = build
+        self._widen = widen
         self._device = device
         self._signless = signless
         self._progress = progress
@@ -79,7 +102,7 @@ class Program:
         self._present = present
         self._lock = ProcessLock()
         self._closed = False
-        self._specializations: dict[object, _Specialization] = {}  # The latest used comes last.
+        self._specializations: dict[_Key, _Specialization] = {}  # The latest used comes last.
         if self._is_static:
             self._specialize(arguments.fixed_shapes(parameters), {})
 
@@ -119,7 +142,7 @@ class Program:
     @property
     def dispatches(self) -> tuple[DispatchCommand, ...]:
         """The kernel launches in order; with dynamic shapes, those of the latest call."""
-        return self._bundle.dispatches
+        return self._latest.sized.dispatches
 
     @property
     def patching(self) -> Patching | None:
@@ -133,14 +156,17 @@ class Program:
         c_header: bool = False,
         c_package: str | None = None,
     ) -> None:
-        """Write a bundle; with dynamic shapes, for those of the latest call.
+        """Write a bundle; with dynamic shapes, the one that served the latest call.
 
         `c_header` adds bundle.h, which describes it to a C program. `c_package` adds a CMake
         project with a C library of that name.
         """
         if any(parameter.decides_shapes for parameter in self._parameters):
             arguments.fixed_shapes(self._parameters)  # A bundle would ignore such an input.
-        bundle, extra_files = self._bundle, {}
+        latest, extra_files = self._latest, {}
+        bundle = latest.sized if latest.is_widened else latest.bundle
+        if c_header and latest.is_widened:  # It describes one size, and no range was asked for.
+            bundle = self._build([it.shape for it in bundle.inputs], {})
         if c_header:
             from iree_spv.bundle.c_header import c_header as header_of
 
@@ -149,7 +175,7 @@ class Program:
             from iree_spv.bundle.c_package import c_package as package_of
 
             if bundle.patching:
-                bundle = replace(bundle, copies=api.copies_of(bundle))
+                bundle = api.with_copies(bundle)
             extra_files |= package_of(bundle, c_package)
         storage.save(bundle, directory, extra_files=extra_files)
 
@@ -173,7 +199,9 @@ class Program:
         """A copy shares the compiled code, and gets its own memory on the device."""
         with self._lock:
             self._check_open()
-            return self._remake(Built(self._bundle) if self._is_static else self._build)()
+            return self._remake(Built(self._bundle) if self._is_static else self._build)(
+                self._widen
+            )
 
     def __deepcopy__(self, memo: object) -> Program:
         return self.__copy__()
@@ -186,7 +214,7 @@ class Program:
             )
         return self._remake(Built(self._bundle)), ()
 
-    def _remake(self, build: Build) -> Callable[[], Program]:
+    def _remake(self, build: Build) -> Callable[..., Program]:
         settings = (self._device, self._signless, None, self._cache, self._images, self._present)
         return functools.partial(type(self), self.name, self._parameters, build, *settings)
 
@@ -196,11 +224,15 @@ class Program:
 
     @property
     def _bundle(self) -> Bundle:
+        return self._latest.bundle
+
+    @property
+    def _latest(self) -> _Specialization:
         with self._lock:
             self._check_open()
             if not self._specializations:
                 self._specialize(arguments.fixed_shapes(self._parameters), {})
-            return next(reversed(self._specializations.values())).bundle
+            return next(reversed(self._specializations.values()))
 
     def _check_open(self) -> None:
         if self._closed:
@@ -229,23 +261,49 @@ class Program:
             )
             for parameter, array in zip(self._parameters, arrays, strict=True)
         ]
-        entry = self._specialize(shapes, contents)
+        entry = self._specialize(shapes, contents, tuple(it.shape for it in arrays))
         if entry.executable is None:
             given = (self.device, entry.bundle, self._progress, self._cache)
             if entry.bundle.patching:
-                entry.executable = runtime.PatchedExecutable(api.copies_of, *given)
+                entry.executable = runtime.PatchedExecutable(api.with_copies, *given)
             else:
                 entry.executable = runtime.Executable(*given)
         return entry.executable, arrays
 
     def _specialize(
-        self, shapes: Sequence[Shape], contents: Mapping[int, Array]
+        self, shapes: Sequence[Shape], contents: Mapping[int, Array], given: tuple[Shape, ...] = ()
     ) -> _Specialization:
-        key = (*shapes, *(array.tobytes() for array in contents.values()))
-        entry = self._specializations.pop(key, None) or _Specialization(
-            self._build(shapes, contents)
-        )
-        self._specializations[key] = entry
-        if len(self._specializations) > MAX_SPECIALIZATIONS:
-            self._specializations.pop(next(iter(self._specializations))).release()
+        """`shapes` has the ranges that were asked for, and `given` a call's extents."""
+        known, decided = self._specializations, tuple(it.tobytes() for it in contents.values())
+        key = (tuple(shapes), decided)
+        if key not in known:
+            alike = [it for it in known if it[1] == decided]
+            key = next((it for it in alike if known[it].is_widened and known[it].takes(given)), key)
+        if key not in known:
+            seen = [*(it[0] for it in alike), key[0]]
+            wide = self._widened(seen, contents) if alike and 0 not in sum(given, ()) else None
+            known[key] = (
+                wide
+                if wide and wide.takes(given)
+                else _Specialization(self._build(shapes, contents))
+            )
+        known[key] = entry = known.pop(key)
+        if len(known) > MAX_SPECIALIZATIONS:
+            known.pop(next(iter(known))).release()
         return entry
+
+    def _widened(
+        self, seen: Sequence[tuple[Shape, ...]], contents: Mapping[int, Array]
+    ) -> _Specialization | None:
+        if self._widen is None:
+            return None
+        try:
+            return _Specialization(self._widen(seen, contents), is_widened=True)
+        except RangeError as error:
+            cause = f"{error.op or 'it'} cannot take a range of sizes: {error.args[0]}"
+        except LimitError as error:
+            self._build(seen[-1], contents)  # The size itself may be at fault.
+            cause = f"a range of sizes exceeds a limit: {error}"
+        self._widen = None
+        warnings.warn(f"{self.name!r} is compiled for each size, since {cause}", CompileWarning, 5)
+        return None

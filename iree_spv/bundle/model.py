@@ -156,6 +156,19 @@ class DispatchRows:
     push_constants: tuple[int, ...]
     flops: int
 
+    @staticmethod
+    def of(
+        dispatch: DispatchCommand, rows: table.Table, offsets: Sequence[int] = ()
+    ) -> DispatchRows:
+        """For a dispatch whose numbers are still sizes. `offsets` are rows, in place of its own."""
+        return DispatchRows(
+            tuple(offsets or (rows.size(it.offset) for it in dispatch.bindings)),
+            tuple(rows.size(it.size) for it in dispatch.bindings),
+            tuple(map(rows.size, dispatch.workgroup_count)),
+            tuple(map(rows.size, dispatch.push_constants)),
+            rows.size(dispatch.flops),
+        )
+
     def fill(self, dispatch: DispatchCommand, values: Sequence[int]) -> DispatchCommand:
         places = zip(dispatch.bindings, self.offsets, self.sizes, strict=True)
         x, y, z = (values[row] for row in self.workgroup_count)

@@ -52,8 +52,11 @@ def images_of(bundle: Bundle) -> Images:
     return {port.buffer: tuple(it.axis for it in port.axes) for port in inputs}
 
 
-def image_size(patching: Patching, shapes: Sequence[Shape]) -> Shape:
-    """The size of the images among inputs of these shapes, if the patches can cover it."""
+def image_size(patching: Patching, shapes: Sequence[Shape], may_be_small: bool) -> Shape:
+    """The size of the images among inputs of these shapes, if the patches can cover it.
+
+    One that is smaller than the patch needs a bundle with ranges, which checks it.
+    """
     sizes = [
         tuple(shapes[port.buffer][it.axis] for it in port.axes)
         for port in patching.ports
@@ -62,20 +65,21 @@ def image_size(patching: Patching, shapes: Sequence[Shape]) -> Shape:
     if len(set(sizes)) > 1:
         raise InputError(f"the images must have one size, not {' and '.join(map(spell, sizes))}")
     axes = list(zip(sizes[0], patching.size, patching.stride, strict=True))
-    if any(n < patch for n, patch, _ in axes):
+    if not may_be_small and any(n < patch for n, patch, _ in axes):
         fault = f"is smaller than the patch of {spell(patching.size)}"
-    elif any((n - patch) % stride for n, patch, stride in axes):
+    elif any(max(n - patch, 0) % stride for n, patch, stride in axes):
         fault = f"is off the network's stride of {spell(patching.stride)}"
     else:
         return sizes[0]
-    remedy = nearest_sizes(sizes[0], patching.size, patching.stride)
+    least = [min(n, patch) if may_be_small else patch for n, patch, _ in axes]
+    remedy = nearest_sizes(sizes[0], least, patching.stride)
     raise InputError(f"an image of {spell(sizes[0])} {fault}; {remedy}")
 
 
 def whole_shape(bundle: Bundle, patching: Patching, port: CutPort, size: Shape) -> Shape:
     shape = list(bundle.buffers[port.buffer].shape)
     for it, n, patch, stride in zip(port.axes, size, patching.size, patching.stride, strict=True):
-        shape[it.axis] += (n - patch) // stride * it.growth
+        shape[it.axis] += max(n - patch, 0) // stride * it.growth
     return tuple(shape)
 
 
@@ -121,6 +125,6 @@ def _starts(patching: Patching, size: Shape) -> list[list[int]]:
     """Along each axis, where the patches start, in strides."""
     axes = zip(size, patching.size, patching.step, patching.stride, strict=True)
     return [
-        [start // stride for start in (*range(0, n - patch, step), n - patch)]
+        [start // stride for start in (*range(0, n - patch, step), max(n - patch, 0))]
         for n, patch, step, stride in axes
     ]

@@ -40,9 +40,13 @@ class Range:
     max: int
     step: int
 
+    @property
+    def sizes(self) -> Dim:
+        return Dim(self.min, self.max, step=self.step)
+
     def check(self, extent: int, name: str) -> None:
         """`name` is the input's."""
-        dim = Dim(self.min, self.max, step=self.step)
+        dim = self.sizes
         if extent not in dim.values:
             split = bisect.bisect(dim.values, extent)
             nearest = dim.values[max(split - 1, 0) : split + 1]

@@ -10,7 +10,7 @@ from dataclasses import replace
 import click
 import numpy as np
 
-from iree_spv.api import Program
+from iree_spv.api import Program, graph_of
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import Error
 from iree_spv.ir.graph import Graph, Port, StructuredOp, Tensor
@@ -42,6 +42,8 @@ class Check:
     ) -> None:
         contents = {k: arrays[k] for k, p in enumerate(model.parameters) if p.decides_shapes}
         self.graph = model.specialize([array.shape for array in arrays], contents)
+        # The search for a fault compiles what the program did, with its ranges.
+        self.compiled = graph_of(model) if model.has_ranges and model.is_static else self.graph
         self.model, self.arrays, self.recompile = model, arrays, recompile
         self.tolerance, self.least = tolerance, least
 
@@ -69,11 +71,19 @@ class Check:
         with self.recompile(model, [name for name in kept if name in layers]) as program:
             got = program(*self.arrays)
         got = got if isinstance(got, tuple) else (got,)
-        return bool(judge(graph, self.arrays, got, self.tolerance, self.least)[0])
+        return bool(
+            judge(
+                graph.at_shapes([it.shape for it in self.arrays]),
+                self.arrays,
+                got,
+                self.tolerance,
+                self.least,
+            )[0]
+        )
 
     def _first_to_depart(self, kept: Sequence[str]) -> StructuredOp | None:
         """Bisecting keeps the fusions before the cut; showing every tensor would undo them all."""
-        graph = self.graph
+        graph = self.compiled
         first = bisect.bisect_left(
             range(1, len(graph.ops)), True, key=lambda n: self._departs(_beginning(graph, n), kept)
         )
@@ -89,7 +99,7 @@ class Check:
         ]
         names = list(dict.fromkeys([*kept, *outside, first.label]))
         for _ in range(_MAX_CURES):
-            if not self._departs(self.graph, names):
+            if not self._departs(self.compiled, names):
                 flags = [f"--keep-f32 {shlex.quote(name)}" for name in names if name not in kept]
                 return [*notes[:1], f"the check passes with {' '.join(flags)}"]
             if (culprit := self._first_to_depart(names)) is None or culprit.label in names:

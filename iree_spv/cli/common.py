@@ -108,17 +108,36 @@ def command(name: str) -> Callable[[Callable[..., Any]], click.Command]:
     )
 
 
+_EXTENT = r"([0-9]{1,18})(?:\.\.([0-9]{1,18})(?::([0-9]{1,18}))?(?:@([0-9]{1,18}))?)?"
+
+
 def _parse_shapes(
     context: click.Context, option: click.Parameter, texts: Sequence[str]
-) -> dict[str | int, tuple[int, ...]] | None:
-    shapes: dict[str | int, tuple[int, ...]] = {}
+) -> dict[str | int, tuple[Any, ...]] | None:
+    shapes: dict[str | int, tuple[Any, ...]] = {}
     for position, text in enumerate(texts):
         name, _, shape = text.rpartition("=")
-        found = re.fullmatch(r"((?:[0-9]{1,18}(?:[x,]|$))*)(?:[a-z]{1,2}[0-9]+|index)?", shape)
+        found = re.fullmatch(rf"((?:{_EXTENT}(?:[x,]|$))*)(?:[a-z]{{1,2}}[0-9]+|index)?", shape)
         if not found:
-            raise click.BadParameter(f"{text!r} is not like 1x3x224x224 or NAME=1x3x224x224")
-        shapes[name or position] = tuple(map(int, re.findall("[0-9]+", found[1])))
+            raise click.BadParameter(
+                f"{text!r} is not like 1x3x224x224 or NAME=1x3x224x224, where an extent may be a "
+                "range MIN..MAX[:STEP][@TYPICAL]"
+            )
+        try:
+            shapes[name or position] = tuple(_extent(*it) for it in re.findall(_EXTENT, found[1]))
+        except Error as error:
+            raise click.BadParameter(f"in {text!r}, {error}") from None
     return shapes or None
+
+
+def _extent(least: str, most: str, step: str, typical: str) -> Any:
+    if not most:
+        return int(least)
+    from iree_spv.sizes import Dim  # It imports NumPy, which --help need not.
+
+    return Dim(
+        int(least), int(most), step=int(step or 1), typical=int(typical) if typical else None
+    )
 
 
 def _parse_constants(_: object, __: object, texts: Sequence[str]) -> dict[str, Any] | None:
@@ -167,7 +186,8 @@ source_options = _together(
         multiple=True,
         callback=_parse_shapes,
         metavar="[NAME=]1x3x8x8",
-        help="The shape of a dynamic input; once per input in order, or by name.",
+        help="The shape of a dynamic input; once per input in order, or by name. An extent may be "
+        "a range, MIN..MAX[:STEP][@TYPICAL].",
     ),
     click.option(
         "--constant",

@@ -73,9 +73,15 @@ def main(
         from iree_spv import compiler
         from iree_spv.cli.report import print_report
 
-        graph = patched.specialize(fixed, {})[0] if patched else model.specialize(fixed, {})
+        graph = patched.specialize(fixed, {})[0] if patched else api.graph_of(model)
         plan = compiler.plan(graph, chosen, api.make_options(**choices))
         print_report(plan, program._bundle, None if target else iree_spv.open_device(device))
+        if (ranges := program._bundle.ranges) and not patch:
+            for dim in ranges.dims:
+                name = arguments.describe(dim.input, model.parameters[dim.input])
+                click.echo(
+                    common.printable(f"Axis {dim.axis} of {name} takes {dim.sizes.description}.")
+                )
         if program.patching:
             _print_patches(program.patching, model.parameters)
     if output:

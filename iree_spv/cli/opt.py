@@ -11,10 +11,9 @@ from typing import Any
 import click
 
 from iree_spv import api, compiler, frontend, rewrites
-from iree_spv.api import arguments
 from iree_spv.choose.tuned import Tuned
 from iree_spv.cli import common
-from iree_spv.errors import Error
+from iree_spv.errors import Error, InputError
 from iree_spv.frontend.mlir import Text, load_text, print_mlir
 from iree_spv.frontend.mlir.editing import Editor, final_ops
 from iree_spv.frontend.mlir.program import parse_for_editing
@@ -159,10 +158,12 @@ def _transformed(source: frontend.Source, strategy: CodegenStrategy, flags: dict
         text = _classified(final_ops(graph)) if flags["classify_loops"] else editor.edited(graph)
     else:
         model = api.read(source, *(flags[name] for name in common.SOURCE_CHOICES))
-        graph = model.specialize(arguments.fixed_shapes(model.parameters), {})
+        graph = api.graph_of(model)
         if is_scheduled:
             options = compiler.Options(strategy=run, winograd="annotated" if mode is None else mode)
             text = _scheduled(compiler.plan(graph, target, options), run, flags["form"] == "kernel")
+        elif model.has_ranges and not flags["classify_loops"]:
+            raise InputError("MLIR is printed for one size: give --shape no range")
         else:
             graph = graph if mode is None else _winograd(graph, mode, target)
             graph = run.rewrite(with_free_order(graph))

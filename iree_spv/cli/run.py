@@ -10,9 +10,10 @@ from typing import Any
 
 import click
 
-from iree_spv import api, frontend
+from iree_spv import api, frontend, sizes
 from iree_spv.api import arguments
 from iree_spv.bundle import patches, storage
+from iree_spv.bundle.table import dims_of
 from iree_spv.cli import common, timing, values
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
@@ -144,7 +145,15 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
             images = patched.images
             if not model.is_static:  # Inputs that are made up get the patch's size.
                 parameters = patched.parameters
+        elif model.is_static and model.has_ranges:
+            ports = api.graph_of(model).inputs  # The ops may have narrowed the ranges.
+            parameters = tuple(
+                replace(it, shape=port.tensor.shape)
+                for it, port in zip(parameters, ports, strict=True)
+            )
         arrays = _read_inputs(model.name, parameters, images, flags["inputs"], may_invent, signless)
+        for dim in dims_of([tuple(n or 0 for n in it.shape) for it in parameters])[0]:
+            dim.check(arrays[dim.input].shape[dim.axis], parameters[dim.input].name)
         return _Job(_compile(model, progress, **flags), arrays, model)
     context = click.get_current_context()
     for option in context.command.params:
@@ -201,7 +210,10 @@ def _read_inputs(
     """All checked, so that a wrong one does not wait for the compiler."""
     if may_invent and not texts:
         pairs = zip(parameters, arguments.fixed_shapes(_batches_of_one(parameters)), strict=True)
-        return [values.seeded(parameter, shape, k) for k, (parameter, shape) in enumerate(pairs)]
+        return [
+            values.seeded(parameter, tuple(map(sizes.typical, shape)), k)
+            for k, (parameter, shape) in enumerate(pairs)
+        ]
     parameters = arguments.of_any_size(parameters, images or {})
     arguments.check_count(function, parameters, len(texts))
     return [

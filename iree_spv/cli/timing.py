@@ -39,7 +39,7 @@ def _rate(flops: int, seconds: float) -> str:
 def _runs_per_call(program: Program, arrays: Sequence[Array]) -> int:
     if (patching := program.patching) is None:
         return 1
-    return patches.count(patching, patches.image_size(patching, [it.shape for it in arrays]))
+    return patches.count(patching, patches.image_size(patching, [it.shape for it in arrays], True))
 
 
 def benchmark(program: Program, arrays: Sequence[Array]) -> None:

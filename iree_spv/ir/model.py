@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.ir.graph import Graph
+from iree_spv.sizes import Size
 
 Shape = tuple[int, ...]
 
@@ -36,6 +37,10 @@ class Model:
     name: str
     parameters: tuple[Parameter, ...]
     specialize: Callable[[Sequence[Shape], Mapping[int, Array]], Graph]
+
+    @property
+    def has_ranges(self) -> bool:
+        return any(isinstance(extent, Size) for p in self.parameters for extent in p.shape)
 
     @property
     def is_static(self) -> bool:

@@ -120,6 +120,11 @@ class Executable:
             for instance in self._instances.values():
                 self._lifetime.submit(instance.poisoning())
 
+    @property
+    def sized(self) -> Bundle:
+        """The bundle at the size of the latest call."""
+        return self._latest.bundle if self._instances else self.bundle
+
     def close(self) -> None:
         """Releases the device's memory now, without waiting for the garbage collector."""
         self._lifetime.release()

@@ -32,14 +32,14 @@ class PatchedExecutable(Executable):
     """
 
     def __init__(
-        self, copies_of: Callable[[Bundle], Copies], device: Device, bundle: Bundle, *options: Any
+        self, with_copies: Callable[[Bundle], Bundle], device: Device, bundle: Bundle, *options: Any
     ) -> None:
-        """`copies_of` is asked once they are needed, as a bundle of format 2 has none."""
+        """`with_copies` is asked once they are needed, as a bundle of format 2 has none."""
         assert bundle.patching
         super().__init__(device, bundle, *options)
         self._patching = bundle.patching
         self._cuts = {port.buffer: port for port in bundle.patching.ports}
-        self._copies = functools.cache(functools.partial(copies_of, bundle))
+        self._with_copies = functools.cache(functools.partial(with_copies, bundle))
         with self._lifetime:
             self._position = self._lifetime.buffer(patches.POSITION_BYTES, "shared")
 
@@ -52,18 +52,20 @@ class PatchedExecutable(Executable):
         return [sum(times) for times in zip(*runs, strict=True)]
 
     def _size(self, arrays: Sequence[Argument]) -> tuple[int, ...]:
-        return patches.image_size(self._patching, [array.shape for array in arrays])
+        return patches.image_size(
+            self._patching, [it.shape for it in arrays], bool(self.bundle.ranges)
+        )
 
     def _shape(self, port: Port, arrays: Sequence[Argument]) -> tuple[int, ...]:
         cut = self._cuts[port.number]
-        return patches.whole_shape(self.bundle, self._patching, cut, self._size(arrays))
+        return patches.whole_shape(self.sized, self._patching, cut, self._size(arrays))
 
     def _shapes_of_a_run(self, arrays: Sequence[Argument]) -> Shapes:
         self._size(arrays)
         shapes = [list(it.shape) for it in arrays]
         for number, axes in patches.images_of(self.bundle).items():
             for axis, extent in zip(axes, self._patching.size, strict=True):
-                shapes[number][axis] = extent
+                shapes[number][axis] = min(shapes[number][axis], extent)
         return tuple(map(tuple, shapes))
 
     def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:
@@ -89,7 +91,7 @@ class PatchedExecutable(Executable):
                     "keep it on the host"
                 )
         size = self._size(arrays)
-        each = patches.overlays(self.bundle, self._patching, size)
+        each = patches.overlays(self.sized, self._patching, size)
         for numbers, overlays in zip(patches.numbers(self._patching, size), each, strict=True):
             self._position.write(np.array([numbers, size], np.uint32).T)
             inputs = [
@@ -98,6 +100,11 @@ class PatchedExecutable(Executable):
             ]
             self._execute(commands, inputs, results)
             yield overlays
+
+    def _copies(self) -> Copies:
+        copies = self.sized.copies or self._with_copies().copies
+        assert copies
+        return copies
 
     @functools.cached_property
     def _copy_pipelines(self) -> dict[Shader, Pipeline]:

@@ -133,10 +133,11 @@ def tune(
 
 
 def _specialized(model: Model, patch: Sequence[int] | int | None) -> Graph:
+    """At the typical size, for which a range's entries are looked up."""
     if patch is None:
-        return model.specialize(arguments.fixed_shapes(model.parameters), {})
+        return api.graph_of(model).at()
     patched = api.for_patch(model, patch)
-    return patched.specialize(arguments.fixed_shapes(patched.parameters), {})[0]
+    return patched.specialize(arguments.fixed_shapes(patched.parameters), {})[0].at()
 
 
 def _too_short(task: str) -> str:

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import iree_spv
-from iree_spv import compiler, ops, runtime
+from iree_spv import ops, runtime
 from iree_spv.api import program as program_module
 from iree_spv.errors import ConfigError, InputError, SourceError
 from tests.support.onnx_models import model, node
@@ -20,16 +20,6 @@ X = np.arange(4, dtype=np.float32).reshape(2, 2)
 @pytest.fixture(scope="module")
 def add(swiftshader):
     return iree_spv.compile(elementwise(), device=swiftshader)
-
-
-@pytest.fixture
-def compiled(monkeypatch):
-    """The graphs that reach the compiler."""
-    graphs, compile_graph = [], compiler.compile_graph
-    monkeypatch.setattr(
-        compiler, "compile_graph", lambda *given: graphs.append(given[0]) or compile_graph(*given)
-    )
-    return graphs
 
 
 def test_every_kind_of_source(swiftshader, tmp_path):
@@ -124,15 +114,15 @@ def test_signed_integers_of_onnx_refuse_unsigned_arrays(swiftshader):
         iree_spv.compile(proto, device=swiftshader)(np.uint8([200]))
 
 
-def test_each_shape_is_compiled_once_and_the_oldest_goes(swiftshader, compiled, monkeypatch):
+def test_each_bundle_is_compiled_once_and_the_oldest_goes(swiftshader, compiled, monkeypatch):
     monkeypatch.setattr(program_module, "MAX_SPECIALIZATIONS", 2)
-    program = iree_spv.compile(elementwise("?"), device=swiftshader, cache=False)
+    proto = model([node("Reshape", "x,to")], {"x": X, "to": np.int64([0, 0])})
+    program = iree_spv.compile(proto, device=swiftshader, cache=False)
+    for rows in (1, 2, 1, 4, 1, 2):
+        assert program(X, np.int64([rows, -1])).shape == (rows, 4 // rows)
+    assert [graph.results[0].tensor.shape[0] for graph in compiled] == [1, 2, 4, 2]
     with pytest.raises(InputError, match="shapes="):
-        _ = program.dispatches
-    for size in (1, 2, 1, 3, 1, 2):
-        x = np.arange(size, dtype=np.float32)
-        assert (program(x, x) == 2 * x).all()
-    assert [graph.inputs[0].tensor.size for graph in compiled] == [1, 2, 3, 2]
+        _ = iree_spv.compile(elementwise("?"), device=swiftshader).dispatches
 
 
 def test_shapes_fix_dynamic_dimensions(swiftshader):
@@ -154,6 +144,7 @@ def test_contents_that_decide_shapes_are_part_of_the_key(swiftshader, compiled, 
 
 def test_threads_share_a_program_while_shapes_are_evicted(swiftshader, monkeypatch):
     monkeypatch.setattr(program_module, "MAX_SPECIALIZATIONS", 2)
+    monkeypatch.setattr("iree_spv.runtime.executable._SIZES_KEPT", 1)
     program = iree_spv.compile(elementwise("?"), device=swiftshader)
     inputs = [np.full(1 + number // 8 % 3, number, np.float32) for number in range(48)]
     with ThreadPoolExecutor(4) as pool:

@@ -245,7 +245,11 @@ int main(int argc, char **argv) {
   for (int frame = 0; frame < frame_count; frame++) {
     std::memcpy(heap.contents + buffers[frame][0].offset, &frames[frame * noisy.bytes], noisy.bytes);
     OK(denoiser_bind(denoiser, buffers[frame], 2, size, &first[frame], &error));
+    OK(upscaler_binding_memory(&gpu, nullptr, &memory, &error));
+    allocated_bytes = 0;
     OK(upscaler_bind(upscaler, buffers[frame] + 1, 2, nullptr, &second[frame], &error));
+    REQUIRE(allocated_bytes == memory.device_bytes);
+    std::printf("bytes per binding: %u\n", unsigned(memory.device_bytes));
     VkCommandBufferBeginInfo begin{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
     OK(vkBeginCommandBuffer(commands[frame], &begin));
     if (frame == 0) {

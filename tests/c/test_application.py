@@ -29,10 +29,10 @@ def make_program(tmp_path_factory):
     """Only the tables depend on the models and the target, so the rest is compiled once."""
     objects = {}
 
-    def make(folder, flags, second, **options):
+    def make(folder, flags, second, size=SIZE, **options):
         first = iree_spv.compile(denoiser(), patch=(48, 48), **options)
         first.save(folder / "denoiser", c_package="denoiser")
-        last = iree_spv.compile(second, shapes=[(1, 3, *SIZE)], **options)
+        last = iree_spv.compile(second, shapes=[(1, 3, *size)], **options)
         last.save(folder / "upscaler", c_package="upscaler")
         paths = [f"-I{folder}/denoiser", f"-I{folder}/upscaler", *flags]
         if flags not in objects:
@@ -84,6 +84,17 @@ def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver
         *("must be a multiple of", "overlaps tensor 0", "that work are 100 and 104"),
     ]
     assert not faults or [words for words in messages if words not in done.stdout] == []
+
+
+def test_bindings_own_the_temporaries_of_a_range(make_program, tmp_path, swiftshader):
+    size = [iree_spv.Dim(8, 200, typical=it) for it in SIZE]
+    program = make_program(tmp_path, SANITIZERS, upscaler(), size, device=swiftshader)
+    settings = c_programs.on_driver("swiftshader") | {"VK_INSTANCE_LAYERS": ""}
+    done = c_programs.run([program, tmp_path, "3", *map(str, SIZE), "faults"], settings)
+    assert done.returncode == 0, done.stderr
+    assert_right(tmp_path, upscaler(), 1e-4)
+    assert int(re.search(r"steps: (\d+)", done.stdout)[1]) > 4
+    assert "bytes per binding: 0" not in done.stdout
 
 
 def test_matrix_units_are_enabled_by_extensions_on_vulkan_1_1(make_program, tmp_path, lavapipe):

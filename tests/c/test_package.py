@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import iree_spv
-from iree_spv import ops
+from iree_spv import Dim, ops
 from iree_spv.bundle.c_package import SOURCES
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES, load_target
@@ -147,3 +147,40 @@ def test_the_example_reads_the_counts_of_a_detector(project):
         for file, wanted in zip(files, expected, strict=True):
             got = np.fromfile(file, wanted.dtype).reshape(wanted.shape)
             np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+def test_the_example_takes_a_shape_for_each_input_with_a_range(project):
+    n = Net()
+    y = n.op(
+        "Concat", n.op("Mul", n.conv(n.conv("x", 2, 4), 4, 2), "gain"), n.resize("small"), axis=1
+    )
+    inputs = {"x": (1, 2, "h", "w"), "gain": (1,), "small": (1, 2, "a", "b")}
+    source, side = n.model(n.conv(y, 4, 1), inputs=inputs), Dim(2, 40, step=2, typical=10)
+    folder = project(source, shapes=[(1, 2, side, side), None, (1, 2, Dim(1, 20), Dim(1, 20))])
+    for h, w in [(10, 10), (2, 40), (38, 2)]:
+        inputs = [image(1, 2, h, w), image(1), image(1, 2, h // 2, w // 2)]
+        flags = ["--shape", f"1x2x{h}x{w}", "--shape", f"1x2x{h // 2}x{w // 2}"] * (h != 10)
+        done, (file,) = example(folder, inputs, *flags)
+        assert done.returncode == 0, done.stderr
+        expected = run_onnxruntime(source, inputs)[0].ravel()
+        np.testing.assert_allclose(np.fromfile(file, "f4"), expected, 1e-4, 1e-4)
+    for shapes, status, words in [
+        ((), 1, "is --shape the input's?"),
+        (
+            ("1x2x8x7", "1x2x4x3"),
+            1,
+            "axis 3 of input 0 (x) is 7, but it takes 2 to 40 in steps of 2; ",
+        ),
+        (("1x2x8x7", "1x2x4x3"), 1, "the nearest sizes that work are 6 and 8"),
+        (("1x2x4294967295x8", "1x2x4x4"), 1, "the nearest size that works is 40"),
+        (
+            ("1x2x8x8", "1x2x4x5"),
+            1,
+            "axis 3 of input 2 (small) is 5, but with the other sizes only 4",
+        ),
+        (("1x3x8x8", "1x2x4x4"), 1, "axis 1 of input 0 (x) is 3"),
+        (("1x2x8x8",), 2, "[--shape 1x2x10x10] [--shape 1x2x5x5]"),
+        (("1x2x8x8", "1x2x4x4", "1"), 2, "usage"),
+    ]:
+        done, _ = example(folder, inputs, *(it for shape in shapes for it in ("--shape", shape)))
+        assert done.returncode == status and words in done.stderr, done.stderr

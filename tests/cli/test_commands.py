@@ -128,6 +128,20 @@ def test_dynamic_shapes():
     assert spv_run("out --input=3x2xf32 --input=3x2xf32=1").stdout == "3x2xf32=[1 1][1 1][1 1]\n"
 
 
+def test_ranges_of_sizes():
+    rows = {"a": ("n", 2), "b": ("m", 2)}
+    onnx.save(onnx_models.model([onnx_models.node("Add", "a,b")], rows), "any.onnx")
+    report = spv_compile("any.onnx -o out --shape=1..9:2@3x2 --shape=1..99x2xf32 --report").stdout
+    assert "Axis 0 of input 0 ('a') takes 1 to 9 in steps of 2." in report
+    assert spv_run("out --input=1x2xf32=1 --input=1x2xf32=2").stdout == "1x2xf32=[3 3]\n"
+    assert "total" in spv_run("out --profile").stdout
+    for source in ("out", "any.onnx --shape=1..9:2x2 --shape=1..9x2"):
+        assert "are 3 and 5" in spv_run(f"{source} --input=4x2xf32 --input=4x2xf32", 1).stderr
+    assert "SUCCESS" in spv_run("any.onnx --shape=1..9x2 --shape=1..9x2 --check").stdout
+    for wrong in ("9..1x2", "1..9:2@4x2", "0..9x2", "1..x2", "3@3x2"):
+        assert wrong in spv_compile(f"any.onnx -o out --shape={wrong}", 2).stderr
+
+
 def test_a_bad_source_leaves_no_bundle():
     Path("cut.mlir").write_text(elementwise()[:200])
     assert "cut.mlir:2:" in spv_compile("cut.mlir -o out", 1).stderr

@@ -1,0 +1,125 @@
+"""The range that a program with open dimensions is compiled for, once it meets a second size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from iree_spv import sizes
+from iree_spv.api import arguments
+from iree_spv.bundle.model import Bundle
+from iree_spv.bundle.table import dims_of
+from iree_spv.dtypes import Array
+from iree_spv.errors import LimitError, RangeError
+from iree_spv.frontend.fitting import Shapes, fit, resized
+from iree_spv.ir.graph import Graph
+from iree_spv.ir.model import Model
+from iree_spv.sizes import Dim
+from iree_spv.target import Target
+
+Place = tuple[int, int]  # An input, and one of its axes.
+
+_MOST_BYTES = 2**30  # Of one tensor at the top of the range, if the target allows as much.
+_MOST_EXTENT, _MOST_GROWTH = 2**14, 64  # An axis may grow to whichever of these gives more.
+# An axis's share of the room: batches are smaller than other axes, and what has varied will again.
+_BATCH_WEIGHT, _STEADY_WEIGHT = 64, 8
+_LEAST_TYPICAL = 64  # Along an axis that varies: kernels for a shorter one would have no tiles.
+
+
+def widened(
+    model: Model,
+    seen: Sequence[Shapes],
+    contents: Mapping[int, Array],
+    target: Target,
+    compile_graph: Callable[[Graph], Bundle],
+) -> Bundle:
+    """A bundle for the last of the shapes that calls have had, and for as many others as fit."""
+    fit(model, seen[-1], contents)  # A size that the source refuses must cost no compilation.
+    extents = {
+        (number, axis): {shapes[number][axis] for shapes in seen} - {0}
+        for number, parameter in enumerate(model.parameters)
+        for axis, extent in enumerate(parameter.shape)
+        if extent is None
+    }
+    varied = {place: own for place, own in extents.items() if len(own) > 1}
+    room = min(target.max_buffer_range, target.max_allocation, _MOST_BYTES)
+
+    def attempt(axes: Mapping[Place, set[int]], room: int) -> Bundle:
+        # Kernels for a large size lose little at a small one, unless that takes another path.
+        for typical in (max(seen, key=_elements), seen[-1]):
+            graph = fit(model, _around(model, typical, axes), contents, lenient=True)
+            graph = fit(model, _grown(graph, axes, room), contents, lenient=True)
+            if _takes(graph, seen[-1]):
+                break
+        return compile_graph(graph)
+
+    try:
+        return attempt(extents, room)
+    except LimitError:
+        return attempt(varied, room // _MOST_GROWTH)
+    except RangeError:
+        if varied == extents:
+            raise
+        return attempt(varied, room)
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(sizes.typical(math.prod(shape)) for shape in shapes)
+
+
+def _around(model: Model, typical: Shapes, axes: Mapping[Place, set[int]]) -> Shapes:
+    """A first range, in which the source shows its steps, and which axes follow from others."""
+    shapes = [list(shape) for shape in typical]
+    for (number, axis), extents in axes.items():
+        dim = Dim(1, min(2 * max(extents), 2**31 - 1), typical=shapes[number][axis] or None)
+        shapes[number][axis] = arguments.axis_size(model.parameters, number, axis, dim)
+    return tuple(map(tuple, shapes))
+
+
+def _grown(graph: Graph, axes: Mapping[Place, set[int]], room: int) -> Shapes:
+    """The graph's shapes, with the tops doubled in turn while each tensor fits in `room` bytes."""
+    shapes = tuple(port.tensor.shape for port in graph.inputs)
+    tensors = [*(it.tensor for it in graph.inputs), *(it for op in graph.ops for it in op.results)]
+    needs = {it.size * it.dtype.itemsize for it in tensors if not sizes.is_fixed(*it.shape)}
+    dims, symbols = dims_of(shapes)
+    tops = {it.name: it.dim.values[-1] for it in symbols}
+    weights, ceilings = {}, {}
+    for dim, symbol in zip(dims, symbols, strict=True):
+        if extents := axes.get((dim.input, dim.axis)):
+            is_batch = dim.axis == 0 and len(shapes[dim.input]) > 1
+            weights[symbol.name] = _BATCH_WEIGHT**is_batch * _STEADY_WEIGHT ** (len(extents) == 1)
+            ceilings[symbol.name] = max(_MOST_EXTENT, _MOST_GROWTH * max(extents))
+            tops[symbol.name] = min(max(*extents, symbol.dim.min + symbol.dim.step), dim.max)
+    growing = dict(weights)
+    while growing:
+        name = min(growing, key=lambda it: tops[it] * growing[it])
+        doubled = tops | {name: 2 ** tops[name].bit_length()}
+        if doubled[name] <= ceilings[name] and all(
+            sizes.evaluate(it, doubled) <= room for it in needs
+        ):
+            tops = doubled
+        else:
+            del growing[name]
+    new = {}
+    for it in symbols:
+        own = replace(it.dim, max=tops[it.name])
+        if weights.get(it.name) == 1 and it.typical < _LEAST_TYPICAL:
+            own = replace(
+                own, typical=range(own.min, min(own.max, _LEAST_TYPICAL) + 1, own.step)[-1]
+            )
+        new[it.name] = sizes.symbol(it.name, own)
+    return resized(shapes, new)
+
+
+def _takes(graph: Graph, shapes: Shapes) -> bool:
+    own = [port.tensor.shape for port in graph.inputs]
+    dims, symbols = dims_of(own)
+    values = {
+        it.name: sizes.typical(shapes[dim.input][dim.axis])
+        for dim, it in zip(dims, symbols, strict=True)
+    }
+    pairs = (pair for both in zip(own, shapes, strict=True) for pair in zip(*both, strict=True))
+    return all(values[it.name] in it.dim.values for it in symbols) and all(
+        sizes.evaluate(size, values) == given for size, given in pairs if sizes.is_fixed(given)
+    )
