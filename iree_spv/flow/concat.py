@@ -35,6 +35,7 @@ def mark_concats(graph: Graph) -> Graph:
     computed: set[Tensor] = set()  # What depends on a reduction, and so has a dispatch to store it.
     leaves: dict[Tensor, int] = {}
     earlier: dict[tuple[int, tuple[Tensor, ...]], Tensor] = {}
+    lengths: set[int] = set()
     claimed: set[Tensor] = set()
 
     def rule(op: StructuredOp) -> Sequence[Tensor] | None:
@@ -45,11 +46,12 @@ def mark_concats(graph: Graph) -> Graph:
             count = sum(leaves.get(part, 1) for part in given)
             if is_computed or count > _MAX_SELECTED:
                 listed = tuple(_with_slices_joined(given, axis))
-                parts = _with_earlier_concats(listed, axis, earlier)
+                parts = _with_earlier_concats(listed, axis, earlier, lengths)
                 if len(parts) > 1:
                     parts = [_like(op, _in_place(op, parts, axis, claimed))]
                 results = parts
                 earlier[axis, listed] = parts[0]
+                lengths.add(len(listed))
             leaves[results[0]] = count
         computed.update(results if is_computed else ())
         return results
@@ -133,10 +135,14 @@ def _as_slice(tensor: Tensor, axis: int) -> tuple[Tensor, int]:
 
 
 def _with_earlier_concats(
-    parts: tuple[Tensor, ...], axis: int, earlier: dict[tuple[int, tuple[Tensor, ...]], Tensor]
+    parts: tuple[Tensor, ...],
+    axis: int,
+    earlier: dict[tuple[int, tuple[Tensor, ...]], Tensor],
+    lengths: set[int],
 ) -> list[Tensor]:
     """Nest as a dense block does: `concat(a, b, c)` after `concat(a, b)` extends the latter."""
-    for count in range(len(parts), 1, -1):
+    # Only the lengths that occur are tried, or a wide concat would take quadratic time.
+    for count in sorted((n for n in lengths if 1 < n <= len(parts)), reverse=True):
         if head := earlier.get((axis, parts[:count])):
             return [head, *parts[count:]]
         if tail := earlier.get((axis, parts[-count:])):

@@ -7,6 +7,7 @@ graph is no more than its inputs and results.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -141,7 +142,7 @@ class StructuredOp:
     # one that reads it, has "f32" here.
     precision: str = "f32"
 
-    @property
+    @cached_property
     def operands(self) -> tuple[Access, ...]:
         return self.inputs + self.outputs
 
@@ -155,7 +156,7 @@ class StructuredOp:
         (only,) = self.results
         return only
 
-    @property
+    @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """Every tensor that the op mentions."""
         return (*(access.tensor for access in self.operands), *self.tables)
@@ -195,6 +196,11 @@ class StructuredOp:
             tables=tuple(new[table] for table in self.tables),
             attributes={key: attribute(value) for key, value in self.attributes.items()},
         )
+
+    @cached_property
+    def uses(self) -> Counter[Tensor]:
+        """Through how many operands the body reads each tensor."""
+        return Counter(self.operands[k].tensor for k in self.used_arguments)
 
     def with_tensors(self, new: Mapping[Tensor, Tensor]) -> StructuredOp:
         """The same op on other tensors of the same types."""

@@ -130,8 +130,7 @@ def _chain_to_sum(op: StructuredOp, number: int, shared: Container[Tensor]) -> C
     for _ in range(_MAX_VIEWS + 1):
         chain.append((op, number))
         source = op.operands[number].tensor
-        readers = sum(op.operands[k].tensor is source for k in op.used_arguments)
-        if not isinstance(source, Result) or source in shared or readers > 1:
+        if not isinstance(source, Result) or source in shared or op.uses[source] > 1:
             break
         op = source.op
         if contraction(op):

@@ -1,9 +1,14 @@
 """Which ops share a dispatch, and that the values stay right when they do."""
 
+import cProfile
+import pstats
+from functools import partial
+
 import numpy as np
 import pytest
 
-from iree_spv import ops
+from iree_spv import compiler, ops
+from iree_spv.choose.tuned import Tuned
 from iree_spv.dtypes import DType
 from iree_spv.flow.fuse import fuse
 from iree_spv.ir import build, expr
@@ -106,3 +111,18 @@ def test_a_long_chain_is_cut_so_that_fusing_it_takes_linear_time():
     groups = fuse(graph_of(x), load_target("swiftshader")).groups
     assert len(groups) > 1
     assert max(group.complexity for group in groups) <= 600
+
+
+def test_the_work_on_a_wide_concat_grows_in_proportion():
+    def calls(width):
+        x = Input((1, 8), DType.f32)
+        factors = (expr.const(k + 2, DType.f32) for k in range(width))
+        parts = [build.elementwise(partial(expr.apply, "mulf", it), x) for it in factors]
+        graph = Graph("main", (Port("x", x),), (Port("y", build.concat(parts, 0)),))
+        target = load_target("swiftshader")
+        with cProfile.Profile() as profile:
+            fuse(compiler.rewrite(graph, compiler.Options(), Tuned(False, target)), target)
+        return pstats.Stats(profile).total_calls
+
+    calls(4)  # Fills the caches.
+    assert calls(384) < 2.04 * calls(192)
