@@ -17,11 +17,12 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import InputError
-from iree_spv.frontend.builder import Argument, Operand, Symbol, as_values
+from iree_spv.frontend.builder import Operand, Symbol, argument, as_values, recorded
 from iree_spv.frontend.layers import activations, algebra, convolution, movement, pooling, value
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, require
 from iree_spv.frontend.layers.window import Window, check_image
+from iree_spv.sizes import Dim, Size
 
 __all__ = [
     *("Symbol", "input", "cast"),
@@ -40,15 +41,21 @@ _TYPES |= {f"u{bits}": (DType(f"i{bits}"), True) for bits in (8, 16, 32, 64)}
 _PAD_MODES = {"constant": "", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
-def input(shape: Sizes, dtype: Any = "f32", name: str | None = None) -> Symbol:
-    """An argument of the program. `dtype` is a name such as "f16" or "u8", or a NumPy type."""
+def input(
+    shape: int | Dim | Sequence[int | Dim], dtype: Any = "f32", name: str | None = None
+) -> Symbol:
+    """An argument of the program. `dtype` is a name such as "f16" or "u8", or a NumPy type.
+
+    An extent may be a `Dim`. Other ops then take the sizes in `Symbol.shape` as they take numbers.
+    """
     element, unsigned = _element_type(dtype)
     require(name is None or isinstance(name, str), f"a name must be a string, not {name!r}")
-    return Symbol(
-        Value(Argument(_integers("shape", shape), element, name or "", unsigned), unsigned)
-    )
+    extents = [it if isinstance(it, Dim) else _integer("shape", it) for it in _listed(shape)]
+    require(not any(isinstance(it, Size) for it in extents), "give an input's range as a Dim")
+    return argument(extents, element, name or "", unsigned)
 
 
+@recorded
 def cast(input: Operand, dtype: Any) -> Symbol:
     """Convert to a type, named as for `input`."""
     return Symbol(value.cast(as_values(input)[0], *_element_type(dtype)))
@@ -60,6 +67,7 @@ class _Spatial:
 
     rank: int
 
+    @recorded
     def conv(
         self,
         input: Operand,
@@ -88,6 +96,7 @@ class _Spatial:
 
         return self._batched(layer, x)
 
+    @recorded
     def conv_transpose(
         self,
         input: Operand,
@@ -112,6 +121,7 @@ class _Spatial:
             lambda v: convolution.transposed_convolution(v, w, b, windows, count), x
         )
 
+    @recorded
     def max_pool(
         self,
         input: Operand,
@@ -127,6 +137,7 @@ class _Spatial:
             lambda x: pooling.pool(x, windows, "max", ceil_mode), *as_values(input)
         )
 
+    @recorded
     def avg_pool(
         self,
         input: Operand,
@@ -143,6 +154,7 @@ class _Spatial:
             *as_values(input),
         )
 
+    @recorded
     def adaptive_avg_pool(self, input: Operand, output_size: Sizes) -> Symbol:
         """Means over windows chosen to give this size. A size of 1 is global average pooling."""
         shape = self._sizes("output_size", output_size)
@@ -161,7 +173,7 @@ class _Spatial:
 
     def _sizes(self, name: str, given: object) -> tuple[int, ...]:
         sizes = _integers(name, given)
-        fits = len(sizes) in (1, self.rank) and min(sizes) >= 0
+        fits = len(sizes) in (1, self.rank) and all(size >= 0 for size in sizes)
         require(fits, f"{name} must be one number, or {self.rank}, none negative; not {given!r}")
         return sizes * (self.rank // len(sizes))
 
@@ -192,6 +204,7 @@ adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
 )
 
 
+@recorded
 def mean(input: Operand, dim: Sizes | None = None, keepdim: bool = False) -> Symbol:
     """The mean over some axes, or over all."""
     (x,) = as_values(input)
@@ -201,11 +214,13 @@ def mean(input: Operand, dim: Sizes | None = None, keepdim: bool = False) -> Sym
     return Symbol(result if keepdim else movement.squeeze(result, axes))
 
 
+@recorded
 def matmul(input: Operand, other: Operand) -> Symbol:
     """The matrix product, with NumPy's broadcasting. The same as `input @ other`."""
     return Symbol(algebra.matmul(*as_values(input, other)))
 
 
+@recorded
 def linear(input: Operand, weight: Operand, bias: Operand | None = None) -> Symbol:
     """`input @ weight.T + bias`."""
     x, w, b = _with_bias(input, weight, bias)
@@ -221,6 +236,7 @@ def mul(input: Operand, other: Operand) -> Symbol:
     return _map(operator.mul, input, other)
 
 
+@recorded
 def batch_norm(
     input: Operand,
     running_mean: Operand,
@@ -240,10 +256,12 @@ def batch_norm(
     return Symbol(algebra.batch_norm(x, average, variance, scale, shift, _number("eps", eps)))
 
 
+@recorded
 def softmax(input: Operand, dim: int) -> Symbol:
     return Symbol(algebra.softmax(as_values(input)[0], [_integer("dim", dim)]))
 
 
+@recorded
 def log_softmax(input: Operand, dim: int) -> Symbol:
     return Symbol(algebra.log_softmax(as_values(input)[0], [_integer("dim", dim)]))
 
@@ -302,6 +320,7 @@ def hardswish(input: Operand) -> Symbol:
     return _map(activations.hardswish, input)
 
 
+@recorded
 def pad(input: Operand, pad: Sizes, mode: str = "constant", value: float | None = None) -> Symbol:
     """`pad` holds (before, after) for the last axis, then for the one before it, and so on."""
     x, outside = as_values(input, 0 if value is None else value)
@@ -317,11 +336,13 @@ def pad(input: Operand, pad: Sizes, mode: str = "constant", value: float | None 
     return Symbol(movement.pad_from_inside(x, low, high, _PAD_MODES[mode]))
 
 
+@recorded
 def reshape(input: Operand, shape: Sizes) -> Symbol:
     """One extent may be -1: it takes what the others leave."""
     return Symbol(movement.reshape(as_values(input)[0], _integers("shape", shape)))
 
 
+@recorded
 def flatten(input: Operand, start_dim: int = 0, end_dim: int = -1) -> Symbol:
     """Merge the axes from `start_dim` to `end_dim`, both included."""
     (x,) = as_values(input)
@@ -332,15 +353,18 @@ def flatten(input: Operand, start_dim: int = 0, end_dim: int = -1) -> Symbol:
     return Symbol(movement.reshape(x, shape))
 
 
+@recorded
 def permute(input: Operand, dims: Sizes) -> Symbol:
     return Symbol(movement.transpose(as_values(input)[0], _integers("dims", dims)))
 
 
+@recorded
 def cat(tensors: Sequence[Operand], dim: int = 0) -> Symbol:
     require(isinstance(tensors, Sequence), f"expected a list of operands, not {tensors!r:.60}")
     return Symbol(movement.concat(as_values(*tensors), _integer("dim", dim)))
 
 
+@recorded
 def _map(formula: Callable[..., Scalar], *operands: Operand) -> Symbol:
     return Symbol(algebra.arithmetic(formula, *as_values(*operands)))
 
@@ -361,14 +385,18 @@ def _element_type(dtype: Any) -> tuple[DType, bool]:
 
 def _integer(name: str, given: Any) -> int:
     try:
-        return operator.index(given)
+        return given if isinstance(given, Size) else operator.index(given)
     except TypeError:
         raise InputError(f"{name} must be made of integers, not {given!r:.60}") from None
 
 
 def _integers(name: str, given: Any) -> tuple[int, ...]:
+    return tuple(_integer(name, item) for item in _listed(given))
+
+
+def _listed(given: Any) -> Any:
     is_many = isinstance(given, Sequence) or (isinstance(given, np.ndarray) and given.ndim)
-    return tuple(_integer(name, item) for item in (given if is_many else [given]))
+    return given if is_many else [given]
 
 
 def _number(name: str, given: Any) -> float:

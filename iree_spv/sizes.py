@@ -17,7 +17,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
@@ -332,6 +332,10 @@ def same(left: int, right: int) -> bool:
     error = RangeError(f"it needs {left} to equal {right}")
     error.question = left, "==", right
     raise error
+
+
+def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
+    return len(left) == len(right) and all(map(same, left, right))
 
 
 def minimum(left: int, right: int) -> int:

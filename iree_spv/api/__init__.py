@@ -153,7 +153,8 @@ def read_any(
     )
     # With `first` the inputs are not the module's, and with `last` the results.
     model = read(proto, function, None, first, last, parameters, None, cache)
-    model = _narrowed(model if first else assumptions.guard(model), shapes, constants, False)
+    model = model if first else assumptions.guard(model, patch is not None)
+    model = _narrowed(model, shapes, constants, False)
     return model, False, None if last else as_module
 
 

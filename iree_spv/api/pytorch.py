@@ -50,7 +50,7 @@ def is_source(source: object) -> bool:
 def export(
     source: Any, example_inputs: Any, find_images: FindImages
 ) -> tuple[ModelProto, Assumptions, AsModuleResults]:
-    """`find_images` tells which axes will be cut into patches, if any."""
+    """`find_images` tells which axes will have a range, or be cut into patches."""
     import torch
 
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
@@ -87,11 +87,11 @@ def export(
         extents = proto.graph.input[position].type.tensor_type.shape.dim
         if any(extents[axis].dim_value for axis in axes):
             raise SourceError(
-                "PyTorch's export holds only at the example's size, but patches need any size: "
+                "PyTorch's export holds only at the example's size, but other sizes are needed: "
                 "give a module, or dynamic dimensions, with a large enough example and no layer "
                 "that fixes the size"
             )
-    assumptions = Assumptions(done.exported_program, None if is_module else source, images)
+    assumptions = Assumptions(done.exported_program, None if is_module else source)
     return proto, assumptions, AsModuleResults(structure)
 
 
@@ -104,7 +104,12 @@ def _run_exporter(
 
     tensors, shapes = [*positional, *named.values()], torch.export.ShapesCollection()
     for position, axes in open_axes.items():
+        # The exporter would take an extent of 1 for fixed.
+        wide = [max(n, 2) if k in axes else n for k, n in enumerate(tensors[position].shape)]
+        tensors[position] = tensors[position].expand(wide).contiguous()
         shapes[tensors[position]] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    count = len(positional)
+    positional, named = tuple(tensors[:count]), dict(zip(named, tensors[count:], strict=True))
     try:
         dynamic = shapes.dynamic_shapes(source, positional, named) if open_axes else None
         return torch.onnx.export(
@@ -118,7 +123,7 @@ def _run_exporter(
         )
     except Exception as error:
         cause = str(_first_cause(error)).strip().partition("\n")[0]
-        purpose = " for images of any size, which patches need" * bool(open_axes)
+        purpose = " for inputs of any size" * bool(open_axes)
         raise SourceError(f"PyTorch cannot export the module to ONNX{purpose}: {cause}") from error
 
 

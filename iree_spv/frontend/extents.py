@@ -1,7 +1,7 @@
 """What a source computes from shapes that are known only at run time.
 
-`Shape` and `tensor.dim` give scalar expressions whose leaves are sizes, so the device can compute
-with them as with any number. Where one decides a shape, `as_size` turns it back into a size.
+`Shape` and `tensor.dim` give measures: scalar expressions whose leaves are sizes, so the device can
+compute with them as with any number. Where one decides a shape, `as_size` makes a size of it again.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
@@ -23,15 +24,23 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Graph, Input, Port, Result, StructuredOp, Tensor, producers
 from iree_spv.sizes import Symbol
 
-MAX_LISTED = 2**22  # Sizes of one range at which an expression is worked out.
+MAX_LISTED = 2**20  # Sizes of one range at which an expression is worked out.
 _MAX_POINTS = 1024  # An op with more is no arithmetic on shapes.
 _MAX_QUOTIENTS = 64  # In a size that is found from its values.
 _HOLDS_SIZES = "holds_sizes"
+_MEASURES: weakref.WeakSet[Expr] = weakref.WeakSet()  # Or each op of a long body would walk it.
 _DIGITS = {DType.i1: 1, DType.bf16: 8, DType.f16: 11, DType.f32: 24, DType.f64: 53}
 
 
-class TooManySizes(RangeError):
-    """A range is too long for an expression to be worked out at each of its sizes."""
+class TooLarge(RangeError):
+    """A range reaches beyond a limit of the compiler's, which the source does not have."""
+
+
+def check_limit(size: int, most: int, what: str) -> None:
+    if not sizes.at_most(size, most):
+        error = TooLarge(f"{what} would exceed {most:,}")
+        error.question = size, "<=", most
+        raise error
 
 
 def listed(symbol: Symbol) -> Array:
@@ -42,18 +51,14 @@ def as_expr(size: int, dtype: DType) -> Expr:
     """The size as a number of this type."""
     if sizes.is_fixed(size):
         return expr.const(size, dtype)
-    if size >= 2**31 or size < -(2**31):
-        raise RangeError(f"{size} does not fit 32 bits")
-    return expr.convert(expr.position(size), dtype)
+    for signed in (size, -size):
+        check_limit(signed, 2**31 - 1, f"the number {signed}")
+    return _measure(expr.convert(expr.position(size), dtype))
 
 
 def is_measure(value: Expr) -> bool:
-    """Whether it follows from constants and sizes alone."""
-    return all(
-        e.op == "const" or (e.op == "position" and not e.index.terms)
-        for e in expr.walk([value])
-        if not e.args or e.op == "extract"
-    )
+    """Whether it is a constant, or was made here from constants and sizes."""
+    return value.op == "const" or value in _MEASURES
 
 
 @lru_cache(maxsize=1024)
@@ -78,9 +83,10 @@ def as_size(value: Expr) -> int:
 
 
 def simplified(value: Expr) -> Expr:
-    """A measure as a constant or as one size, if it is either."""
+    """An expression of measures as a measure: a constant or one size, if it is either."""
     if value.op == "const":
         return value
+    _measure(value)
     try:
         if value.dtype.is_float and len(symbols := _symbols(value)) == 1:
             values = _values(value, symbols[0])
@@ -106,7 +112,7 @@ def from_elements(elements: Sequence[Expr], shape: Sequence[int], dtype: DType) 
     """A small tensor of measures, which are given in row-major order."""
     if all(it.op == "const" for it in elements):
         data = np.array([it.attr for it in elements], dtype.unsigned_numpy)
-        return build.constant(data.view(dtype.numpy).reshape(shape))
+        return Constant(tuple(shape), dtype, data.view(dtype.numpy).reshape(shape))
     flat, value = linearize(build.point(shape), shape), elements[-1]
     for number in reversed(range(len(elements) - 1)):
         value = expr.select(expr.within(flat, number + 1), elements[number], value)
@@ -174,11 +180,16 @@ def _evaluate(op: StructuredOp, operands: Mapping[Tensor, Array]) -> list[Array]
                 return None
             else:
                 values[node] = expr.rebuild(node, args) if args else expr.substitute_index(node, at)
-        if not all(is_measure(values[it]) for it in op.body):
+        if any(it.op == "within" for it in values.values()):
             return None
         for result, place, value in zip(results, places[len(op.inputs) :], op.body, strict=True):
             result[tuple(place)] = values[value]
     return results
+
+
+def _measure(value: Expr) -> Expr:
+    _MEASURES.add(value)
+    return value
 
 
 def _symbols(value: Expr) -> list[Symbol]:
@@ -209,10 +220,7 @@ def _by_algebra(value: Expr) -> int:
 
 
 def _values(value: Expr, symbol: Symbol) -> Array:
-    if len(symbol.dim.values) > MAX_LISTED:
-        error = TooManySizes(f"it would work out {symbol.name} at over {MAX_LISTED} sizes")
-        error.question = (symbol.size, "<=", symbol.dim.values[MAX_LISTED - 1])
-        raise error
+    check_limit(symbol.size, symbol.dim.values[:MAX_LISTED][-1], symbol.name)
     at, done = {symbol.name: listed(symbol)}, dict[Expr, Array]()
     for e in expr.walk([value]):
         if e.op == "position":
@@ -237,6 +245,9 @@ def _with_values(symbol: Symbol, values: Array) -> int:
     odd = np.flatnonzero(steps != usual)
     periods = (odd[1 : _MAX_QUOTIENTS + 1] - odd[0]).tolist() if odd.size else []
     period = next((n for n in periods if np.array_equal(steps[n:], steps[:-n])), len(steps))
+    if period == len(steps) and odd.size:  # The last digits of a float wear out.
+        exact = np.flatnonzero(np.abs(values) < MAX_LISTED).max(initial=0)
+        check_limit(symbol.size, symbol.dim.values[exact or -1], symbol.name)
     if len(odd := odd[odd < period]) > _MAX_QUOTIENTS:
         raise RangeError(f"it computes a size from {symbol.name} that is rounded unevenly")
     count = (symbol.size - symbol.dim.min) // symbol.dim.step

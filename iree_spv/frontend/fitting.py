@@ -19,13 +19,14 @@ import numpy as np
 from iree_spv import sizes
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError, RangeError, SourceError
-from iree_spv.frontend.extents import MAX_LISTED, listed
+from iree_spv.frontend.extents import listed
 from iree_spv.ir.graph import MAX_ELEMENTS, Graph
 from iree_spv.ir.model import Model, Shape
 from iree_spv.sizes import Dim, Symbol
 
 Shapes = tuple[Shape, ...]
 
+_MAX_LISTED = 2**22  # Sizes of one range for which a question is answered.
 _MAX_PERIODS = 4096  # That are tried for one question.
 _ROUND = (
     2**10 * 3**2 * 5 * 7
@@ -63,7 +64,7 @@ class Question:
     def sides(self) -> tuple[Symbol, Dim, Dim] | None:
         """For one symbol: sizes with the typical one's answer, and some with the other."""
         own, *others = sizes.symbols(self.room)
-        if others or len(own.dim.values) > MAX_LISTED:
+        if others or len(own.dim.values) > _MAX_LISTED:
             return None
         answers = self.answer({own.name: listed(own)})
         alike = answers == answers[own.dim.values.index(own.typical)]
@@ -83,7 +84,7 @@ class Question:
                 return _replacing(own, size)
         for choose in (_usual, lambda it: it.dim.min):
             for own in ordered:
-                if len(own.dim.values) > MAX_LISTED:
+                if len(own.dim.values) > _MAX_LISTED:
                     continue
                 holds = self.answer({it.name: choose(it) for it in used} | {own.name: listed(own)})
                 if not holds.all() and (dim := _among(own, holds)):
@@ -246,7 +247,7 @@ def _usual(symbol: Symbol) -> int:
 def _replacing(own: Symbol, size: int) -> dict[str, int] | None:
     """Let a symbol be this size, whose own symbol then keeps within the first one's range."""
     other, *more = sizes.symbols(size)
-    if more or len(other.dim.values) > MAX_LISTED:
+    if more or len(other.dim.values) > _MAX_LISTED:
         return {own.name: size}
     values = sizes.evaluate(size, {other.name: listed(other)})
     is_inside = (own.dim.min <= values) & (values <= own.dim.max)

@@ -6,6 +6,7 @@ the spatial letters d, h and w: `h` stands for `oh * stride + kh * dilation`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -180,7 +181,7 @@ def check_ranges(loops: Sequence[Loop], accesses: Sequence[Access]) -> None:
 def _exact_bounds(index: Index, loops: Sequence[Loop]) -> tuple[int, int]:
     """Intervals are exact for linear indices only; others are tried out while that is cheap."""
     used = [loop for loop in loops if loop.name in index.variables]
-    if index.is_linear or np.prod([float(loop.extent) for loop in used]) > 1 << 22:
+    if index.is_linear or not index.is_fixed or math.prod(x.extent for x in used) > 1 << 22:
         return index.low, index.high
     grid = np.ix_(*[np.arange(loop.extent) for loop in used])
     values = index.evaluate({loop.name: axis for loop, axis in zip(used, grid, strict=True)})

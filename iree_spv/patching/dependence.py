@@ -15,7 +15,7 @@ from fractions import Fraction
 import numpy as np
 
 from iree_spv.dtypes import Array
-from iree_spv.frontend.sizes import Unproven
+from iree_spv.errors import SourceError
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Empty, Graph, StructuredOp, Tensor
@@ -24,6 +24,17 @@ from iree_spv.patching import operands
 from iree_spv.patching.motion import Motion
 
 Read = tuple[Tensor, Sequence[Index | None]]  # None is an index that depends on data.
+
+
+class Uncuttable(SourceError):
+    """No patch would give the whole image's values."""
+
+    def __init__(self, layer: object, reason: str = "changes with the size of the image") -> None:
+        super().__init__(
+            f"the network cannot be cut into patches: {layer} {reason}; compile it without "
+            "patches, or only the layers before that one (--last)"
+        )
+        self.layer = layer
 
 
 @dataclass(frozen=True)
@@ -52,30 +63,30 @@ class Layer:
 
 
 class Dependence:
-    """The analysis along one axis of an image, on which it has `size` elements."""
+    """The analysis along one axis of an image, on which it has `size` elements.
 
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.stride = 1
-        self.layers: list[Layer] = []
-        self.tracks: dict[Tensor, Track] = {}
-        self.results: list[tuple[Tensor, Track]] = []
+    `given` has the inputs that are cut, and other tensors that no op makes but that grow with it.
+    """
+
+    def __init__(self, graph: Graph, size: int, given: Mapping[Tensor, Track], stride: int) -> None:
+        self.size, self.stride, self.tracks = size, stride, dict(given)
+        self.layers: list[Layer] = []  # One for each op.
         self._least = 1  # The size below which a reflection reads the opposite margin.
-
-    def follow(self, op: StructuredOp) -> None:
-        """Take an op after its producers."""
-        reads = list(_reads(op))
-        moving = [read for read in reads if read[0] in self.tracks]
-        moving += [(it.tensor, it.indices) for it in op.outputs if it.tensor in self.tracks]
-        if moving and FIXED_SIZE in op.attributes:
-            raise Unproven("an adaptive pool", "gives one size for every image")
-        if moving:
-            self._follow(op, reads, moving[0])
-
-    def finish(self, graph: Graph) -> None:
+        for op in graph.ops:
+            reads = list(_reads(op))
+            moving = [read for read in reads if read[0] in self.tracks]
+            moving += [(it.tensor, it.indices) for it in op.outputs if it.tensor in self.tracks]
+            if moving and FIXED_SIZE in op.attributes:
+                raise Uncuttable("an adaptive pool", "gives one size for every image")
+            if moving:
+                self._follow(op, reads, moving[0])
+            else:
+                self.layers.append(
+                    Layer(op, [op.loops, op.body, [it.indices for it in op.operands]])
+                )
         for port in graph.results:
             if port.tensor not in self.tracks:
-                raise Unproven(f"the result {port.name!r}", "does not come from the image")
+                raise Uncuttable(f"the result {port.name!r}", "does not come from the image")
         self.results = [(port.tensor, self.tracks[port.tensor]) for port in graph.results]
 
     @property
@@ -99,9 +110,10 @@ class Dependence:
 
         def motion(index: Index) -> Motion:
             found = Motion.of(index, loop, extents)
-            self.require_whole(scale / found.period)
-            before, after = found.deviations()
-            margins.append((len(before), len(after)))
+            self._require_whole(scale / found.period)
+            if (ends := found.deviations) is None:
+                raise Uncuttable(op)
+            margins.append((len(ends[0]), len(ends[1])))
             layer.facts.append(str(found.steady))
             return found
 
@@ -116,7 +128,7 @@ class Dependence:
         for value in _uses_of_indices(op):
             if (position := expr.index_of(value)) is not None:
                 if motion(position).slope:
-                    raise Unproven(op, "uses positions in the image")
+                    raise Uncuttable(op, "uses positions in the image")
             elif (guard := motion(value.index)).slope < 0:
                 margins.append(motion(-guard.index).leaving(1 - value.attr[1], 0))
             elif guard.slope:
@@ -126,11 +138,11 @@ class Dependence:
             axes = [k for k, index in enumerate(output.indices) if loop in index.variables]
             covered = [(output.indices[k].name, result.shape[k]) for k in axes]
             if covered != [(loop, extents[loop])]:
-                raise Unproven(op, "scatters its results along an axis of the image")
+                raise Uncuttable(op, "scatters its results along an axis of the image")
             self.tracks[result] = Track(axes[0], scale, before, after)
         sizes = extents | {loop: extents[loop] - scale * self.size}
         body = [(e.op, e.dtype, None if _has_index(e) else e.attr) for e in expr.walk(op.body)]
-        layer.facts += [op.name, sizes, body, scale, before, after]
+        layer.facts += [op.name, sizes, body, scale, margins]
         self.layers.append(layer)
 
     def _moving_loop(
@@ -140,13 +152,13 @@ class Dependence:
         tensor, indices = read
         track = self.tracks[tensor]
         if (index := indices[track.axis]) is None:
-            raise Unproven(op, "gathers along an axis of the image")
+            raise Uncuttable(op, "gathers along an axis of the image")
         slopes = {x: Motion.of(index, x.name, extents).slope for x in op.loops}
         loop = max(slopes, key=lambda x: 0 if x.is_reduction else slopes[x], default=None)
         if loop is None or loop.is_reduction or slopes[loop] <= 0:
             if any(slope and x.is_reduction for x, slope in slopes.items()):
-                raise Unproven(op, "combines a whole axis of the image")
-            raise Unproven(op, "moves elements from one part of the image to another")
+                raise Uncuttable(op, "combines a whole axis of the image")
+            raise Uncuttable(op, "moves elements from one part of the image to another")
         return loop.name, track.scale / slopes[loop]
 
     def _read_image(
@@ -157,10 +169,11 @@ class Dependence:
         along = motions[track.axis]
         others = [it for it in motions if it and it is not along]
         if not along or along.slope * scale != track.scale or any(it.slope for it in others):
-            raise Unproven(op, "joins elements from distant parts of the image")
+            raise Uncuttable(op, "joins elements from distant parts of the image")
         first, last = track.before, tensor.shape[track.axis] - 1 - track.after
         # At a true edge of the image, what a reflection reads must not lie in the far margin.
-        before, after = along.deviations()
+        assert along.deviations is not None
+        before, after = along.deviations
         if before.size or after.size:
             reach = [before.max() - last] if before.size else []
             reach += [first - after.min()] if after.size else []
@@ -176,15 +189,17 @@ class Dependence:
             return []
         data, margins = operands.contents(tensor), []
         if data is None:
-            raise Unproven(layer.op, "has an operand that spans the image, but is not cut with it")
+            raise Uncuttable(
+                layer.op, "has an operand that spans the image, but is not cut with it"
+            )
         data = data[(*(slice(None if step else 1) for step in data.strides), ...)]
         for axis, along in moving:
             found = operands.repetition(data, axis)
             if found is None or along.slope < 0:
-                raise Unproven(layer.op, "has an operand that changes across the image")
+                raise Uncuttable(layer.op, "has an operand that changes across the image")
             # It must grow with the image, or a larger one would read beyond the part that repeats.
             layer.facts.append(tensor.shape[axis] - along.slope * scale * self.size)
-            self.require_whole(scale * along.slope / found.period)
+            self._require_whole(scale * along.slope / found.period)
             margins.append(along.leaving(found.before, tensor.shape[axis] - 1 - found.after))
             count = data.shape[axis]
             ends = [*range(found.before + found.period), *range(count - found.after, count)]
@@ -192,7 +207,7 @@ class Dependence:
         layer.tables.append(data)
         return margins
 
-    def require_whole(self, per_element: Fraction) -> None:
+    def _require_whole(self, per_element: Fraction) -> None:
         self.stride = math.lcm(self.stride, per_element.denominator)
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
@@ -19,8 +20,11 @@ from iree_spv.index import (
     Remainder,
     Variable,
     pick,
+    variable,
     weighted_sum,
 )
+
+_REACH = 2**14  # Iterations at each end of a loop in which a border may make itself felt.
 
 
 @dataclass(frozen=True)
@@ -55,19 +59,32 @@ class Motion:
         before, after = last_below.max() + 1, self.extents[self.loop] - first_above.min()
         return max(int(before), 0), max(int(after), 0)
 
-    def deviations(self) -> tuple[Array, Array]:
-        """The index's values in the iterations, at each end, that reach its last deviation."""
-        extent = 0 if self.index == self.steady else self.extents[self.loop]
-        values = self._values(self.index, extent)
-        found = np.flatnonzero((values != self._values(self.steady, extent)).any(axis=1))
-        before = found[found < extent // 2].max(initial=-1) + 1
-        return values[:before], values[found[found >= extent // 2].min(initial=extent) :]
+    @cached_property
+    def deviations(self) -> tuple[Array, Array] | None:
+        """The index's values in the iterations, at each end, that reach its last deviation.
 
-    def _values(self, index: Index, count: int) -> Array:
-        """A row for each of the loop's first `count` iterations, with a column per window tap."""
+        None if it may deviate far from both ends.
+        """
+        extent = 0 if self.index == self.steady else self.extents[self.loop]
+        if extent > 2 * _REACH:
+            inner = {self.loop: variable(self.loop, extent - 2 * _REACH) + _REACH}
+            if self.index.substitute(inner) != self.steady.substitute(inner):
+                return None
+        count = min(extent, 2 * _REACH)
+        values, steady = (self._values(it, count, extent) for it in (self.index, self.steady))
+        found = np.flatnonzero((values != steady).any(axis=1))
+        before = found[found < count // 2].max(initial=-1) + 1
+        return values[:before], values[found[found >= count // 2].min(initial=count) :]
+
+    def _values(self, index: Index, count: int, extent: int = 0) -> Array:
+        """A row for each of the loop's first `count` iterations, with a column per window tap.
+
+        With an `extent`, the second half are its last iterations.
+        """
         others = sorted(self.index.variables - {self.loop})
         shape = [count, *(self.extents[name] for name in others)]
         grid = dict(zip([self.loop, *others], np.indices(shape, sparse=True), strict=True))
+        grid[self.loop][count // 2 :] += max(extent - count, 0)
         return np.broadcast_to(index.evaluate(grid), shape).reshape(count, math.prod(shape[1:]))
 
 

@@ -3,39 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, TypeVar
 
 from iree_spv.bundle.model import CutAxis, CutPort, Patching
 from iree_spv.bundle.patches import Images, nearest_sizes, spell
 from iree_spv.dtypes import Array
-from iree_spv.errors import Error, InputError, SourceError
-from iree_spv.frontend.sizes import TRACER, Unproven
+from iree_spv.errors import Error, InputError
 from iree_spv.index import round_up
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Shape
-from iree_spv.patching.dependence import Dependence
-from iree_spv.patching.tracer import Tracer
+from iree_spv.patching import proof
+from iree_spv.patching.dependence import Dependence, Track, Uncuttable
 
 Extent = TypeVar("Extent", int, int | None)
 
 # When a patch does not fit, multiples of these are tried, to learn which sizes do.
 _COMMON_STRIDES = (2**8, 2**8 * 3 * 5)
 _COLOURS = 4  # An axis that is no longer holds channels, even if the network could be cut along it.
-
-
-class Uncuttable(SourceError):
-    """No patch would give the whole image's values."""
-
-    def __init__(self, layer: object, reason: str) -> None:
-        super().__init__(
-            f"the network cannot be cut into patches: {layer} {reason}; compile it without "
-            "patches, or only the layers before that one (--last)"
-        )
 
 
 class PatchedModel:
@@ -106,50 +95,46 @@ class _Network:
             self.graph(size)
         except Error:
             return False
-        except Unproven:  # Tracing will say why.
-            pass
         return True
 
-    def trace(self, size: Shape, open_axes: Sequence[int]) -> tuple[Graph, Tracer]:
-        images = {self.model.parameters[k].name: axes for k, axes in self.images.items()}
-        tracer = Tracer(images, size, open_axes)
-        context = contextvars.copy_context()
-        if open_axes:
-            context.run(TRACER.set, tracer)
-        try:
-            graph = context.run(self.graph, size)
-            context.run(tracer.finish, graph)
-        except Unproven as failure:
-            raise Uncuttable(failure.layer, failure.reason) from None
-        return graph, tracer
+    def follow(self, graph: Graph, size: Shape) -> list[Dependence]:
+        """The analysis of a graph of one size, which says nothing of others."""
+        tracks = [
+            {
+                graph.inputs[k].tensor: Track(axes[axis], Fraction(1))
+                for k, axes in self.images.items()
+            }
+            for axis in range(len(size))
+        ]
+        return [Dependence(graph, n, given, 1) for n, given in zip(size, tracks, strict=True)]
 
     def examine(self, size: Shape) -> tuple[Graph, list[Dependence]]:
-        """The graph at this size, having proved that its layers do the same at all larger ones.
-
-        Tracing shows that every number in the graph is linear in the image's size. Two points fix
-        a line, so what is alike here and one stride further is alike everywhere.
-        """
-
-        def larger(axis: int, at_least: int = 1) -> Shape:
-            return _resized(size, [axis], [size[axis] + round_up(at_least, own.strides[axis])])
-
-        open_axes = list(range(len(size)))
-        if size == self.declared:  # A source of one size says nothing of others.
-            _, own = self.trace(size, ())
-            open_axes = [
-                k for k in open_axes if any(self.takes(larger(k, n)) for n in (1, size[k]))
-            ]
-        graph, own = self.trace(size, open_axes)
-        for axis in open_axes:
-            try:
-                _, other = self.trace(larger(axis), open_axes)
-            except Uncuttable:
+        """The graph at this size, having proved that its layers do the same at all larger ones."""
+        graph = self.graph(size)
+        try:
+            found = self.follow(graph, size)
+        except Uncuttable as plain:
+            if size == self.declared:
                 raise
-            except Error as error:
-                raise InputError(f"it does not take {spell(larger(axis))}: {error}") from None
-            if layer := own.first_difference(other, axis):
-                raise Uncuttable(layer, Unproven().reason)
-        return graph, own.axes
+            try:  # The proof also knows which constants grow with the image.
+                return graph, proof.prove(
+                    self.graph, self.images, size, dict.fromkeys(range(len(size)), 1)
+                )
+            except Uncuttable as error:
+                raise (
+                    plain
+                    if f"{getattr(plain.layer, 'label', None)!r}" in str(error.layer)
+                    else error
+                ) from None
+
+        def is_open(axis: int) -> bool:
+            """A source of one size may take no other."""
+            more = (round_up(n, found[axis].stride) for n in (1, size[axis]))
+            larger = (_resized(size, [axis], [size[axis] + n]) for n in more)
+            return size != self.declared or any(map(self.takes, larger))
+
+        strides = {axis: it.stride for axis, it in enumerate(found) if is_open(axis)}
+        return graph, proof.prove(self.graph, self.images, size, strides) if strides else found
 
     def try_to_examine(self, size: Shape) -> list[Dependence] | None:
         try:
@@ -250,7 +235,8 @@ def _find_images(model: Model, patch: Shape) -> Images:
         for images in candidates:
             network = _Network(model, images, fixed, {})
             with contextlib.suppress(Uncuttable):
-                network.trace(tuple(n or 0 for n in network.declared), ())
+                size = tuple(n or 0 for n in network.declared)
+                network.follow(network.graph(size), size)
                 return images
     return candidates[0]
 

@@ -159,7 +159,7 @@ def rows(n):
             lambda n: n.resize("x", mode="linear", coordinate_transformation_mode="align_corners"),
             "resize0",
         ),
-        (lambda n: n.op("Div", "x", n.op("Cast", rows(n), to=1)), "div3.* changes with the size"),
+        (lambda n: n.op("Div", "x", n.op("Cast", rows(n), to=1)), "cast2.* changes with the size"),
         (
             lambda n: n.op(
                 "Add", "x", n.op("Unsqueeze", n.op("Cast", n.op("Range", 0, rows(n), 1), to=1), [1])

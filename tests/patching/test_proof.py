@@ -96,6 +96,9 @@ PROVEN = {
         "Mul", "x", n.op("Tile", [1.0, 2.0, 3.0], n.op("Div", length(n), [3]))
     ),
     "branch on small sizes": lambda n: branch(n, n.op("Greater", length(n), [32])),
+    "selection in bytes, which wrap": lambda n: negated_unless(
+        n, n.op("Greater", n.op("Cast", length(n), to=3), np.int8([0]))
+    ),
     "branch on a remainder": lambda n: branch(n, n.op("Equal", n.op("Mod", length(n), [7]), [0])),
 }
 
@@ -127,9 +130,6 @@ UNPROVEN = {
     "selection": lambda n: negated_unless(n, n.op("Less", length(n), [FAR])),
     "selection by a large product": lambda n: negated_unless(
         n, n.op("Less", n.op("Mul", length(n), [FAR]), [FAR**2])
-    ),
-    "selection in bytes": lambda n: negated_unless(
-        n, n.op("Greater", n.op("Cast", length(n), to=3), np.int8([0]))
     ),
     "selection by position": lambda n: negated_unless(
         n, n.op("Less", n.op("Range", 0, n.op("Squeeze", length(n)), 1), FAR)
@@ -163,9 +163,7 @@ def test_what_changes_only_at_far_sizes_is_refused(name):
 def test_a_branch_is_settled_by_a_patch_beyond_it():
     n = Net(1)
     proto = n.model(branch(n, n.op("Greater", length(n), [100])))
-    with pytest.raises(
-        InputError, match=r"'greater1' changes with the size .* choose a larger one"
-    ):
+    with pytest.raises(InputError, match=r"'if2' changes with the size .* choose a larger one"):
         plan(proto, (60,))
     assert_seamless(proto, (101,))
 

@@ -16,7 +16,6 @@ from iree_spv.frontend.layers.value import (
     cast,
     check_shape,
     require,
-    same_shape,
     same_type,
     widened,
 )
@@ -24,7 +23,7 @@ from iree_spv.ir import build, expr, reduction
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import SMOOTH, Result, Tensor
 from iree_spv.ir.named import ROWS, NamedOp
-from iree_spv.sizes import same
+from iree_spv.sizes import same, same_shape
 
 
 def initial_sum(x: Value, bias: Value | None, shape: Sequence[int]) -> Tensor:

@@ -17,6 +17,7 @@ from iree_spv.frontend.layers.value import (
 from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Empty, StructuredOp
+from iree_spv.sizes import at_most, is_fixed, same, typical
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,14 @@ def from_the_front(position: Scalar, extent: int) -> Scalar:
 
 def check_alongside(x: Value, positions: Value, axis: int) -> None:
     pairs = enumerate(zip(positions.shape, x.shape, strict=False))
-    fits = positions.rank == x.rank and all(k == axis or n <= m for k, (n, m) in pairs)
+    fits = positions.rank == x.rank and all(k == axis or _fits(n, m) for k, (n, m) in pairs)
     require(fits, f"the positions {positions} do not fit {x} beside axis {axis}")
+
+
+def _fits(extent: int, room: int) -> bool:
+    """Ranges of two inputs that are typically equal are taken to be so always."""
+    is_twin = typical(extent) == typical(room) and not is_fixed(extent) and not is_fixed(room)
+    return at_most(extent, room) or (same(extent, room) if is_twin else extent <= room)
 
 
 def take_along(x: Value, positions: Value, axis: int) -> Value:

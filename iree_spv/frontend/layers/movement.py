@@ -16,14 +16,13 @@ from iree_spv.frontend.layers.value import (
     check_shape,
     known,
     require,
-    same_shape,
     same_type,
 )
 from iree_spv.index import Index, as_index, ceil_div, maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access
-from iree_spv.sizes import same
+from iree_spv.sizes import same, same_shape
 
 
 @dataclass(frozen=True)

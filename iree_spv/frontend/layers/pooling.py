@@ -108,11 +108,12 @@ def _adaptive_average_pool(x: Value, shape: Sequence[int]) -> Value:
         return average_pool(x, [Window(n // m, n // m) for n, m in pairs], False, True)
     require(all(n * (m + 1) < 2**31 for n, m in pairs), f"{x} is too long to pool to {list(shape)}")
     places: Sequence[Any]
+    counts: list[Any]
     places = [np.arange(m) for m in shape] if is_fixed else build.point([1, 1, *shape])[2:]
     counts = [
         (o * n + n - 1) // m + 1 - o * n // m for o, (n, m) in zip(places, pairs, strict=True)
     ]
-    most = [int(it.max()) for it in counts] if is_fixed else [(n - 1) // m + 2 for n, m in pairs]
+    most = [int(np.max(it)) for it in counts] if is_fixed else [(n - 1) // m + 2 for n, m in pairs]
     spread = [*x.shape[:2], *shape, *most]
     here = build.point(spread)
     sources, is_inside = [], []

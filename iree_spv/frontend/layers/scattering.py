@@ -27,13 +27,12 @@ from iree_spv.frontend.layers.value import (
     constant,
     known,
     require,
-    same_shape,
     same_type,
 )
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Loop, StructuredOp
-from iree_spv.sizes import is_fixed, largest
+from iree_spv.sizes import is_fixed, largest, same_shape
 
 _FEW_STEPS = 1 << 22  # Up to here, going through all updates beats the dispatches of a sort,
 _FEW_UPDATES = 16  # and so it does for this many updates, whatever the size.

@@ -18,7 +18,7 @@ from iree_spv.frontend.layers.value import Value, apply, require
 from iree_spv.index import Index, as_index, ceil_div, maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Loop, StructuredOp
-from iree_spv.sizes import is_fixed, typical
+from iree_spv.sizes import is_fixed, largest, smallest, typical
 
 _MAX_COMPARISONS = 1 << 22  # Spent on counting ranks: longer runs save dispatches of merging,
 _RUN_LENGTHS = (16, 1024)  # within these bounds.
@@ -34,8 +34,6 @@ def top_k(x: Value, k: int, axis: int, largest: bool = True) -> tuple[Value, Val
     axis = x.axis(axis)
     require(0 <= k <= x.shape[axis], f"k is {k}, but axis {axis} of {x} has {x.shape[axis]}")
     others = [number for number in range(x.rank) if number != axis]
-    if not is_fixed(k, x.shape[axis]):
-        raise RangeError(f"it would sort {k} of {x.shape[axis]} elements")
     if not k or not x.tensor.size:
         shape = [k if number == axis else n for number, n in enumerate(x.shape)]
         return x.filled(0, shape), Value(build.splat(expr.const(0, DType.i32), shape))
@@ -49,12 +47,14 @@ def top_k(x: Value, k: int, axis: int, largest: bool = True) -> tuple[Value, Val
 def sort(keys: Value, k: int) -> tuple[Value, Value]:
     """The `k` least of each row of a matrix of signed integers, and their positions as i32."""
     rows, extent = keys.shape
-    if not is_fixed(extent):
-        raise RangeError(f"it would sort {extent} elements")
+    if not is_fixed(k):
+        raise RangeError(f"it would keep {k} elements in order")
     shortest, longest = _RUN_LENGTHS
-    length = min(max(_MAX_COMPARISONS // typical(keys.tensor.size), shortest), longest, extent)
+    length = min(
+        max(_MAX_COMPARISONS // typical(keys.tensor.size), shortest), longest, largest(extent)
+    )
     keys, positions = _sorted_runs(_blocks(keys, length), min(k, length))
-    while keys.shape[1] > 1:
+    while largest(keys.shape[1]) > 1:
         keys, positions = _merged_runs(keys, positions, min(k, 2 * keys.shape[2]))
     return movement.reshape(keys, [rows, k]), movement.reshape(positions, [rows, k])
 
@@ -113,8 +113,12 @@ def _blocks(keys: Value, length: int) -> Value:
 def _positions_of_least(keys: Value, k: int) -> Value:
     """The `k` least keys lie in the `k` blocks with the least minima, so only those are sorted."""
     rows, extent = keys.shape
-    length = math.isqrt(extent // k)
-    if typical(keys.tensor.size) < _MIN_PRUNED or length < _MIN_BLOCK:
+    length = math.isqrt(typical(extent) // k)
+    if (
+        typical(keys.tensor.size) < _MIN_PRUNED
+        or length < _MIN_BLOCK
+        or smallest(extent) < k * length
+    ):
         return sort(keys, k)[1]
     blocks = _blocks(keys, length)
     _, best = sort(movement.reshape(algebra.reduce(blocks, [2], "min"), [rows, -1]), k)

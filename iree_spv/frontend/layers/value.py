@@ -14,7 +14,7 @@ import numpy as np
 from iree_spv import reference
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError, RangeError
-from iree_spv.frontend import extents, sizes
+from iree_spv.frontend import extents
 from iree_spv.frontend.layers.scalar import Scalar, computing_type, numpy_type, type_name
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
@@ -125,7 +125,6 @@ def constant(data: Array, name: str = "") -> Value:
 
 def known(x: Value) -> Array | None:
     """The contents, if they depend on no argument of the program and are cheap to work out."""
-    sizes.check_read(x.tensor)
     if isinstance(x.tensor, Constant) and is_fixed(*x.shape):
         return x.tensor.data.view(x.numpy)
     if not is_known(x):
@@ -182,11 +181,6 @@ def broadcast_shapes(*shapes: Sequence[int]) -> tuple[int, ...]:
             same(a, 1 if typical(a) == 1 != typical(b) else b)
     listed = " and ".join(str(list(shape)) for shape in shapes)
     raise InputError(f"the shapes {listed} do not broadcast together")
-
-
-def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
-    """For `require`: see `sizes.same`."""
-    return len(left) == len(right) and all(map(same, left, right))
 
 
 def apply(formula: Callable[..., Scalar], *values: Value, dtype: DType | None = None) -> Value:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
 from iree_spv.dtypes import DType
-from iree_spv.frontend import sizes
+from iree_spv.frontend import extents
 from iree_spv.frontend.mlir import integers
 from iree_spv.index import maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Loop, StructuredOp, Tensor
+from iree_spv.sizes import is_fixed
 
 
 class Body:
@@ -40,8 +40,10 @@ class Body:
         """A value of the body, or one of rank 0 from outside it."""
         if isinstance(value, Expr):
             return value
-        if isinstance(value, Constant) and not sizes.varies(value):
+        if isinstance(value, Constant):
             return element(value, ())
+        if extents.holds_sizes(value) and (found := extents.elements(value)):
+            return found[0]
         return self._capture(Access(value, ()))
 
     def _capture(self, access: Access) -> Expr:
@@ -54,10 +56,9 @@ class Body:
             return self.scalar(table)
         if table.size == 0:
             return expr.const(0, table.dtype)
-        if tracer := sizes.TRACER.get(None):
-            indices = [self._at_this_size(index, tracer) for index in indices]
         # Printed MLIR clamps every index of a gather, and must read back as it was printed.
         is_printed = {index.op for index in indices} - {"const"} == {"minsi"}
+        is_printed = is_printed and is_fixed(*table.shape)
         found = [] if is_printed else [integers.as_position(x, self.loops) for x in indices]
         positions = [position for position in found if position is not None]
         if len(positions) == len(indices):
@@ -65,32 +66,6 @@ class Body:
             clamped = tuple(minimum(maximum(index, 0), extent - 1) for index, extent in pairs)
             return self._capture(Access(table, clamped))
         return expr.extract(self.tables.setdefault(table, len(self.tables)), table.dtype, indices)
-
-    def growing_loops(self, tracer: sizes.Tracer) -> dict[str, sizes.Size]:
-        """The extents of the loops that grow with the image."""
-        return {
-            index.name: extent
-            for access in self.inputs + self.outputs
-            for index, extent in zip(access.indices, tracer.extents(access.tensor), strict=True)
-            if index.name and extent.varies
-        }
-
-    def _at_this_size(self, index: Expr, tracer: sizes.Tracer) -> Expr:
-        """The index with numbers for the sizes in it, so that it can fold.
-
-        That would hide what `min(i, 1079)` does to larger images. So it is first computed at the
-        ends of its loops, where each clamp must fall alike at every size.
-        """
-        given = {x: it[0] for at, x in self.captured.items() if (it := tracer.contents(at.tensor))}
-        if any(x.op in ("arg", "extract") and x not in given for x in expr.walk([index])):
-            return index  # A gather, of which nothing folds.
-        extents = {x.name: sizes.Size.of(x.extent) for x in self.loops} | self.growing_loops(tracer)
-        counters = [x for x in expr.walk([index]) if x.op == "position"]
-        ends = [(sizes.Size.of(0), extents[str(x.index)] - 1) for x in counters]
-        for corner in itertools.product(*ends):
-            tracer.check(index, given | dict(zip(counters, corner, strict=True)))
-        numbers = {x: expr.const(float(size.value), x.dtype) for x, size in given.items()}
-        return expr.substitute([index], values=numbers)[0]
 
     def always(self, condition: Expr) -> bool | None:
         """Whether the condition holds at every point; None if the data decides."""
@@ -114,6 +89,5 @@ class Body:
 
 
 def element(constant: Constant, position: Sequence[int]) -> Expr:
-    sizes.check_read(constant)
     bits = constant.data.view(constant.dtype.unsigned_numpy)[tuple(position)]
     return expr.from_bits(int(bits), constant.dtype)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from iree_spv.dtypes import Array
-from iree_spv.errors import InputError, SourceError
+from iree_spv.errors import InputError, RangeError, SourceError
 from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.frame import Frame, State
 from iree_spv.frontend.mlir.memory import Allocation, MemRef
@@ -19,6 +19,7 @@ from iree_spv.frontend.mlir.syntax import BUFFER_VIEW, FENCE, Type, Value, check
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Graph, Input, Port, Tensor
 from iree_spv.ir.model import Model, Parameter, Shape
+from iree_spv.sizes import integer
 
 _NAME_ATTRIBUTES = ("iree.abi.name", "ml_program.identifier", "onnx.name")
 
@@ -55,7 +56,7 @@ def _specialize(
         raise InputError(f"{entry.name!r} takes {len(parameters)} inputs, not {len(shapes)}")
     inputs, data = [], list[Tensor]()
     for number, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
-        tensor = _input(parameter, tuple(map(int, shape)))
+        tensor = _input(parameter, tuple(map(integer, shape)))
         inputs.append(Port(parameter.name, tensor, parameter.unsigned))
         if parameter.decides_shapes and number not in values:
             raise InputError(f"input {parameter.name!r} decides shapes; its value is needed")
@@ -100,6 +101,9 @@ def _input(parameter: Parameter, shape: Shape) -> Input:
     try:
         require(declared.admits(shape), f"expected {declared}, found shape {list(shape)}")
         check_size(shape)
+    except RangeError as error:
+        error.op = f"input {parameter.name!r}"
+        raise
     except SourceError as error:
         raise InputError(f"input {parameter.name!r}: {error}") from None
     return Input(shape, parameter.dtype, parameter.name)

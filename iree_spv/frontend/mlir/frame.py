@@ -10,13 +10,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iree_spv.dtypes import DType
-from iree_spv.errors import SourceError
-from iree_spv.frontend.mlir import growth, literals
+from iree_spv.errors import RangeError, SourceError
+from iree_spv.frontend.mlir import literals
 from iree_spv.frontend.mlir.archives import Archives
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.cursor import MAX_NESTING, PlacedError
 from iree_spv.frontend.mlir.memory import MemRef
 from iree_spv.frontend.mlir.module import Function
+from iree_spv.frontend.mlir.ops import OPS
 from iree_spv.frontend.mlir.program import EntryPoint
 from iree_spv.frontend.mlir.site import Binding, Datum, Site, as_tensor, contents, require
 from iree_spv.frontend.mlir.syntax import (
@@ -60,6 +61,9 @@ class Frame:
             try:
                 self.data.update(zip(op.results, self._results(op, body), strict=True))
             except PlacedError:
+                raise
+            except RangeError as error:
+                error.op = error.op or f"{op.name} at {op.place.location}"
                 raise
             except SourceError as error:
                 raise op.place.error(f"{op.name}: {error}") from None
@@ -122,7 +126,8 @@ class Frame:
     def _results(self, op: Operation, body: Body | None) -> list[Binding]:
         operands = [self.data[value] for value in op.operands]
         site = Site(op, operands, self, body)
-        results = growth.read(site)
+        made = OPS[op.name].read(site)
+        results = list(made) if isinstance(made, Sequence) else [made]
         taken = len(operands) - len(site.remaining)
         require(not site.remaining, f"expected {taken} operands, found {len(operands)}")
         require(len(results) == len(op.results), f"expected {len(results)} results")
@@ -152,8 +157,7 @@ class Frame:
             made, written = result.op, result.op.outputs[result.number].indices
             is_elementwise = (
                 op.name.startswith("linalg.")
-                and {index.name for index in written}
-                >= {x.name for x in made.loops if x.extent > 1}
+                and {index.name for index in written} >= {x.name for x in made.loops if x.iterates}
                 and all(
                     uses[k] == target
                     and (k >= len(made.inputs) or made.inputs[k].indices == written)

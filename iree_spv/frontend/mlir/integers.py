@@ -13,10 +13,12 @@ from fractions import Fraction
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
+from iree_spv.frontend.extents import MAX_LISTED, check_limit
 from iree_spv.index import Index, as_index, maximum, minimum, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Graph, Loop, Port, StructuredOp, Tensor
+from iree_spv.sizes import at_most, is_fixed, largest, smallest
 
 _MAX_POINTS = 1 << 22  # That are evaluated one by one.
 _MAX_SPELLING = 4096  # Nested minima double an index's length at each level.
@@ -29,19 +31,28 @@ def as_position(value: Expr, loops: Sequence[Loop]) -> Index | None:
     if found.variables <= {loop.name for loop in loops}:
         return found
     used = [loop for loop in loops if loop.name in expr.index_variables([value])]
-    values = tabulate(value, used, (), ()) if len(used) == 1 else None
+    if len(used) != 1:
+        return None
+    if not is_fixed(used[0].extent) and {"arg", "extract"}.isdisjoint(
+        e.op for e in expr.walk([value])
+    ):
+        check_limit(used[0].extent, MAX_LISTED, "the positions that are worked out")
+    values = tabulate(value, used, (), ())
     return None if values is None else _line(values.astype(np.int64), used[0].index)
 
 
 def is_proven(condition: Expr) -> bool:
     """Whether the ranges of types and loops make the condition true, whatever the data."""
-    return _in_algebra(condition, 2**63)[condition].high < 0
+    return _in_algebra(condition, 2**63)[condition].high == -1
 
 
 def tabulate(
     value: Expr, loops: Sequence[Loop], inputs: Sequence[Access], tables: Sequence[Tensor]
 ) -> Array | None:
-    """The value at each point of the loops that it uses; None unless it reads only constants."""
+    """The value at each point of the loops that it uses; None unless it reads only constants.
+
+    A loop of a run-time extent is taken at its longest.
+    """
     from iree_spv import reference  # Few files need it.
 
     nodes = list(expr.walk([value]))
@@ -52,9 +63,13 @@ def tabulate(
     accesses = tuple(inputs[k] for k in numbers)
     tensors = [*(access.tensor for access in accesses), *(tables[k] for k in read)]
     names = expr.index_variables([value]).union(*(i.variables for a in accesses for i in a.indices))
-    used = tuple(Loop(loop.name, loop.extent) for loop in loops if loop.name in names)
+    used = tuple(Loop(loop.name, largest(loop.extent)) for loop in loops if loop.name in names)
     shape = tuple(loop.extent for loop in used)
     if math.prod(shape) > _MAX_POINTS or not all(isinstance(t, Constant) for t in tensors):
+        return None
+    value = _at_largest(value, loops)
+    is_open = not all(index.is_fixed for access in accesses for index in access.indices)
+    if is_open or expr.has_sizes([value]) or not is_fixed(*(n for t in tensors for n in t.shape)):
         return None
     types = [access.tensor.dtype for access in accesses]
     pairs = enumerate(zip(numbers, types, strict=True))
@@ -64,6 +79,11 @@ def tabulate(
     body = expr.substitute([value], values=renumbered)
     op = StructuredOp("linalg.generic", used, accesses, (output,), body, kept)
     return reference.evaluate(Graph("", (), (Port("", op.result),)), [])[0]
+
+
+def _at_largest(value: Expr, loops: Sequence[Loop]) -> Expr:
+    longest = {x.name: variable(x.name, largest(x.extent)) for x in loops if not is_fixed(x.extent)}
+    return expr.substitute([value], longest)[0] if longest else value
 
 
 def _line(values: Array, counter: Index) -> Index | None:
@@ -110,7 +130,7 @@ def _operation(node: Expr, operands: Sequence[Index]) -> Index | None:
         case "extsi" | "trunci", [x]:
             return x
         case "extui", [x]:
-            return x if x.low >= 0 else x % 2 ** node.args[0].dtype.bits
+            return x if at_most(0, x.low) else x % 2 ** node.args[0].dtype.bits
         case "absi", [x]:
             return maximum(x, -x)
         case "addi", [x, y]:
@@ -123,24 +143,31 @@ def _operation(node: Expr, operands: Sequence[Index]) -> Index | None:
             return minimum(x, y)
         case "maxsi", [x, y]:
             return maximum(x, y)
-        case "floordivsi", [x, y] if not y.terms and y.constant > 0:
+        case "floordivsi", [x, y] if _is_divisor(y):
             return x // y.constant
-        case "divsi" | "divui", [x, y] if not y.terms and y.constant > 0 and x.low >= 0:
+        case "divsi" | "divui", [x, y] if _is_divisor(y) and at_most(0, x.low):
             return x // y.constant
-        case "remsi" | "remui", [x, y] if not y.terms and y.constant > 0 and x.low >= 0:
+        case "remsi" | "remui", [x, y] if _is_divisor(y) and at_most(0, x.low):
             return x % y.constant
         case "andi" | "ori", [x, y] if node.dtype is DType.i1:
             return maximum(x, y) if node.op == "andi" else minimum(x, y)
-        case "cmpi", [x, y] if node.attr[0] != "u" or min(x.low, y.low) >= 0:
+        case "cmpi", [x, y] if node.attr[0] != "u" or (at_most(0, x.low) and at_most(0, y.low)):
             return _comparison(node.attr[-2:], x - y)
-        case "select", [condition, x, y] if condition.low == condition.high:
+        case "select", [condition, x, y] if condition.low == condition.high and is_fixed(
+            condition.low
+        ):
             return x if condition.low else y
     return None
+
+
+def _is_divisor(index: Index) -> bool:
+    return not index.terms and at_most(1, index.constant)
 
 
 def _comparison(relation: str, difference: Index) -> Index | None:
     """The answer, if it is the same for every sign that the difference may have."""
     true_for = {"eq": {0}, "ne": {-1, 1}, "lt": {-1}, "le": {-1, 0}, "gt": {1}, "ge": {0, 1}}
-    low, high = ((bound > 0) - (bound < 0) for bound in (difference.low, difference.high))
+    bounds = smallest(difference.low), largest(difference.high)
+    low, high = ((bound > 0) - (bound < 0) for bound in bounds)
     answers = {sign in true_for[relation] for sign in range(low, high + 1)}
     return as_index(-answers.pop()) if len(answers) == 1 else None

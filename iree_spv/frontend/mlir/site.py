@@ -9,13 +9,14 @@ from typing import Any, Protocol, TypeAlias
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend import sizes
+from iree_spv.frontend import extents
 from iree_spv.frontend.mlir.body import Body, element
 from iree_spv.frontend.mlir.memory import MemRef
 from iree_spv.frontend.mlir.syntax import DYNAMIC, AffineMap, Opaque, Operation, Region, Type
 from iree_spv.ir import build
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, StructuredOp, Tensor
+from iree_spv.sizes import same_shape
 
 # A scalar is an expression if it is known or belongs to a body, and otherwise a tensor of rank 0.
 Datum: TypeAlias = Tensor | Expr
@@ -111,14 +112,14 @@ class Site:
         return self.take()
 
     def size(self) -> int:
-        """An operand that must be known now."""
-        value = known(self.scalar(DType.index))
+        """An operand that must follow from constants and shapes."""
+        value = measured(self.scalar(DType.index))
         if value is None:
             raise SourceError(
                 "a size or offset depends on the data; expected one that follows from constants, "
                 "shapes and integer arguments"
             )
-        return int(value.value)
+        return extents.as_size(value)
 
     def sizes(self, name: str, count: int | None = None) -> tuple[int, ...]:
         """A list attribute, with operands in its dynamic places."""
@@ -204,16 +205,37 @@ def known(datum: Datum) -> Expr | None:
     return datum if isinstance(datum, Expr) and datum.op == "const" else None
 
 
+def measured(datum: Datum) -> Expr | None:
+    """A scalar's value, if it follows from constants and run-time sizes."""
+    if isinstance(datum, Expr):
+        return datum if extents.is_measure(datum) else None
+    found = None if datum.shape else measures(datum)
+    return found[0] if found else known(datum)
+
+
+def measures(tensor: Tensor) -> list[Expr] | None:
+    """The elements of a tensor that was made of run-time sizes."""
+    return extents.elements(tensor) if extents.holds_sizes(tensor) else None
+
+
+def alike(left: Datum | MemRef, right: Datum | MemRef) -> bool:
+    """Whether two values have one type, for an op that fails if they do not."""
+    return left.dtype is right.dtype and same_shape(left.shape, right.shape)
+
+
 def as_tensor(datum: Datum) -> Tensor:
     if isinstance(datum, Tensor):
         return datum
-    require(datum.op == "const", "tensors cannot be made inside a region; expected scalar ops")
-    return build.splat(datum)
+    require(measured(datum), "tensors cannot be made inside a region; expected scalar ops")
+    return (
+        build.splat(datum)
+        if datum.op == "const"
+        else extents.from_elements([datum], (), datum.dtype)
+    )
 
 
 def as_integers(attribute: Any, name: str) -> tuple[int, ...]:
     if isinstance(attribute, Constant) and len(attribute.shape) == 1 and attribute.size <= 1024:
-        sizes.check_read(attribute)
         attribute = tuple(attribute.data.tolist())
     require(isinstance(attribute, tuple), f"expected {name} to be a list of integers")
     return tuple(_integer(entry, name) for entry in attribute)

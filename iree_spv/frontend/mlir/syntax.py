@@ -11,6 +11,7 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.mlir.cursor import Place
 from iree_spv.ir.graph import MAX_ELEMENTS, MAX_RANK
+from iree_spv.sizes import same, typical
 
 T = TypeVar("T")
 
@@ -61,7 +62,8 @@ class Type:
     def admits(self, shape: Sequence[int]) -> bool:
         own = self.shape or ()
         return len(own) == len(shape) and all(
-            declared in (None, extent) for declared, extent in zip(own, shape, strict=True)
+            declared is None or same(declared, extent)
+            for declared, extent in zip(own, shape, strict=True)
         )
 
 
@@ -206,6 +208,6 @@ def check_size(shape: Sequence[int | None]) -> None:
         raise SourceError(f"a tensor has rank {len(shape)}; the limit is {MAX_RANK}")
     if any(extent is not None and extent < 0 for extent in shape):
         raise SourceError(f"a tensor has shape {list(shape)}; expected no negative extent")
-    if math.prod(extent or 1 for extent in shape) > MAX_ELEMENTS:
+    if math.prod(typical(extent or 1) for extent in shape) > MAX_ELEMENTS:
         extents = "x".join("?" if extent is None else str(extent) for extent in shape)
         raise SourceError(f"a tensor of {extents} exceeds the limit of {MAX_ELEMENTS} elements")

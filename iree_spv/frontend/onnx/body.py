@@ -14,7 +14,6 @@ from iree_spv.frontend.layers import stepping
 from iree_spv.frontend.layers.counted import Counted
 from iree_spv.frontend.layers.value import Value, is_known, known
 from iree_spv.frontend.onnx import bounded, protos, topology
-from iree_spv.frontend.onnx.growth import traced
 from iree_spv.frontend.onnx.measures import Measure
 from iree_spv.frontend.onnx.node import Call, Datum, Node, find_schema, label, read_node
 from iree_spv.frontend.onnx.protos import at, text
@@ -50,7 +49,7 @@ class Body:
             raise SourceError(self.refusal())
         values, varying = {**outer, **self.constants}, set(varying)
         for node in self.nodes:
-            with at(f"{node.schema.name} {node.label!r}"), traced(node, values):
+            with at(f"{node.schema.name} {node.label!r}"):
                 call, varies = Call(node, values, trips, varying), not varying.isdisjoint(node.uses)
                 results = _for_any_trip(call) if varies else bounded.convert(call)
                 if varies and _CONTENTS_READ.get(node.schema.name) != 0:

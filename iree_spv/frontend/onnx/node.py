@@ -240,7 +240,8 @@ class Call:
         return np.asarray(self.get(name, default)).ravel()
 
     def integers(self, name: str, default: Any = (), count: int | None = None) -> list[int]:
-        numbers = [integer(number) for number in self.array(name, default)]
+        given = self.get(name, default)
+        numbers = list(map(integer, given if isinstance(given, list) else np.ravel(given)))
         if count not in (None, len(numbers)):
             raise SourceError(f"{name} must hold {count} numbers, not {numbers}")
         return numbers

@@ -5,6 +5,7 @@ A case passes, or is refused for a reason listed here. It never gives a wrong va
 
 import re
 import warnings
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,7 +16,10 @@ onnx = needs.module("onnx")
 
 from iree_spv import onnx_backend, reference  # noqa: E402
 from iree_spv.errors import Error  # noqa: E402
+from iree_spv.frontend.onnx import read_onnx  # noqa: E402
 from iree_spv.frontend.onnx.converters import CONVERTERS  # noqa: E402
+from iree_spv.sizes import Dim  # noqa: E402
+from tests.support import ranges  # noqa: E402
 from tests.support.onnx_models import run_reference  # noqa: E402
 
 # Those of the sequences are in test_control.py, and the pool's in test_signals_and_regions.py.
@@ -122,6 +126,35 @@ def test_through_the_reference(cases):
 def test_functions_expanded_into_many_nodes_through_the_reference(cases):
     expanded = [case for case in cases if "expanded" in case.name]
     check(expanded, run_reference, assert_within_type_tolerance)
+
+
+def test_with_a_range_on_every_axis(cases):
+    """At both ends of what is left of the ranges, the graph is that of the fixed size."""
+    counts, passed = Counter(), 0
+    for case in single_nodes(cases):
+        op, ((inputs, _),) = case.model.graph.node[-1].op_type, case.data_sets
+        counts[op] += 1
+        if counts[op] > (40 if op == "Resize" else 2):
+            continue
+        try:
+            model, arrays = read_onnx(case.model), [np.asarray(as_array(it)) for it in inputs]
+            contents = {k: arrays[k] for k, it in enumerate(model.parameters) if it.decides_shapes}
+            shapes = [
+                it.shape
+                if k in contents or not it.size
+                else [Dim(1, n + 5, typical=n) for n in it.shape]
+                for k, it in enumerate(arrays)
+            ]
+            graph = ranges.fitted(model, *shapes, contents=contents, lenient=True)
+        except Error:
+            continue
+
+        def stretched(sample, arrays=arrays):
+            return list(map(np.resize, arrays, [it.tensor.shape for it in sample.inputs]))
+
+        ranges.assert_agrees(graph, ranges.at_fixed_sizes(model, contents), stretched, 2)
+        passed += 1
+    assert passed > 280
 
 
 def test_on_swiftshader(cases, swiftshader):

@@ -6,8 +6,18 @@ from collections.abc import Sequence
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
+from iree_spv.frontend import extents
 from iree_spv.frontend.mlir.ops.scalar import elementwise
-from iree_spv.frontend.mlir.site import Binding, Datum, Site, Table, contents, known, require
+from iree_spv.frontend.mlir.site import (
+    Binding,
+    Datum,
+    Site,
+    Table,
+    contents,
+    known,
+    measured,
+    require,
+)
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Input
@@ -45,8 +55,9 @@ def _call(site: Site) -> Sequence[Binding]:
 @OPS.reads("cf.assert", "% , @msg {}")
 def _assert(site: Site) -> Sequence[Datum]:
     condition, message = site.scalar(DType.i1), site.word("msg")[:200]
-    if value := known(condition):
-        holds = value.value
+    holds: bool | None
+    if value := measured(condition):
+        holds = extents.demand(value)
     else:
         holds = site.body.always(condition) if site.body and isinstance(condition, Expr) else None
     if holds is None:
@@ -67,8 +78,8 @@ def _if(site: Site) -> Sequence[Binding]:
     for region in regions:
         fits = not region.arguments and [value.type for value in region.yielded] == types
         require(fits, "expected each region to yield the types of the results")
-    if taken := known(condition):
-        chosen = regions[not taken.value :][:1]
+    if taken := known(condition) if site.body else measured(condition):
+        chosen = regions[not extents.as_size(taken) :][:1]
         return site.frame.run(chosen[0], (), site.body) if chosen else ()
     branches = [map(contents, site.frame.speculate(region, site.body)) for region in regions]
     return [

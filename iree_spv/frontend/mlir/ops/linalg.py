@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
-from iree_spv.frontend import sizes
 from iree_spv.frontend.mlir import affine
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.ops import scalar
 from iree_spv.frontend.mlir.ops.tensor import checked_axes, checked_axis
-from iree_spv.frontend.mlir.site import Datum, Site, Table, as_word, require
+from iree_spv.frontend.mlir.site import Datum, Site, Table, alike, as_word, require
 from iree_spv.frontend.mlir.syntax import AffineMap
-from iree_spv.index import Index, variable
+from iree_spv.index import variable
 from iree_spv.ir import build, expr, named
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import MAX_ELEMENTS, Access, Loop, Result, StructuredOp, Tensor
@@ -176,7 +175,7 @@ def _transpose(site: Site) -> Sequence[Datum]:
     source, destination = site.tensor(), site.tensor()
     permutation = checked_axes(site.integers("permutation", len(source.shape)), source)
     result = build.transpose(source, permutation)
-    require(str(result) == str(destination), f"expected outs of {result}, found {destination}")
+    require(alike(result, destination), f"expected outs of {result}, found {destination}")
     return _as_written(site, _op_of(result), destination).results
 
 
@@ -184,7 +183,7 @@ def _transpose(site: Site) -> Sequence[Datum]:
 def _softmax(site: Site) -> Datum:
     """Three ops: the maximum, the sum of exponentials (in at least f32), and the quotient."""
     source, destination = site.tensor(), site.tensor()
-    fits = source.dtype.is_float and str(source) == str(destination)
+    fits = source.dtype.is_float and alike(source, destination)
     require(fits, f"expected float tensors of one type, found {source} and {destination}")
     axis = checked_axis(site.integer("dimension"), source)
     wide = DType.f64 if source.dtype is DType.f64 else DType.f32
@@ -220,18 +219,10 @@ def mapped_body(
     require(len(names) == len(reduces), f"expected {len(reduces)} dimensions in each indexing map")
     extents = named.infer_extents(names, [loop_axes(m, names) for m in maps], tensors)
     loops = [Loop(x, extents[x], reduce) for x, reduce in zip(names, reduces, strict=True)]
-
-    def indices(others: Mapping[str, Index]) -> list[tuple[Index, ...]]:
-        return [affine.indices(m, [others.get(x.name, x.index) for x in loops]) for m in maps]
-
-    accesses = [Access(*pair) for pair in zip(tensors, indices({}), strict=True)]
+    here = [loop.index for loop in loops]
+    accesses = [Access(x, affine.indices(m, here)) for x, m in zip(tensors, maps, strict=True)]
     named.check_ranges(loops, accesses)
-    body = Body(loops, accesses[:-count], accesses[-count:])
-    if tracer := sizes.TRACER.get(None):  # A map such as `d0 mod 2048` may have folded.
-        longest = {name: variable(name, MAX_ELEMENTS) for name in body.growing_loops(tracer)}
-        if str(indices(longest)) != str(indices({})):
-            raise sizes.Unproven
-    return body
+    return Body(loops, accesses[:-count], accesses[-count:])
 
 
 def loop_names(affine_map: AffineMap) -> tuple[str, ...]:

@@ -9,15 +9,16 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import InputError, SourceError
+from iree_spv.frontend.extents import as_expr
 from iree_spv.frontend.layers import movement, scanning, scattering
 from iree_spv.frontend.layers.value import Value
 from iree_spv.frontend.mlir.body import Body
 from iree_spv.frontend.mlir.ops.linalg import OPERANDS, mapped_body, projection
 from iree_spv.frontend.mlir.ops.tensor import checked_axis
-from iree_spv.frontend.mlir.site import Datum, Site, Table, require
+from iree_spv.frontend.mlir.site import Datum, Site, Table, alike, require
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr, apply, const, convert
-from iree_spv.ir.graph import Tensor
+from iree_spv.ir.graph import Empty, Tensor
 
 OPS = Table()
 
@@ -88,10 +89,7 @@ def _scan(site: Site) -> Sequence[Datum]:
     source, output, start = site.tensor(), site.tensor(), site.tensor()
     axis = checked_axis(site.integer("dimension"), source)
     extent, before, after = source.shape[axis], source.shape[:axis], source.shape[axis + 1 :]
-    fits = str(output) == str(source) and (start.shape, start.dtype) == (
-        before + after,
-        source.dtype,
-    )
+    fits = alike(output, source) and alike(start, Empty(before + after, source.dtype))
     require(fits, f"expected outputs like {source}, the second without axis {axis}")
     combine, x = _combiner(site, source.dtype), Value(source)
     if not extent:
@@ -99,9 +97,11 @@ def _scan(site: Site) -> Sequence[Datum]:
     with _as_source_errors():
         if not site.flag("inclusive"):
             first = Value(build.reshape(start, (*before, 1, *after)))
-            x = movement.concat([first, movement.take(x, {axis: range(extent - 1)})], axis)
+            x = movement.concat(
+                [first, movement.take(x, {axis: movement.Span(0, extent - 1)})], axis
+            )
         scanned = scanning.scan(x, axis, combine)
-    last = movement.take(scanned, {axis: range(extent - 1, extent)}).tensor
+    last = movement.take(scanned, {axis: movement.Span(extent - 1, 1)}).tensor
     return [scanned.tensor, build.reshape(last, start.shape) if extent > 1 else start]
 
 
@@ -143,7 +143,7 @@ def _coordinate(table: Value, column: int, extent: int, masks: Sequence[Tensor])
         index = convert(index, DType.i32) if index.dtype.bits < 32 else index
         tests = [expr.compare("sge", index, const(0, index.dtype))]
         tests += [expr.compare("ne", bit, const(0, bit.dtype)) for bit in mask]
-        return expr.select(expr.all_of(tests), index, const(extent, index.dtype))
+        return expr.select(expr.all_of(tests), index, as_expr(extent, index.dtype))
 
     taken = movement.take(table, {table.rank - 1: range(column, column + 1)})
     return Value(build.elementwise(kept, build.reshape(taken.tensor, table.shape[:-1]), *masks))

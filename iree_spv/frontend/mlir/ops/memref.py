@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from iree_spv.frontend.mlir.memory import Allocation, MemRef, Reshape, Slice
 from iree_spv.frontend.mlir.ops import tensor
-from iree_spv.frontend.mlir.site import Binding, Site, Table, as_tensor, require
+from iree_spv.frontend.mlir.site import Binding, Site, Table, alike, as_tensor, require
 from iree_spv.ir.graph import Empty
 
 OPS = Table()
@@ -59,7 +59,7 @@ def _reshape(site: Site) -> Binding:
 @OPS.reads("memref.copy", "% , % {} : T0 to T1")
 def _copy(site: Site) -> Sequence[Binding]:
     source, target = site.view(), site.view()
-    require(str(source) == str(target), f"expected one type, found {source} and {target}")
+    require(alike(source, target), f"expected one type, found {source} and {target}")
     require(source == target or not source.may_overlap(target), "the two memrefs overlap")
     site.write(target, source.read())
     return ()
@@ -86,7 +86,7 @@ def _to_buffer(site: Site) -> Binding:
 def _materialize(site: Site) -> Sequence[Binding]:
     source = site.tensor()
     target = site.tensor() if site.op.results else site.view()
-    fits = (source.shape, source.dtype) == (target.shape, target.dtype)
+    fits = alike(source, target)
     require(fits, f"expected a destination like {source}, found {target}")
     if not isinstance(target, MemRef):
         return [source]

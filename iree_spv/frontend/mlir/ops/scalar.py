@@ -8,12 +8,14 @@ from functools import partial, reduce
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
+from iree_spv.frontend import extents
 from iree_spv.frontend.mlir.body import Body, element
-from iree_spv.frontend.mlir.site import Datum, Site, Table, known, require
+from iree_spv.frontend.mlir.site import Datum, Site, Table, measured, require
 from iree_spv.frontend.mlir.syntax import AffineMap, Type
 from iree_spv.ir import build, expr, semantics
 from iree_spv.ir.expr import Expr, apply, compare, const, select
 from iree_spv.ir.graph import Access, Constant, Tensor
+from iree_spv.sizes import same_shape, typical
 
 Function = Callable[..., Expr | tuple[Expr, ...]]
 
@@ -61,20 +63,21 @@ def elementwise(
     on_scalars = all(declared.shape is None for declared in types)
     shapes = {operand.shape for operand in operands if operand.shape}
     if len(shapes) > (not on_scalars):
-        listed = " and ".join(str(list(shape)) for shape in sorted(shapes))
+        ordered = sorted(shapes, key=lambda shape: tuple(map(typical, shape)))
+        same_shape(ordered[0], ordered[-1])
+        listed = " and ".join(str(list(shape)) for shape in ordered)
         raise SourceError(f"expected operands and results of one shape, found {listed}")
+    if on_scalars and all(values := [measured(operand) for operand in operands]):
+        return [extents.simplified(it) for it in _as_tuple(compute(*values))]
     if on_scalars and site.body:
         return _as_tuple(compute(*map(site.body.scalar, operands)))
-    values = [known(operand) for operand in operands]
-    if on_scalars and all(values):
-        return _as_tuple(compute(*values))
     shape = shapes.pop() if shapes else ()
     operands = [_unsplat(operand) for operand in operands]
     whole = [operand for operand in operands if isinstance(operand, Tensor) and operand.shape]
     inputs = [Access(tensor, build.point(shape)) for tensor in whole]
     body = Body.filling(shape, [declared.dtype for declared in types], *inputs)
     elements = iter(body.arguments)
-    require(all(isinstance(x, Tensor) or known(x) for x in operands), "expected scalar results")
+    require(all(isinstance(x, Tensor) or measured(x) for x in operands), "expected scalar results")
     results = _as_tuple(compute(*[next(elements) if x.shape else body.scalar(x) for x in operands]))
     found = [result.dtype for result in results]
     fits = found == [declared.dtype for declared in types]

@@ -10,12 +10,25 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
+from iree_spv.frontend import extents
 from iree_spv.frontend.mlir.body import Body, element
-from iree_spv.frontend.mlir.site import Datum, Site, Table, as_integers, as_tensor, known, require
+from iree_spv.frontend.mlir.site import (
+    Datum,
+    Site,
+    Table,
+    alike,
+    as_integers,
+    as_tensor,
+    known,
+    measured,
+    measures,
+    require,
+)
 from iree_spv.frontend.mlir.syntax import DYNAMIC, Type, check_size
 from iree_spv.index import ceil_div
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access, Constant, Empty, Tensor
+from iree_spv.sizes import same
 
 OPS = Table()
 
@@ -49,10 +62,9 @@ def _from_elements(site: Site) -> Datum:
     shape, dtype = site.shape(), site.type.dtype
     require(len(site.remaining) == math.prod(shape), f"expected {math.prod(shape)} operands")
     elements = [site.scalar(dtype) for _ in range(math.prod(shape))]
-    values = [value.attr for value in map(known, elements) if value]
+    values = [value for value in map(measured, elements) if value]
     if len(values) == len(elements):
-        data = np.array(values, dtype.unsigned_numpy).view(dtype.numpy).reshape(shape)
-        return Constant(shape, dtype, data)
+        return extents.from_elements(values, shape, dtype)
     parts = [build.reshape(as_tensor(datum), (1,)) for datum in elements]
     return build.reshape(build.concat(parts, 0), shape)
 
@@ -62,7 +74,7 @@ def _from_elements(site: Site) -> Datum:
 def _dim(site: Site) -> Datum:
     source = site.tensor()
     axis = site.size() if site.op.name == "tensor.dim" else site.integer("index")
-    return expr.const(source.shape[checked_axis(axis, source)], DType.index)
+    return extents.as_expr(source.shape[checked_axis(axis, source)], DType.index)
 
 
 @OPS.reads("tensor.rank", "% {} : T0 INDEX")
@@ -78,7 +90,9 @@ def _extract(site: Site) -> Datum:
         return site.body.extract(source, [site.body.scalar(index) for index in indices])
     position = _known_position(indices, source)
     if position is not None and isinstance(source, Constant):
-        return element(source, position)
+        return element(source, [0] * len(position) if source.is_splat else position)
+    if position is not None and (found := measures(source)):
+        return found[np.ravel_multi_index(position, source.shape)]
     if not indices:
         return source
     body = Body.filling((), [source.dtype])
@@ -138,20 +152,22 @@ def _expand(site: Site) -> Datum:
     require(len(groups) == len(source.shape), f"expected a group for each axis of {source}")
     if "static_output_shape" in site.op.attributes:
         shape = list(site.sizes("static_output_shape", len(shape)))
-    extents: list[int] = []
+    full: list[int] = []
     for group, whole in zip(groups, source.shape, strict=True):
         parts = [shape[axis] for axis in group]
         require(parts.count(None) <= 1, "expected an output_shape, or one ? in each group")
         rest = math.prod(part for part in parts if part is not None)
         split = [whole // (rest or 1) if part is None else part for part in parts]
-        require(math.prod(split) == whole, f"cannot split an extent of {whole} into {split}")
-        extents += split
-    return _reshape(source, extents if groups else [1] * len(shape))
+        require(same(math.prod(split), whole), f"cannot split an extent of {whole} into {split}")
+        full += split
+    return _reshape(source, full if groups else [1] * len(shape))
 
 
 @OPS.reads("tensor.reshape", "% ( % ) {} : F")
 def _reshape_by_tensor(site: Site) -> Datum:
     source, shape = site.tensor(), site.tensor()
+    if found := measures(shape):
+        return _reshape(source, [extents.as_size(it) for it in found])
     require(isinstance(shape, Constant), "the new shape depends on the data; expected a known one")
     return _reshape(source, as_integers(shape, "the shape"))
 
@@ -202,7 +218,7 @@ def _insert_slice(site: Site) -> Datum:
     offsets, sizes, steps = slice_of(site, destination)
     shape = reduced_shape(site, sizes, site.op.operands[0].type)
     expected = Empty(shape, destination.dtype)
-    require(str(source) == str(expected), f"expected to insert a {expected}, found {source}")
+    require(alike(source, expected), f"expected to insert a {expected}, found {source}")
     source = build.reshape(source, sizes)
     if min(steps, default=1) < 0:  # Reverse the source, and write it from the other end.
         lasts = [(size - 1) * (step < 0) for size, step in zip(sizes, steps, strict=True)]
@@ -224,6 +240,9 @@ def _pack(site: Site) -> Datum:
     access = Access(source, tuple(indices))
     inside = build.in_range(access)
     fits = is_padded or inside is expr.TRUE or not packed.size
+    fits = fits or all(
+        same(packed.shape[order.index(k)] * n, source.shape[k]) for k, n in tiles.items()
+    )
     require(fits, f"the tiles overhang {source}; expected a padding_value")
     return build.compute(
         "linalg.pack",
@@ -268,7 +287,7 @@ def _known_position(indices: Sequence[Datum], tensor: Tensor) -> list[int] | Non
 
 
 def _reshape(source: Tensor, shape: Sequence[int]) -> Tensor:
-    fits = math.prod(_checked(shape)) == source.size
+    fits = same(math.prod(_checked(shape)), source.size)
     require(fits, f"cannot reshape {source} to {list(shape)}; expected {source.size} elements")
     return build.reshape(source, shape)
 
@@ -288,7 +307,7 @@ def slice_of(site: Site, whole: Tensor) -> tuple[Sequence[int], Sequence[int], S
     for axis, (first, size, step) in enumerate(zip(offsets, sizes, steps, strict=True)):
         require(step != 0, f"the stride along axis {axis} is 0; expected any other")
         last = first + (size - 1) * step
-        if size and not (min(first, last) >= 0 and max(first, last) < whole.shape[axis]):
+        if size and not all(0 <= end < whole.shape[axis] for end in (first, last)):
             raise SourceError(
                 f"the slice runs from {first} to {last} along axis {axis}; "
                 f"expected it to lie inside {whole}"

@@ -7,10 +7,10 @@ import math
 from iree_spv.dtypes import DType
 from iree_spv.frontend.layers import algebra, lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, require, same_shape, widened
+from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
-from iree_spv.sizes import same
+from iree_spv.sizes import same, same_shape
 
 
 @converts("Attention")

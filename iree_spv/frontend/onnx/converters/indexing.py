@@ -14,12 +14,12 @@ from iree_spv.frontend.layers.value import (
     constant,
     known,
     require,
-    same_shape,
     widened,
 )
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
+from iree_spv.sizes import same_shape
 
 
 @converts("GatherElements")

@@ -8,10 +8,11 @@ from onnx.defs import OpSchema
 
 from iree_spv.frontend.layers import activations, algebra, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, require, same_shape, widened
+from iree_spv.frontend.layers.value import Value, apply, require, widened
 from iree_spv.frontend.onnx.converters import network
 from iree_spv.frontend.onnx.converters.elementwise import FORMULAS
 from iree_spv.frontend.onnx.node import Call, converts, declare
+from iree_spv.sizes import same_shape
 
 _KIND = OpSchema.AttrType
 _FLOATS = {"T": ["float16", "bfloat16", "float", "double"]}

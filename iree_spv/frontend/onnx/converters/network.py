@@ -10,14 +10,14 @@ from iree_spv.dtypes import DType
 from iree_spv.errors import SourceError
 from iree_spv.frontend.layers import algebra, convolution, lookup, movement, pooling, scattering
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, cast, require, same_shape, widened
+from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
 from iree_spv.frontend.layers.window import Window
 from iree_spv.frontend.onnx import protos
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import ceil_div, linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import Access
-from iree_spv.sizes import maximum, minimum, same
+from iree_spv.sizes import maximum, minimum, same, same_shape
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 

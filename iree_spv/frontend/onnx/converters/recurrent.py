@@ -21,12 +21,11 @@ from iree_spv.frontend.layers.value import (
     cast,
     constant,
     require,
-    same_shape,
     widened,
 )
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build, expr
-from iree_spv.sizes import is_fixed
+from iree_spv.sizes import is_fixed, same_shape
 
 Activation: TypeAlias = Callable[[Scalar], Scalar]
 Step: TypeAlias = Callable[[int, Sequence[Value]], list[Value]]

@@ -14,6 +14,7 @@ from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import Value, apply, cast, require, widened
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.ir import build
+from iree_spv.sizes import same_shape
 
 # From an axis (2 or 3), a region's two edges along it, a bin's number and a sample's: whether the
 # bin has that sample, and the position and the weight of each element that it takes in.
@@ -86,7 +87,7 @@ def _pooled(
     less work if they are many.
     """
     require(x.rank == 4 and all(x.shape) and min(bins) > 0, f"{x} cannot be pooled to {bins}")
-    fits = images.rank == 1 and boxes.shape == (*images.shape, 4)
+    fits = images.rank == 1 and same_shape(boxes.shape, (*images.shape, 4))
     require(fits, f"the regions {boxes} and their images {images} do not fit together")
 
     def pool(source: Value, sources: Value, axes: Sequence[int]) -> Value:

@@ -16,7 +16,7 @@ import numpy as np
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import RangeError
-from iree_spv.frontend.extents import as_expr, as_size
+from iree_spv.frontend.extents import as_expr, as_size, check_limit
 from iree_spv.frontend.layers import lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.value import (
@@ -158,8 +158,7 @@ def _at_any_size(call: Call, x: Value, axis: _Axis, mapping: str) -> Value:
     place, unit = axis.quotient(mapping, here[axis.number])
     if place == here[axis.number] * unit and axis.size == axis.extent:
         return x
-    if place.high + unit >= 2**30:
-        raise RangeError(f"its positions along axis {axis.number} do not fit 32 bits")
+    check_limit(place.high + 2 * unit, 2**29, f"its scaled positions along axis {axis.number}")
 
     def read(position: Index) -> Access:
         inside = movement.clamp(position, axis.extent)

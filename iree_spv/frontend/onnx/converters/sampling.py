@@ -22,14 +22,13 @@ from iree_spv.frontend.layers.value import (
     check_table,
     constant,
     require,
-    same_shape,
     widened,
 )
 from iree_spv.frontend.onnx.converters.network import stated_windows
 from iree_spv.frontend.onnx.node import Call, converts
 from iree_spv.index import Index, linearize
 from iree_spv.ir import build
-from iree_spv.sizes import is_fixed, maximum
+from iree_spv.sizes import is_fixed, maximum, same_shape
 
 _MODES = ("nearest", "linear", "cubic", "bilinear", "bicubic")
 _CUBIC_A = -0.75
