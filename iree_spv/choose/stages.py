@@ -30,7 +30,7 @@ from iree_spv.schedule.tiling import Tiling
 from iree_spv.schedule.verify import verify
 from iree_spv.target import Target
 
-_ATTENTION_WORKGROUP = 128
+_MATRIX_SUBGROUPS = 4  # Each has a fragment of the queries.
 # Queries by keys. Each block of keys is staged for all of the queries, and costs several barriers.
 _BLOCKS = ((64, 64), (64, 32), (32, 64), (32, 32), (32, 16), (16, 64), (16, 32), (16, 16), (8, 16))
 _SPREAD = (Role.SUBGROUP, Role.INVOCATION)
@@ -112,10 +112,9 @@ def _attention(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
     values = [it.loops for it in dispatch.operands if not dispatch.reads_local(it.value)]
     queries = [x for x in dispatch.shared_loops if not any(x.name in loops for loops in values)]
     query = max(queries, key=lambda loop: loop.extent, default=None)
-    count, size = (
-        query.extent if query else 1,
-        min(_ATTENTION_WORKGROUP, within.largest_workgroup(target)),
-    )
+    count, size = query.extent if query else 1, within.largest_workgroup(target)
+    if within.square_matrix(dispatch, target):
+        size = min(size, _MATRIX_SUBGROUPS * target.lanes)
     heads = math.prod(loop.extent for loop in dispatch.shared_loops) // count
     for rows, keys in _BLOCKS:
         is_tall = rows > 16 and (rows // 2 >= count or heads * ceil_div(count, rows) < target.cores)

@@ -79,7 +79,7 @@ def product(
     height, width, is_root = tiles[rows], math.prod(x.extent for x in own), view.root.is_root
     steps, length = [x for x in view.reduction_loops if x.extent > 1], view.reduction_size
     staged = [k for k in sides.operands if not view.reads_local(view.operands[k].value)]
-    matrix = _matrix(view, target) if in_fragments and size % target.lanes == 0 else None
+    matrix = square_matrix(view, target) if in_fragments and size % target.lanes == 0 else None
     # Other products than the root store their fragments as they are, and so only whole ones.
     if (
         matrix
@@ -117,7 +117,7 @@ def product(
     return replace(schedule, in_matrix=schedule.has(Role.FRAGMENT) and not is_root)
 
 
-def _matrix(view: Dispatch, target: Target) -> MatrixShape | None:
+def square_matrix(view: Dispatch, target: Target) -> MatrixShape | None:
     """The largest square one for the product's types, so that either operand may be the first."""
     wanted = (view.product.stored, view.product.dtype) if view.product else None
     shapes = [it for it in target.matrix_shapes if (it.operand, it.accumulator) == wanted]

@@ -233,7 +233,8 @@ class _Blocks:
                 copies.append(Stage(loops, writes=(write,), after_barrier=True))
                 operands[number] = self._operand(slot, place)
         (own,), sums = stage.accumulators, self._local(_F32, self.keys.extent)
-        saved = expr.apply("addf", self._read(sums, self.keys.index), own.initial)
+        saved = self._read(sums, self.keys.index)
+        saved = saved if own.initial is _ZERO else expr.apply("addf", saved, own.initial)
         (score,) = expr.substitute([stage.writes[0].value], values={own.running: saved})
         bare = replace(
             stage,

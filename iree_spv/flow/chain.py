@@ -20,10 +20,10 @@ from iree_spv.flow.dispatch import Dispatch, Read, Stage
 from iree_spv.flow.invert import invert
 from iree_spv.index import Index
 from iree_spv.ir import expr
-from iree_spv.ir.graph import Loop, Tensor
+from iree_spv.ir.graph import Constant, Loop, Tensor
 from iree_spv.sizes import typical
 
-_MAX_PRODUCTS = 2**19  # Of a stage, for one slice.
+_MAX_PRODUCTS = 2**19  # Of a stage, for one slice; a quarter of it where no pool comes first.
 _MAX_SLICES = 32  # With more, each weight is worth using for several of them at once.
 _MAX_LOCAL = 2**12  # Elements that a stage hands on, for one slice.
 _MAX_REGIONS = 4
@@ -89,20 +89,26 @@ def _small_chain(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
     if not (whole := _chained(producer.with_root(is_root=True), consumer)):
         return None
     slices = typical(math.prod(loop.extent for loop in whole.shared_loops))
+    most = _MAX_PRODUCTS // 4 if whole.product else _MAX_PRODUCTS
     for it in whole.regions:
         results, steps = typical(it.parallel_size), typical(it.reduction_size)
         if it.reductions is None or results > _MAX_LOCAL * slices:
             return None
-        if it.product and results * steps > _MAX_PRODUCTS * slices:
+        if it.product and not (
+            results * steps <= most * slices and _is_vector_product(it, whole.shared_loops)
+        ):
             return None
-    is_vector = all(_has_one_row(it, whole.shared_loops) for it in whole.regions if it.product)
-    return whole if slices <= _MAX_SLICES and is_vector else None
+    return whole if slices <= _MAX_SLICES else None
 
 
-def _has_one_row(region: Dispatch, shared: Sequence[Loop]) -> bool:
-    """Whether a slice of a product is a matrix times a vector. Any other has better tiles alone."""
-    own = {loop.name for loop in region.parallel_loops if loop.iterates and loop not in shared}
-    return any(own.isdisjoint(expr.index_variables([it.element])) for it in region.operands)
+def _is_vector_product(region: Dispatch, shared: Sequence[Loop]) -> bool:
+    """Whether a slice is a matrix times a vector of data. Any other has better tiles alone."""
+    own = {loop.name for loop in region.loops if loop.iterates and loop not in shared}
+    results = own.intersection(loop.name for loop in region.parallel_loops)
+    has_windows = any(len(i.variables & own) > 1 for it in region.operands for i in it.indices)
+    vectors = [it.element for it in region.operands if results.isdisjoint(it.loops)]
+    sources = [e.attr for e in expr.walk(vectors) if e.op == "element_of"]
+    return not has_windows and not all(isinstance(it, Constant) for it in sources)
 
 
 def _chained(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:

@@ -77,6 +77,7 @@ OPERATIONS: dict[str, Operation] = {
     "multiply_add": Operation(_LOWERED, 3),
     "relaxed": Operation(_LOWERED, 2, str),  # That operation, which a driver may fuse or reorder.
     "narrow": Operation(_LOWERED, 1),
+    "quick_exp": Operation(_LOWERED, 1),
     "packed_dot": Operation(_LOWERED, 2),
     "subgroup_broadcast": Operation(_LOWERED, 1, int),  # From that lane.
     "subgroup_shuffle_xor": Operation(_LOWERED, 1, int),  # From the lane at that mask.

@@ -215,6 +215,11 @@ def narrow(value: Expr) -> Expr:
     return node("narrow", DType.f16, (value,))
 
 
+def quick_exp(value: Expr) -> Expr:
+    """The device's own exponential of an f32 up to 0, good to about 2**-16 of the result."""
+    return node("quick_exp", DType.f32, (value,))
+
+
 def packed_dot(left: Expr, right: Expr) -> Expr:
     """The i32 dot product of two vectors of four signed i8."""
     return node("packed_dot", DType.i32, (left, right))

@@ -58,6 +58,8 @@ def compute(value: Expr, operands: list[Array], indices: dict[str, Any]) -> Arra
             return np.broadcast_to(operands[0], (1, *value.shape[:2]))
         case "narrow" | "matrix_convert":
             return operands[0].astype(value.dtype.numpy)
+        case "quick_exp":
+            return np.asarray(np.exp(operands[0]))
         case "matrix_map":
             known: dict[Expr, Array] = {}
             for e in walk([value.attr]):

@@ -55,7 +55,7 @@ class _Placer:
             self.statement(statement, level)
         self.evaluate(*results)
         for value in self.levels.pop().values:
-            del self.depths[value]
+            self.depths.pop(value, None)  # Loops that follow each other may share a counter.
         return tuple(level.statements)
 
     def statement(self, statement: Statement, level: _Level) -> None:

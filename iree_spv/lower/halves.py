@@ -1,4 +1,7 @@
-"""What "f16-fast" changes in a kernel: short runs of products, and the rounding of its results."""
+"""What "f16-fast" changes in a kernel: short runs of products, and the rounding of its results.
+
+In "f16" too, attention's exponentials are the device's own.
+"""
 
 from __future__ import annotations
 
@@ -69,3 +72,21 @@ def with_quick_rounding(dispatch: Dispatch, target: Target) -> Dispatch:
         return ir.narrow(masked(raised, 0xFFFFE000))
 
     return dispatch.map_expressions(lambda e: expr.transform([e], quick)[0])
+
+
+def with_quick_exponentials(view: Dispatch, whole: Dispatch) -> Dispatch:
+    """For a pass of attention, whose weights are rounded to f16 at once.
+
+    An exact exponential takes 25 instructions, which is more than all else that a score needs.
+    """
+    is_half = whole.block_loops and whole.product and whole.product.stored is DType.f16
+    if not is_half or whole.is_amplified:
+        return view
+
+    def quick(e: Expr) -> Expr | None:
+        is_weight = (
+            e.op == "exp" and e.args[0].op == "subf" and e.args[0].args[1].op == "accumulator"
+        )
+        return ir.quick_exp(e.args[0]) if is_weight else None
+
+    return view.map_expressions(lambda e: expr.transform([e], quick)[0])

@@ -23,7 +23,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Barrier, For, If, Let, Statement
 from iree_spv.lower import loops
 from iree_spv.lower.accumulate import RegisterTile
-from iree_spv.lower.halves import with_quick_rounding
+from iree_spv.lower.halves import with_quick_exponentials, with_quick_rounding
 from iree_spv.lower.interior import interior
 from iree_spv.lower.local_memory import with_local_offsets
 from iree_spv.lower.matrix import FragmentTile
@@ -96,6 +96,7 @@ class Passes:
             (before,), (own,) = self.scopes[-1].dispatch.accumulators, view.accumulators
             view = view.with_root(accumulators=(replace(own, initial=before.initial),))
         view = with_quick_rounding(with_negative_zeros(view), target)
+        view = with_quick_exponentials(view, self.dispatch)
         nest = self.nest if number == self.number else fold(distribute(view, schedule, target))
         assert nest.workgroup_size == self.nest.workgroup_size
         outer = {axis.moving: axis for axis in self.shared + self.blocks if axis.moving}

@@ -176,6 +176,15 @@ def test_squeeze_and_excite_takes_two_dispatches_at_most(spelling, target):
     )
 
 
+def test_convolutions_of_images_are_no_chain():
+    """A depthwise layer reads each channel apart, but one workgroup for each would be too few."""
+    nodes = [node("Conv", "x,w", "c", pads=[1] * 4), node("Conv", "c,v", group=16, pads=[1] * 4)]
+    proto = model(
+        nodes, {"x": (1, 3, 24, 160)}, {"w": normal(16, 3, 3, 3), "v": normal(16, 1, 3, 3)}
+    )
+    assert len(planned(proto, AMPERE).flow.dispatches) == 2
+
+
 def attention(spelling, heads, queries, keys, size):
     """Q, K and V are arguments; `mask` has a number for each query and key."""
     turned = node("Transpose", "k", "turned", perm=[0, 1, 3, 2])
@@ -228,7 +237,8 @@ def test_long_attention_stores_no_scores(target):
     assert ("fragment" in str(launch.schedule)) == bool(target.matrix_shapes)
 
 
-def test_attention_from_mlir_runs_on_a_driver(device):
+@pytest.mark.parametrize("precision", ["f32", "f16"])
+def test_attention_from_mlir_runs_on_a_driver(device, precision):
     text = """
     func.func @main(%q: tensor<2x20x16xf32>, %k: tensor<2x16x75xf32>, %v: tensor<2x75x16xf32>)
         -> tensor<2x20x16xf32> {
@@ -243,11 +253,14 @@ def test_attention_from_mlir_runs_on_a_driver(device):
       return %y : tensor<2x20x16xf32>
     }"""
     arrays = [normal(2, 20, 16), normal(2, 16, 75), normal(2, 75, 16)]
+    arrays[0][0, 0, 0] = np.nan  # It spoils its row, and no other.
     graph = read_mlir(text).specialize([array.shape for array in arrays], {})
-    bundle = compiler.compile_graph(graph, replace(device.target, rules="gpu"), Options(False))
+    bundle = compiler.compile_graph(
+        graph, replace(device.target, rules="gpu"), Options(False, precision=precision)
+    )
     assert len(bundle.dispatches) == 1
     (got,), (wanted,) = run_poisoned(device, bundle, arrays), reference.evaluate(graph, arrays)
-    np.testing.assert_allclose(got, wanted, atol=2e-5)
+    np.testing.assert_allclose(got, wanted, atol=2e-2 if precision == "f16" else 2e-5)
 
 
 def test_scores_that_are_a_result_too_are_stored():

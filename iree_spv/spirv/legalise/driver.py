@@ -21,7 +21,7 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Carried, For, If, Kernel, Let, MatrixStore, Statement, Store
 from iree_spv.kernel.rounding import settle_rounding
 from iree_spv.kernel.verify import verify_kernel
-from iree_spv.spirv.legalise import casts, floats, integers, registers
+from iree_spv.spirv.legalise import casts, exponentials, floats, integers, registers
 from iree_spv.spirv.legalise.indices import Indices, counter_variable
 from iree_spv.spirv.legalise.memory import MemoryLegaliser
 from iree_spv.spirv.machine import View
@@ -133,6 +133,8 @@ class _Legaliser:
             return None
         if op == "narrow":
             return registers.narrow(value.args[0])
+        if op == "quick_exp":
+            return exponentials.quick_exp(value.args[0])
         if op == "packed_dot":
             return registers.packed_dot(value, "integer_dot_product" in self.target.features)
         if value.shape and value.args and op in _MOVES:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from iree_spv.dtypes import DType
+from iree_spv.ir.expr import Expr
 from iree_spv.spirv.legalise.notation import Term, is_nan, is_negative, polynomial, real
 
 I32, F32 = DType.i32, DType.f32
@@ -57,6 +58,12 @@ def _exp_of_sum(high: Term, low: Term) -> Term:
 
 def _exp(x: Term) -> Term:
     return is_nan(x).pick(x, _exp_of_sum(_clamp(x, _UNDERFLOW, _OVERFLOW), real(-0.0)))
+
+
+def quick_exp(value: Expr) -> Expr:
+    """Vulkan promises 3 + 2 * |x| units in the last place, and nothing for -inf or NaN."""
+    x = Term(value)
+    return is_nan(x).pick(x, (x < -87).pick(real(0), x.glsl("Exp"))).expr
 
 
 def _exp2(x: Term) -> Term:
