@@ -469,6 +469,8 @@ def _quotient(left: int, right: int) -> int:
         return whole + _single(Operation("div", rest, right))
     if not isinstance(rest, Size):
         return whole + rest // right
+    if rest.terms[0][1] < 0:  # So `-(-x // 2)` and `(x + 1) // 2` are the same atom.
+        return whole - (right - 1 - rest) // right
     carry, constant = divmod(rest.constant, right)
     common = math.gcd(right, *[c for _, c in rest.terms])
     rest = _size(tuple((m, c // common) for m, c in rest.terms), constant // common)
@@ -505,13 +507,11 @@ def _least(terms: _Terms) -> int:
     by_excess = _by_excess(terms, None)
     falling = [(c, m) for m, c in by_excess.items() if c < 0 and m]
     best: int = by_excess[()] + sum(c * math.prod(a.high - a.low for a in m) for c, m in falling)
-    for monomial, c in terms if falling else ():
-        # `x // d` is from `(x - d + 1) / d` to `x / d`, which serves where `x` has several symbols.
-        atom = monomial[0] if len(monomial) == 1 else None
-        if isinstance(atom, Operation) and atom.kind == "div" and is_fixed(atom.right):
-            others = _size(terms, 0) - _single(atom) * c
-            scaled = others * atom.right + (atom.left - (atom.right - 1) * (c > 0)) * c
-            best = max(best, -(-smallest(scaled) // atom.right)) if len(atom.symbols) > 1 else best
+    mixed = [(m[0], c) for m, c in terms if len(m) == 1 < len(m[0].symbols) and len(terms) > 1]
+    for atom, c in sorted(mixed, key=lambda term: -len(term[0].key)):  # The outermost first.
+        assert isinstance(atom, Operation)
+        if (opened := _least_opened(atom, c, _size(terms, 0) - _single(atom) * c)) is not None:
+            return max(best, opened)
     alone = {_symbols_of(atom) for monomial, _ in terms for atom in monomial}
     for (one,) in (it for it in alone if len(it) == 1 and falling):
         if len(one.dim.values) <= _MAX_LISTED:
@@ -519,6 +519,17 @@ def _least(terms: _Terms) -> int:
             rest = sum(c * math.prod(_single(a) - a.low for a in m) for m, c in least)
             best = max(best, smallest(rest))
     return best
+
+
+def _least_opened(atom: Operation, c: int, others: int) -> int | None:
+    """A lower bound of `c * atom + others`, from the atom's operands."""
+    if atom.kind == "min":
+        sides = [smallest(c * side + others) for side in (atom.left, atom.right)]
+        return min(sides) if c > 0 else max(sides)
+    if not is_fixed(d := atom.right):
+        return None
+    # x // d is from (x - d + 1) / d to x / d.
+    return -(-smallest(c * (atom.left - (d - 1) * (c > 0)) + others * d) // d)
 
 
 def _by_excess(terms: _Terms, listed: Symbol | None) -> dict[Monomial, Any]:

@@ -60,7 +60,9 @@ def test_random_expressions_agree_with_ints(seed):
 
 def test_what_shapes_need_is_proved():
     assert W % 8 == 0 and W // 32 * 32 == W
-    assert ((H + 1) // 2 + 1) // 2 == (H + 3) // 4
+    assert ((H + 1) // 2 + 1) // 2 == (H + 3) // 4 == -(-H // 4)
+    assert sizes.bounds(N * H - N * H // 8 * 8) == (0, 7)
+    assert sizes.largest(sizes.minimum(N * H, W) - W) == 0
     assert (N * (H - 2) * W - 1) // (H - 2) == N * W - 1
     assert sizes.bounds(H - H // 2 * 2) == (0, 1)
     assert sizes.smallest((H // 2 - H // 4 * 2) * W * 16 + (N - 1) * (H - 3)) == 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from iree_spv.flow.bounds import Interval, interval
 from iree_spv.flow.dispatch import Dispatch, Operand, Slot, Stage, Write, read, reads
@@ -31,7 +32,7 @@ def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
     """Narrow each slot that is too large to the offsets that the dispatch can reach.
 
     Accesses that lie far apart, such as to both halves of a tensor, get a section each, if each
-    then fits and the target has the bindings.
+    then fits and the target has the bindings, and no size is left to run time.
     """
     large = [k for k, slot in enumerate(dispatch.slots) if overshoot(slot, target)]
     if not large:
@@ -47,10 +48,12 @@ def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
     sections: dict[int, dict[int, Interval]] = {}  # For an old slot, the new ones that it became.
     for number in large:
         slot, size = dispatch.slots[number], capacity(dispatch.slots[number], target)
-        spans = sorted(_aligned(span, slot) for span in reached[number] or [Interval(0, 0)])
-        cover = _cover(spans, size)
-        if max(w.size for w in cover) > size or len(slots) + len(cover) > target.max_bindings + 1:
-            cover = _cover(spans, slot.size)
+        spans = [_aligned(span, slot) for span in reached[number] or [Interval(0, 0)]]
+        cover = [reduce(Interval.hull, spans)]
+        if dispatch.typical is dispatch:
+            apart = _cover(sorted(spans), size)
+            fits = len(slots) + len(apart) <= target.max_bindings + 1
+            cover = apart if fits and max(it.size for it in apart) <= size else cover
         sections[number] = {number: cover[0]} | dict(enumerate(cover[1:], len(slots)))
         slots[number], *more = [Slot(slot.storage, slot.start + w.low, w.size) for w in cover]
         slots += more

@@ -13,6 +13,7 @@ from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Slot
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
+from iree_spv.sizes import largest, maximum, minimum, smallest
 
 
 class Interval(NamedTuple):
@@ -26,10 +27,10 @@ class Interval(NamedTuple):
         return self.high - self.low + 1
 
     def hull(self, other: Interval) -> Interval:
-        return Interval(min(self.low, other.low), max(self.high, other.high))
+        return Interval(minimum(self.low, other.low), maximum(self.high, other.high))
 
     def clamped(self, extent: int) -> Interval:
-        return Interval(*(min(max(bound, 0), extent - 1) for bound in self))
+        return Interval(*(minimum(maximum(bound, 0), extent - 1) for bound in self))
 
 
 # Each is monotonic in either operand while the other is fixed, so its extremes lie at corners.
@@ -44,6 +45,8 @@ _MONOTONIC: dict[str, Callable[[int, int], int]] = {
 
 def interval(value: Expr, slots: Sequence[Slot]) -> Interval:
     """The bounds of an integer at the points of the loops."""
+    if value.op == "position" and not value.index.is_fixed:
+        return Interval(value.index.low, value.index.high)
     found: dict[Expr, Interval] = {}
     for e in expr.walk([value]):
         if not e.dtype.is_float:
@@ -67,7 +70,7 @@ def _from_operands(e: Expr, args: Sequence[Interval], slots: Sequence[Slot]) -> 
     if e.dtype is DType.i1 or any(a.dtype is DType.i1 for a in e.args):
         return None
     if (index := expr.index_of(e)) is not None:
-        return Interval(index.low, index.high)
+        return Interval(smallest(index.low), largest(index.high))
     if e.op in _MONOTONIC:
         corners = [_MONOTONIC[e.op](a, b) for a in args[0] for b in args[1]]
         return Interval(min(corners), max(corners))

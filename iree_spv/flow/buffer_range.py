@@ -11,6 +11,9 @@ The first of these that takes a good part off the excess is done, and the pieces
 | Select among the sections of a buffer    | Any read, while the target has bindings left        |
 | Halve the loop that reaches furthest    | What is left, if a single point fits                |
 | Store a reduction before its epilogue   | One that had no binding to spare for its halves     |
+
+With run-time sizes only the first two are tried, and a loop is halved only while its least extent
+leaves both halves a point.
 """
 
 from __future__ import annotations
@@ -41,14 +44,6 @@ _MAX_PIECES = 4096  # Each is compiled.
 
 def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
     """Dispatches that together compute the same, in the order in which they must run."""
-    if dispatch.typical is not dispatch and exceeds_buffer_range(dispatch, target):
-        storage = max(dispatch.slots, key=lambda slot: overshoot(slot, target)).storage
-        raise LimitError(
-            f"{dispatch.title} uses {storage.name!r}, which takes "
-            f"{largest(storage.size) * storage.dtype.itemsize:,} bytes at the largest size, but "
-            f"{target.name} binds at most {target.max_buffer_range:,} at once; narrow the range, "
-            "or use patches"
-        )
     pending, done = [narrowed(dispatch, target)], []
     while pending:
         piece = pending.pop()
@@ -59,11 +54,14 @@ def fit_buffer_range(dispatch: Dispatch, target: Target) -> Iterator[Dispatch]:
         if not pieces:
             slot = max(piece.slots, key=lambda slot: overshoot(slot, target))
             storage, is_written = slot.storage, slot in [piece.slots[w.slot] for w in piece.writes]
+            size, remedy = largest(storage.size) * storage.dtype.itemsize, "use smaller tensors"
+            if dispatch.typical is not dispatch:
+                remedy = "lower the largest sizes or raise the smallest, or use patches"
             raise LimitError(
                 f"{dispatch.title} {'writes' if is_written else 'reads'} all over "
-                f"{storage.name!r}, of {storage.size * storage.dtype.itemsize:,} bytes, but "
+                f"{storage.name!r}, of {size:,} bytes, but "
                 f"{target.name} binds at most {target.max_bindings} buffers of "
-                f"{target.max_buffer_range:,} bytes at once; use smaller tensors or another device"
+                f"{target.max_buffer_range:,} bytes at once; {remedy} or another device"
             )
         pending += reversed(pieces)
     return iter(done)
@@ -85,6 +83,8 @@ def _smaller(dispatch: Dispatch, target: Target) -> Sequence[Dispatch]:
         return [narrowed(piece, target) for piece in take_apart(dispatch)]
     if halves := _best_halves(_strip_mined(dispatch), goal, target):
         return halves
+    if dispatch.typical is not dispatch:
+        return []
     for loop in halvable_loops(dispatch):
         if not loop.is_reduction and (pieces := _without_ends(dispatch, loop, goal, target)):
             return pieces

@@ -9,7 +9,7 @@ from iree_spv.flow.dispatch import PART, Dispatch, Slot, Stage, Storage
 from iree_spv.ir import expr, operations
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.verify import expect, inside, loop_names, verify_expressions, verify_variables
-from iree_spv.sizes import at_most
+from iree_spv.sizes import typical
 
 
 def verify_dispatches(dispatches: Iterable[Dispatch]) -> None:
@@ -51,7 +51,7 @@ def _verify(stage: Stage, slots: Sequence[Slot], totals: list[Expr]) -> list[Sto
     for accumulator in stage.accumulators:
         expect(accumulator.initial.dtype is accumulator.update.dtype, "an accumulator changes type")
     for slot in slots:
-        fits = at_most(0, slot.start) and at_most(slot.start + slot.size, slot.storage.size)
+        fits = 0 <= typical(slot.start) <= typical(slot.storage.size - slot.size)
         expect(fits, f"a slot reaches outside {slot.storage.name!r}")
     for write in stage.writes:
         dtype = write.value.dtype

@@ -85,7 +85,7 @@ def _run(case: Case, machine: Device | Target, target: Target) -> list[list[Arra
             largest(math.prod(s.kernel.workgroup_count)) * s.lowered.loop_trips
             for s in done.launches
         )
-        if trips > _MAX_INTERPRETED_TRIPS:
+        if trips * len(case.runs) > _MAX_INTERPRETED_TRIPS:
             raise LimitError(f"{trips:,} loop trips would take the interpreter minutes")
         return [interpret_plan(done, run.arguments) for run in case.runs]
     bundle = compile_graph(source_graph(case), target, case.options)

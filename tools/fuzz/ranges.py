@@ -65,6 +65,8 @@ class RangedBuilder(Builder):
         ops = [op for op in producers(results) if op.results[0] not in self.values]
         extents = [n for op in ops for tensor in op.tensors for n in tensor.shape]
         extents += [loop.extent for op in ops for loop in op.loops]
+        if sizes.is_fixed(*extents) and not self.tensors:
+            return False
         if any(sizes.smallest(n) < 1 for n in extents if not sizes.is_fixed(n)):
             return False
         for size, own, twins in zip(self.samples, self.fixed, self.twins, strict=True):
