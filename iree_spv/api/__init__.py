@@ -16,11 +16,11 @@ from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
 from iree_spv.bundle.model import Bundle, Patching
 from iree_spv.dtypes import Array
-from iree_spv.errors import ConfigError, InputError, RangeError
+from iree_spv.errors import ConfigError, InputError, LimitError, RangeError
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Parameter, Shape
 from iree_spv.locks import hold_during_forks
-from iree_spv.sizes import Dim
+from iree_spv.sizes import Dim, is_fixed
 from iree_spv.target import Target, load_target
 
 if TYPE_CHECKING:
@@ -185,10 +185,11 @@ def compile_model(
 
         def compile_now() -> Bundle:
             graph, patching = specialize()
+            has_ranges = not all(is_fixed(*it.tensor.shape) for it in graph.inputs)
             try:
                 return compile_from(graph, patching)
-            except RangeError:
-                if not patching:
+            except (RangeError, LimitError):
+                if not (patching and has_ranges):
                     raise
                 return compile_from(graph.at(), patching)  # It then takes no smaller image.
 

@@ -17,7 +17,7 @@ from iree_spv.bundle.model import Bundle, DispatchCommand, Patching
 from iree_spv.bundle.patches import Images
 from iree_spv.counts import trimmed
 from iree_spv.dtypes import Array
-from iree_spv.errors import CompileWarning, InputError, LimitError, RangeError
+from iree_spv.errors import CompileWarning, Error, InputError, RangeError
 from iree_spv.ir.model import Parameter, Shape
 from iree_spv.locks import ProcessLock
 
@@ -101,7 +101,7 @@ class Program:
         self._cache = cache
         self._present = present
         self._lock = ProcessLock()
-        self._closed = False
+        self._closed = self._has_warned = False
         self._specializations: dict[_Key, _Specialization] = {}  # The latest used comes last.
         if self._is_static:
             self._specialize(arguments.fixed_shapes(parameters), {})
@@ -280,30 +280,33 @@ class Program:
             alike = [it for it in known if it[1] == decided]
             key = next((it for it in alike if known[it].is_widened and known[it].takes(given)), key)
         if key not in known:
-            seen = [*(it[0] for it in alike), key[0]]
-            wide = self._widened(seen, contents) if alike and 0 not in sum(given, ()) else None
-            known[key] = (
-                wide
-                if wide and wide.takes(given)
-                else _Specialization(self._build(shapes, contents))
-            )
+            known[key] = self._compile([*(it[0] for it in alike), key[0]], contents, given)
         known[key] = entry = known.pop(key)
         if len(known) > MAX_SPECIALIZATIONS:
             known.pop(next(iter(known))).release()
         return entry
 
-    def _widened(
-        self, seen: Sequence[tuple[Shape, ...]], contents: Mapping[int, Array]
-    ) -> _Specialization | None:
-        if self._widen is None:
-            return None
-        try:
-            return _Specialization(self._widen(seen, contents), is_widened=True)
-        except RangeError as error:
-            cause = f"{error.op or 'it'} cannot take a range of sizes: {error.args[0]}"
-        except LimitError as error:
-            self._build(seen[-1], contents)  # The size itself may be at fault.
-            cause = f"a range of sizes exceeds a limit: {error}"
-        self._widen = None
-        warnings.warn(f"{self.name!r} is compiled for each size, since {cause}", CompileWarning, 5)
-        return None
+    def _compile(
+        self,
+        seen: Sequence[tuple[Shape, ...]],
+        contents: Mapping[int, Array],
+        given: tuple[Shape, ...],
+    ) -> _Specialization:
+        """For the last of the shapes; if others came before, for a range too where that works."""
+        cause = ""
+        if self._widen and seen[1:] and 0 not in sum(given, ()):
+            try:
+                if (wide := _Specialization(self._widen(seen, contents), True)).takes(given):
+                    return wide
+            except RangeError as error:
+                cause = f"{error.op or 'it'} cannot take a range of sizes: {error.args[0]}"
+                self._widen = None
+            except Error as error:
+                cause = f"a range around this one fails: {error}"
+        alone = _Specialization(self._build(seen[-1], contents))  # The size may be at fault itself.
+        if cause and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{self.name!r} is compiled for each size, since {cause}", CompileWarning, 5
+            )
+        return alone

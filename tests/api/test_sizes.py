@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -143,6 +144,15 @@ def test_a_size_beyond_the_automatic_range_widens_it(swiftshader, compiled):
     for length in (2, 3, 10**4, 10**5, 10**6, 1):
         assert_right(program, source, (length,))
     assert len(compiled) == 3
+
+
+def test_a_size_too_large_for_a_range_is_compiled_alone(swiftshader):
+    n, target = Net(1), replace(swiftshader.target, max_buffer_range=1024)
+    source = n.model(n.op("Relu", "x"), inputs={"x": ("n",)})
+    program = iree_spv.compile(source, device=swiftshader, target=target)
+    assert_right(program, source, (8,))
+    with pytest.warns(CompileWarning, match="a range around this one fails"):
+        assert_right(program, source, (1000,))
 
 
 def test_an_op_that_takes_no_range_is_named(swiftshader):

@@ -102,6 +102,17 @@ def test_a_winner_survives_ctrl_c_applies_and_is_not_tried_again(plan, tune, out
     assert trials(tune(until=trials))[0].schedule in earlier
 
 
+def test_a_range_is_tuned_at_its_typical_size(plan, tune, output, swiftshader):
+    plan(ratio=0.5)
+    source, shapes = elementwise("?x4"), [(iree_spv.Dim(1, 99, typical=12), 4)] * 2
+    tune(source, shapes=shapes)
+    program = iree_spv.compile(source, device=swiftshader, shapes=shapes, configs=output)
+    assert [it.config_source for it in program.dispatches] == ["configs"]
+    for rows in (1, 12, 99):
+        x = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4)
+        assert (program(x, x) == 2 * x).all()
+
+
 def test_faults_cost_one_candidate_each_and_are_never_installed(plan, tune, output, monkeypatch):
     plan(["crash", "wrong", "idle", "hang", "spill", "slow"], ratio=0.5)
     monkeypatch.setattr(search, "PATIENCE", 2.0)
