@@ -7,18 +7,21 @@ import sys
 
 import pytest
 
+from iree_spv import sizes
+from iree_spv.ir import expr
 from iree_spv.lower import accumulate
 from iree_spv.rewrites import normal_form
+from iree_spv.schedule import nest
 from iree_spv.target import load_target
 from tests.support import needs
 from tools import drivers
 from tools.fuzz import campaign
-from tools.fuzz.cases import make_case
+from tools.fuzz.cases import FIRST_RANGED_SEED, make_case
 from tools.fuzz.judges import judge, target_for
 from tools.fuzz.shrink import shrink
 from tools.fuzz.worker import RECORD, examine
 
-SEEDS = range(1000, 1090)
+SEEDS = [*range(1000, 1090), *range(FIRST_RANGED_SEED + 20, FIRST_RANGED_SEED + 44)]
 AMPERE = load_target("nvidia-ampere")
 WITHOUT_BARRIERS = """
 from iree_spv import link
@@ -63,6 +66,20 @@ def test_a_wrong_value_is_caught_and_shrunk(monkeypatch, swiftshader):
     assert judge(small, swiftshader).outcome == "wrong"
     monkeypatch.undo()
     assert judge(small, swiftshader).outcome == "right"
+
+
+def test_a_guard_that_is_folded_at_the_largest_size_is_caught(monkeypatch, swiftshader):
+    guard = nest.TiledAxis.guard.fget
+
+    def careless(axis):
+        return expr.TRUE if sizes.largest(axis.extent) % axis.span == 0 else guard(axis)
+
+    monkeypatch.setattr(nest.TiledAxis, "guard", property(careless))
+    cases = map(make_case, range(FIRST_RANGED_SEED, FIRST_RANGED_SEED + 40))
+    plain = (case for case in cases if not case.strategy)
+    case = next(case for case in plain if judge(case, swiftshader).outcome == "wrong")
+    monkeypatch.undo()
+    assert judge(case, swiftshader).outcome == "right"
 
 
 def test_a_crash_is_reported_with_a_reproducer(monkeypatch):

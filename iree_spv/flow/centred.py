@@ -57,6 +57,11 @@ def lowest(dtype: DType) -> Expr:
     return expr.const(np.finfo(dtype.numpy).min, dtype)
 
 
+def _is_uniform(leaf: Expr) -> bool:
+    """Whether it is a literal or a run-time size."""
+    return leaf.op == "const" or (leaf.op == "position" and not leaf.index.terms)
+
+
 def match_centred(first: Stage, second: Stage) -> Centred | None:
     """The two stages as one of the forms above, if they are."""
     forms = [
@@ -86,7 +91,7 @@ def match_centred(first: Stage, second: Stage) -> Centred | None:
             total, term.dtype
         )
     else:
-        leaves = {e for e in expr.walk([centre]) if not e.args and e.op != "const"}
+        leaves = {e for e in expr.walk([centre]) if not (e.args or _is_uniform(e))}
         fits = forms[0].combiner == "addf" and leaves == {total}
     is_only_use = total not in expr.walk([term, second.accumulators[0].initial], skip={centre})
     found = Centred(total, centre, second.with_operands(minuend), is_exponential)
