@@ -146,11 +146,15 @@ def read_any(
             raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
         request = (function, shapes, first, last, parameters, constants, cache)
         return read(source, *request), frontend.is_mlir(source), None
-    proto, assumptions, as_module = pytorch.export(
-        source,
-        example_inputs,
-        lambda it: {} if patch is None else for_patch(read(it), patch).images,
-    )
+
+    def open_axes(proto: Any) -> patches.Images:
+        if patch is not None:
+            return for_patch(read(proto), patch).images
+        return (
+            {} if shapes is None or first else pytorch.ranged_axes(read(proto), shapes, constants)
+        )
+
+    proto, assumptions, as_module = pytorch.export(source, example_inputs, open_axes)
     # With `first` the inputs are not the module's, and with `last` the results.
     model = read(proto, function, None, first, last, parameters, None, cache)
     model = model if first else assumptions.guard(model, patch is not None)

@@ -8,22 +8,25 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from iree_spv.api.arguments import Shapes, with_shapes
 from iree_spv.api.pytorch_sizes import Assumptions
 from iree_spv.bundle.patches import Images
 from iree_spv.dtypes import is_tensor
 from iree_spv.errors import CompileWarning, InputError, SourceError
+from iree_spv.ir.model import Model
+from iree_spv.sizes import Size
 
 if TYPE_CHECKING:
     import torch
     from onnx import ModelProto
 
 Source: TypeAlias = "torch.nn.Module | torch.export.ExportedProgram"
-FindImages: TypeAlias = Callable[["ModelProto"], Images]
+FindAxes: TypeAlias = Callable[["ModelProto"], Images]
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,21 @@ def is_source(source: object) -> bool:
     return bool(torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram))
 
 
+def ranged_axes(model: Model, shapes: Shapes, constants: object) -> Images:
+    """Those to which `shapes`, which leaves out the constants, gives a range."""
+    fixed = constants if isinstance(constants, Mapping) else {}
+    kept = {k: it for k, it in enumerate(model.parameters) if it.name not in fixed}
+    given = with_shapes(
+        [replace(it, shape=(None,) * len(it.shape)) for it in kept.values()], shapes
+    )
+    axes = [tuple(k for k, n in enumerate(it.shape) if isinstance(n, Size)) for it in given]
+    return {position: own for position, own in zip(kept, axes, strict=True) if own}
+
+
 def export(
-    source: Any, example_inputs: Any, find_images: FindImages
+    source: Any, example_inputs: Any, find_axes: FindAxes
 ) -> tuple[ModelProto, Assumptions, AsModuleResults]:
-    """`find_images` tells which axes will have a range, or be cut into patches."""
+    """`find_axes` tells which axes will have a range, or be cut into patches."""
     import torch
 
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript"))):
@@ -66,7 +80,7 @@ def export(
     positional, named = _examples(source, example_inputs) if is_module else ((), {})
     with _for_inference(source) if is_module else contextlib.nullcontext():
         done = _run_exporter(source, positional, named, {})
-        images = find_images(done.model_proto)
+        images = find_axes(done.model_proto)
         if is_module and images:
             # At one size, an adaptive pool would look like a plain one, and pass for a local layer.
             done = _run_exporter(source, positional, named, images)

@@ -77,11 +77,10 @@ class Question:
         # Later inputs follow earlier ones, and a default typical size gives way to a stated one.
         ordered = [it for it in reversed(_symbols(shapes)) if it in used]
         ordered.sort(key=lambda it: it.dim.typical is not None)
-        if len(used) > 1:
-            for own, size in itertools.chain(
-                self._solutions(ordered), self._twins(ordered, shapes)
-            ):
-                return _replacing(own, size)
+        pairs = itertools.chain(self._solutions(ordered), _twins(ordered, shapes))
+        for own, size in pairs if len(used) > 1 else ():
+            if new := _replacing(own, size):
+                return new
         for choose in (_usual, lambda it: it.dim.min):
             for own in ordered:
                 if len(own.dim.values) > _MAX_LISTED:
@@ -100,17 +99,6 @@ class Question:
                 size = own.size - self.room * own.dim.step // rate
                 if own not in sizes.symbols(size):
                     yield own, size
-
-    def _twins(self, symbols: Sequence[Symbol], shapes: Shapes) -> Iterator[tuple[Symbol, int]]:
-        """Two images that meet after the same layers are taken to have one size."""
-        places = {n: (k, axis) for k, it in enumerate(shapes) for axis, n in enumerate(it[::-1])}
-        for own, other in itertools.combinations(symbols, 2):
-            a, b = places[own.size], places[other.size]
-            is_stated = own.dim.typical and other.dim.typical
-            if is_stated and own.typical != other.typical:
-                continue
-            if _put(self.room, {own.name: other.size}) == 0 or (a[0] != b[0] and a[1] == b[1]):
-                yield own, other.size
 
 
 @dataclass(frozen=True)
@@ -242,6 +230,16 @@ def _symbols(shapes: Sequence[Shape]) -> list[Symbol]:
 def _usual(symbol: Symbol) -> int:
     first = symbol.dim.values[:_MAX_PERIODS]
     return symbol.dim.typical or max(first, key=lambda size: math.gcd(size, _ROUND))
+
+
+def _twins(symbols: Sequence[Symbol], shapes: Shapes) -> Iterator[tuple[Symbol, int]]:
+    """Two images that meet after the same layers are taken to have one size."""
+    places = {n: (k, axis) for k, it in enumerate(shapes) for axis, n in enumerate(it[::-1])}
+    for own, other in itertools.combinations(symbols, 2):
+        (a, axis), (b, other_axis) = places[own.size], places[other.size]
+        is_stated = own.dim.typical and other.dim.typical
+        if a != b and axis == other_axis and not (is_stated and own.typical != other.typical):
+            yield own, other.size
 
 
 def _replacing(own: Symbol, size: int) -> dict[str, int] | None:

@@ -90,6 +90,10 @@ class Dependence:
         self.results = [(port.tensor, self.tracks[port.tensor]) for port in graph.results]
 
     @property
+    def result_tracks(self) -> list[Track]:
+        return [track for _, track in self.results]
+
+    @property
     def step(self) -> int:
         """The longest move between patches that leaves no gap in any result. May be negative."""
         exact = min(

@@ -10,15 +10,18 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, TypeVar
 
+from iree_spv import sizes
 from iree_spv.bundle.model import CutAxis, CutPort, Patching
 from iree_spv.bundle.patches import Images, nearest_sizes, spell
 from iree_spv.dtypes import Array
 from iree_spv.errors import Error, InputError
+from iree_spv.frontend.fitting import fit
 from iree_spv.index import round_up
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Shape
 from iree_spv.patching import proof
 from iree_spv.patching.dependence import Dependence, Track, Uncuttable
+from iree_spv.sizes import Dim
 
 Extent = TypeVar("Extent", int, int | None)
 
@@ -31,14 +34,14 @@ class PatchedModel:
     """A model that takes images of any size, and is compiled for `patch`."""
 
     def __init__(self, model: Model, patch: object) -> None:
-        sizes: list[Any] = list(patch) if isinstance(patch, Sequence) else [patch]
-        if not 1 <= len(sizes) <= 3 or not all(
+        given: list[Any] = list(patch) if isinstance(patch, Sequence) else [patch]
+        if not 1 <= len(given) <= 3 or not all(
             isinstance(n, numbers.Integral) and not isinstance(n, bool) and int(n) > 0
-            for n in sizes
+            for n in given
         ):
             raise InputError(f"patch is {patch!r}, but 1 to 3 positive extents were expected")
         self._model = model
-        self._patch = tuple(map(int, sizes))
+        self._patch = tuple(map(int, given))
         self.images = _find_images(model, self._patch)
         self.parameters = tuple(  # With the patch's extents.
             replace(it, shape=_resized(it.shape, self.images.get(position), self._patch))
@@ -66,6 +69,7 @@ class PatchedModel:
                 raise Uncuttable(f"the result {port.name!r}", "mixes the image's axes")
             axes = [CutAxis(it.axis, int(it.scale * stride), it.after) for it, stride in tracks]
             ports.append(CutPort(len(graph.inputs) + number, tuple(axes)))
+        graph = network.with_smaller_images(patch, found) or graph
         return graph, Patching(patch, strides, tuple(it.step for it in found), tuple(ports))
 
 
@@ -135,6 +139,29 @@ class _Network:
 
         strides = {axis: it.stride for axis, it in enumerate(found) if is_open(axis)}
         return graph, proof.prove(self.graph, self.images, size, strides) if strides else found
+
+    def with_smaller_images(self, patch: Shape, found: Sequence[Dependence]) -> Graph | None:
+        """The graph for the patch and for the sizes that are whole strides below it, if any."""
+        image = [
+            sizes.symbol(name, Dim((n - 1) % it.stride + 1, n, step=it.stride, typical=n))
+            for name, n, it in zip(proof.NAMES, patch, found, strict=False)
+        ]
+        shapes = [_resized(it, self.images.get(k), image) for k, it in enumerate(self.shapes)]
+        try:
+            graph = fit(self.model, shapes, self.contents, lenient=True)
+            symbols = sizes.symbols(*(n for port in graph.inputs for n in port.tensor.shape))
+            least, most = ({it.name: it.dim.values[end] for it in symbols} for end in (0, -1))
+            # An image may be small along one axis, and be cut along another.
+            for axis, wanted in enumerate(found):
+                size = least | {proof.NAMES[axis]: patch[axis]}
+                own = proof.follow(graph, self.images, axis, size, wanted.stride)
+                if own.stride != wanted.stride or own.result_tracks != wanted.result_tracks:
+                    return None
+        except Error:
+            return None
+        largest = [port.tensor.shape for port in graph.at(most).inputs]
+        is_whole = largest == [port.tensor.shape for port in graph.at().inputs] == list(self.shapes)
+        return graph if symbols and is_whole else None
 
     def try_to_examine(self, size: Shape) -> list[Dependence] | None:
         try:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import iree_spv
-from iree_spv import ops
+from iree_spv import api, ops
 from iree_spv.errors import InputError, SourceError
 from tests.support import needs
+from tests.support.ranges import ranges_of
 
 torch = needs.module("torch")
 needs.module("onnxscript")
@@ -105,6 +106,28 @@ def test_an_exported_program_refuses_sizes_that_would_take_another_branch(swifts
     assert_close(program(x), module(x))
     with pytest.raises(InputError, match=r"assumes that .* wrong for inputs of 2x9"):
         program(torch.ones(2, 9))
+
+
+def test_a_module_takes_a_range(swiftshader):
+    def blocks(x):
+        half = nn.functional.interpolate(x, scale_factor=0.5, recompute_scale_factor=True)
+        return nn.functional.pixel_unshuffle(x, 2).mean(1, keepdim=True) * half
+
+    module, side = Function(blocks), iree_spv.Dim(3, 40)
+    shapes = {"x": (iree_spv.Dim(1, 3), 3, side, side)}
+    program = iree_spv.compile(module, example_inputs=X, shapes=shapes, device=swiftshader)
+    for x in (torch.randn(1, 3, 4, 40), torch.randn(3, 3, 22, 6)):
+        assert_close(program(x), module(x))
+    with pytest.raises(InputError, match="20 and 22"):
+        program(torch.randn(1, 3, 21, 8))
+
+
+def test_a_range_keeps_to_the_branch_that_was_traced():
+    module = Function(lambda x: x * 2 if x.shape[1] % 4 or x.shape[1] > 30 else x + 1)
+    sizes = [{1: torch.export.Dim.DYNAMIC}]
+    exported = torch.export.export(module, (torch.ones(2, 8),), dynamic_shapes=sizes)
+    model, _, _ = api.read_any(exported, None, None, None, [(2, iree_spv.Dim(2, 99))], (), (), ())
+    assert ranges_of(api.graph_of(model)) == {"x.shape[1]": range(4, 29, 4)}
 
 
 def test_bfloat16_and_examples_by_name(swiftshader):

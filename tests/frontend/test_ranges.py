@@ -73,6 +73,13 @@ ARITHMETIC = {
     "crop from the end": lambda n: n.op("Slice", "x", [-30], [2**62], [2], [3]),
     "flip": lambda n: n.op("Slice", "x", [-1], [-(2**62)], [2], [-2]),
     "last element": lambda n: n.op("Gather", "x", -1, axis=2),
+    "assigned to a slice": lambda n: n.op(
+        "ScatterElements",
+        "x",
+        n.op("Expand", [[1]], n.op("Concat", [1, 1], length(n), axis=0)),
+        n.op("ReduceMax", "x", [1]),
+        axis=1,
+    ),
     "wrapped": lambda n: n.op("Pad", "x", [0, 0, 3, 0, 0, 5], mode="wrap"),
     "running sum": lambda n: n.op("CumSum", "x", 2, reverse=1, exclusive=1),
     "best five": lambda n: n.op("Concat", n.op("TopK", "x", [5]), "x", axis=2),
@@ -96,10 +103,26 @@ def test_arithmetic_on_sizes_keeps_the_whole_range(name):
     assert ranges_of(graph) == {"x.shape[2]": range(12, 71)}
 
 
+def test_assigning_to_a_slice_needs_no_sort():
+    n = Net(1)
+    model = frontend.read(n.model(ARITHMETIC["assigned to a slice"](n)))
+    assert fitted(model, (1, 2, Dim(1, 10**5))).ops[-1].name == "tensor.insert_slice"
+
+
 def test_a_skip_connection_leaves_the_multiples_of_its_stride():
     graph = check(denoiser(), (1, 3, Dim(1, 30), Dim(6, 21, typical=8)))
     assert list(ranges_of(graph).values()) == [range(4, 29, 4), range(8, 21, 4)]
     assert graph.at().inputs[0].tensor.shape == (1, 3, 16, 8)
+
+
+def test_a_reshape_into_blocks_narrows_each_axis_alone():
+    n = Net()
+    blocks = n.op("Div", n.op("Shape", "x", start=2), [3, 3])
+    graph = check(
+        n.model(n.op("Reshape", "x", n.op("Concat", [18], blocks, axis=0))),
+        (1, 2, Dim(2, 20), Dim(2, 10)),
+    )
+    assert list(ranges_of(graph).values()) == [range(3, 19, 3), range(3, 10, 3)]
 
 
 def test_sizes_that_the_source_cannot_take_are_dropped():

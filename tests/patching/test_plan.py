@@ -21,11 +21,12 @@ def plan(source, patch):
 
 
 def by_patches(graph, patching, arrays):
+    graph = graph.at()
     kinds = [("input", it) for it in graph.inputs] + [("output", it) for it in graph.results]
     buffers = [Buffer("", kind, it.tensor.dtype, it.tensor.shape) for kind, it in kinds]
     bundle = Bundle("", "", tuple(buffers), (), patching)
     verify(bundle)
-    size = patches.image_size(patching, [array.shape for array in arrays])
+    size = patches.image_size(patching, [array.shape for array in arrays], False)
     results = {
         port.buffer: np.full(patches.whole_shape(bundle, patching, port, size), np.nan)
         for port in patching.ports[-len(graph.results) :]

@@ -28,8 +28,8 @@ def saved(tmp_path_factory, swiftshader):
 @pytest.mark.parametrize(
     ("network", "patch", "sizes"),
     [
-        (denoiser, (48, 48), [(48, 48), (52, 100), (128, 76)]),
-        (upscaler, (16, 24), [(16, 24), (17, 61), (45, 25)]),
+        (denoiser, (48, 48), [(48, 48), (4, 4), (20, 100), (52, 100), (128, 76)]),
+        (upscaler, (16, 24), [(16, 24), (1, 1), (40, 7), (17, 61), (45, 25)]),
     ],
 )
 def test_a_bundle_gives_the_whole_images_values(swiftshader, tmp_path, network, patch, sizes):
@@ -55,12 +55,12 @@ def test_signals_with_an_open_batch(swiftshader):
     n = Net(1)
     proto = n.model(n.conv("x", 2, 3, 9, strides=[2]), inputs={"x": ("n", 2, "t")})
     program = iree_spv.compile(proto, device=swiftshader, patch=32)
-    for x in (image(1, 2, 100), image(3, 2, 34)):
+    for x in (image(1, 2, 100), image(3, 2, 34), image(3, 2, 30)):
         np.testing.assert_allclose(program(x), *run_onnxruntime(proto, [x]), 1e-4, 1e-4)
     with pytest.raises(InputError, match=r"101 is off .* stride of 2; .* are 100 and 102"):
         program(image(1, 2, 101))
-    with pytest.raises(InputError, match="smaller than the patch of 32"):
-        program(image(1, 2, 30))
+    with pytest.raises(InputError, match="28 and 30"):
+        program(image(1, 2, 29))
 
 
 def test_old_readers_are_kept_out(saved, tmp_path):

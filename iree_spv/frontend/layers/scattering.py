@@ -15,8 +15,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
+from iree_spv.frontend import integers
 from iree_spv.frontend.layers import movement, sorting
 from iree_spv.frontend.layers.lookup import Table, at, from_the_front, generate
+from iree_spv.frontend.layers.movement import Span
 from iree_spv.frontend.layers.scalar import Scalar
 from iree_spv.frontend.layers.scanning import MAX_STEPS, Combiner, is_associative
 from iree_spv.frontend.layers.value import (
@@ -29,10 +31,11 @@ from iree_spv.frontend.layers.value import (
     require,
     same_type,
 )
+from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Loop, StructuredOp
-from iree_spv.sizes import is_fixed, largest, same_shape
+from iree_spv.sizes import at_most, is_fixed, largest, same_shape
 
 _FEW_STEPS = 1 << 22  # Up to here, going through all updates beats the dispatches of a sort,
 _FEW_UPDATES = 16  # and so it does for this many updates, whatever the size.
@@ -64,6 +67,8 @@ def scatter(
     )
     if not x.tensor.size or not updates.tensor.size:
         return x
+    if not is_fixed(*x.shape, *points) and (spans := _as_spans(x, coordinates, points)):
+        return _into_slice(x, spans, updates, combine)
     places = movement.reshape(_flat_positions(x.shape[:count], coordinates), [-1])
     rows = movement.reshape(x, [math.prod(x.shape[:count]), -1])
     new = movement.reshape(updates, [places.shape[0], -1])
@@ -119,10 +124,37 @@ def _as_ranges(places: Array, shape: Sequence[int]) -> list[range] | None:
     return ranges if math.prod(map(len, ranges)) == len(places) else None
 
 
-def _into_slice(x: Value, ranges: Sequence[range], updates: Value, combine: Combiner) -> Value:
+def _as_spans(x: Value, coordinates: Sequence[Value], points: Sequence[int]) -> list[Span] | None:
+    """As `_as_ranges`, for run-time sizes: each coordinate is fixed, or counts along an axis."""
+    loops, spans = build.parallel_loops(points), []
+    remaining = [loop for loop in loops if loop.iterates]
+    units = {loop.name: Index() for loop in loops if not loop.iterates}
+    for coordinate, extent in zip(coordinates, x.shape, strict=False):
+        formula = integers.as_formula(build.broadcast_access(coordinate.tensor, points))
+        if formula is None or (index := integers.as_position(formula, loops)) is None:
+            return None
+        index = index.substitute(units)
+        index += extent * at_most(index.high, -1)
+        span = Span(index.constant, 1)
+        if index.terms and remaining:
+            loop = remaining.pop(0)
+            span = Span(index.constant, loop.extent, index.coefficient(loop.name))
+            index = index - loop.index * span.step
+        is_inside = at_most(0, span.start) and at_most(
+            span.start + (span.count - 1) * span.step + 1, extent
+        )
+        if index.terms or not (is_inside and at_most(1, span.step)):
+            return None
+        spans.append(span)
+    return None if remaining else spans
+
+
+def _into_slice(
+    x: Value, ranges: Sequence[range | Span], updates: Value, combine: Combiner
+) -> Value:
     old = movement.take(x, dict(enumerate(ranges)))
     new = build.elementwise(combine, old.tensor, movement.reshape(updates, old.shape).tensor)
-    whole = [*ranges, *[range(1)] * (x.rank - len(ranges))]
+    whole: list[range | Span] = [*ranges, *[range(1)] * (x.rank - len(ranges))]
     offsets, steps = [r.start for r in whole], [r.step for r in whole]
     return x.holding(build.insert_slice(new, x.tensor, offsets, steps))
 

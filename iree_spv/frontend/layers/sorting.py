@@ -48,7 +48,7 @@ def sort(keys: Value, k: int) -> tuple[Value, Value]:
     """The `k` least of each row of a matrix of signed integers, and their positions as i32."""
     rows, extent = keys.shape
     if not is_fixed(k):
-        raise RangeError(f"it would keep {k} elements in order")
+        raise RangeError(f"it would sort out {k} elements")
     shortest, longest = _RUN_LENGTHS
     length = min(
         max(_MAX_COMPARISONS // typical(keys.tensor.size), shortest), longest, largest(extent)

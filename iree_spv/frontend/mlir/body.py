@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from iree_spv.dtypes import DType
-from iree_spv.frontend import extents
-from iree_spv.frontend.mlir import integers
+from iree_spv.frontend import extents, integers
 from iree_spv.index import maximum, minimum
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr

@@ -1,7 +1,8 @@
 """What can be known, while reading, about the integers and conditions of a body.
 
-Exporters write flips, reflections and resizes as `tensor.extract` at computed positions, and guard
-gathers with `cf.assert`. An index found here equals the computed value at every point.
+Exporters write flips, reflections and resizes as `tensor.extract` at computed positions, guard
+gathers with `cf.assert`, and assign to a slice by a scatter. An index found here equals the
+computed value at every point.
 """
 
 from __future__ import annotations
@@ -14,14 +15,25 @@ import numpy as np
 
 from iree_spv.dtypes import Array, DType
 from iree_spv.frontend.extents import MAX_LISTED, check_limit
-from iree_spv.index import Index, as_index, maximum, minimum, variable
+from iree_spv.index import Index, as_index, linearize, maximum, minimum, pick, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.ir.graph import Access, Constant, Empty, Graph, Loop, Port, StructuredOp, Tensor
+from iree_spv.ir.graph import (
+    Access,
+    Constant,
+    Empty,
+    Graph,
+    Loop,
+    Port,
+    Result,
+    StructuredOp,
+    Tensor,
+)
 from iree_spv.sizes import at_most, is_fixed, largest, smallest
 
 _MAX_POINTS = 1 << 22  # That are evaluated one by one.
 _MAX_SPELLING = 4096  # Nested minima double an index's length at each level.
+_MAX_DEPTH = 16  # Of the ops behind one element.
 _INDEX_LIMIT = 2**30  # Shaders index with 32 bits.
 
 
@@ -39,6 +51,36 @@ def as_position(value: Expr, loops: Sequence[Loop]) -> Index | None:
         check_limit(used[0].extent, MAX_LISTED, "the positions that are worked out")
     values = tabulate(value, used, (), ())
     return None if values is None else _line(values.astype(np.int64), used[0].index)
+
+
+def as_formula(access: Access, depth: int = _MAX_DEPTH) -> Expr | None:
+    """The element that an access reads, if a few elementwise ops make it from positions alone."""
+    tensor = access.tensor
+    if isinstance(tensor, Constant) and tensor.size != 0 and not tensor.dtype.is_float:
+        if tensor.is_splat:
+            return expr.const(tensor.data.flat[0], tensor.dtype)
+        if tensor.size > _MAX_SPELLING or np.abs(tensor.data.astype(float)).max() >= _INDEX_LIMIT:
+            return None
+        flat = minimum(maximum(linearize(access.indices, tensor.shape), 0), tensor.size - 1)
+        picked = pick(flat, tensor.data.ravel().tolist())
+        return expr.convert(expr.position(picked), tensor.dtype)
+    if not isinstance(tensor, Result) or not depth or tensor.op.tables:
+        return None
+    op = tensor.op
+    output = op.outputs[tensor.number]
+    if output.indices != tuple(loop.index for loop in op.loops) or not isinstance(
+        output.tensor, Empty
+    ):
+        return None
+    place = {loop.name: index for loop, index in zip(op.loops, access.indices, strict=True)}
+    (body,), values = expr.substitute([op.body[tensor.number]], place), {}
+    for node in (it for it in expr.walk([body]) if it.op == "arg"):
+        read = op.operands[node.number]
+        moved = Access(read.tensor, tuple(index.substitute(place) for index in read.indices))
+        if (value := as_formula(moved, depth - 1)) is None:
+            return None
+        values[node] = value
+    return expr.substitute([body], values=values)[0]
 
 
 def is_proven(condition: Expr) -> bool:
