@@ -77,7 +77,7 @@ class Fused:
     def stored_type(self, tensor: Tensor) -> DType:
         return DType.f16 if tensor in self.half else tensor.dtype
 
-    def excess(self, group: Dispatch, joined: Iterable[Sequence[Tensor]] = ()) -> int:
+    def excess(self, group: Dispatch, joined: Sequence[Sequence[Tensor]] = ()) -> int:
         """How many bindings the target lacks, if each of these sets of tensors shares one."""
         local = group.sites.keys() & group.stored
         read = {self.whole(tensor) for tensor in group.sites if tensor not in local}
@@ -85,8 +85,11 @@ class Fused:
         written = {it if isinstance(it, int) else self.whole(it) for it in destinations}
         # The statistics that a map uses pass through memory after all, if its rows are cut up.
         spare = len(group.regions) == 1 and not group.passes[-1].has_root_of(group)
-        saved = sum(len(it) - 1 for it in joined)
-        return len(read) + len(written) + spare - saved - self.target.max_bindings
+        saved = sum(max(len(read.intersection(it)) - 1, 0) for it in joined)
+        own = len(read) + len(written) + spare - saved - self.target.max_bindings
+        # Each region must fit too, with its local storages in buffers, should it have to run alone.
+        apart = group.regions if len(group.regions) > 1 else ()
+        return max([own, *(self.excess(region, joined) for region in apart)])
 
     def constant_sets(self, group: Dispatch) -> list[list[Constant]]:
         """Those that the group needs to share storages, as far as any may."""

@@ -70,7 +70,7 @@ def test_malformed_dispatches():
     with pytest.raises(Malformed, match="read before it is written"):
         verify_dispatches([last, first])
     with pytest.raises(Malformed, match="not bound"):
-        verify_dispatches([replace(first, loops=first.parallel_loops)])
+        verify_dispatches([first.with_root(loops=first.parallel_loops)])
 
 
 def test_a_kernel_that_lacks_a_buffer():

@@ -41,17 +41,21 @@ class MemoryLegaliser:
             accesses = list(_accesses(kernel))
             for buffer in kernel.shared:
                 own = [(width, writes) for used, width, writes in accesses if used == buffer]
-                self.shared[buffer.name] = self._shared_view(buffer, own)
+                is_host = any(it.overlays == buffer.name for it in kernel.shared)
+                self.shared[buffer.name] = self._shared_view(buffer, own, is_host)
             for buffer in (it for it in kernel.shared if it.overlays):
                 host = self.shared[buffer.overlays or ""]
                 size = max(host.size, buffer.size_bytes // (host.width * host.dtype.itemsize))
                 self.shared[buffer.name] = self.shared[host.name] = replace(host, size=size)
 
-    def _shared_view(self, buffer: FlatArray, accesses: Sequence[tuple[int, bool]]) -> View:
+    def _shared_view(
+        self, buffer: FlatArray, accesses: Sequence[tuple[int, bool]], is_host: bool
+    ) -> View:
         """Shared memory cannot be aliased, so one view serves: that of the widest access."""
         size = buffer.dtype.itemsize
         partial = any(writes and width * size < 4 for width, writes in accesses)
         partial |= self.in_halves and buffer.dtype is DType.f16
+        partial &= not is_host  # What lies over it is read in words.
         unit = self._unit(buffer, partial and f"int{size * 8}" in self.features)
         widest = max((width for width, _ in accesses), default=1)
         width = 2 if size > unit.itemsize else min(max(widest * size // unit.itemsize, 1), 4)
