@@ -92,9 +92,8 @@ def simplified(value: Expr) -> Expr:
             values = _values(value, symbols[0])
             return expr.const(values[0], value.dtype) if (values == values[0]).all() else value
         size = as_size(value)
-        return (
-            as_expr(size, value.dtype) if value.dtype.bits >= 32 or sizes.is_fixed(size) else value
-        )
+        is_held = value.dtype.bits >= 32 or sizes.is_fixed(size)
+        return as_expr(size, value.dtype) if is_held else value
     except RangeError:
         return value
 
@@ -134,10 +133,8 @@ def elements(tensor: Tensor) -> list[Expr] | None:
             extents = [*(x.extent for x in op.loops), *(n for it in op.tensors for n in it.shape)]
             if not sizes.is_fixed(*extents):
                 return None
-            if (
-                max(math.prod(x.extent for x in op.loops), *(t.size for t in op.tensors))
-                > _MAX_POINTS
-            ):
+            points = math.prod(x.extent for x in op.loops)
+            if max(points, *(it.size for it in op.tensors)) > _MAX_POINTS:
                 return None
             operands = {it: found[it] if it in found else _constants(it) for it in op.tensors}
             if (made := _evaluate(op, operands)) is None:
@@ -214,7 +211,7 @@ def _by_algebra(value: Expr) -> int:
         raise RangeError("it divides a size by zero")
     size = function(*operands)
     limit = 2 ** _DIGITS.get(value.dtype, value.dtype.bits - 1)
-    if size >= limit or size < (0 if value.op == "fptoui" else -limit):
+    if size >= limit or size < (0 if value.op == "fptoui" or value.dtype is DType.i1 else -limit):
         raise RangeError(f"{value.dtype} cannot hold {size}")
     return size
 

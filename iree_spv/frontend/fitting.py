@@ -28,9 +28,7 @@ Shapes = tuple[Shape, ...]
 
 _MAX_LISTED = 2**22  # Sizes of one range for which a question is answered.
 _MAX_PERIODS = 4096  # That are tried for one question.
-_ROUND = (
-    2**10 * 3**2 * 5 * 7
-)  # A size that shares much with this passes most tests of divisibility.
+_ROUND = 2**10 * 3**2 * 5 * 7  # Sizes that share most with it pass most tests of divisibility.
 
 
 def fit(
@@ -44,18 +42,18 @@ def fit(
 
 
 @dataclass(frozen=True)
-class Question:
+class _Question:
     """Whether `room >= 0`; or the demand that `room == 0`."""
 
     room: int
     is_demand: bool
 
     @staticmethod
-    def of(error: RangeError) -> Question:
+    def of(error: RangeError) -> _Question:
         if error.question is None:
             raise error
         left, relation, right = error.question
-        return Question(right - left, relation == "==")
+        return _Question(right - left, relation == "==")
 
     def answer(self, values: Mapping[str, Any]) -> Any:
         room = sizes.evaluate(self.room, values)
@@ -112,7 +110,7 @@ class _Search:
             return self._converted(shapes)
         except RangeError as error:
             refusal = error
-        question = Question.of(refusal)
+        question = _Question.of(refusal)
         if question.is_demand:
             return self.graph(self._meeting(shapes, question, refusal))
         if not (sides := question.sides()):
@@ -160,7 +158,7 @@ class _Search:
             return True
         return any(0 in port.tensor.shape for port in graph.results)
 
-    def _meeting(self, shapes: Shapes, demand: Question, refusal: RangeError) -> Shapes:
+    def _meeting(self, shapes: Shapes, demand: _Question, refusal: RangeError) -> Shapes:
         if not (new := demand.remedy(shapes)):
             self.model.specialize([tuple(map(sizes.typical, it)) for it in shapes], self.contents)
             raise refusal
@@ -183,7 +181,7 @@ class _Search:
                 raise _reworded(refusal, f"it needs {before} to be {after}")
         return new
 
-    def _shrunk(self, shapes: Shapes, question: Question, refusal: RangeError) -> Shapes:
+    def _shrunk(self, shapes: Shapes, question: _Question, refusal: RangeError) -> Shapes:
         """Draw the ends of several ranges towards the typical sizes, the farthest first."""
         if not self.is_lenient:
             raise refusal

@@ -14,7 +14,7 @@ from fractions import Fraction
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.frontend.extents import MAX_LISTED, check_limit
+from iree_spv.frontend.extents import MAX_LISTED, check_limit, simplified
 from iree_spv.index import Index, as_index, linearize, maximum, minimum, pick, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -43,11 +43,16 @@ def as_position(value: Expr, loops: Sequence[Loop]) -> Index | None:
     if found.variables <= {loop.name for loop in loops}:
         return found
     used = [loop for loop in loops if loop.name in expr.index_variables([value])]
-    if len(used) != 1:
+    if len(used) > 1 or any(e.op in ("arg", "extract") for e in expr.walk([value])):
         return None
-    if not is_fixed(used[0].extent) and {"arg", "extract"}.isdisjoint(
-        e.op for e in expr.walk([value])
-    ):
+    if not used:
+        size = simplified(expr.convert(value, DType.i32))
+        return expr.index_of(size)
+    if not is_fixed(used[0].extent):
+        if clamp := _outermost_clamp(value):
+            sides = [expr.substitute([value], values={clamp: it})[0] for it in clamp.args]
+            left, right = (as_position(it, loops) for it in sides)
+            return left and right and (minimum if "min" in clamp.op else maximum)(left, right)
         check_limit(used[0].extent, MAX_LISTED, "the positions that are worked out")
     values = tabulate(value, used, (), ())
     return None if values is None else _line(values.astype(np.int64), used[0].index)
@@ -121,6 +126,16 @@ def tabulate(
     body = expr.substitute([value], values=renumbered)
     op = StructuredOp("linalg.generic", used, accesses, (output,), body, kept)
     return reference.evaluate(Graph("", (), (Port("", op.result),)), [])[0]
+
+
+def _outermost_clamp(value: Expr) -> Expr | None:
+    """A minimum or a maximum of floats from which the value only rises, as by rounding.
+
+    It can be taken last instead, so that a bound such as the axis's size stays out of the table.
+    """
+    while value.op in ("extsi", "fptosi", "floor", "ceil", "round", "roundeven"):
+        value = value.args[0]
+    return value if value.op in ("minimumf", "maximumf", "minnumf", "maxnumf") else None
 
 
 def _at_largest(value: Expr, loops: Sequence[Loop]) -> Expr:

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+import iree_spv
 from iree_spv import frontend, ops, reference
 from iree_spv.errors import InputError, RangeError
 from iree_spv.frontend.fitting import fit
@@ -37,7 +38,7 @@ def test_each_kind_of_layer(name):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
-@pytest.mark.parametrize("mapping", ["half_pixel", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("mapping", ["pytorch_half_pixel", "asymmetric", "align_corners"])
 def test_resizing_to_another_inputs_size(mode, mapping):
     n = Net()
     settings = {"mode": mode, "coordinate_transformation_mode": mapping}
@@ -251,6 +252,16 @@ def test_ops():
         return reference.evaluate(fixed, arrays)
 
     assert_agrees(graph, oracle)
+
+
+def test_ops_on_a_device(swiftshader):
+    source = network((Dim(1, 3), 2, Dim(3, 15), 6))
+    with iree_spv.compile(source, device=swiftshader) as program:
+        x = image(2, 2, 14, 6)
+        (wanted,) = reference.evaluate(frontend.read(network(x.shape)).specialize([], {}), [x])
+        assert reference.compare(program(x), wanted) is None
+        with pytest.raises(InputError, match="6 and 8"):
+            program(image(2, 2, 7, 6))
 
 
 def test_ops_refuse_at_once():

@@ -235,7 +235,10 @@ MLIR_PROVEN = {
         )
         + """%scale = arith.divf %mf, %nf : f32
         %place = arith.divf %if, %scale : f32
-        %k = arith.fptosi %place : f32 to i64
+        %one = arith.constant 1.0 : f32
+        %last = arith.subf %nf, %one : f32
+        %inside = arith.minimumf %place, %last : f32
+        %k = arith.fptosi %inside : f32 to i64
         %j = arith.index_cast %k : i64 to index\n"""
         + READ,
         "%m",

@@ -54,7 +54,7 @@ def scan(x: Value, axis: int, combine: Combiner) -> Value:
     rows = movement.reshape(x, [outer, extent, inner])
     rows = movement.pad(rows, [0] * 3, [0, count * _BLOCK - extent, 0], x.filled(0))
     blocks = _fold_prefixes(movement.reshape(rows, [outer, count, _BLOCK, inner]), 2, combine)
-    earlier = movement.Span(0, sizes.maximum(count - 1, 1))
+    earlier = movement.Span(0, count - sizes.is_fixed(count))  # A range may have just one block.
     last = movement.take(blocks, {1: earlier, 2: range(_BLOCK - 1, _BLOCK)})
     totals = scan(last, 1, combine)
     row, block, _, column = build.point(blocks.shape)

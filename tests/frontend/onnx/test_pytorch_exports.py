@@ -6,8 +6,10 @@ import warnings
 
 import pytest
 
+from iree_spv import Dim, frontend
 from tests.support import needs
 from tests.support.onnx_models import assert_matches_onnxruntime, onnx
+from tests.support.ranges import assert_agrees, at_fixed_sizes, fitted, ranges_of
 
 torch = needs.module("torch")
 needs.module("onnxscript")
@@ -137,6 +139,21 @@ def export(network, dynamo):
 @pytest.mark.parametrize("network", [Detector, FlowWarp, ConvolutionalGru, MaskedWarp])
 def test_on_swiftshader(network, dynamo, swiftshader):
     assert_matches_onnxruntime(*export(network, dynamo), swiftshader, 1e-4)
+
+
+@pytest.mark.parametrize(("network", "step"), [(Detector, 8), (FlowWarp, 1)])
+def test_with_ranges_of_sizes(network, step):
+    torch.manual_seed(0)
+    file, names = io.BytesIO(), [f"x{k}" for k in range(len(network.shapes))]
+    settings = {"input_names": names, "dynamic_axes": {name: [0, 2, 3] for name in names}}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        inputs = tuple(map(torch.randn, network.shapes))
+        torch.onnx.export(network().eval(), inputs, file, dynamo=False, **settings)
+    model, side = frontend.read(onnx.load_model_from_string(file.getvalue())), Dim(16, 40)
+    graph = fitted(model, *[(Dim(1, 3), 3, side, side)] * len(names))
+    assert list(ranges_of(graph).values()) == [range(1, 4), *[range(16, 41, step)] * 2]
+    assert_agrees(graph, at_fixed_sizes(model))
 
 
 @pytest.mark.exhaustive

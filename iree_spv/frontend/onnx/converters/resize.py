@@ -34,7 +34,7 @@ from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access
-from iree_spv.sizes import is_fixed, maximum, typical
+from iree_spv.sizes import is_fixed, maximum, minimum, typical
 
 _MAX_TAPS = 256  # Each is a load in the kernel's code.
 _WEIGHT_ERROR = 2.0**-12  # Rounding may leave a sum of weighted bytes this far short of a whole.
@@ -98,10 +98,9 @@ class _Axis:
             raise RangeError(f"it scales by {p / q:.8g}, which is no simple fraction")
         if mapping == "asymmetric":
             return output * q, p
-        if mapping == "pytorch_half_pixel" and self.size <= 1:
-            return output, 1
         shift = self.extent * p - self.size * q if mapping == "half_pixel_symmetric" else 0
-        return (output * 2 + 1) * q + shift - p * (mapping != "tf_half_pixel_for_nn"), 2 * p
+        place = (output * 2 + 1) * q + shift - p * (mapping != "tf_half_pixel_for_nn")
+        return place * (minimum(self.size - 1, 1) if mapping == "pytorch_half_pixel" else 1), 2 * p
 
 
 @converts("Resize", "Upsample", static=["roi", "scales", "sizes"])
