@@ -160,7 +160,7 @@ def _tests_kind(op: StructuredOp, step: Expr, facts: Mapping[Expr, _Facts]) -> b
     """Whether it only looks for NaN or an infinity."""
     return step.op == "cmpf" and (
         step.attr in ("ord", "uno")
-        or _are_same(op, *step.args)
+        or are_same(op, *step.args)
         or any(_all(facts[operand], np.isinf) for operand in step.args)
     )
 
@@ -201,7 +201,7 @@ def _derived(op: StructuredOp, e: Expr, operands: Sequence[_Facts]) -> _Facts:
     if e.op in ("extf", "truncf"):
         return first
     signs = [it.sign for it in operands[e.op == "select" :]]
-    is_square = e.op == "mulf" and _are_same(op, *e.args)
+    is_square = e.op == "mulf" and are_same(op, *e.args)
     if is_square or (e.op == "powf" and _all(last, lambda power: power % 2 == 0)):
         sign = max(first.sign, _Sign.NONNEGATIVE)
     elif e.op in ("exp", "exp2", "cosh"):
@@ -220,7 +220,7 @@ def _derived(op: StructuredOp, e: Expr, operands: Sequence[_Facts]) -> _Facts:
     return _Facts(sign, offsets.get(e.op, 0.0))
 
 
-def _are_same(op: StructuredOp, left: Expr, right: Expr) -> bool:
+def are_same(op: StructuredOp, left: Expr, right: Expr) -> bool:
     while left.op == right.op == "extf":
         left, right = left.args[0], right.args[0]
     if left.op == right.op == "arg":

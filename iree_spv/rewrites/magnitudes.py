@@ -3,8 +3,8 @@
 A float input is taken to lie in [-1, 1]. Intervals follow from there, op by op. Strict bounds would
 grow at every layer of any network, so two things are estimated: a quotient of data is taken at the
 divisor's largest value, as a normalisation has it, and a trained layer whose result is of an
-ordinary size passes [-1, 1] on, or after raw bytes the least size that such a layer has given.
-Run-time sizes count as their largest.
+ordinary size passes [-1, 1] on, or after raw bytes a few times the least size that such a layer has
+given. Run-time sizes count as their largest.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from iree_spv.ir.graph import Constant, Empty, Graph, StructuredOp, Tensor
 from iree_spv.ir.product import Product
 from iree_spv.ir.reduction import match_reduction
 from iree_spv.reference.domain import compact, contents
-from iree_spv.rewrites.amplification import is_designed_filter
+from iree_spv.rewrites.amplification import are_same, is_designed_filter
 from iree_spv.rewrites.common import accumulators, channel_axes, contraction, tensor_read
 from iree_spv.rewrites.half_range import LARGEST_HALF
 from iree_spv.sizes import largest
@@ -30,6 +30,7 @@ from iree_spv.sizes import largest
 _LARGEST = float(np.finfo(np.float32).max)
 _ORDINARY = (2.0**-7, 2.0**10)
 _RAW = 2.0**7  # An input of this size has not been normalised.
+_TAIL = 4.0  # How far the largest results of a trained layer exceed its usual ones.
 _WINOGRAD_GAINS = {"winograd.input": 4.0, "winograd.output": 1.0}  # Their terms mostly cancel.
 _KEEP_SIZE = {"extf", "truncf", "extsi", "sitofp", "fptosi", "fptoui", "trunci"}
 _KEEP_SIZE |= {"floor", "ceil", "trunc", "round", "roundeven"}
@@ -37,11 +38,16 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
 
 
 class Interval(NamedTuple):
-    """The finite values lie in it. `least` is known for constants: the least size but zero."""
+    """The finite values lie in it. `least` is known for constants: the least size but zero.
+
+    What follows from a power has an `as_factor`: the range that counts where it
+    scales other data, as `(variance + 1e-12) ** -0.5` does, which is large only if that is small.
+    """
 
     low: float
     high: float
     least: float = 0.0
+    as_factor: Interval | None = None
 
     @property
     def peak(self) -> float:
@@ -61,7 +67,7 @@ def magnitudes(graph: Graph) -> dict[Tensor, float]:
         found: dict[Expr, Interval] = {}
         for e in expr.walk(op.body):
             if (tensor := tensor_read(op, e)) is None:
-                found[e] = _derived(e, [found[operand] for operand in e.args])
+                found[e] = _estimated(op, e, [found[operand] for operand in e.args])
                 continue
             if tensor not in known:
                 known[tensor] = _of_array(compact(contents(tensor, {})))
@@ -99,6 +105,23 @@ def _of_array(values: Array) -> Interval:
         return _NOTHING
     least = np.abs(values).min(initial=math.inf, where=values != 0)
     return _spanning(float(values.min()), float(values.max()))._replace(least=float(least))
+
+
+def _estimated(op: StructuredOp, e: Expr, operands: Sequence[Interval]) -> Interval:
+    factors = [it.as_factor or it for it in operands]
+    if e.op == "mulf" and are_same(op, *e.args):
+        square = _spanning(0, operands[0].peak ** 2)
+        return square._replace(as_factor=_around_zero(factors[0].peak ** 2))
+    if e.op in ("mulf", "divf") and not any(it.least for it in operands):
+        return _derived(e, factors)
+    found = _derived(e, operands)
+    if e.op in ("powf", *_POWERS):
+        return found._replace(
+            as_factor=_around_zero(_power(factors[0].peak, _exponent(e, factors)))
+        )
+    if any(it.as_factor for it in operands):
+        return found._replace(as_factor=_derived(e, factors))
+    return found
 
 
 def _derived(e: Expr, operands: Sequence[Interval]) -> Interval:
@@ -140,7 +163,10 @@ def _derived(e: Expr, operands: Sequence[Interval]) -> Interval:
         case "minimumf" | "minnumf" | "minsi":
             return _bounded(a, b, min(a.low, b.low), min(a.high, b.high))
         case "sqrt" | "rsqrt" | "cbrt" | "powf":
-            return _around_zero(_power(a.peak, _POWERS.get(e.op, b.high)))
+            exponent = _exponent(e, operands)
+            ends = [_power(end, exponent) for end in (max(a.low, 0), a.peak)]
+            is_signed = a.low < 0 and exponent % 2 == 1
+            return _around_zero(max(ends)) if is_signed or e.op == "cbrt" else _spanning(*ends)
         case "exp" | "exp2":
             return _spanning(0, max(_power(math.e if e.op == "exp" else 2, a.high), 1))
     return _of_type(e.dtype)
@@ -149,6 +175,10 @@ def _derived(e: Expr, operands: Sequence[Interval]) -> Interval:
 def _bounded(a: Interval, b: Interval, low: float, high: float) -> Interval:
     """A maximum or a minimum. An infinite bound changes nothing."""
     return b if a is _NOTHING else a if b is _NOTHING else _spanning(low, high)
+
+
+def _exponent(e: Expr, operands: Sequence[Interval]) -> float:
+    return _POWERS.get(e.op, operands[-1].high)
 
 
 def _power(base: float, exponent: float) -> float:
@@ -167,8 +197,12 @@ def _of_update(
     if reduction is None or (term := found.get(reduction.term)) is None:
         return found[update]
     start = found[own]
+
+    def total(it: Interval) -> Interval:
+        return _spanning(start.low + _steps(op) * it.low, start.high + _steps(op) * it.high)
+
     if reduction.combiner in ("addf", "addi"):
-        return _spanning(start.low + _steps(op) * term.low, start.high + _steps(op) * term.high)
+        return total(term)._replace(as_factor=term.as_factor and total(term.as_factor))
     if start.low == term.low == -_LARGEST:  # A pool that is padded with the lowest number.
         return _around_zero(term.high)
     return found[update]
@@ -201,5 +235,7 @@ def _of_product(
         return _around_zero(bound + start.peak), unit
     if not (is_trained and _ORDINARY[0] < usual < min(_ORDINARY[1] * scale, LARGEST_HALF)):
         return _around_zero(usual), unit
-    unit = max(min(usual, unit or (usual if max(left, right) >= _RAW else 1)), 1)
-    return _around_zero(unit), unit
+    if unit is None and max(left, right, usual) >= _RAW and usual > 1:
+        return _around_zero(bound + start.peak), usual
+    unit = max(min(usual, scale), 1)
+    return _around_zero(unit * min(unit, _TAIL)), unit

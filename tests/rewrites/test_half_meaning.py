@@ -23,7 +23,8 @@ CONSTANTS = {
     **{"w": normal(4, 4, 3, 3) / 6, "v": normal(4, 4, 1, 1), "box": np.ones((4, 1, 3, 3), "f4")},
     **{"tiny": normal(4, 4, 1, 1) / 65535, "huge": normal(4, 4, 1, 1) * 1e8},
     **{"one": 1.0, "nine": 9.0, "big": 1e6, "small": 1e-8, "low": -1e9, "lowest": -3.4028235e38},
-    "thousand": 1000.0,
+    **{"thousand": 1000.0, "guard": 1e-12, "root": -0.5, "two": 2.0},
+    "signs": np.float32([0.11, -0.105, 0.1, -0.115])[:, None, None] * np.ones((4, 4, 3, 3), "f4"),
 }
 CONV = "c = Conv<pads=[1,1,1,1]>(x, w)"
 
@@ -57,6 +58,8 @@ WHITE, BYTES = np.full(IMAGE.shape, 65535, np.uint16), np.full(IMAGE.shape, 255,
 CAST = "f = Cast<to=1>(x)"
 MASKED = "f = Cast<to=1>(m) off = Sub(one, f) b = Mul(off, {}) u = Add(c, b) p = Softmax(u)"
 MASK = np.tril(np.ones((8, 8), bool), -1)  # It covers the first row whole.
+STRIPES = BYTES * np.uint8([1, 0, 1, 0])[:, None, None]  # They match the weights "signs".
+SPARSE = IMAGE.clip(0)
 OUT_OF_RANGE = {
     "mask": ({"x": IMAGE, "m": MASK}, f"{CONV} {MASKED.format('low')} y = Conv(p, v)"),
     "lowest mask": (
@@ -77,6 +80,22 @@ OUT_OF_RANGE = {
     "Gram matrix of bytes after a layer": (
         {"x": BYTES},
         f"{CAST} c = Conv(f, v) g = MatMul(c, c) y = Conv(g, tiny)",
+    ),
+    "squares of a layer of bytes": (
+        {"x": STRIPES},
+        f"{CAST} c = Conv(f, signs) q = Mul(c, c) y = Conv(q, tiny)",
+    ),
+    "squares two layers after bytes": (
+        {"x": STRIPES},
+        f"{CAST} c = Conv(f, signs) d = Conv(c, w) q = Pow(d, two) y = Conv(q, tiny)",
+    ),
+    "negative power": (
+        {"x": SPARSE},
+        "q = Mul(x, x) g = Add(q, guard) i = Pow(g, root) y = Conv(i, tiny)",
+    ),
+    "reciprocal of a norm": (
+        {"x": SPARSE},
+        "q = Pow(x, two) g = Add(q, guard) r = Sqrt(g) i = Reciprocal(r) y = Conv(i, tiny)",
     ),
     "scaled up": ({"x": IMAGE}, f"{CONV} r = Relu(c) s = Mul(r, big) y = Conv(s, tiny)"),
     "scaled down": ({"x": IMAGE}, f"{CONV} r = Relu(c) s = Mul(r, small) y = Conv(s, huge)"),
@@ -126,6 +145,18 @@ def test_a_deep_network_of_ordinary_values_multiplies_in_f16(x, first):
     tuned = compiler.Tuned(False, load_target("nvidia-ampere"))
     made = compiler.rewrite(graph, compiler.Options(precision="f16"), tuned).ops
     assert [op.inputs[0].tensor.dtype for op in made if "conv" in op.name] == [DType.f16] * 40
+
+
+@pytest.mark.parametrize(
+    "factor",
+    ["i = Pow(g, root)", "r = Sqrt(g) k = Reciprocal(r) i = Mul(k, two)", "i = Reciprocal(g)"],
+)
+def test_a_layer_after_a_normalisation_multiplies_in_f16(factor):
+    norm = f"q = Mul(x, x) m = ReduceMean(q) g = Add(m, guard) {factor} n = Mul(x, i)"
+    graph = specialize(parsed(f"{norm} y = Conv(n, w)", {"x": IMAGE}, CONSTANTS), [IMAGE])
+    tuned = compiler.Tuned(False, load_target("nvidia-ampere"))
+    made = compiler.rewrite(graph, compiler.Options(precision="f16"), tuned).ops
+    assert [op.inputs[0].tensor.dtype for op in made if "conv" in op.name] == [DType.f16]
 
 
 HALVES = {"two": np.float16(2), "eps": np.float16(1e-5), "small": np.float16(1e-3)}
