@@ -18,6 +18,7 @@ import torch
 from iree_spv import api
 from iree_spv.api.program import MAX_SPECIALIZATIONS
 from iree_spv.api.pytorch import as_tensor
+from iree_spv.api.pytorch_checks import Checked
 from iree_spv.api.pytorch_effects import Effects, LeftToPyTorch, View, observe, shares_memory
 from iree_spv.errors import CompileWarning, InputError, LimitError, SourceError
 
@@ -39,6 +40,10 @@ def backend(
         for it in example_inputs
     ]
     return _Compiled(graph, is_weight, options or {})
+
+
+class _Invalid(Exception):
+    """The arguments are such that PyTorch raises an error."""
 
 
 class _Closed(torch.nn.Module):  # type: ignore[misc]
@@ -92,6 +97,10 @@ class _OnDevice(torch.autograd.Function):  # type: ignore[misc]
         context.set_materialize_grads(False)
         device = next((it.device for it in arguments if torch.is_tensor(it)), "cpu")
         values = version.program(*(it for k, it in enumerate(arguments) if k not in version.fixed))
+        if version.effects.has_integers:
+            *values, is_invalid = values
+            if is_invalid:
+                raise _Invalid
         pairs = list(zip(version.effects.owners, values, strict=True))
         owners = [torch.empty_like(like, device=device).copy_(as_tensor(it)) for like, it in pairs]
         context.mark_non_differentiable(
@@ -131,11 +140,16 @@ class _Compiled:
                 if version.effects.written and shares_memory(arguments, version.effects.written):
                     raise LeftToPyTorch("writes to an input that shares memory with another")
                 return version(*arguments)
+            except _Invalid:
+                pass  # PyTorch raises its own error below.
             except LeftToPyTorch as reason:
                 self._is_left = True
                 message = f"PyTorch runs a graph in place of the Vulkan device, since it {reason}"
                 warnings.warn(message, CompileWarning, stacklevel=2)
-        return self._graph(*arguments)
+        with torch.set_grad_enabled(torch.is_grad_enabled()):  # An error may end a `no_grad`.
+            results, grad_enabled = self._graph(*arguments), torch.is_grad_enabled()
+        torch.set_grad_enabled(grad_enabled)
+        return results
 
     def _version(self, arguments: Sequence[Any]) -> _Version:
         fixed = {k: it for k, it in enumerate(arguments) if self._is_weight[k] or _is_number(it)}
@@ -151,7 +165,8 @@ class _Compiled:
         if effects.owners:
             try:
                 closed = _Closed(effects.compute, fixed)
-                program = api.compile(closed, example_inputs=inputs, **self._options)
+                module = Checked(closed, inputs) if effects.has_integers else closed
+                program = api.compile(module, example_inputs=inputs, **self._options)
             except (SourceError, LimitError) as error:
                 raise LeftToPyTorch(f"cannot be compiled: {error}") from None
         version = _Version(effects, program, fixed.keys())

@@ -48,6 +48,7 @@ class Effects:
     written: Sequence[int]
     results: Sequence[Any]  # Each a `View`, or a number.
     grad_enabled: bool  # Afterwards.
+    has_integers: bool  # They may be indices or divisors, whose contents PyTorch checks.
 
     def compute(self, *arguments: Any) -> Any:
         """The owners, by PyTorch, with no effect on anything else."""
@@ -125,7 +126,13 @@ def observe(graph: Any, arguments: Sequence[Any], fixed: Collection[int]) -> Eff
         )
         for node in owners
     ]
-    return Effects(_returning(graph, owners, run.env), models, written, views, grad_enabled)
+    computing = _returning(graph, owners, run.env)
+    has_integers = any(map(is_integer, run.env.values()))
+    return Effects(computing, models, written, views, grad_enabled, has_integers)
+
+
+def is_integer(value: Any) -> bool:
+    return torch.is_tensor(value) and not (value.is_floating_point() or value.dtype is torch.bool)
 
 
 def _returning(graph: Any, nodes: Sequence[Any], values: Mapping[Any, Any]) -> Any:

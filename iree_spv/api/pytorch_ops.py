@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import FLOAT
+from onnxscript import BOOL, FLOAT
 from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib.ops import core
 from onnxscript.function_libs.torch_lib.tensor_typing import TFloat, TReal
@@ -67,6 +67,12 @@ def _divide(a: TReal, b: TReal, rounding_mode: str | None = None) -> TReal:
     return core.aten_div_mode(a, b, rounding_mode)
 
 
+def _signbit(x: TReal) -> BOOL:
+    """The reciprocal shows the sign of a zero."""
+    wide = op.Cast(x, to=FLOAT.dtype)
+    return op.Less(op.Where(op.Equal(wide, 0.0), op.Reciprocal(wide), wide), 0.0)
+
+
 def _refused(name: str) -> Callable[..., Any]:
     def refuse(x: TFloat, dim: int = 0) -> TFloat:
         raise NotImplementedError(f"its formula for {name} overflows; compute that in PyTorch")
@@ -83,6 +89,8 @@ TRANSLATIONS = {
     _aten.floor_divide.Scalar: _floor_divide,
     _aten.div.Tensor_mode: _divide,
     _aten.div.Scalar_mode: _divide,
+    _aten.signbit.default: _signbit,
+    torch.ops.prims.signbit.default: _signbit,  # For copysign.
     _aten.logcumsumexp.default: _refused("logcumsumexp"),
     _aten.special_erfcx.default: _refused("erfcx"),
     _aten.special_log_ndtr.default: _refused("log_ndtr"),

@@ -193,6 +193,7 @@ def test_values_that_the_exporters_formulas_lose(swiftshader):
             *(x // 0.1, x // -0.3, x // other.trunc(), x.div(0.1, rounding_mode="floor")),
             *(whole.div(7, rounding_mode=mode) for mode in ("floor", "trunc", None)),
             *(whole // -7, whole // 0.5),
+            *((x * 0).signbit(), x.signbit(), whole.signbit(), other.copysign(x * 0)),
         ]
 
     x = torch.tensor([-200, -90, -20, -1, -1e-8, 0, 1e-8, 1e-4, 0.5, 1, 20, 200])

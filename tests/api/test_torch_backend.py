@@ -160,6 +160,38 @@ def test_weights_are_compared_by_their_bits(compile_with_backend, programs):
         assert len(programs) == count
 
 
+EMBEDDING = nn.Embedding(3, 2)
+
+
+def lookups(x, *k):
+    with torch.no_grad():
+        rows = x[:, k[0]]
+    x.add_(1)
+    return [
+        *(rows, x.gather(1, k[1][None]), EMBEDDING(k[2]), x.index_select(1, k[3])),
+        *(x.scatter(1, k[4][None], 1), x.index_put((k[5],), x[:1]), nn.functional.one_hot(k[6], 4)),
+        *(x.index_add(0, k[7], x[:1]), torch.tensor([7, -7]) // k[8]),
+    ]
+
+
+def test_every_call_raises_what_eager_pytorch_raises(compile_with_backend, programs):
+    def inputs(position=0, value=-4):
+        return [
+            torch.randn(3, 4),
+            *(torch.tensor([value if n == position else 2]) for n in range(9)),
+        ]
+
+    compiled = compile_with_backend(lookups)
+    assert_like_eager(compiled, lookups, inputs)
+    for fault in [(0, -5), *enumerate([4, -1, 3, -1, 4, 3, 4, 3, 0]), (2, 2**32)]:
+        with pytest.raises(
+            (IndexError, RuntimeError), match=r"(?i)index|indices|class|ZeroDivision"
+        ):
+            compiled(*inputs(*fault))
+    assert_like_eager(compiled, lookups, inputs)
+    assert len(programs) == 1 and torch.is_grad_enabled()
+
+
 def in_bfloat16(x, other):
     with torch.autocast("cpu"):
         return [(x @ other.t()).float()]
