@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,18 @@ class Count:
     source: int
 
 
-def trimmed(results: Sequence[Any], counts: Sequence[Count]) -> list[Any]:
+def first_along(array: Any, axis: int, extent: int) -> Any:
+    return np.take(np.asarray(array), np.arange(extent), axis)
+
+
+def trimmed(
+    results: Sequence[Any],
+    counts: Sequence[Count],
+    cut: Callable[[Any, int, int], Any] = first_along,
+) -> list[Any]:
     """The results at their true sizes, and without the counts."""
     kept = list(results[: min((count.source for count in counts), default=None)])
     for count in counts:
-        meant = np.arange(np.asarray(results[count.source]).item())
-        kept[count.result] = np.take(np.asarray(results[count.result]), meant, count.axis)
+        extent = np.asarray(results[count.source]).item()
+        kept[count.result] = cut(results[count.result], count.axis, extent)
     return kept

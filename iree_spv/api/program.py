@@ -9,13 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
-import iree_spv
 from iree_spv import api
 from iree_spv.api import arguments
 from iree_spv.bundle import storage
 from iree_spv.bundle.model import Bundle, DispatchCommand, Patching
 from iree_spv.bundle.patches import Images
-from iree_spv.counts import trimmed
+from iree_spv.counts import first_along, trimmed
 from iree_spv.dtypes import Array
 from iree_spv.errors import CompileWarning, Error, InputError, RangeError
 from iree_spv.ir.model import Parameter, Shape
@@ -116,9 +115,9 @@ class Program:
             executable, arrays = self._prepare(given)
             results: list[Any] = executable.run(arrays, on_device=on_device)
             if counts := executable.bundle.counts:
-                results = trimmed(results, counts)
-                for number in (count.result for count in counts if on_device):
-                    results[number] = iree_spv.DeviceArray.from_numpy(self.device, results[number])
+                from iree_spv.runtime.array import shortened
+
+                results = trimmed(results, counts, shortened if on_device else first_along)
         if self._present:
             return self._present(given, results)
         return results[0] if len(results) == 1 else tuple(results)

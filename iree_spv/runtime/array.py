@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from iree_spv.bundle.model import padded_bytes
+from iree_spv.counts import first_along
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
 from iree_spv.runtime.device import Device
@@ -82,6 +83,14 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+
+def shortened(array: DeviceArray, axis: int, extent: int) -> DeviceArray:
+    """The first elements along an axis of a new result. They stay in place if they lie together."""
+    if math.prod(array.shape[:axis]) > 1:
+        return DeviceArray.from_numpy(array.device, first_along(array, axis, extent))
+    array.shape = (*array.shape[:axis], extent, *array.shape[axis + 1 :])
+    return array
 
 
 class Recycler:

@@ -154,6 +154,20 @@ def test_what_follows(text):
         assert_matches_onnxruntime(after_compress(text), [rows(positive)])
 
 
+def test_results_stay_on_the_device_at_their_true_sizes(swiftshader):
+    proto = after_compress("y = Identity (a)  t = Transpose (a)")
+    proto.graph.output.append(onnx.ValueInfoProto(name="t"))
+    program = iree_spv.compile(proto, device=swiftshader)
+    kept = [program(rows(n), on_device=True) for n in range(7)]
+    for n, (y, t) in enumerate(kept):
+        np.testing.assert_array_equal(y.numpy(), rows(n)[rows(n)[:, 0] > 0], strict=True)
+        np.testing.assert_array_equal(t.numpy(), y.numpy().T, strict=True)
+        assert y.buffer.size == rows(n).nbytes  # It is the buffer that the program wrote.
+    y = kept[2][0]
+    negate = iree_spv.compile(one_node("Neg", [y])[0], device=swiftshader)
+    np.testing.assert_array_equal(negate(y), -y.numpy())
+
+
 def test_a_count_of_one_broadcasts():
     assert_matches_onnxruntime(after_compress("y = Sub (a, b)"), [rows(1)])
     assert_matches_onnxruntime(after_compress("y = Sub (a, b)"), [rows(3)])
