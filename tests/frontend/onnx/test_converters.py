@@ -7,7 +7,14 @@ import pytest
 
 from iree_spv import reference
 from iree_spv.errors import SourceError
-from tests.support.onnx_models import model, node, run_onnxruntime, run_reference, specialize
+from tests.support.onnx_models import (
+    model,
+    node,
+    one_node,
+    run_onnxruntime,
+    run_reference,
+    specialize,
+)
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(2, 4, 5, 7)).astype(np.float32)
@@ -155,3 +162,10 @@ def test_quantized_convolution_with_padding_groups_and_scales_per_channel():
     constants = [np.float32(0.5), np.uint8(131), weight, scales, np.full(4, 120, np.uint8)]
     constants += [np.float32(0.7), np.uint8(100), np.array([5, -900, 70, 0], np.int32)]
     assert_agrees("QLinearConv", 13, constants, x, group=2, pads=[1, 0, 2, 1], strides=[2, 1])
+
+
+@pytest.mark.parametrize("tenths", [3, 6, 12])
+def test_a_nearest_resize_keeps_the_ties_of_its_scale(tenths):
+    settings = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    made = one_node("Resize", [np.arange(200)], [None, floats(tenths / 10)], **settings)
+    np.testing.assert_array_equal(run_reference(*made)[0], np.arange(20 * tenths) * 10 // tenths)
