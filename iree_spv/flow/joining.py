@@ -18,6 +18,7 @@ from functools import reduce
 import numpy as np
 
 from iree_spv.dtypes import DType
+from iree_spv.flow.attention import is_attention
 from iree_spv.flow.dispatch import Dispatch, Storage, read
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -55,12 +56,15 @@ def constant_sets(
 def temporary_sets(
     group: Dispatch, temporaries: Sequence[Tensor], stored_type: Callable[[Tensor], DType]
 ) -> list[list[Tensor]]:
-    """Of the temporaries that a group reads: the small ones of each type, and the next larger."""
+    """Of the temporaries that a group reads: the small ones of each type, and the next larger.
+
+    Attention's are all small beside the scores that it would otherwise store.
+    """
     sets: dict[DType, list[Tensor]] = {}
     results = max(typical(it.parallel_size) for it in group.passes)
     for it in sorted(temporaries, key=lambda tensor: typical(tensor.size)):
         own = sets.setdefault(stored_type(it), [])
-        if not own or typical(own[-1].size) * _MIN_REUSE <= results:
+        if not own or is_attention(group) or typical(own[-1].size) * _MIN_REUSE <= results:
             own.append(it)
     return list(sets.values())
 

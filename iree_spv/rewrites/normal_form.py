@@ -13,7 +13,7 @@ from dataclasses import replace
 from iree_spv.errors import SourceError
 from iree_spv.index import Index, linearize
 from iree_spv.ir import build, expr
-from iree_spv.ir.graph import Access, Empty, Graph, Loop, StructuredOp, Tensor
+from iree_spv.ir.graph import Access, Empty, Graph, Loop, Selection, StructuredOp, Tensor
 from iree_spv.ir.named import check_ranges
 from iree_spv.rewrites.common import (
     accumulators,
@@ -29,7 +29,23 @@ _MAX_SEARCH = 1 << 28  # Points that a gather may spend on finding who writes ea
 
 
 def normalize(graph: Graph) -> Graph:
-    return graph.rewrite(normalize_op)
+    return _without_idle_results(graph.rewrite(normalize_op))
+
+
+def _without_idle_results(graph: Graph) -> Graph:
+    """torch-mlir takes a maximum together with its position, which would fix the order of steps."""
+    used = {t for op in graph.ops for t in op.tensors} | {port.tensor for port in graph.results}
+    originals = iter(graph.ops)
+
+    def rule(op: StructuredOp) -> Sequence[Tensor] | None:
+        wanted = [result.number for result in next(originals).results if result in used]
+        if len(wanted) == len(op.outputs) or isinstance(op, Selection):
+            return None
+        kept = sorted({k for number in wanted for k in _needed_outputs(op, number)})
+        made = dict(zip(kept, _only_outputs(op, kept).results, strict=True))
+        return [made.get(result.number, result) for result in op.results]
+
+    return graph.rewrite(rule)
 
 
 def normalize_op(op: StructuredOp) -> Sequence[Tensor]:

@@ -263,6 +263,38 @@ def test_attention_from_mlir_runs_on_a_driver(device, precision):
     np.testing.assert_allclose(got, wanted, atol=2e-2 if precision == "f16" else 2e-5)
 
 
+def test_masked_attention_of_temporaries_fits_four_bindings():
+    nodes = [node("MatMul", f"x,w{name}", name) for name in "qkv"]
+    weights = {f"w{name}": normal(8, 8) / k for k, name in enumerate("qkv", 2)}
+    inputs = {"x": (1, 2, 20, 8), "mask": (20, 20)}
+    proto = model([*nodes, node("Attention", "q,k,v,mask")], inputs, weights, opset=23)
+    assert len(checked(proto, BASELINE)) == 3 + 1
+
+
+def test_a_maximum_whose_position_is_idle_may_be_taken_in_any_order():
+    """As torch-mlir writes the first step of a softmax."""
+    text = """
+    func.func @main(%x: tensor<75xf32>) -> tensor<f32> {
+      %low = arith.constant dense<0xFF800000> : tensor<f32>
+      %zero = arith.constant dense<0> : tensor<i64>
+      %m:2 = linalg.generic {
+          indexing_maps = [affine_map<(k) -> (k)>, affine_map<(k) -> ()>, affine_map<(k) -> ()>],
+          iterator_types = ["reduction"]}
+          ins(%x : tensor<75xf32>) outs(%low, %zero : tensor<f32>, tensor<i64>) {
+        ^bb0(%new: f32, %best: f32, %at: i64):
+          %k = linalg.index 0 : index
+          %here = arith.index_cast %k : index to i64
+          %larger = arith.maximumf %new, %best : f32
+          %wins = arith.cmpf ogt, %new, %best : f32
+          %place = arith.select %wins, %here, %at : i64
+          linalg.yield %larger, %place : f32, i64
+      } -> (tensor<f32>, tensor<i64>)
+      return %m#0 : tensor<f32>
+    }"""
+    plan, x = compiler.plan(read_mlir(text).specialize([(75,)], {}), AMPERE), normal(75)
+    assert plan.flow.dispatches[0].reductions and interpret_plan(plan, [x]) == [x.max()]
+
+
 def test_scores_that_are_a_result_too_are_stored():
     proto = attention("scaled", 1, 4, 20, 8)
     proto.graph.output.add(name="p")
