@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from iree_spv import sizes
 from iree_spv.api import arguments
@@ -13,6 +14,7 @@ from iree_spv.bundle.table import dims_of
 from iree_spv.dtypes import Array
 from iree_spv.errors import LimitError, RangeError
 from iree_spv.frontend.fitting import Shapes, fit, resized
+from iree_spv.index import round_up
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model
 from iree_spv.sizes import Dim
@@ -22,9 +24,16 @@ Place = tuple[int, int]  # An input, and one of its axes.
 
 _MOST_BYTES = 2**30  # Of one tensor at the top of the range, if the target allows as much.
 _MOST_EXTENT, _MOST_GROWTH = 2**14, 64  # An axis may grow to whichever of these gives more.
-# An axis's share of the room: batches are smaller than other axes, and what has varied will again.
-_BATCH_WEIGHT, _STEADY_WEIGHT = 64, 8
+# The axes grow together until the room is used up. A batch stays this many times smaller than the
+# others. An axis that has not varied stays so far behind, or further if it is a batch.
+_BATCH_SHARE, _LAG, _BATCH_LAG = 16, 512, 2048
 _LEAST_TYPICAL = 64  # Along an axis that varies: kernels for a shorter one would have no tiles.
+
+
+class _Growth(NamedTuple):
+    share: int
+    lag: int
+    ceiling: int
 
 
 def widened(
@@ -78,37 +87,37 @@ def _around(model: Model, typical: Shapes, axes: Mapping[Place, set[int]]) -> Sh
 
 
 def _grown(graph: Graph, axes: Mapping[Place, set[int]], room: int) -> Shapes:
-    """The graph's shapes, with the tops doubled in turn while each tensor fits in `room` bytes."""
+    """The graph's shapes, with the tops raised in turn while each tensor fits in `room` bytes."""
     shapes = tuple(port.tensor.shape for port in graph.inputs)
     tensors = [*(it.tensor for it in graph.inputs), *(it for op in graph.ops for it in op.results)]
     needs = {it.size * it.dtype.itemsize for it in tensors if not sizes.is_fixed(*it.shape)}
-    dims, symbols = dims_of(shapes)
-    tops = {it.name: it.dim.values[-1] for it in symbols}
-    weights, ceilings = {}, {}
-    for dim, symbol in zip(dims, symbols, strict=True):
-        if extents := axes.get((dim.input, dim.axis)):
-            is_batch = dim.axis == 0 and len(shapes[dim.input]) > 1
-            weights[symbol.name] = _BATCH_WEIGHT**is_batch * _STEADY_WEIGHT ** (len(extents) == 1)
-            ceilings[symbol.name] = max(_MOST_EXTENT, _MOST_GROWTH * max(extents))
-            tops[symbol.name] = min(max(*extents, symbol.dim.min + symbol.dim.step), dim.max)
-    growing = dict(weights)
+    places, symbols = dims_of(shapes)
+    dims, growing = {it.name: it.dim for it in symbols}, {}
+    for place, it in zip(places, symbols, strict=True):
+        if not (extents := axes.get((place.input, place.axis))):
+            continue
+        is_batch, has_varied = place.axis == 0 and len(shapes[place.input]) > 1, len(extents) > 1
+        if not has_varied and place.max + place.step <= 2 * it.typical:
+            dims[it.name] = Dim(it.typical, it.typical)  # The source leaves it little choice.
+            continue
+        typical = it.typical
+        if has_varied and not is_batch:
+            typical += max(_LEAST_TYPICAL - typical, 0) // place.step * place.step
+        dims[it.name] = replace(it.dim, max=max(*extents, typical), typical=typical)
+        lag = 0 if has_varied else _BATCH_LAG if is_batch else _LAG
+        ceiling = max(_MOST_EXTENT, _MOST_GROWTH * max(extents))
+        growing[it.name] = _Growth(_BATCH_SHARE if is_batch else 1, lag, ceiling)
+    tops = {name: dim.max for name, dim in dims.items()}
     while growing:
-        name = min(growing, key=lambda it: tops[it] * growing[it])
-        doubled = tops | {name: 2 ** tops[name].bit_length()}
-        if doubled[name] <= ceilings[name] and all(
-            sizes.evaluate(it, doubled) <= room for it in needs
-        ):
-            tops = doubled
+        name = min(growing, key=lambda it: tops[it] * growing[it].share + growing[it].lag)
+        step = 2 ** max(tops[name].bit_length() - 3, 0)  # 1024, 1280, 1536, 1792, 2048, 2560, ...
+        raised = tops | {name: round_up(tops[name] + 1, step)}
+        fits = all(sizes.evaluate(it, raised) <= room for it in needs)
+        if fits and raised[name] <= growing[name].ceiling:
+            tops = raised
         else:
             del growing[name]
-    new = {}
-    for it in symbols:
-        own = replace(it.dim, max=tops[it.name])
-        if weights.get(it.name) == 1 and it.typical < _LEAST_TYPICAL:
-            own = replace(
-                own, typical=range(own.min, min(own.max, _LEAST_TYPICAL) + 1, own.step)[-1]
-            )
-        new[it.name] = sizes.symbol(it.name, own)
+    new = {name: sizes.symbol(name, replace(dim, max=tops[name])) for name, dim in dims.items()}
     return resized(shapes, new)
 
 
