@@ -61,13 +61,19 @@ def widened(
             graph = fit(model, _grown(graph, axes, room), contents, lenient=True)
             if _takes(graph, seen[-1]):
                 break
+        for (number, axis), own in varied.items():
+            if sizes.is_fixed(graph.inputs[number].tensor.shape[axis]):
+                # As the only range, the axis is refused in the name of the op that fixes it.
+                fit(model, _around(model, typical, {(number, axis): own}), contents, lenient=True)
         return compile_graph(graph)
 
     try:
-        return attempt(extents, room)
-    except LimitError:
-        return attempt(varied, room // _MOST_GROWTH)
-    except RangeError:
+        try:
+            return attempt(extents, room)
+        except LimitError:
+            room //= _MOST_GROWTH
+            return attempt(extents, room)
+    except (LimitError, RangeError):
         if varied == extents:
             raise
         return attempt(varied, room)
