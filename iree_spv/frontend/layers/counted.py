@@ -145,7 +145,7 @@ def _follow(op: StructuredOp, found: dict[Tensor, Counted], may_reduce: bool) ->
     ((loop, operands),) = loops.items()
     counts = list({count.tensor: count for count in operands.values()}.values())
     if len(counts) > 1:  # Either they are equal, or an operand of one element broadcasts.
-        op = op.with_tensors({x.tensor: _repeating(x).tensor for x in operands})
+        op = op.with_tensors({x.tensor: repeating(x, x.most).tensor for x in operands})
     count = reduce(lambda a, b: apply(lambda p, q: q.where(p.compare("eq", 1), p), a, b), counts)
     if loop.is_reduction:
         require(may_reduce, _UNSUPPORTED)
@@ -176,6 +176,7 @@ def _loop_along(op: StructuredOp, index: Index, x: Counted) -> tuple[Loop, Value
     return loop, x.count if trips == places else apply(lambda n: n * trips / places, x.count)
 
 
-def _repeating(x: Counted) -> Value:
-    places = apply(lambda k, n: k.call("min", n - 1), lookup.iota([x.most], 0), x.count)
+def repeating(x: Counted, extent: int) -> Value:
+    """What is meant, and then its last element again up to a fixed size."""
+    places = apply(lambda k, n: k.call("min", n - 1), lookup.iota([extent], 0), x.count)
     return movement.gather(x, places, x.along)

@@ -20,8 +20,10 @@ from iree_spv.frontend.layers.counted import (
     carry,
     count_along,
     counted,
+    extended,
     filled_up,
     is_same,
+    repeating,
     whole,
 )
 from iree_spv.frontend.layers.scalar import Scalar
@@ -38,6 +40,9 @@ _REDUCING |= {"ArgMin", "ReduceSumSquare", "ReduceLogSumExp", "Softmax", "LogSof
 # and they too may give a result of a fixed size.
 _FIXING = {"Gather", "GatherElements", "GatherND", "CastLike", *_REDUCING}
 _AWARE = {"NonZero", "Compress", "NonMaxSuppression", "Loop"}  # Their converters see the counts.
+_BROADCASTING = {"Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "Mean", "Min", "Max", "PRelu"}
+_BROADCASTING |= {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where", "And", "Or"}
+_BROADCASTING |= {"Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"}
 _FAR = 1 << 30  # A position beyond every axis that has a count.
 _UNSUPPORTED = "it is not supported on a tensor whose size depends on the data"
 
@@ -76,6 +81,24 @@ def _along(x: Value, axis: int) -> bool:
     """Whether that is the axis with a count. It is refused if another has one."""
     require(not isinstance(x, Counted) or x.along == axis, "the size of two axes would vary")
     return isinstance(x, Counted)
+
+
+def _broadcast(call: Call, *inputs: Value) -> list[Value]:
+    """A count that meets a fixed size must equal it or be 1, so the result has that size."""
+
+    def fitted(x: Value) -> Value:
+        if not isinstance(x, Counted):
+            return x
+        back = x.rank - x.along
+        met = [y for y in inputs if y.rank >= back and y.shape[-back] != 1]
+        for y in met:
+            if not (isinstance(y, Counted) and y.along == y.rank - back):
+                return repeating(x, y.shape[-back])
+        return counted(extended(x, x.along, max(y.shape[-back] for y in met)), x.along, x.count)
+
+    operands = list(map(fitted, inputs))
+    has_count = any(isinstance(x, Counted) for x in operands)
+    return (_carried if has_count else _values)(call.on(operands), operands)
 
 
 def _shape(call: Call, x: Value) -> list[Value] | None:
@@ -121,6 +144,31 @@ def _spread(call: Call, *inputs: Value) -> list[Value] | None:
         return [counted(made, axis, count)]
     marker = counted(made.filled(0, made.shape), axis, count)
     return carry([apply(lambda own, _: own, made, marker)], [inputs[0], marker], False)
+
+
+def _expand(call: Call, x: Value, shape: Value) -> list[Value] | None:
+    if isinstance(x, Counted):
+        stated = call.on(fixed([x, shape])).integers("shape")
+        number = len(stated) - x.rank + x.along
+        if number >= 0 and stated[number] != 1 and number not in slopes(shape):
+            return _values(call, [repeating(x, stated[number]), shape])
+    return _spread(call, x, shape)
+
+
+def _resize(call: Call, x: Value, *rest: Value | None) -> list[Value] | None:
+    """The count must stay as it is: sizes that are stated take it from `Shape`."""
+    sizes, axes = (*rest, None, None, None)[2], x.axes(call.integers("axes", range(x.rank)))
+    if not (isinstance(x, Counted) and x.along in axes and sizes and sizes.tensor.size):
+        return None
+    stays = isinstance(sizes, Measure) and is_same(sizes.count.tensor, x.count.tensor)
+    require(stays and slopes(sizes) == {axes.index(x.along): 1}, _UNSUPPORTED)
+    return _carried(call, fixed([x, *rest]))
+
+
+def _flat_indices(call: Call, x: Value, *_: Value | None) -> None:
+    """Positions in the flattened tensor depend on every extent but the first."""
+    has_indices = call.op == "MaxUnpool" or any(call.node.outputs[1:])
+    require(not (has_indices and isinstance(x, Counted) and x.along), _UNSUPPORTED)
 
 
 def _slice(call: Call, x: Value, *bounds: Value | None) -> list[Value] | None:
@@ -272,10 +320,14 @@ def _scatter(call: Call, x: Value, positions: Value, updates: Value) -> list[Val
 
 # A rule gives None where the general way is right.
 _RULES: dict[str, Callable[..., Sequence[Value] | None]] = {
+    **dict.fromkeys(_BROADCASTING, _broadcast),
     **dict.fromkeys(("Shape", "Size"), _shape),
-    **dict.fromkeys(("Expand", "ConstantOfShape", "Range"), _spread),
+    **dict.fromkeys(("ConstantOfShape", "Range"), _spread),
+    **dict.fromkeys(("MaxPool", "MaxUnpool"), _flat_indices),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND"), _gather),
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND"), _scatter),
+    "Expand": _expand,
+    "Resize": _resize,
     "Reshape": _reshape,
     "Squeeze": _squeeze,
     "Slice": _slice,

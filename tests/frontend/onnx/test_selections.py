@@ -107,7 +107,7 @@ def after_compress(text):
       int64 zero = {{0}}, float none = {{0}}, int64[1] first = {{0}}, int64[1] one = {{1}},
       int64[1] two = {{2}}, int64[1] last = {{-1}}, int64[1] tail = {{-2}}, int64[1] far = {{99}},
       int64[2] halves = {{2, -1}}, int64[2] pairs = {{-1, 2}}, int64[4] pads = {{1, 0, 2, 1}},
-      int64[1, 2] corner = {{-1, -1}}, int64[2] twice = {{2, 1}}
+      int64[1, 2] corner = {{-1, -1}}, int64[2] twice = {{2, 1}}, int64[2] full = {{6, 4}}
     > {{
       key = Gather <axis = 1> (x, zero)  above = Greater (key, none)  below = Less (key, none)
       a = Compress <axis = 0> (x, above)  b = Compress <axis = 0> (x, below)
@@ -147,6 +147,8 @@ def rows(positive):
         "n = Size (a)  y = Cast <to = 1> (n)",
         "m = Greater (a, none)  y = NonZero (m)",
         "y = Compress (a, below)",
+        "s = Slice (a, first, one, first)  y = Expand (s, full)",
+        "n = Shape <end = 1> (a)  s = Concat <axis = 0> (n, two)  y = Resize (a, , , s)",
     ],
 )
 def test_what_follows(text):
@@ -171,6 +173,11 @@ def test_results_stay_on_the_device_at_their_true_sizes(swiftshader):
 def test_a_count_of_one_broadcasts():
     assert_matches_onnxruntime(after_compress("y = Sub (a, b)"), [rows(1)])
     assert_matches_onnxruntime(after_compress("y = Sub (a, b)"), [rows(3)])
+    for other in "xb":  # As when the best box is compared with all.
+        best = after_compress(f"s = Slice (a, first, one, first)  y = Max (s, {other})")
+        assert_matches_onnxruntime(best, [rows(2)])
+    for positive in (1, 6):
+        assert_matches_onnxruntime(after_compress("y = Sub (a, x)"), [rows(positive)])
 
 
 @pytest.mark.parametrize(
@@ -183,6 +190,8 @@ def test_a_count_of_one_broadcasts():
         "t = Transpose (a)  u = Unsqueeze (t, first)  "
         "y = MaxPool <kernel_shape = [2], strides = [2], ceil_mode = 1> (u)",
         "y = EyeLike (a)",
+        "y = Resize (a, , , full)",
+        "t = Transpose (a)  u = Unsqueeze (t, first)  p, y = MaxPool <kernel_shape = [1]> (u)",
         "y = Slice (a, far, first, first, last)",
         'y = Pad <mode = "edge"> (a, pads)',
         "y = MeanVarianceNormalization <axes = [0]> (a)",
