@@ -77,8 +77,13 @@ def _derive_reduction(op: StructuredOp, forms: _Forms) -> None:
     if combiner in _EXTREMES:
         limit = _each(lambda value: _bound(combiner, value), start)
         forms.logarithms[op.result] = op.with_tensors({start: limit, source: terms}).result
-    elif combiner == "addf" and forms.shifts.get(source, source).shape != op.result.shape:
+    elif combiner == "addf" and _axes(forms.shifts.get(source, source)) != _axes(op.result):
         forms.logarithms[op.result] = _logarithm_of_sum(op, terms)
+
+
+def _axes(tensor: Tensor) -> list[int]:
+    """Of a maximum and a sum over the same axes, only one may have kept them."""
+    return [extent for extent in tensor.shape if extent != 1]
 
 
 def _logarithm_of_sum(op: StructuredOp, logarithms: Tensor) -> Tensor:

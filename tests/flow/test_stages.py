@@ -201,7 +201,18 @@ def attention(spelling, heads, queries, keys, size):
     }
     ending = [node("Softmax", "scores", "p"), node("MatMul", "p,v")]
     inputs = {name: (1, heads, queries if name == "q" else keys, size) for name in "qkv"}
-    if spelling == "cleared":  # As PyTorch exports a boolean mask.
+    if spelling == "spelled out":  # As torch-mlir has it: only the sum keeps its axis.
+        nodes = [
+            *spellings["scaled"],
+            node("ReduceMax", "scores,last", "flat", keepdims=0),
+            node("Unsqueeze", "flat,last", "peak"),
+            node("Sub", "scores,peak", "shifted"),
+            node("Exp", "shifted", "powers"),
+            node("ReduceSum", "powers,last", "total"),
+            node("Div", "powers,total", "p"),
+            ending[1],
+        ]
+    elif spelling == "cleared":  # As PyTorch exports a boolean mask.
         nodes = [*spellings["masked"], ending[0], node("IsNaN", "p", "bad")]
         nodes += [node("Where", "bad,zero,p", "kept"), node("MatMul", "kept,v")]
     elif spelling in ("op", "causal op"):
@@ -211,14 +222,18 @@ def attention(spelling, heads, queries, keys, size):
     else:
         nodes = spellings[spelling] + ending
     inputs |= {"mask": (queries, keys)} if spelling in MASKED else {}
-    return model(nodes, inputs, {"eight": np.float32(8), "zero": np.float32(0)}, opset=23)
+    return model(
+        nodes, inputs, {"eight": np.float32(8), "zero": np.float32(0), "last": [-1]}, opset=23
+    )
 
 
 MASKED = ("masked", "cleared", "masked op")
 
 
 @pytest.mark.parametrize("target", [AMPERE, ADRENO], ids=lambda target: target.name)
-@pytest.mark.parametrize("spelling", ["scaled", "factors scaled", "einsum", "causal op", *MASKED])
+@pytest.mark.parametrize(
+    "spelling", ["scaled", "factors scaled", "einsum", "spelled out", "causal op", *MASKED]
+)
 def test_attention_is_one_dispatch_however_it_is_written(spelling, target):
     proto = attention(spelling, 2, 19, 70, 8)
     arrays = arguments(proto)
