@@ -109,17 +109,20 @@ class Index:
     def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), constant: int = 0) -> None:
         self.terms = terms
         self.constant = low = high = constant
+        key = ""
         for atom, coefficient in terms:
             if type(coefficient) is Size:  # Its sign may differ from size to size.
                 falling = sizes.minimum(coefficient, 0) * (atom.high - atom.low)
                 low += coefficient * atom.low + falling
                 high += coefficient * atom.high - falling
+                key += f"{coefficient.key}*{atom.key}+"
             else:
                 low += coefficient * (atom.low if coefficient > 0 else atom.high)
                 high += coefficient * (atom.high if coefficient > 0 else atom.low)
+                key += f"{coefficient}*{atom.key}+"
         self.low = low
         self.high = high
-        self.key = "".join([f"{c:d}*{atom.key}+" for atom, c in terms]) + f"{constant:d}"
+        self.key = key + (constant.key if type(constant) is Size else str(constant))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Index) and self.key == other.key
@@ -253,11 +256,7 @@ class Index:
         left = tuple([term for term in self.terms if term[1] % divisor != 0])
         rest = Index(left, self.constant) if whole else self
         carry = rest.low // divisor
-        if (
-            left
-            and type(carry) is Size
-            and rest.low % divisor != sizes.smallest(rest.low % divisor)
-        ):
+        if left and type(carry) is Size and not sizes.is_fixed(rest.low % divisor):
             carry = sizes.smallest(carry)  # Each such quotient would take a push constant.
         return Index(whole, carry), rest - carry * divisor
 

@@ -108,6 +108,8 @@ class Passes:
                 axis = replace(
                     axis, first=same.first, step=same.step, size=same.size, is_loop=is_loop
                 )
+            elif number != self.number and not axis.is_reduction and axis.step != 1:
+                raise ConfigError(f"a workgroup must run all of {axis.name} alone")
             axes.append(axis)
         nest = replace(nest, axes=tuple(axes))
         memory = self.arrays, self.resources, self.resources.tiles[number]

@@ -244,7 +244,7 @@ def _staged_span(tiling: Tiling, cut: Cut) -> Number:
 
 def _moving(tiling: Tiling, cut: Cut) -> str:
     """The loop that moves first as a tile is counted through."""
-    wide = [name for name in cut.loops if tiling.footprint.extents[name] > 1]
+    wide = [name for name in cut.loops if tiling.dispatch.extents[name] != 1]
     return wide[-1] if wide else cut.loops[0]
 
 

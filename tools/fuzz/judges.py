@@ -82,7 +82,7 @@ def _run(case: Case, machine: Device | Target, target: Target) -> list[list[Arra
     if isinstance(machine, Target):
         done = plan(source_graph(case), target, case.options)
         trips = sum(
-            largest(math.prod(s.kernel.workgroup_count)) * s.lowered.loop_trips
+            largest(math.prod(s.kernel.workgroup_count)) * max(s.lowered.loop_trips, len(case.runs))
             for s in done.launches
         )
         if trips * len(case.runs) > _MAX_INTERPRETED_TRIPS:
