@@ -111,8 +111,10 @@ class Operation(Atom):
         self.kind, self.left, self.right = kind, left, right
         function = operator.floordiv if kind == "div" else min
         corners = [function(a, b) for a in bounds(left) for b in bounds(right)]
-        key = f"{kind}({left:d},{right:d})"
-        super().__init__(key, min(corners), max(corners), frozenset(symbols(left, right)))
+        key, high = f"{kind}({left:d},{right:d})", max(corners)
+        if kind == "div" and not is_fixed(right) and (above := _unrounded(left)) != left:
+            high = min(high, largest(above // right))  # As for whole tiles of h * w, over w.
+        super().__init__(key, min(corners), high, frozenset(symbols(left, right)))
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         left, right = evaluate(self.left, values), evaluate(self.right, values)
@@ -482,6 +484,15 @@ def _quotient(left: int, right: int) -> int:
             shifted = inner.left + (rest - _single(inner)) * inner.right
             return whole + shifted // (inner.right * right)
     return whole + _single(Operation("div", rest, right))
+
+
+def _unrounded(size: int) -> int:
+    """An upper bound, with `x` in place of each `x // d * d`."""
+    for monomial, c in _items(size):
+        atom = monomial[0] if len(monomial) == 1 and c > 0 else None
+        if isinstance(atom, Operation) and atom.kind == "div" and c % atom.right == 0:
+            size += c // atom.right * atom.left - c * _single(atom)
+    return size
 
 
 def _divides(lead: Monomial, scale: int, monomial: Monomial, coefficient: int) -> bool:

@@ -96,3 +96,9 @@ def test_a_size_is_never_taken_for_a_number(use):
 def test_a_bad_range_is_refused(arguments):
     with pytest.raises(InputError):
         Dim(**{"min": 4, "max": 8, "step": 2} | arguments)
+
+
+def test_whole_tiles_of_an_area_hold_few_more_than_it():
+    area = H * (H + N)
+    covered = -(-32 * area // 128) * 128
+    assert sizes.largest((covered - 1) // area) <= 32 + 128 // 12

@@ -42,6 +42,7 @@ def _parse_bounds(
     "--layer", "only", multiple=True, metavar="TEXT", help="Only names with this in them."
 )
 @click.option("--batch", default=1, help="Of the layers or the benchmark network.")
+@click.option("--ranged", is_flag=True, help="The layers take any size up to four times theirs.")
 @click.option("--target", metavar="NAME", help="A profile or its file, or `live` for the driver's.")
 @common.compiler_options
 @click.option("--dump", type=click.Path(path_type=Path), metavar="DIR", help="Write the code here.")
@@ -51,6 +52,7 @@ def main(
     model: str | None,
     only: tuple[str, ...],
     batch: int,
+    ranged: bool,
     target: str | None,
     dump: Path | None,
     **choices: Any,
@@ -74,12 +76,14 @@ def main(
     def wanted(name: str) -> bool:
         return not only or any(text in name for text in only)
 
+    if model and ranged:
+        raise click.UsageError("--ranged is for the layers: give a model its ranges with --shape")
     if model:
         every = figures.model_subjects(_source(model, batch), chosen, options, **reading)
         subjects = [subject for subject in every if wanted(subject.name)]
     else:
         batched = [dataclasses.replace(it, batch=batch) for it in layers.load() if wanted(it.name)]
-        subjects = [figures.layer_subject(layer, chosen, options) for layer in batched]
+        subjects = [figures.layer_subject(layer, chosen, options, ranged) for layer in batched]
     if not subjects:
         raise click.UsageError(f"no kernel's name has {' or '.join(only)} in it")
     rows = [figures.count(subject, device) for subject in subjects]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from iree_spv import api, compiler, frontend, ops
+from iree_spv import Dim, api, compiler, frontend, ops
 from iree_spv.api import arguments
 from iree_spv.errors import DeviceError
 from iree_spv.link import link
@@ -60,22 +60,26 @@ class Row:
     listings: Mapping[str, str]  # Our assembly too.
 
 
-def layer_subject(layer: Layer, target: Target, options: compiler.Options) -> Subject:
+def layer_subject(
+    layer: Layer, target: Target, options: compiler.Options, is_ranged: bool = False
+) -> Subject:
     """The layer between two others, so that it reads and writes the compiler's own layouts."""
     random = np.random.default_rng(0)
 
     def constant(*shape: int) -> Array:
         return random.standard_normal(shape, np.float32)
 
-    value = ops.input((layer.batch, layer.cin, *layer.size))
+    size = [Dim(1, 4 * n, typical=n) if is_ranged and n > 1 else n for n in layer.size]
+    value = ops.input((layer.batch, layer.cin, *size))
     if layer.cin > 3:  # A layer that reads an image has none before it.
         value = ops.relu(ops.conv2d(value, constant(layer.cin, layer.cin, 1, 1)))
     weights, bias = constant(*layer.weights.shape), constant(layer.cout)
     window = (layer.stride, layer.pad, layer.dilation, layer.groups)
     value = ops.relu(ops.conv2d(value, weights, bias, *window))
     done = _plan(ops.conv2d(value, constant(16, layer.cout, 3, 3), padding=1), target, options)
-    launch = min(done.launches, key=lambda it: abs(it.dispatch.flops - layer.flops))
-    return Subject(layer.name, launch, done.target, math.prod(value.shape), layer.groups == 1)
+    launch = min(done.launches, key=lambda it: abs(it.dispatch.typical.flops - layer.flops))
+    outputs = layer.batch * layer.cout * math.prod(layer.output_size)
+    return Subject(layer.name, launch, done.target, outputs, layer.groups == 1)
 
 
 def model_subjects(
