@@ -112,7 +112,8 @@ class Operation(Atom):
         function = operator.floordiv if kind == "div" else min
         corners = [function(a, b) for a in bounds(left) for b in bounds(right)]
         key, high = f"{kind}({left:d},{right:d})", max(corners)
-        if kind == "div" and not is_fixed(right) and (above := _unrounded(left)) != left:
+        is_plain = all(isinstance(atom, Symbol) for m, _ in _items(right) for atom in m)
+        if kind == "div" and is_plain and symbols(right) and (above := _unrounded(left)) != left:
             high = min(high, largest(above // right))  # As for whole tiles of h * w, over w.
         super().__init__(key, min(corners), high, frozenset(symbols(left, right)))
 
@@ -490,7 +491,9 @@ def _unrounded(size: int) -> int:
     """An upper bound, with `x` in place of each `x // d * d`."""
     for monomial, c in _items(size):
         atom = monomial[0] if len(monomial) == 1 and c > 0 else None
-        if isinstance(atom, Operation) and atom.kind == "div" and c % atom.right == 0:
+        if not isinstance(atom, Operation) or atom.kind != "div":
+            continue
+        if is_fixed(atom.right) and c % atom.right == 0:
             size += c // atom.right * atom.left - c * _single(atom)
     return size
 
