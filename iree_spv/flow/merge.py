@@ -3,7 +3,7 @@
 | The consumer                                  | Becomes                                        |
 |-----------------------------------------------|------------------------------------------------|
 | Reads each element once, as a slice or a cast | Another store                                  |
-| Repeats elements, as nearest upsampling does  | A store per repetition                         |
+| Repeats elements, as upsampling or a pad does | A store per repetition                         |
 | Is a pool whose windows do not overlap        | A stage with a window                          |
 | Reduces over the same parallel loops          | A later reduction: see `flow.sweeps`           |
 | Reads the same rows, with their statistics    | A map after the reductions: likewise           |
@@ -19,7 +19,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from operator import add
 
@@ -28,7 +28,7 @@ from iree_spv.flow.dispatch import Accumulator, Dispatch, Operand, Stage, Write,
 from iree_spv.flow.group import extended, moved, without_writes
 from iree_spv.flow.invert import Inverse, invert
 from iree_spv.flow.sweeps import chained, mapped_over_rows
-from iree_spv.index import Index, Quotient, ceil_div, variable
+from iree_spv.index import Index, Minimum, Quotient, ceil_div, variable
 from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
 from iree_spv.ir.expr import Expr
@@ -240,27 +240,45 @@ def _as_stores(group: Dispatch, stores: Mapping[Tensor, Write]) -> list[Write] |
 
 def _as_repeated_stores(group: Dispatch, stores: Mapping[Tensor, Write]) -> list[Write] | None:
     """`out[i] = f(x[i // 2])` is `out[2 * j] = f(x[j])` and `out[2 * j + 1] = f(x[j])`."""
-    indices = [i for t in stores for site in group.sites[t] for i in site.indices or ()]
-    periods = {
-        atom.operand.name: atom.divisor
-        for index in indices
-        for atom, _ in index.terms
-        if isinstance(atom, Quotient) and atom.operand.name and is_fixed(atom.divisor)
-    }
-    if not 1 < math.prod(periods.values()) <= _MAX_REPETITIONS:
+    sites = [site for tensor in stores for site in group.sites[tensor]]
+    indices = [index for site in sites for index in site.indices or ()]
+    pieces = {loop.name: own for loop in group.loops if (own := _pieces(loop, indices))}
+    if not 1 < math.prod(map(len, pieces.values())) <= _MAX_REPETITIONS:
         return None
-    added = [_as_stores(phase, stores) for phase in _phases(group, periods)]
-    return None if None in added else [write for writes in added for write in writes or ()]
+    added = []
+    for chosen in itertools.product(*pieces.values()):
+        old = {loop.name: index for loop, index in chosen}
+        piece = group.with_loops({loop.name: [loop] for loop, _ in chosen}, old)
+        # A piece may store a constant. It goes with the element that it would have read.
+        reads = expr.substitute([site.read for site in sites], old)
+        if (found := _inverse(piece, reads, stores)) is None:
+            return None
+        added += [moved(write, *found) for write in piece.writes]
+    return added
 
 
-def _phases(group: Dispatch, periods: Mapping[str, int]) -> Iterator[Dispatch]:
-    """The group once for each remainder of some loops by their periods."""
-    for remainders in itertools.product(*map(range, periods.values())):
-        loops, old = {}, {}
-        for (name, period), remainder in zip(periods.items(), remainders, strict=True):
-            loop = Loop(name, ceil_div(group.extents[name] - remainder, period))
-            loops[name], old[name] = [loop], loop.index * period + remainder
-        yield group.with_loops(loops, old)
+def _pieces(loop: Loop, indices: Sequence[Index]) -> list[tuple[Loop, Index]]:
+    """Loops that read no element twice, each with the old counter in terms of its own."""
+
+    def piece(start: int, step: int, extent: int) -> tuple[Loop, Index]:
+        new = Loop(loop.name, extent)
+        return new, new.index * step + start
+
+    atoms = [atom for index in indices for atom, _ in index.terms if loop.name in atom.variables]
+    for atom in atoms:
+        if isinstance(atom, Quotient) and atom.operand.name and is_fixed(period := atom.divisor):
+            starts = range(min(period, _MAX_REPETITIONS + 1))
+            return [piece(k, period, ceil_div(loop.extent - k, period)) for k in starts]
+    # x[min(i, 2)] repeats its last element, and x[0] its only one.
+    is_clamped = all(
+        isinstance(it, Minimum) and it.left.name and not it.right.terms for it in atoms
+    )
+    plain = max((atom.high for atom in atoms), default=0) + 1 if is_clamped else loop.extent
+    if not (
+        is_fixed(loop.extent) and is_fixed(plain) and 0 < loop.extent - plain < _MAX_REPETITIONS
+    ):
+        return []
+    return [piece(0, 1, plain), *(piece(k, 1, 1) for k in range(plain, loop.extent))]
 
 
 def _as_pool(group: Dispatch, producer: Dispatch, stores: Mapping[Tensor, Write]) -> Stage | None:
