@@ -24,9 +24,9 @@ from tools.fuzz.worker import RECORD, examine
 SEEDS = [*range(1000, 1090), *range(FIRST_RANGED_SEED + 20, FIRST_RANGED_SEED + 44)]
 AMPERE = load_target("nvidia-ampere")
 WITHOUT_BARRIERS = """
-from iree_spv import link
+from iree_spv.flow import memory
 from tools.fuzz import judges, worker
-link.find_barriers = lambda touches: [False] * len(touches)
+memory.find_barriers = lambda touches: [False] * len(touches)
 judges.verify = lambda bundle: None
 worker.examine = judges.judge
 worker.main("swiftshader", range(12))
