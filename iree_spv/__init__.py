@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from iree_spv import ops
     from iree_spv.api import Program, compile, load
     from iree_spv.api.analysis import classify_loops
+    from iree_spv.frontend.pixels import Image
     from iree_spv.rewrites import ConvolutionShape
     from iree_spv.runtime import Device, DeviceArray, list_devices, open_device
     from iree_spv.sizes import Dim
@@ -27,6 +28,7 @@ __all__ = [
     "DeviceArray",
     "Dim",
     "Error",
+    "Image",
     "Program",
     "classify_loops",
     "compile",
@@ -43,6 +45,7 @@ _HOMES = {
     "Device": "runtime",
     "DeviceArray": "runtime",
     "Dim": "sizes",
+    "Image": "frontend.pixels",
     "Program": "api",
     "classify_loops": "api.analysis",
     "compile": "api",

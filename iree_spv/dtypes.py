@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+PIXELS = "row-major RGBA pixels"  # The layout of an input or a result that is an image.
+COMPONENTS = 4  # Of a pixel: red, green, blue and alpha.
+WHITE = 255  # In bytes. In half floats it is 1.
+
 
 class DType(enum.Enum):
     """An element type; its value is MLIR's spelling."""

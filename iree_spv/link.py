@@ -178,7 +178,7 @@ def _allocate(
     Each port is a buffer. The constants of one type share an arena, and so do all temporaries.
     """
     rooms = {storage: _largest_room(storage, target) for storage in (*ports, *lives)}
-    buffers = [Buffer(it.name, it.kind, it.dtype, it.shape, it.unsigned) for it in ports]
+    buffers = [Buffer(it.name, it.kind, it.dtype, it.shape, it.unsigned, it.layout) for it in ports]
     places = {storage: ArenaOffset(number, 0) for number, storage in enumerate(ports)}
     groups: dict[DType | None, dict[Storage, int]] = {}
     for storage in lives:

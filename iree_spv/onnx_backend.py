@@ -122,6 +122,7 @@ _OPTIONS = (
     "keep_f32",
     "shapes",
     "constants",
+    "images",
     "tuned",
 )
 

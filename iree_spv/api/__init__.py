@@ -15,7 +15,7 @@ from iree_spv.api import arguments, pytorch
 from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
 from iree_spv.bundle.model import Bundle, Patching
-from iree_spv.dtypes import Array
+from iree_spv.dtypes import PIXELS, Array
 from iree_spv.errors import ConfigError, InputError, LimitError, RangeError
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Parameter, Shape
@@ -25,6 +25,7 @@ from iree_spv.target import Target, load_target
 
 if TYPE_CHECKING:
     from iree_spv.compiler import Options
+    from iree_spv.frontend.pixels import Image
     from iree_spv.patching import PatchedModel
     from iree_spv.strategy import CodegenStrategy
 
@@ -49,6 +50,7 @@ def compile(
     keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
+    images: Mapping[str, Image] | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
@@ -71,6 +73,7 @@ def compile(
     shapes: the shapes of dynamic inputs, as a list or by name; else each call decides. An extent
         may be a `Dim`, for one program that takes a range of sizes.
     constants: values for inputs, by name, which are then no arguments any more.
+    images: an `Image` for each input or result that is one, by name or as "input" and "output".
     first, last: the ONNX tensors at which to begin and end.
     parameters: .irpa or .safetensors files, each perhaps as "SCOPE=FILE", with MLIR's weights.
     tuned: False ignores the shipped configurations, so that the rules alone decide.
@@ -81,7 +84,7 @@ def compile(
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
-    request = (function, shapes, first, last, parameters, constants, cache)
+    request = (function, shapes, first, last, parameters, constants, images, cache)
     model, signless, present = read_any(source, example_inputs, patch, *request)
     return compile_model(model, device, target, options, signless, patch, cache, present)
 
@@ -103,29 +106,35 @@ def read(
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
     constants: Mapping[str, Any] | None = None,
+    images: Mapping[str, Image] | None = None,
     cache: bool = False,
 ) -> Model:
-    """The source's function, less its `constants`, and with the dimensions that `shapes` gives."""
+    """The source's function: less its `constants`, at these `shapes`, and with these `images`."""
     from iree_spv.api import cached
 
     with COMPILER_LOCK:
         model = (cached.read if cache else frontend.read)(source, function, first, last, parameters)
-    return _narrowed(model, shapes, constants, frontend.is_mlir(source))
+    return _narrowed(model, shapes, constants, images, frontend.is_mlir(source))
 
 
 def _narrowed(
     model: Model,
     shapes: arguments.Shapes | None,
     constants: Mapping[str, Any] | None,
+    images: Mapping[str, Image] | None,
     signless: bool,
 ) -> Model:
     if constants is not None:
         from iree_spv.api.constants import with_constants
 
         model = with_constants(model, constants, signless)
-    if shapes is None:
-        return model
-    return replace(model, parameters=arguments.with_shapes(model.parameters, shapes))
+    if shapes is not None:
+        model = replace(model, parameters=arguments.with_shapes(model.parameters, shapes))
+    if images is not None:
+        from iree_spv.api.images import with_images
+
+        model = with_images(model, images)
+    return model
 
 
 def read_any(
@@ -138,13 +147,14 @@ def read_any(
     last: str | Sequence[str],
     parameters: frontend.Files,
     constants: Mapping[str, Any] | None = None,
+    images: Mapping[str, Image] | None = None,
     cache: bool = False,
 ) -> tuple[Model, bool, Present | None]:
     """As `read`, for PyTorch too. Also whether integers are signless, and how results return."""
     if not pytorch.is_source(source):
         if example_inputs is not None:
             raise InputError("example_inputs are for a torch.nn.Module: give other sources shapes=")
-        request = (function, shapes, first, last, parameters, constants, cache)
+        request = (function, shapes, first, last, parameters, constants, images, cache)
         return read(source, *request), frontend.is_mlir(source), None
 
     def open_axes(proto: Any) -> patches.Images:
@@ -156,9 +166,9 @@ def read_any(
 
     proto, assumptions, as_module = pytorch.export(source, example_inputs, open_axes)
     # With `first` the inputs are not the module's, and with `last` the results.
-    model = read(proto, function, None, first, last, parameters, None, cache)
+    model = read(proto, function, None, first, last, parameters, cache=cache)
     model = model if first else assumptions.guard(model, patch is not None)
-    model = _narrowed(model, shapes, constants, False)
+    model = _narrowed(model, shapes, constants, images, False)
     return model, False, None if last else as_module
 
 
@@ -275,7 +285,10 @@ def from_bundle(
 
 def parameters_of(bundle: Bundle) -> list[Parameter]:
     """With patches, those of the largest patch."""
-    parameters = [Parameter(it.name, it.dtype, it.shape, it.unsigned) for it in bundle.inputs]
+    parameters = [
+        Parameter(it.name, it.dtype, it.shape, it.unsigned, is_image=it.layout == PIXELS)
+        for it in bundle.inputs
+    ]
     if (ranges := bundle.ranges) is None or bundle.patching:
         return parameters
     for position, it in enumerate(bundle.inputs):

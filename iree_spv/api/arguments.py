@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from iree_spv import sizes
+from iree_spv.api import pictures
 from iree_spv.bundle.patches import Images
-from iree_spv.dtypes import Array, DType, as_array
+from iree_spv.dtypes import COMPONENTS, Array, DType, as_array
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Parameter, Shape
 from iree_spv.sizes import Dim
@@ -99,6 +100,8 @@ def check_type(position: int, parameter: Parameter, dtype: np.dtype[Any], signle
     raise InputError(
         f"{describe(position, parameter)} holds {dtype.name}, but {declared_type(parameter)} was "
         f"expected: convert it to {wanted.name} first"
+        + f", with white at {255 if parameter.unsigned else 1}"
+        * parameter.is_image
     )
 
 
@@ -106,6 +109,8 @@ def to_array(position: int, parameter: Parameter, value: object, signless: bool)
     """The value as an array of the parameter's own NumPy type."""
     if isinstance(value, int | float) and not isinstance(value, np.generic):
         array = _from_scalar(position, parameter, value, signless)
+    elif parameter.is_image and pictures.is_picture(value):
+        array = pictures.from_picture(value, numpy_type(parameter))
     else:
         try:
             array = as_array(value)
@@ -116,9 +121,11 @@ def to_array(position: int, parameter: Parameter, value: object, signless: bool)
             f"{describe(position, parameter)} is a {type(value).__name__}, "
             f"but an array of {declared_type(parameter)} was expected"
         )
-    check_shape(position, parameter, array.shape)
+    lacks_alpha = parameter.is_image and array.ndim > 1 and array.shape[2:] in ((), (1,), (3,))
+    check_shape(position, parameter, (*array.shape[:2], COMPONENTS) if lacks_alpha else array.shape)
     check_type(position, parameter, array.dtype, signless)
-    return array.astype(numpy_type(parameter), copy=False)
+    array = array.astype(numpy_type(parameter), copy=False)
+    return pictures.with_alpha(array) if lacks_alpha else array
 
 
 def _from_scalar(position: int, parameter: Parameter, value: float, signless: bool) -> Array:

@@ -37,11 +37,7 @@ def with_constants(model: Model, constants: Mapping[str, Any], signless: bool) -
         new: dict[Tensor, Tensor] = {
             graph.inputs[k].tensor: build.constant(array, names[k]) for k, array in fixed.items()
         }
-        graph = graph.rewrite(lambda op: op.with_tensors(new).results)
-        results = [
-            replace(port, tensor=new.get(port.tensor, port.tensor)) for port in graph.results
-        ]
-        return replace(graph, inputs=tuple(graph.inputs[k] for k in kept), results=tuple(results))
+        return replace(graph.with_tensors(new), inputs=tuple(graph.inputs[k] for k in kept))
 
     made = replace(
         model, parameters=tuple(model.parameters[k] for k in kept), specialize=specialize

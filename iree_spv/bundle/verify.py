@@ -19,7 +19,7 @@ from iree_spv.bundle.model import (
 )
 from iree_spv.bundle.patches import COPY_BINDINGS
 from iree_spv.bundle.reflect import Interface, reflect
-from iree_spv.dtypes import DType
+from iree_spv.dtypes import COMPONENTS, PIXELS, DType
 from iree_spv.errors import BundleError, InputError
 from iree_spv.target import FEATURES
 
@@ -34,6 +34,9 @@ def verify(bundle: Bundle) -> None:
         what = f"buffer {buffer.name!r}"
         extents = math.prod(max(extent, 1) for extent in buffer.shape)
         _require(extents * buffer.dtype.itemsize <= _MOST_BYTES, f"{what} is too large")
+        if buffer.layout == PIXELS:
+            fits = buffer.shape[2:] == (COMPONENTS,) and buffer.numpy_dtype in ("u1", "f2")
+            _require(fits, f"{what} does not have the shape and type of an image")
         if buffer.kind == "constant" or buffer.data is not None:
             size = math.prod(buffer.shape) * buffer.dtype.itemsize
             fits = buffer.data is not None and buffer.data.nbytes == size

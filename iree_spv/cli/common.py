@@ -155,6 +155,21 @@ def _parse_constants(_: object, __: object, texts: Sequence[str]) -> dict[str, A
     return constants or None
 
 
+def _parse_images(_: object, __: object, texts: Sequence[str]) -> dict[str, Any] | None:
+    images: dict[str, Any] = {}
+    for text in texts:
+        from iree_spv.cli.values import parse_image
+
+        name, _, value = text.rpartition("=")
+        if name in images:
+            raise click.BadParameter(f"{name!r} is given twice: give it once")
+        try:
+            images[name] = parse_image(value if name else "")
+        except Error as error:
+            raise click.BadParameter(f"in {text!r}, {error}") from None
+    return images or None
+
+
 def _parse_patch(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
     if text is not None and not re.fullmatch(r"[1-9][0-9]{0,8}([x,][1-9][0-9]{0,8}){0,2}", text):
         raise click.BadParameter(f"{text!r} is not like 256x256, or 4096 for one axis")
@@ -176,7 +191,7 @@ def _together(*decorators: Decorator) -> Decorator:
 
 
 # As `api.read` has them.
-SOURCE_CHOICES = ("function", "shapes", "first", "last", "parameters", "constants")
+SOURCE_CHOICES = ("function", "shapes", "first", "last", "parameters", "constants", "images")
 source_options = _together(
     click.option("--function", metavar="NAME", help="The function, if there are several."),
     click.option(
@@ -196,6 +211,15 @@ source_options = _together(
         callback=_parse_constants,
         metavar="NAME=VALUE",
         help="Fix an input while compiling, at a value as --input takes it.",
+    ),
+    click.option(
+        "--image",
+        "images",
+        multiple=True,
+        callback=_parse_images,
+        metavar="NAME=rgb[:SCALE[:BIAS]]",
+        help="An input or result that is an image, or `input` or `output` for the only one. Its "
+        "tensor is pixel * SCALE + BIAS, by default 1/255 and 0, in rgb, bgr, rgba or grey.",
     ),
     click.option("--first", multiple=True, metavar="TENSOR", help="Begin an ONNX model here."),
     click.option("--last", multiple=True, metavar="TENSOR", help="End an ONNX model here."),

@@ -43,6 +43,7 @@ def main(
     last: tuple[str, ...],
     parameters: tuple[str, ...],
     constants: dict[str, Any] | None,
+    images: dict[str, iree_spv.Image] | None,
     patch: tuple[int, ...] | None,
     cache: bool,
     c_package: str | None,
@@ -61,7 +62,7 @@ def main(
         raise click.UsageError("give --target or --device, not both")
     if c_package is not None:
         check_name(c_package)
-    model = api.read(file, function, shapes, first, last, parameters, constants, cache)
+    model = api.read(file, function, shapes, first, last, parameters, constants, images, cache)
     patched = api.for_patch(model, patch) if patch else None
     fixed = arguments.fixed_shapes((patched or model).parameters)
     chosen = api.choose_target(target, device)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from iree_spv.api import arguments
 from iree_spv.bundle import patches, storage
 from iree_spv.bundle.table import dims_of
 from iree_spv.cli import common, timing, values
-from iree_spv.dtypes import Array, DType
+from iree_spv.dtypes import PIXELS, Array, DType
 from iree_spv.errors import InputError
 from iree_spv.ir.model import Model, Parameter
 
 _NEED_A_SOURCE = (
     "shapes",
     "constants",
+    "images",
     "first",
     "last",
     "parameters",
@@ -51,7 +53,11 @@ def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | N
 @click.option("--module", type=click.Path(path_type=Path), help="The same as FILE_OR_DIR.")
 @click.option("--input", "inputs", multiple=True, metavar="VALUE", help="One per argument.")
 @click.option(
-    "--output", "outputs", multiple=True, metavar="PLACE", help="@y.npy, @y.bin or -, per result."
+    "--output",
+    "outputs",
+    multiple=True,
+    metavar="PLACE",
+    help="@y.npy, @y.bin, @y.png, @y.jpg or -, per result.",
 )
 @click.option(
     "--expected_output",
@@ -93,6 +99,7 @@ def main(
     """Run a source (.mlir, .onnx), a bundle's directory, or a shader (.spv, .spvasm).
 
     A VALUE is "2x2xf32=1 2 3 4", 2x2xf32=1 (all ones), 2x2xf32 (zeros), @x.npy or 2x2xf32=@x.bin.
+    For an --image it may be @x.png or @x.jpg.
     Without inputs, --check, --benchmark and --profile make seeded random ones.
     """
     if list_devices:
@@ -105,6 +112,7 @@ def main(
         raise click.UsageError("give a file or a bundle's directory")
     if wrong := [place for place in outputs if not re.fullmatch("-?|@.+", place)]:
         raise click.UsageError(f"--output is @y.npy, @y.bin, - or empty, not {wrong[0]!r}")
+    _spare_pictures(flags["inputs"], outputs)
     examined = bool(check or benchmark or profile or trace)
     with common.progress("compiling") as progress:
         job = _prepare(path, check, examined, progress, **flags)
@@ -112,8 +120,10 @@ def main(
     for flag, given in (("--output", outputs), ("--expected_output", expected)):
         if given and len(given) != len(results):
             raise InputError(f"give one {flag} per result: {len(results)}, not {len(given)}")
-    faults = _compare(results, expected, tolerance) if expected else []
-    _write(results, outputs or ["" if examined or expected else "-"] * len(results))
+    ports = [it for it in job.program._bundle.buffers if it.kind == "output"]
+    images = {number for number, it in enumerate(ports) if it.layout == PIXELS}
+    faults = _compare(results, images, expected, tolerance) if expected else []
+    _write(results, images, outputs or ["" if examined or expected else "-"] * len(results))
     if check and job.model:
         from iree_spv.cli.check import Check, least_tolerance
 
@@ -130,6 +140,17 @@ def main(
     for fault in faults:
         common.say(f"[FAILED] {fault}")
     raise click.exceptions.Exit(1 if faults else 0)
+
+
+def _spare_pictures(inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """An array may be a state that each run replaces, but a picture is someone's original."""
+    sources, places = (
+        [Path(it[1:]) for it in map(str.strip, texts) if it[:1] == "@" and os.path.isfile(it[1:])]
+        for texts in (inputs, outputs)
+    )
+    for place in places:
+        if place.suffix not in (".npy", ".bin") and any(map(place.samefile, sources)):
+            raise click.UsageError(f"{place} is an input: write the result to another file")
 
 
 def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: Any) -> _Job:
@@ -238,27 +259,32 @@ def _call(program: api.Program, arrays: Sequence[Array]) -> tuple[Array, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _compare(results: Sequence[Array], texts: Sequence[str], tolerance: float | None) -> list[str]:
-    from iree_spv.reference import compare
+def _compare(
+    results: Sequence[Array], images: Container[int], texts: Sequence[str], tolerance: float | None
+) -> list[str]:
+    from iree_spv.reference.comparison import compare, compare_pixels
 
     faults = []
     for number, (result, text) in enumerate(zip(results, texts, strict=True)):
         if text != "(ignored)":
             declared = Parameter("", DType.of(result.dtype) or DType.f32, result.shape)
-            if fault := compare(result, values.parse(text, declared), tolerance):
+            if number in images:
+                declared = replace(declared, unsigned=result.dtype.kind == "u", is_image=True)
+            judge = compare_pixels if number in images else compare
+            if fault := judge(result, values.parse(text, declared), tolerance):
                 faults.append(f"result[{number}]: {fault}")
     if not faults:
         click.echo("[SUCCESS] all results match their expected values")
     return faults
 
 
-def _write(results: Sequence[Array], places: Sequence[str]) -> None:
+def _write(results: Sequence[Array], images: Container[int], places: Sequence[str]) -> None:
     pairs = list(zip(results, places, strict=True))
-    files = [(Path(place[1:]), result) for result, place in pairs if place.startswith("@")]
+    files = [(Path(place[1:]), k) for k, place in enumerate(places) if place.startswith("@")]
     regular = [path.resolve() for path, _ in files if path.is_file() or not path.exists()]
     if len(set(regular)) < len(regular):
         raise click.UsageError("two results cannot go to one file")
-    common.write_files({path: values.to_bytes(result, path) for path, result in files})
+    common.write_files({path: values.to_bytes(results[k], path, k in images) for path, k in files})
     for result, place in pairs:
         if place == "-":
             click.echo(values.to_text(result))

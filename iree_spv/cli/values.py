@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from iree_spv.api import arguments
+from iree_spv import sizes
+from iree_spv.api import arguments, pictures
 from iree_spv.dtypes import Array, DType
 from iree_spv.errors import InputError
+from iree_spv.frontend.pixels import Image
 from iree_spv.ir.graph import MAX_ELEMENTS, MAX_RANK
 from iree_spv.ir.model import Parameter, Shape
 
@@ -34,6 +36,23 @@ def parse(text: str, declared: Parameter | None = None) -> Array:
         raise InputError(f"cannot read {_quoted(text)}: {error.strerror or error}") from None
 
 
+def parse_image(text: str) -> Image:
+    """Such as `rgb`, `bgr-nhwc-half:1/127.5:-1` or `rgb:1/255:-0.5,-0.4,-0.3`."""
+    found = re.fullmatch(r"(\w+)(?:-(nchw|nhwc))?(-half)?((?::[^:]+){0,2})", text.lower())
+    if not found:
+        raise InputError("expected NAME=ORDER[-nchw|-nhwc][-half][:SCALE[:BIAS]], like x=rgb:1/255")
+    lists = [list(map(_ratio, it.split(","))) for it in found[4].split(":")[1:]]
+    return Image(found[1], *lists, layout=found[2], half=bool(found[3]))
+
+
+def _ratio(word: str) -> float:
+    above, slash, below = word.partition("/")
+    try:
+        return float(above) / (float(below) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"{_quoted(word)} is no number like 0.5 or 1/255") from None
+
+
 def _quoted(text: str) -> str:
     return repr(text if len(text) <= 200 else text[:60] + "...")
 
@@ -42,7 +61,7 @@ def _parse(text: str, declared: Parameter | None) -> Array:
     if "\0" in text:
         raise InputError(_FORMS)
     if text.startswith("@"):
-        return _read_npy(Path(text[1:]), declared)
+        return _read_file(Path(text[1:]), declared)
     head, equals, body = (part.strip() for part in text.partition("="))
     found = _TYPE.fullmatch(head)
     if not found or found[3] not in DType.__members__:
@@ -82,10 +101,19 @@ def _elements(words: list[str], dtype: DType, sign: str | None) -> Array:
     return array
 
 
-def _read_npy(path: Path, declared: Parameter | None) -> Array:
+def _read_file(path: Path, declared: Parameter | None) -> Array:
     with path.open("rb") as file:
-        if file.read(6) != b"\x93NUMPY":
-            raise InputError("it is no .npy file; give raw bytes a type, as in 2x2xf32=@x.bin")
+        if file.read(6) == b"\x93NUMPY":
+            return _read_npy(path, declared)
+    if declared and declared.is_image:
+        sides = [sizes.largest(n or pictures.MOST_PIXELS) for n in declared.shape[:2]]
+        return pictures.read(path, arguments.numpy_type(declared), math.prod(sides))
+    if path.suffix.lower() in pictures.SUFFIXES:
+        raise InputError("the tensor is no image: make it one, as with --image input=rgb")
+    raise InputError("it is no .npy file; give raw bytes a type, as in 2x2xf32=@x.bin")
+
+
+def _read_npy(path: Path, declared: Parameter | None) -> Array:
     try:
         # Mapped, so that a header that promises more than the file holds allocates nothing.
         with np.errstate(all="ignore"):
@@ -134,8 +162,15 @@ def to_text(array: Array) -> str:
     return arguments.type_name(array.shape, f"{'u' * (array.dtype.kind == 'u')}{dtype}={body}")
 
 
-def to_bytes(array: Array, path: Path) -> bytes:
-    """What a file of this name holds: NumPy's format for .npy, else the elements alone."""
+def to_bytes(array: Array, path: Path, is_image: bool = False) -> bytes:
+    """What a file of this name holds: a picture, NumPy's format, or else the elements alone."""
+    if path.suffix.lower() in pictures.SUFFIXES:
+        if not is_image:
+            raise InputError(
+                f"cannot write {path}: the result is no image: make it one, as with "
+                "--image output=rgb"
+            )
+        return pictures.encoded(array, path)
     if path.suffix != ".npy":
         return array.tobytes()
     file = io.BytesIO()

@@ -33,6 +33,7 @@ from iree_spv.flow.merge import merge_groups
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import (
+    INLINE,
     MAX_ELEMENTS,
     STRATEGY,
     Access,
@@ -260,6 +261,7 @@ def _join(
         evaluations <= size
         or (one_load and work == 0)
         or is_gating
+        or INLINE in op.attributes
         or all(map(_recomputes, readers))
         or (evaluations <= _MAX_PASSES * size and _is_second_pass(op, readers))
         # What follows a reduction is better done once, as that reduction's epilogue.

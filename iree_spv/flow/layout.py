@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from iree_spv.dtypes import DType
+from iree_spv.dtypes import PIXELS, DType
 from iree_spv.flow.dispatch import Dispatch, Storage, Write, coordinate
 from iree_spv.flow.fuse import Fused
 from iree_spv.index import Index, linearize, round_up
@@ -181,6 +181,7 @@ def _port(port: Port, is_input: bool) -> Placed:
         "input" if is_input else "output",
         tensor.dtype,
         tensor.shape,
+        layout=PIXELS if port.is_image else "row-major",
         unsigned=port.unsigned,
     )
     return Placed(storage, Layout.ordered(tensor.shape))

@@ -28,7 +28,8 @@ NO_KEY = 2**31 - 1  # In a `Selection`, that of a candidate which is never picke
 STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has selected.
 PARTIAL = "__partial"  # That of an op whose sums may have any size, or need all their digits.
 AMPLIFIED = "__amplified"  # That of an op whose last digit matters; see rewrites/amplification.py.
-SMOOTH = "__smooth"  # That of an op whose comparisons only serve a function that has no steps.
+SMOOTH = "__smooth"  # That of an op that is no amplifier, though it compares or rounds.
+INLINE = "__inline"  # That of an op that is computed wherever it is read, whatever that repeats.
 BARRIER = "util.optimization_barrier"  # The name of a copy that no constant is folded through.
 
 
@@ -238,6 +239,7 @@ class Port:
     name: str
     tensor: Tensor
     unsigned: bool = False  # Whether NumPy holds its integers unsigned.
+    is_image: bool = False  # HxWx4 pixels, in RGBA order.
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,6 +266,12 @@ class Graph:
             new.update((a, b) for a, b in zip(old.results, results, strict=True) if a is not b)
         ports = [replace(port, tensor=new.get(port.tensor, port.tensor)) for port in self.results]
         return replace(self, results=tuple(ports)) if new else self
+
+    def with_tensors(self, new: Mapping[Tensor, Tensor]) -> Graph:
+        """The graph with other tensors in the place of some of its inputs."""
+        graph = self.rewrite(lambda op: op.with_tensors(new).results)
+        ports = [replace(port, tensor=new.get(port.tensor, port.tensor)) for port in graph.results]
+        return replace(graph, results=tuple(ports))
 
     def at(self, values: Mapping[str, int] | None = None) -> Graph:
         """The graph where each symbol has the value of its name, or by default its typical one."""

@@ -24,6 +24,7 @@ class Parameter:
     shape: tuple[int | None, ...]
     unsigned: bool = False
     decides_shapes: bool = False  # Its contents, not only its shape, are needed to compile.
+    is_image: bool = False  # HxWx4 pixels, in RGBA order.
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 
-from iree_spv.dtypes import Array, DType
+from iree_spv.dtypes import WHITE, Array, DType
 
 # bf16 has three bits fewer than f16. Shaders compute f64's math functions no better than f32's.
 TOLERANCES = {DType.f16: 2e-3, DType.bf16: 1.6e-2, DType.f32: 1e-4, DType.f64: 1e-4}
+_BYTES = {np.dtype(np.uint8)}
 
 
 def compare(
@@ -45,6 +46,14 @@ def compare(
         f"{np.count_nonzero(wrong)} of {wrong.size} elements differ; "
         f"at {[int(i) for i in worst]} got {actual[worst]!s}, expected {expected[worst]!s}"
     )
+
+
+def compare_pixels(actual: Array, expected: Array, tolerance: float | None = None) -> str | None:
+    """As `compare`. Bytes may be off as the floats that they stand for, and by a step more."""
+    if tolerance == 0 or actual.shape != expected.shape or {actual.dtype, expected.dtype} != _BYTES:
+        return compare(actual, expected, tolerance)
+    is_near = _distance(actual.astype(np.int16), expected) <= 1 + WHITE * (tolerance or 0)
+    return compare(actual, np.where(is_near, actual, expected))
 
 
 def relative_error(actual: Array, expected: Array) -> float:

@@ -18,7 +18,7 @@ from iree_spv.counts import trimmed
 from iree_spv.dtypes import Array, DType
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Graph, Tensor, producers
-from iree_spv.reference.comparison import TOLERANCES, compare, relative_error, rms
+from iree_spv.reference.comparison import TOLERANCES, compare, compare_pixels, relative_error, rms
 from iree_spv.reference.domain import contents
 from iree_spv.reference.graphs import evaluate, evaluate_all
 from iree_spv.reference.rounding import is_within_rounding
@@ -57,6 +57,8 @@ def judge(
         if fault and allowed and port.tensor.dtype.is_float:
             noise = _noise(graph, arrays, port.tensor, wanted, allowed)
             fault = compare(got, wanted, allowed, scale=min(noise / allowed, 1))
+        elif fault and port.is_image:
+            fault = compare_pixels(got.view(np.uint8), wanted.view(np.uint8), allowed)
         if fault and tolerance != 0 and is_within_rounding(graph, arrays, port, got, wanted):
             fault = None
         if fault:

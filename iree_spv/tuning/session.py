@@ -20,6 +20,7 @@ from iree_spv.api.program import DeviceChoice
 from iree_spv.choose.entries import Entry
 from iree_spv.choose.tuned import Tuned, user_files
 from iree_spv.errors import CompileWarning, DeviceError, InputError
+from iree_spv.frontend.pixels import Image
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model
 from iree_spv.runtime import open_device
@@ -67,6 +68,7 @@ def tune(
     keep_f32: str | Sequence[str] = (),
     shapes: arguments.Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
+    images: Mapping[str, Image] | None = None,
     first: str | Sequence[str] = (),
     last: str | Sequence[str] = (),
     parameters: frontend.Files = (),
@@ -105,8 +107,8 @@ def tune(
         target = opened.target
         files, start = user_files(configs), time.monotonic()
         try:
-            request = (example_inputs, patch, function, shapes, first, last, parameters, constants)
-            read = partial(api.read_any, source, *request)
+            request = (function, shapes, first, last, parameters, constants, images)
+            read = partial(api.read_any, source, example_inputs, patch, *request)
             # An export changes the module while it lasts, so it is awaited.
             model, *_ = read() if pytorch.is_source(source) else clock.compile(read)
             graph = clock.compile(lambda: _specialized(model, patch))
