@@ -203,5 +203,7 @@ def fixed_shapes(parameters: Sequence[Parameter]) -> list[Shape]:
             raise InputError(
                 f"{describe(position, parameter)} is {declared_type(parameter)}: give its shape "
                 "with --shape (shapes= in Python), where an extent may be a range like 32..1280"
+                + "; for an image, that of its tensor, like 1x3xHxW"
+                * parameter.is_image
             )
     return [tuple(n for n in parameter.shape if n is not None) for parameter in parameters]

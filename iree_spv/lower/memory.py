@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
@@ -11,7 +12,7 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.ir import VECTOR_BYTES, FlatArray, Store
 from iree_spv.lower.template import Point, Source, Template
 from iree_spv.schedule.nest import Subloop
-from iree_spv.sizes import divisor
+from iree_spv.sizes import divisor, is_fixed
 
 
 def vector_width(offset: Index, subloop: Subloop) -> int:
@@ -78,6 +79,26 @@ def stores(
         for k, (lane, condition) in enumerate(zip(lanes, guards, strict=True)):
             if condition is not expr.FALSE:
                 yield Store(buffer, expr.position(first + k), value(lane), condition)
+
+
+def in_words(separate: Sequence[Store]) -> Iterator[Store]:
+    """Narrow elements that fill a word go as one store, where each might need atomics.
+
+    No two of the stores may write one element.
+    """
+    words: dict[object, dict[int, Store]] = {}
+    for store in separate:
+        count, offset = 4 // store.buffer.dtype.itemsize, expr.index_of(store.offset)
+        lane = offset % count if offset and count > 1 and not store.value.shape else None
+        if offset and lane and not lane.terms and is_fixed(lane.constant):
+            words.setdefault((store.buffer, offset - lane, store.guard), {})[lane.constant] = store
+        else:
+            words[len(words)] = {0: store}
+    for word in words.values():
+        if len(word) > 1 and len(word) * word[0].buffer.dtype.itemsize == 4:
+            yield replace(word[0], value=ir.vector([word[lane].value for lane in sorted(word)]))
+        else:
+            yield from word.values()
 
 
 def gather(elements: Sequence[Expr]) -> Expr:

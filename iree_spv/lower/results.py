@@ -10,9 +10,9 @@ from iree_spv.errors import ConfigError
 from iree_spv.index import Index, as_index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.kernel.ir import Statement
+from iree_spv.kernel.ir import Statement, Store
 from iree_spv.lower.combine import spread_subloops
-from iree_spv.lower.memory import stores
+from iree_spv.lower.memory import in_words, stores
 from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Point, Source
 from iree_spv.schedule.model import Role
@@ -59,8 +59,9 @@ def write_results(
             storing = [window[0] for window in windows]
             combined = [reduce(combine, map(term, window)) for window in windows]
             sources[stage.running[0]] = by_place(storing, combined)
+        separate: list[Store] = []
         for write in stage.writes:
-            statements += stores(
+            separate += stores(
                 scope.buffer(write.slot),
                 scope.place(write.offset.substitute(scope.point)),
                 template(write.value),
@@ -68,6 +69,7 @@ def write_results(
                 storing,
                 vectors,
             )
+        statements += in_words(separate)
     return statements
 
 

@@ -147,6 +147,14 @@ def test_no_more_dispatches_on_ampere(name, mode):
     assert len(plans[0].launches) <= len(plans[1].launches)
 
 
+@pytest.mark.parametrize("shape", [(1, 3, 64, 64), (1, 3, Dim(8, 64), Dim(8, 64))])
+def test_an_invocation_that_holds_a_pixel_stores_one_word(shape):
+    weights = np.random.default_rng(0).standard_normal((3, 3, 3, 3), np.float32)
+    layer = ops.conv2d(ops.input(shape), weights, padding=1)
+    program = iree_spv.compile(layer, target="swiftshader", images=BOTH)
+    assert ["OpAtomic" in it.assembly for it in program.dispatches] == [False]
+
+
 def test_the_rounding_to_bytes_keeps_no_rewrite_off():
     ours, plain = (
         planned(upscaler(size=(32, 32)), images, precision="f16", winograd="f2")
