@@ -63,7 +63,7 @@ class Plan:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """Expressions have no cycles, yet Python's search for some took a quarter of a compilation."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -74,10 +74,13 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-@_without_collections()
+@without_collections()
 def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
     options = options or Options()
-    done = plan(graph, target, options)
+    return linked(graph, plan(graph, target, options), options)
+
+
+def linked(graph: Graph, done: Plan, options: Options) -> Bundle:
     ports = done.flow.inputs + done.flow.outputs
     bundle = link(graph.name, ports, done.launches, done.target, options.progress)
     if options.observer:

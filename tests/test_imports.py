@@ -20,6 +20,7 @@ TIERS = [
         "link",
         "patching",
         "compiler",
+        "variants",
         "runtime",
         "api",
         "tuning",

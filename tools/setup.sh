@@ -43,6 +43,10 @@ has() {
     g++) hash c++ 2>/dev/null ;;
     cmake | make) hash "$1" 2>/dev/null ;;
     libc6-dev) exists usr/include/stdio.h ;;
+    gcc-aarch64-linux-gnu | gcc-arm-linux-gnueabihf) hash "${1#gcc-}-gcc" 2>/dev/null ;;
+    libc6-dev-arm64-cross) exists usr/aarch64-linux-gnu/include/stdio.h ;;
+    libc6-dev-armhf-cross) exists usr/arm-linux-gnueabihf/include/stdio.h ;;
+    gcc-mingw-w64-x86-64-win32) hash x86_64-w64-mingw32-gcc-win32 2>/dev/null ;;
   esac
 }
 

@@ -16,12 +16,12 @@ from iree_spv.api.program import Built, DeviceChoice, Present, Program
 from iree_spv.bundle import patches, storage
 from iree_spv.bundle.model import Bundle, Patching
 from iree_spv.dtypes import PIXELS, Array
-from iree_spv.errors import ConfigError, InputError, LimitError, RangeError
+from iree_spv.errors import BundleError, ConfigError, InputError, LimitError, RangeError
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Parameter, Shape
 from iree_spv.locks import hold_during_forks
 from iree_spv.sizes import Dim, is_fixed
-from iree_spv.target import Target, load_target
+from iree_spv.target import Target, load_target, target_names
 
 if TYPE_CHECKING:
     from iree_spv.compiler import Options
@@ -31,7 +31,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Program", "compile", "load"]
 
-TargetChoice: TypeAlias = Target | str | os.PathLike[str] | None
+_OneTarget: TypeAlias = Target | str | os.PathLike[str]
+TargetChoice: TypeAlias = _OneTarget | Sequence[_OneTarget] | None
 
 COMPILER_LOCK = threading.RLock()  # Expressions are interned in tables that all threads share.
 hold_during_forks(COMPILER_LOCK)  # Or a child would inherit half a compilation.
@@ -65,6 +66,7 @@ def compile(
     function: which one, if there are several and none is `main`.
     device: a `Device`, or what `open_device` takes; by default the best one visible.
     target: a profile's name or file. With it, no device is needed until the program is called.
+        A list, or "all" for every GPU profile, gives a variant for each; a device takes the best.
     configs: files of tuned launch configurations.
     strategy: steps that decide how ops are compiled, ahead of every configuration.
     winograd: "annotated", "off", "all", "auto", or a predicate on a convolution's shape.
@@ -90,12 +92,31 @@ def compile(
 
 
 def load(
-    directory: str | os.PathLike[str], device: DeviceChoice = None, *, cache: bool = True
+    directory: str | os.PathLike[str],
+    device: DeviceChoice = None,
+    *,
+    target: str | None = None,
+    cache: bool = True,
 ) -> Program:
-    """The program that `Program.save` or `spv-compile` wrote. Nothing is compiled."""
+    """The program that `Program.save` or `spv-compile` wrote. Nothing is compiled.
+
+    target: the variant to take, in place of the best for the device. The others are dropped.
+    """
     if not isinstance(directory, str | os.PathLike):
         raise InputError(f"directory is {directory!r}, but a bundle's path was expected")
-    return from_bundle(storage.load(directory), device, cache=cache)
+    return from_bundle(named_variant(storage.load(directory), target), device, cache=cache)
+
+
+def named_variant(bundle: Bundle, target: str | None) -> Bundle:
+    if target is None:
+        return bundle
+    if found := [it for it in bundle.variants if it.target == target]:
+        return found[0]
+    names = ", ".join(it.target for it in bundle.variants)
+    raise BundleError(
+        f"{bundle.function!r} has no variant for {target!r}: name one of {names}, "
+        "or compile its source for that target"
+    )
 
 
 def read(
@@ -182,13 +203,12 @@ def compile_model(
     cache: bool = True,
     present: Present | None = None,
 ) -> Program:
-    from iree_spv import compiler
     from iree_spv.api import cached
     from iree_spv.choose.tuned import user_files
 
     if target is None:
         device = iree_spv.open_device(device)
-    chosen = choose_target(target, device)
+    chosen = choose_targets(target, device)
     patched = None if patch is None else for_patch(model, patch)
 
     def bundle_of(specialize: Callable[[], tuple[Graph, Patching | None]], key: object) -> Bundle:
@@ -208,9 +228,14 @@ def compile_model(
                 return compile_from(graph.at(), patching)  # It then takes no smaller image.
 
         def compile_from(graph: Graph, patching: Patching | None) -> Bundle:
-            bundle = replace(compiler.compile_graph(graph, chosen, given), patching=patching)
-            shapes = [port.tensor.shape for port in (*graph.inputs, *graph.results)]
-            return with_copies(bundle, chosen, shapes) if patching else bundle
+            from iree_spv.variants import compile_variants
+
+            def finish(bundle: Bundle, target: Target) -> Bundle:
+                bundle = replace(bundle, patching=patching)
+                shapes = [port.tensor.shape for port in (*graph.inputs, *graph.results)]
+                return with_copies(bundle, target, shapes) if patching else bundle
+
+            return compile_variants(graph, chosen, given, finish)
 
         with COMPILER_LOCK:
             if not cache:
@@ -313,9 +338,19 @@ def make_options(configs: Any, tuned: bool, keep_f32: Any = (), **others: Any) -
     return Options(configs=(configs or None) if tuned else False, keep_f32=names, **others)
 
 
-def choose_target(target: TargetChoice, device: DeviceChoice) -> Target:
+def choose_targets(target: TargetChoice, device: DeviceChoice) -> list[Target]:
+    """In the order in which a device tries them: those for GPUs first, the most demanding first."""
     if target is None:
-        return iree_spv.open_device(device).target
-    if not isinstance(target, Target | str | os.PathLike):
-        raise ConfigError(f"target is {target!r}, but a profile's name or file was expected")
-    return target if isinstance(target, Target) else load_target(target)
+        return [iree_spv.open_device(device).target]
+    found: list[Target] = []
+    for it in (target or [target]) if isinstance(target, list | tuple) else [target]:
+        if not isinstance(it, Target | str | os.PathLike):
+            raise ConfigError(f"target is {it!r}, but a profile's name or file was expected")
+        if it == "all":
+            found += (each for each in map(load_target, target_names()) if each.rules == "gpu")
+        else:
+            found.append(it if isinstance(it, Target) else load_target(it))
+    named = {it.name: it for it in found}
+    if other := next((it for it in found if it != named[it.name]), None):
+        raise ConfigError(f"two targets have the name {other.name!r}: drop or rename one")
+    return sorted(named.values(), key=lambda it: (it.rules != "gpu", -len(it.features)))

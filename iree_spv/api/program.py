@@ -55,8 +55,9 @@ class _Specialization:
 
     @property
     def sized(self) -> Bundle:
-        """At the size of its latest call."""
-        return self.executable.sized if self.executable else self.bundle
+        """With every variant, at the size of its latest call."""
+        latest = self.executable.sized if self.executable else self.bundle
+        return self.bundle.at([it.shape for it in latest.inputs])
 
     def release(self) -> None:
         if self.executable is not None:
@@ -141,7 +142,12 @@ class Program:
     @property
     def dispatches(self) -> tuple[DispatchCommand, ...]:
         """The kernel launches in order; with dynamic shapes, those of the latest call."""
-        return self._latest.sized.dispatches
+        return self._variant.dispatches
+
+    @property
+    def target(self) -> str:
+        """The name of the variant that runs. If there are several, the device is opened to tell."""
+        return self._variant.target
 
     @property
     def patching(self) -> Patching | None:
@@ -224,6 +230,16 @@ class Program:
     @property
     def _bundle(self) -> Bundle:
         return self._latest.bundle
+
+    @property
+    def _variant(self) -> Bundle:
+        if executable := self._latest.executable:
+            return executable.sized
+        if not (bundle := self._bundle).alternatives:
+            return bundle
+        from iree_spv import runtime
+
+        return runtime.variant_for(self.device, bundle)
 
     @property
     def _latest(self) -> _Specialization:

@@ -40,7 +40,7 @@ def widened(
     model: Model,
     seen: Sequence[Shapes],
     contents: Mapping[int, Array],
-    target: Target,
+    targets: Sequence[Target],
     compile_graph: Callable[[Graph], Bundle],
 ) -> Bundle:
     """A bundle for the last of the shapes that calls have had, and for as many others as fit."""
@@ -52,7 +52,7 @@ def widened(
         if extent is None
     }
     varied = {place: own for place, own in extents.items() if len(own) > 1}
-    room = min(target.max_buffer_range, target.max_allocation, _MOST_BYTES)
+    room = min(min(it.max_buffer_range, it.max_allocation, _MOST_BYTES) for it in targets)
 
     def attempt(axes: Mapping[Place, set[int]], room: int) -> Bundle:
         # Kernels for a large size lose little at a small one, unless that takes another path.

@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,7 @@ WEIGHTS = "weights.bin"
 SCHEMA_PATH = Path(__file__).with_name("manifest.schema.json")
 
 _MOST_SHADER_BYTES = 2**26
-_BRIEF = ("axes", "bindings", "buffers", "counts", "dims", "launches", "matrix_shapes")
+_BRIEF = ("axes", "bindings", "buffers", "counts", "dims", "launches", "matrix_shapes", "weights")
 
 Json = dict[str, Any]
 Chunks = Iterable[bytes | memoryview]
@@ -50,13 +50,19 @@ Chunks = Iterable[bytes | memoryview]
 
 def format_version(bundle: Bundle) -> int:
     """The lowest that holds the bundle."""
-    return 3 if bundle.copies or bundle.counts or bundle.ranges else 2 if bundle.patching else 1
+    if bundle.copies or bundle.counts or bundle.ranges or _lists_variants(bundle):
+        return 3
+    return 2 if bundle.patching else 1
 
 
-def weight_offsets(bundle: Bundle) -> dict[int, int]:
+def _lists_variants(bundle: Bundle) -> bool:
+    return bool(bundle.weights or bundle.alternatives)
+
+
+def weight_offsets(buffers: Sequence[Buffer]) -> dict[int, int]:
     """Where each constant, by its buffer's index, starts in the weights file."""
     offsets, position = {}, 0
-    for index, buffer in enumerate(bundle.buffers):
+    for index, buffer in enumerate(buffers):
         if buffer.kind == "constant":
             offsets[index] = position
             position += slot_bytes(buffer)
@@ -70,16 +76,17 @@ def slot_bytes(buffer: Buffer) -> int:
 
 def file_contents(bundle: Bundle) -> dict[str, Chunks]:
     """Every file but the manifest. The weights come a constant at a time."""
+    stored = bundle.weights or bundle.buffers
 
     def weights() -> Iterator[bytes | memoryview]:
-        for buffer in bundle.buffers:
+        for buffer in stored:
             if (data := buffer.data) is not None:
                 dense = np.ascontiguousarray(data, data.dtype.newbyteorder("="))
                 yield dense.reshape(-1).view(np.uint8).data
                 yield bytes(slot_bytes(buffer) - data.nbytes)
 
-    files: dict[str, Chunks] = {WEIGHTS: weights()} if weight_offsets(bundle) else {}
-    for shader in bundle.shaders:
+    files: dict[str, Chunks] = {WEIGHTS: weights()} if weight_offsets(stored) else {}
+    for shader in bundle.stored_shaders:
         files[f"{shader.name}.spv"] = [shader.spirv]
         files[f"{shader.name}.spvasm"] = [shader.assembly.encode(errors="backslashreplace")]
     return files
@@ -87,8 +94,14 @@ def file_contents(bundle: Bundle) -> dict[str, Chunks]:
 
 def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
     """The manifest, given the size and the checksum of each file."""
-    offsets = weight_offsets(bundle)
-    shaders = {shader: index for index, shader in enumerate(bundle.shaders)}
+    shaders = {shader: index for index, shader in enumerate(bundle.stored_shaders)}
+
+    def placed(buffers: Sequence[Buffer], are_stored: bool) -> list[Json]:
+        offsets = weight_offsets(buffers) if are_stored else {}
+        return [
+            _fields(it, "data") | {"size_bytes": it.size_bytes, "weights_offset": offsets.get(k)}
+            for k, it in enumerate(buffers)
+        ]
 
     def listed(dispatches: Iterable[DispatchCommand]) -> list[Json]:
         return [
@@ -97,32 +110,37 @@ def encode(bundle: Bundle, files: Mapping[str, Json]) -> bytes:
             for it in dispatches
         ]
 
-    manifest = {
+    def entry(variant: Bundle) -> Json:
+        copies = variant.copies
+        optional = {
+            "patching": variant.patching,
+            "counts": variant.counts,
+            "copies": copies and _fields(copies) | {"dispatches": listed(copies.dispatches)},
+            "ranges": variant.ranges,
+            "packing": listed(variant.packing),
+        }
+        return {
+            "target": variant.target,
+            "requirements": requirements_of(variant),
+            "buffers": placed(variant.buffers, not variant.weights),
+            "dispatches": listed(variant.dispatches),
+        } | {key: value for key, value in optional.items() if value}
+
+    manifest: Json = {
         "format": FORMAT,
         "format_version": format_version(bundle),
         "function": bundle.function,
-        "target": bundle.target,
-        "requirements": requirements_of(bundle),
-        "buffers": [
-            _fields(buffer, "data")
-            | {"size_bytes": buffer.size_bytes, "weights_offset": offsets.get(index)}
-            for index, buffer in enumerate(bundle.buffers)
-        ],
-        "shaders": [
-            _fields(shader, "spirv", "assembly")
-            | {"spirv": f"{shader.name}.spv", "assembly": f"{shader.name}.spvasm"}
-            for shader in shaders
-        ],
-        "dispatches": listed(bundle.dispatches),
     }
-    if bundle.patching:
-        manifest["patching"] = bundle.patching
-    if bundle.counts:
-        manifest["counts"] = bundle.counts
-    if copies := bundle.copies:
-        manifest["copies"] = _fields(copies) | {"dispatches": listed(copies.dispatches)}
-    if bundle.ranges:
-        manifest["ranges"] = bundle.ranges
+    if _lists_variants(bundle):
+        manifest["weights"] = placed(bundle.weights, True)
+        manifest["variants"] = [entry(it) for it in bundle.variants]
+    else:
+        manifest |= entry(bundle)
+    manifest["shaders"] = [
+        _fields(shader, "spirv", "assembly")
+        | {"spirv": f"{shader.name}.spv", "assembly": f"{shader.name}.spvasm"}
+        for shader in shaders
+    ]
     return seal(_plain(manifest | {"files": files}))
 
 
@@ -172,8 +190,12 @@ def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
         return data
 
     names = [entry["name"] for entry in manifest["shaders"]]
-    copies = manifest.get("copies", {}).get("dispatches", [])
-    used = dict.fromkeys(entry["shader"] for entry in manifest["dispatches"] + copies)
+    used = dict.fromkeys(
+        entry["shader"]
+        for it in _variants(manifest)
+        for own in (it["dispatches"], it.get("copies", {}).get("dispatches"), it.get("packing"))
+        for entry in own or ()
+    )
     if list(used) != list(range(len(set(names)))) or len(used) != len(names):
         raise BundleError(
             "the shaders are not those that the dispatches use, in order of first use"
@@ -184,9 +206,11 @@ def decode(text: bytes, read: Callable[[str, int], bytes]) -> Bundle:
     verify(bundle)
     # Other programs trust what the manifest derives: sizes, offsets, file names, requirements.
     derived = json.loads(encode(bundle, manifest["files"]))
-    for section in ("requirements", "buffers", "shaders"):
-        if derived[section] != manifest[section]:
-            raise BundleError(f"the {section} in {MANIFEST} contradict the rest of it")
+    pairs = zip([derived, *_variants(derived)], [manifest, *_variants(manifest)], strict=True)
+    for ours, stated in pairs:
+        for section in ("requirements", "buffers", "shaders", "weights"):
+            if ours.get(section) != stated.get(section):
+                raise BundleError(f"the {section} in {MANIFEST} contradict the rest of it")
     return bundle
 
 
@@ -200,20 +224,40 @@ def from_parts(parts: Mapping[str, bytes]) -> Bundle:
     return _bundle(json.loads(parts[MANIFEST]), lambda name, _: parts[name])
 
 
+def _variants(manifest: Json) -> list[Json]:
+    """A manifest that lists none is its one variant."""
+    return list(manifest.get("variants", [manifest]))
+
+
 def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
     shaders = [_shader(entry, file) for entry in manifest["shaders"]]
-    dispatches = tuple(_dispatch(entry, shaders) for entry in manifest["dispatches"])
-    buffers = [_buffer(entry) for entry in manifest["buffers"]]
-    patching = _patching(manifest["patching"]) if "patching" in manifest else None
-    bundle = Bundle(manifest["function"], manifest["target"], tuple(buffers), dispatches, patching)
-    counts = tuple(Count(**entry) for entry in manifest.get("counts", ()))
-    bundle = dataclasses.replace(bundle, counts=counts)
-    if copies := manifest.get("copies"):
-        own = tuple(_dispatch(entry, shaders) for entry in copies["dispatches"])
-        bundle = dataclasses.replace(bundle, copies=Copies(copies["section_bytes"], own))
-    if "ranges" in manifest:
-        bundle = dataclasses.replace(bundle, ranges=_ranges(manifest["ranges"]))
-    if offsets := weight_offsets(bundle):
+    weights = _with_contents(manifest.get("weights", ()), file)
+
+    def listed(entries: Iterable[Json]) -> tuple[DispatchCommand, ...]:
+        return tuple(_dispatch(entry, shaders) for entry in entries)
+
+    def variant(entry: Json) -> Bundle:
+        buffers, copies = entry["buffers"], entry.get("copies")
+        return Bundle(
+            manifest["function"],
+            entry["target"],
+            _with_contents(buffers, file) if entry is manifest else tuple(map(_buffer, buffers)),
+            listed(entry["dispatches"]),
+            _patching(entry["patching"]) if "patching" in entry else None,
+            Copies(copies["section_bytes"], listed(copies["dispatches"])) if copies else None,
+            tuple(Count(**it) for it in entry.get("counts", ())),
+            _ranges(entry["ranges"]) if "ranges" in entry else None,
+            weights,
+            listed(entry.get("packing", ())),
+        )
+
+    first, *others = map(variant, _variants(manifest))
+    return dataclasses.replace(first, alternatives=tuple(others))
+
+
+def _with_contents(entries: list[Json], file: Callable[[str, int], bytes]) -> tuple[Buffer, ...]:
+    buffers = [_buffer(entry) for entry in entries]
+    if offsets := weight_offsets(buffers):
         size = sum(slot_bytes(buffers[index]) for index in offsets)
         weights = file(WEIGHTS, size)
         for index, offset in offsets.items():
@@ -222,7 +266,7 @@ def _bundle(manifest: Json, file: Callable[[str, int], bytes]) -> Bundle:
                 raise BundleError(f"{WEIGHTS} does not fit the constants")
             data = np.ndarray(buffer.shape, buffer.dtype.numpy, weights, offset)
             buffers[index] = dataclasses.replace(buffer, data=data)
-    return dataclasses.replace(bundle, buffers=tuple(buffers))
+    return tuple(buffers)
 
 
 def _parse(text: bytes) -> Json:

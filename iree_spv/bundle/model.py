@@ -36,7 +36,7 @@ class Buffer:
     shape: tuple[int, ...]
     unsigned: bool = False
     layout: str = "row-major"  # For readers: how `shape` relates to the source's tensor.
-    data: Array | None = None  # A constant's contents.
+    data: Array | None = None  # A constant's contents, unless the bundle's `setup` makes them.
     pool: int | None = None  # Temporaries of one pool share memory, each from its start.
 
     @property
@@ -202,6 +202,9 @@ class Bundle:
     """A whole function. Its arguments and results are the input and output buffers, in order.
 
     With `ranges`, its numbers are those at one size, and `at` gives them at another.
+
+    For several targets it is the first of its `variants`, which have the same arguments, results
+    and `weights`. Each makes its own constants from those, by the dispatches of its `packing`.
     """
 
     function: str
@@ -212,6 +215,23 @@ class Bundle:
     copies: Copies | None = None  # With `patching`, except in bundles of format 2.
     counts: tuple[Count, ...] = ()  # They number the outputs alone.
     ranges: Ranges | None = None
+    weights: tuple[Buffer, ...] = ()
+    packing: tuple[DispatchCommand, ...] = ()  # They bind the buffers of `setup`.
+    alternatives: tuple[Bundle, ...] = ()
+
+    @property
+    def variants(self) -> tuple[Bundle, ...]:
+        """Each alone, the most demanding first."""
+        return (replace(self, alternatives=()) if self.alternatives else self, *self.alternatives)
+
+    @property
+    def setup(self) -> Bundle | None:
+        """The function that runs once, at upload. Its results are the constants, in order."""
+        if not self.weights:
+            return None
+        constants = (it for it in self.buffers if it.kind == "constant")
+        made = (Buffer(it.name, "output", it.dtype, (math.prod(it.shape),)) for it in constants)
+        return Bundle(self.function, self.target, (*self.weights, *made), self.packing)
 
     @property
     def inputs(self) -> list[Buffer]:
@@ -238,7 +258,7 @@ class Bundle:
                         f"axis {axis} of input {number} ({it.name!r}) is {given}, but with the "
                         f"other sizes only {wanted} works"
                     )
-        return sized
+        return replace(sized, alternatives=tuple(it.at(shapes) for it in self.alternatives))
 
     def filled(self, values: Sequence[int]) -> Bundle:
         """The bundle with these values for the rows of its table."""
@@ -265,6 +285,12 @@ class Bundle:
     def shaders(self) -> tuple[Shader, ...]:
         """Each shader once, in the order of first use."""
         return tuple(dict.fromkeys(dispatch.shader for dispatch in self.all_dispatches))
+
+    @property
+    def stored_shaders(self) -> tuple[Shader, ...]:
+        """Those of every variant and of its set-up, likewise."""
+        launched = (it for each in self.variants for it in each.all_dispatches + each.packing)
+        return tuple(dict.fromkeys(it.shader for it in launched))
 
     def allocations(self) -> list[list[int]]:
         """The indices of the buffers, grouped by the memory that they share."""

@@ -17,6 +17,18 @@ LIMITS = {
     "allocation": "bytes per allocation",
     "loop_trips": "loop trips per invocation",
 }
+# The devices that each profile is meant for: those of a vendor's ID, or with this in their name.
+DEVICES = {
+    "swiftshader": (0, "SwiftShader"),
+    "lavapipe": (0, "llvmpipe"),
+    "lavapipe-26": (0, "llvmpipe"),
+    "apple-m": (0x106B, "Apple"),  # Mesa's driver for them states Mesa as the vendor.
+    "nvidia-ampere": (0x10DE, None),
+    "amd-rdna3": (0x1002, None),
+    "intel-arc": (0x8086, None),
+    "arm-valhall": (0x13B5, None),
+    "qualcomm-adreno": (0x5143, None),
+}
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,16 @@ class Requirements:
     loop_trips: int
 
 
+def is_meant_for(profile: str, vendor: int, name: str) -> bool:
+    own, mark = DEVICES.get(profile, (0, None))
+    return bool((own and own == vendor) or (mark and mark in name))
+
+
 def requirements_of(bundle: Bundle) -> Requirements:
+    """Of one variant, with its set-up."""
     bundle = bundle.largest
-    shaders, dispatches = bundle.shaders, bundle.all_dispatches
+    dispatches, buffers = bundle.all_dispatches + bundle.packing, bundle.buffers + bundle.weights
+    shaders = dict.fromkeys(it.shader for it in dispatches)
     subgroup_sizes = {shader.subgroup_size for shader in shaders} - {None}
     if len(subgroup_sizes) > 1:
         raise BundleError(f"the shaders of {bundle.function!r} ask for different subgroup sizes")
@@ -51,7 +70,7 @@ def requirements_of(bundle: Bundle) -> Requirements:
         shared_bytes=max((shader.shared_bytes for shader in shaders), default=0),
         bindings=max((len(dispatch.bindings) for dispatch in dispatches), default=0),
         buffer_range=max((it.size for each in dispatches for it in each.bindings), default=0),
-        allocation=max((buffer.size_bytes for buffer in bundle.buffers), default=0),
+        allocation=max((buffer.size_bytes for buffer in buffers), default=0),
         loop_trips=max((shader.loop_trips for shader in shaders), default=0),
     )
 

@@ -28,6 +28,35 @@ _MOST_BYTES = 2**48
 
 def verify(bundle: Bundle) -> None:
     """Raises BundleError for the first fault."""
+    shaders, variants = bundle.stored_shaders, bundle.variants
+    names = {shader.name.lower() for shader in shaders}  # Some file systems ignore case.
+    _require(len(names) == len(shaders), "two shaders have the same name")
+    interfaces = {shader: _verify_shader(shader) for shader in shaders}
+    _require(all(it.kind == "constant" for it in bundle.weights), "the weights are no constants")
+    _require(len({it.target for it in variants}) == len(variants), "two variants have one target")
+    for variant in variants:
+        _verify_function(variant, interfaces)
+        if setup := variant.setup:
+            _verify_function(setup, interfaces)
+        packed = {it.buffer for each in variant.packing for it in each.bindings if it.writes}
+        made = range(len(bundle.weights), len(setup.buffers) if setup else 0)
+        is_whole = packed == set(made) and bool(setup or not variant.packing)
+        _require(is_whole, f"the packing for {variant.target!r} does not fit its constants")
+        is_alike = _shared_part(variant) == _shared_part(bundle)
+        _require(is_alike, f"the variant {variant.target!r} is another function than the first")
+
+
+def _shared_part(bundle: Bundle) -> object:
+    ports = [
+        (it.name, it.kind, it.dtype, it.shape, it.unsigned, it.layout)
+        for it in bundle.buffers
+        if it.kind in ("input", "output")
+    ]
+    dims = bundle.ranges and bundle.ranges.dims
+    return ports, dims, bundle.patching, bool(bundle.copies), bundle.counts, bundle.weights
+
+
+def _verify_function(bundle: Bundle, interfaces: Mapping[Shader, Interface]) -> None:
     if bundle.ranges:
         _verify_ranges(bundle, bundle.ranges)
     for buffer in bundle.largest.buffers:
@@ -37,17 +66,15 @@ def verify(bundle: Bundle) -> None:
         if buffer.layout == PIXELS:
             fits = buffer.shape[2:] == (COMPONENTS,) and buffer.numpy_dtype in ("u1", "f2")
             _require(fits, f"{what} does not have the shape and type of an image")
-        if buffer.kind == "constant" or buffer.data is not None:
+        is_stored = buffer.kind == "constant" and not bundle.weights
+        if is_stored or buffer.data is not None:
             size = math.prod(buffer.shape) * buffer.dtype.itemsize
             fits = buffer.data is not None and buffer.data.nbytes == size
-            _require(fits and buffer.kind == "constant", f"{what} has contents that do not fit it")
+            _require(fits and is_stored, f"{what} has contents that do not fit it")
     for group in bundle.allocations():
         kinds = sorted(bundle.buffers[index].kind for index in group)
         legal = len(kinds) == 1 or set(kinds) == {"temporary"} or kinds == ["input", "output"]
         _require(legal, f"pool {bundle.buffers[group[0]].pool} mixes buffers that cannot share")
-    names = {shader.name.lower() for shader in bundle.shaders}  # Some file systems ignore case.
-    _require(len(names) == len(bundle.shaders), "two shaders have the same name")
-    interfaces = {shader: _verify_shader(shader) for shader in bundle.shaders}
     verify_memory(bundle)
     for dispatch in bundle.dispatches:
         _verify_bindings(bundle, dispatch, interfaces[dispatch.shader])

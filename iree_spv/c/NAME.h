@@ -37,7 +37,8 @@ iree_spv_status NAME_tensor(uint32_t index, const uint32_t *sizes, iree_spv_tens
  * one i32, says how many. Such counts are the last outputs. Either pointer may be NULL. */
 int NAME_is_counted(uint32_t index, uint32_t *axis, uint32_t *count_index);
 
-/* Whether the physical device can run the model. The message names all that it lacks. */
+/* Whether the physical device can run the model. The message names all that it lacks, with several
+ * variants for the nearest. */
 iree_spv_status NAME_check(const iree_spv_device *device, iree_spv_error *error);
 
 /* Checks the device, then adds the model's features and extensions to `info`. A feature is set in
@@ -60,11 +61,12 @@ iree_spv_status NAME_create_from_file(const iree_spv_device *device, const char 
 iree_spv_status NAME_create_from_memory(const iree_spv_device *device, const void *weights,
                                         size_t size, NAME_model **model, iree_spv_error *error);
 
-/* Records the copy of the weights to the device. It must execute before the first run. */
+/* Records the copy of the weights to the device, and with several variants the dispatches that pack
+ * them, which change the bound pipeline as a run does. It must execute before the first run. */
 iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
                                    iree_spv_error *error);
 
-/* Frees the host's copy of the weights, once the upload has finished. */
+/* Frees every copy of the weights but the one that runs use, once the upload has finished. */
 void NAME_release_upload(NAME_model *model);
 
 /* Ties the model to a buffer for each input and then each output. Their offsets are multiples of
@@ -92,6 +94,33 @@ iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer c
 /* Call these when the recorded commands have finished, the bindings first. Both take NULL. */
 void NAME_unbind(NAME_binding *binding);
 void NAME_destroy(NAME_model *model);
+
+/* A package has a variant for each target that it was compiled for. Every call that takes a device
+ * chooses the same one: that of the device's vendor if it fits, else the first that does.
+ * NAME_target names them in order, and gives NULL after the last. */
+const char *NAME_target(uint32_t index);
+iree_spv_status NAME_choose(const iree_spv_device *device, const char **target,
+                            iree_spv_error *error);
+const char *NAME_model_target(const NAME_model *model);
+
+/* The same calls for the variant that you name, or with NULL for the best. Enable the features of
+ * the one that you create. */
+iree_spv_status NAME_check_for(const char *target, const iree_spv_device *device,
+                               iree_spv_error *error);
+iree_spv_status NAME_enable_for(const char *target, const iree_spv_device *device,
+                                iree_spv_features *features, VkDeviceCreateInfo *info,
+                                iree_spv_error *error);
+iree_spv_status NAME_memory_for(const char *target, const iree_spv_device *device,
+                                iree_spv_memory *memory, iree_spv_error *error);
+iree_spv_status NAME_binding_memory_for(const char *target, const iree_spv_device *device,
+                                        const uint32_t *sizes, iree_spv_memory *memory,
+                                        iree_spv_error *error);
+iree_spv_status NAME_create_from_file_for(const char *target, const iree_spv_device *device,
+                                          const char *weights_path, NAME_model **model,
+                                          iree_spv_error *error);
+iree_spv_status NAME_create_from_memory_for(const char *target, const iree_spv_device *device,
+                                            const void *weights, size_t size, NAME_model **model,
+                                            iree_spv_error *error);
 
 #ifdef __cplusplus
 }

@@ -9,18 +9,19 @@
 /* Checks the buffers, and keeps of each the range that the model touches. */
 static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer *buffers,
                                     const uint32_t *sizes, iree_spv_error *error) {
-  const iree_spv_info *info = NAME_info();
-  for (uint32_t i = 0; i < info->input_count + info->output_count; i++) {
+  const struct NAME_tables *tables = binding->model->tables;
+  const iree_spv_info *info = &tables->info;
+  for (uint32_t i = 0; i < tables->port_count; i++) {
     iree_spv_buffer *own = &binding->buffers[i];
     iree_spv_tensor tensor;
-    TRY(NAME_describe(i, sizes, binding->values, &tensor, error));
+    TRY(NAME_describe(tables, i, sizes, binding->values, &tensor, error));
     *own = buffers[i];
     if (!own->buffer || own->size == VK_WHOLE_SIZE || own->size < tensor.buffer_bytes)
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                        "tensor %u (%s) needs a buffer with a stated size of at least %llu bytes",
                        (unsigned)i, tensor.name, (unsigned long long)tensor.buffer_bytes);
     VkDeviceSize alignment = binding->model->traits.offset_alignment;
-    if (alignment < NAME_get_tables()->ports[i].alignment) alignment = NAME_get_tables()->ports[i].alignment;
+    if (alignment < tables->ports[i].alignment) alignment = tables->ports[i].alignment;
     if (own->offset % alignment)
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                        "the offset of tensor %u (%s) must be a multiple of %llu", (unsigned)i,
@@ -37,14 +38,14 @@ static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer
 }
 
 static uint32_t sections_of(const NAME_binding *binding, uint32_t dispatch) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   uint32_t whole = tables->dispatches[dispatch].whole;
   return whole == NONE ? 1 : (uint32_t)((binding->buffers[whole].size - 1) / tables->section_bytes + 1);
 }
 
 static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, uint32_t section,
                               VkDescriptorSet set) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   const struct NAME_dispatch_row *row = &tables->dispatches[dispatch];
   const NAME_model *model = binding->model;
   for (uint32_t i = 0; i < tables->shaders[row->shader].binding_count; i++) {
@@ -73,8 +74,7 @@ static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, ui
 }
 
 /* Loading a bundle checks its numbers at one size only. */
-static int fits(const int64_t *values) {
-  const struct NAME_tables *tables = NAME_get_tables();
+static int fits(const struct NAME_tables *tables, const int64_t *values) {
   for (uint32_t i = 0; i < tables->range_count; i++) {
     const struct NAME_range_row *it = &tables->ranges[i];
     int64_t offset = NUMBER(values, it->offset), bytes = NUMBER(values, it->bytes);
@@ -86,7 +86,7 @@ static int fits(const int64_t *values) {
 
 /* Cuts a long dispatch along its longest side, and counts the steps or with `steps` writes them. */
 static uint32_t cut(const NAME_binding *binding, uint32_t dispatch, struct NAME_step *steps) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   const struct NAME_dispatch_row *row = &tables->dispatches[dispatch];
   const struct NAME_shader_row *shader = &tables->shaders[row->shader];
   struct NAME_step step = {dispatch, row->barrier, {0, 0, 0}, {0, 0, 0}, 0};
@@ -118,13 +118,13 @@ static uint32_t cut(const NAME_binding *binding, uint32_t dispatch, struct NAME_
 /* After a failure, the caller destroys what was made. */
 static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffers, uint32_t count,
                              const uint32_t *sizes, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   const NAME_model *model = binding->model;
   binding->buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *binding->buffers);
   if (!binding->buffers) return NAME_out_of_host_memory(error);
-  TRY(NAME_evaluate(sizes, &binding->values, error));
+  TRY(NAME_evaluate(tables, sizes, &binding->values, error));
   TRY(take_buffers(binding, buffers, sizes, error));
-  if (binding->values && !fits(binding->values))
+  if (binding->values && !fits(tables, binding->values))
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "NAME's table of sizes is damaged: compile it again");
   if (binding->values) TRY(NAME_allocate(model, binding->values, &binding->temporaries, error));
   for (uint32_t axis = 0; axis < tables->info.patch_rank; axis++)
@@ -170,12 +170,13 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
 
 iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
                           const uint32_t *sizes, NAME_binding **result, iree_spv_error *error) {
-  const iree_spv_info *info = NAME_info();
   if (result) *result = NULL;
-  if (!model || !buffers || !result || count != info->input_count + info->output_count)
+  if (!model) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a model");
+  const iree_spv_info *info = &model->tables->info;
+  if (!buffers || !result || count != model->tables->port_count)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
-                     "give a model, buffers for %u input(s) and %u output(s), and a place for the "
-                     "binding", (unsigned)info->input_count, (unsigned)info->output_count);
+                     "give buffers for %u input(s) and %u output(s), and a place for the binding",
+                     (unsigned)info->input_count, (unsigned)info->output_count);
   NAME_binding *binding = (NAME_binding *)calloc(1, sizeof *binding);
   if (!binding) return NAME_out_of_host_memory(error);
   binding->model = model;

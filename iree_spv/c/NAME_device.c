@@ -1,4 +1,4 @@
-/* Holds a physical device against the model's needs, and enables what the model uses. */
+/* Holds a physical device against each variant's needs, takes the best, and enables what it uses. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -72,7 +72,7 @@ static const struct feature_row feature_rows[] = {
    FIELD(matrices, cooperativeMatrix), "VK_KHR_cooperative_matrix", NEVER_CORE},
 };
 
-/* All that a physical device offers, and in words what the model misses. */
+/* All that a physical device offers, and in words what a variant misses. */
 struct survey {
   uint32_t minor; /* Of the Vulkan version that the application may use on it. */
   uint32_t extension_count, offer_count;
@@ -84,7 +84,11 @@ struct survey {
   VkPhysicalDeviceMaintenance3Properties allocations;
   VkPhysicalDeviceFloatControlsProperties floats;
   VkPhysicalDeviceSubgroupSizeControlProperties sizes;
+  VkPhysicalDeviceDriverProperties driver;
+  VkPhysicalDeviceShaderIntegerDotProductProperties dots;
   struct NAME_traits traits;
+  const struct NAME_tables *chosen;
+  uint32_t lack_count;
   char lacks[640];
 };
 
@@ -162,12 +166,15 @@ static iree_spv_status ask_device(const iree_spv_device *device, struct survey *
     chain = prepend(&survey->floats, TYPE(FLOAT_CONTROLS_PROPERTIES), chain);
   if (offers_extension(survey, "VK_EXT_subgroup_size_control", 3))
     chain = prepend(&survey->sizes, TYPE(SUBGROUP_SIZE_CONTROL_PROPERTIES), chain);
+  if (offers_extension(survey, "VK_KHR_driver_properties", 2))
+    chain = prepend(&survey->driver, TYPE(DRIVER_PROPERTIES), chain);
+  if (offers_extension(survey, "VK_KHR_shader_integer_dot_product", 3))
+    chain = prepend(&survey->dots, TYPE(SHADER_INTEGER_DOT_PRODUCT_PROPERTIES), chain);
   prepend(&survey->properties, TYPE(PROPERTIES_2), chain);
   vkGetPhysicalDeviceProperties2(physical, &survey->properties);
   vkGetPhysicalDeviceMemoryProperties(physical, &survey->traits.memory);
 
-  if (!NAME_get_tables()->matrix_count || !survey->features.matrices.cooperativeMatrix)
-    return IREE_SPV_OK;
+  if (!survey->features.matrices.cooperativeMatrix) return IREE_SPV_OK;
   LOAD(PFN_vkGetMatrixOffers, vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR);
   survey->offer_count = COUNT(survey->offers);
   for (uint32_t i = 0; i < survey->offer_count; i++)
@@ -179,6 +186,7 @@ static iree_spv_status ask_device(const iree_spv_device *device, struct survey *
 
 static void need(struct survey *survey, int holds, const char *what) {
   size_t used = strlen(survey->lacks);
+  survey->lack_count += !holds;
   if (!holds)
     snprintf(survey->lacks + used, sizeof survey->lacks - used, "%s%s", used ? "; " : "", what);
 }
@@ -279,39 +287,71 @@ static void release(struct survey *survey) {
   free(survey);
 }
 
+/* Returns how many of the variant's needs the device does not meet. */
+static uint32_t compare(struct survey *survey, const struct NAME_tables *tables) {
+  survey->lacks[0] = '\0';
+  survey->lack_count = 0;
+  compare_features(survey, tables);
+  compare_subgroup_size(survey, &tables->needs);
+  compare_limits(survey, &tables->needs);
+  return survey->lack_count;
+}
+
+/* Not on Adreno, on Intel before Xe2, or under AMD's own drivers before RDNA 3. */
+static int has_sound_matrix_units(const struct survey *survey) {
+  VkDriverId driver = survey->driver.driverID;
+  uint32_t vendor = survey->properties.properties.vendorID;
+  if (!survey->offer_count) return 0;
+  if (driver == VK_DRIVER_ID_AMD_PROPRIETARY || driver == VK_DRIVER_ID_AMD_OPEN_SOURCE)
+    return survey->dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated != 0;
+  return vendor == 0x8086 ? survey->sizes.minSubgroupSize >= 16 : vendor != 0x5143;
+}
+
+/* The lowest is best: first the variants that are meant for the device, and last those whose matrix
+ * units would be slow or broken. */
+static uint32_t rank_of(const struct survey *survey, const struct NAME_tables *tables) {
+  const VkPhysicalDeviceProperties *properties = &survey->properties.properties;
+  int is_own = (tables->vendor && tables->vendor == properties->vendorID) ||
+               (tables->device_mark && strstr(properties->deviceName, tables->device_mark));
+  return 2u * (tables->matrix_count && !has_sound_matrix_units(survey)) + !is_own;
+}
+
 /* The caller releases the survey, also after a failure. */
-static iree_spv_status examine(const iree_spv_device *device, struct survey **survey,
+static iree_spv_status examine(const struct NAME_package *package, const char *target,
+                               const iree_spv_device *device, struct survey **result,
                                iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
   if (!device || !device->get_instance_proc_addr || !device->instance || !device->physical_device ||
       device->api_version < VK_API_VERSION_1_1)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "set the device's get_instance_proc_addr, "
                      "instance and physical_device, and an api_version of 1.1 or later");
-  *survey = (struct survey *)calloc(1, sizeof **survey);
-  if (!*survey) return NAME_out_of_host_memory(error);
-  TRY(ask_device(device, *survey, error));
-  compare_features(*survey, tables);
-  compare_subgroup_size(*survey, &tables->needs);
-  compare_limits(*survey, &tables->needs);
-  if (!(*survey)->lacks[0]) return IREE_SPV_OK;
+  struct survey *survey = *result = (struct survey *)calloc(1, sizeof *survey);
+  if (!survey) return NAME_out_of_host_memory(error);
+  TRY(ask_device(device, survey, error));
+  uint32_t best = NONE;
+  for (uint32_t i = 0; i < package->variant_count; i++) {
+    const struct NAME_tables *it = &package->variants[i];
+    uint32_t score = 4 * compare(survey, it) + rank_of(survey, it);
+    if (score < best && (!target || !strcmp(target, it->target))) best = score, survey->chosen = it;
+  }
+  if (!survey->chosen)
+    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "NAME has no variant for %s: name one of %s",
+                     target ? target : "any target", package->variants->info.target);
+  if (!compare(survey, survey->chosen)) return IREE_SPV_OK;
   return NAME_fail(error, IREE_SPV_UNSUPPORTED,
-                   "NAME, compiled for %s, needs what %s lacks: %s. Compile it for this device",
-                   tables->info.target, (*survey)->properties.properties.deviceName,
-                   (*survey)->lacks);
+                   "NAME, compiled for %s%s, needs what %s lacks: %s. Compile it for this device",
+                   survey->chosen->target,
+                   !target && package->variant_count > 1 ? " (the nearest of its variants)" : "",
+                   survey->properties.properties.deviceName, survey->lacks);
 }
 
-iree_spv_status NAME_get_traits(const iree_spv_device *device, struct NAME_traits *traits,
-                                iree_spv_error *error) {
+iree_spv_status NAME_select(const struct NAME_package *package, const char *target,
+                            const iree_spv_device *device, const struct NAME_tables **tables,
+                            struct NAME_traits *traits, iree_spv_error *error) {
   struct survey *survey = NULL;
-  iree_spv_status status = examine(device, &survey, error);
-  if (status == IREE_SPV_OK) *traits = survey->traits;
+  iree_spv_status status = examine(package, target, device, &survey, error);
+  if (status == IREE_SPV_OK) *tables = survey->chosen, *traits = survey->traits;
   release(survey);
   return status;
-}
-
-iree_spv_status NAME_check(const iree_spv_device *device, iree_spv_error *error) {
-  struct NAME_traits traits;
-  return NAME_get_traits(device, &traits, error);
 }
 
 static void add_name(const char **names, uint32_t *count, const char *name) {
@@ -339,7 +379,7 @@ static void enable_feature(const struct feature_row *row, iree_spv_features *fea
 
 static void enable_all(struct survey *survey, iree_spv_features *features,
                        VkDeviceCreateInfo *info) {
-  uint32_t uses = NAME_get_tables()->needs.features, *count = &features->extension_count;
+  uint32_t uses = survey->chosen->needs.features, *count = &features->extension_count;
   for (const struct feature_row *row = feature_rows; row < feature_rows + COUNT(feature_rows); row++) {
     if (!(uses & (row->needed_by | row->helps)) || !offers_feature(survey, row)) continue;
     enable_feature(row, features, info);
@@ -357,15 +397,16 @@ static void enable_all(struct survey *survey, iree_spv_features *features,
   info->ppEnabledExtensionNames = features->all_extensions;
 }
 
-iree_spv_status NAME_enable(const iree_spv_device *device, iree_spv_features *features,
-                            VkDeviceCreateInfo *info, iree_spv_error *error) {
+iree_spv_status NAME_add_features(const struct NAME_package *package, const char *target,
+                                  const iree_spv_device *device, iree_spv_features *features,
+                                  VkDeviceCreateInfo *info, iree_spv_error *error) {
   const unsigned most = COUNT(features->all_extensions) - COUNT(features->extension_names);
   if (!features || !info || info->enabledExtensionCount > most ||
       features->feature_count > COUNT(feature_rows) || features->extension_count > COUNT(feature_rows))
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                      "give zeroed features, and a create info of at most %u extensions", most);
   struct survey *survey = NULL;
-  iree_spv_status status = examine(device, &survey, error);
+  iree_spv_status status = examine(package, target, device, &survey, error);
   if (status == IREE_SPV_OK) enable_all(survey, features, info);
   release(survey);
   return status;

@@ -1,8 +1,9 @@
 /* Runs the model once, on files of raw elements. Written by iree_spv.
  *
- *   NAME_example [--shape 1x3x96x64]... [--size HxW] [--weights FILE] INPUT... OUTPUT...
+ *   NAME_example [--shape 1x3x96x64]... [--size HxW] [--target NAME] [--weights FILE] INPUT... OUTPUT...
  *
  * Each input that has a range takes a --shape, in order. With patches, --size is the image's.
+ * Of several variants it prints the one that runs, which --target may name.
  * For brevity its buffers are visible to the host. An application keeps them in device memory. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -52,7 +53,7 @@ static int usage(void) {
     for (uint32_t axis = 0; has_range(i) && axis < tensor.rank; axis++)
       fprintf(stderr, "%s%llu%s", axis ? "x" : "[--shape ", (unsigned long long)tensor.shape[axis],
               axis + 1 < tensor.rank ? "" : "] ");
-  fputs("[--weights FILE]", stderr);
+  fputs(NAME_target(1) ? "[--target NAME] [--weights FILE]" : "[--weights FILE]", stderr);
   for (uint32_t i = 0; NAME_tensor(i, NULL, &tensor, NULL) == IREE_SPV_OK; i++) {
     fputs(i < info->input_count ? " INPUT_" : " OUTPUT_", stderr);
     for (uint32_t axis = 0; axis < tensor.rank; axis++)
@@ -101,7 +102,7 @@ static void create_instance(iree_spv_device *gpu) {
 }
 
 /* Takes the best device that can run the model, and returns a queue family that computes. */
-static uint32_t choose_device(iree_spv_device *gpu) {
+static uint32_t choose_device(const char *target, iree_spv_device *gpu) {
   static const int worth[] = {1, 4, 5, 3, 2}; /* By VkPhysicalDeviceType. */
   iree_spv_error error = {"no device can compute: install a driver"};
   iree_spv_device candidate = *gpu;
@@ -114,7 +115,7 @@ static uint32_t choose_device(iree_spv_device *gpu) {
     VkQueueFamilyProperties families[64];
     uint32_t family_count = 64;
     candidate.physical_device = all[i];
-    if (NAME_check(&candidate, &error) != IREE_SPV_OK) continue;
+    if (NAME_check_for(target, &candidate, &error) != IREE_SPV_OK) continue;
     vkGetPhysicalDeviceProperties(all[i], &properties);
     vkGetPhysicalDeviceQueueFamilyProperties(all[i], &family_count, families);
     int own = worth[properties.deviceType < 5 ? properties.deviceType : 0];
@@ -126,7 +127,7 @@ static uint32_t choose_device(iree_spv_device *gpu) {
   return chosen;
 }
 
-static void create_device(iree_spv_device *gpu, uint32_t family) {
+static void create_device(const char *target, iree_spv_device *gpu, uint32_t family) {
   float priority = 1;
   iree_spv_error error;
   iree_spv_features features;
@@ -138,7 +139,7 @@ static void create_device(iree_spv_device *gpu, uint32_t family) {
   STRUCTURE(VkDeviceCreateInfo, info, DEVICE_CREATE_INFO);
   info.queueCreateInfoCount = 1;
   info.pQueueCreateInfos = &queue;
-  check(NAME_enable(gpu, &features, &info, &error), &error);
+  check(NAME_enable_for(target, gpu, &features, &info, &error), &error);
   CHECK(vkCreateDevice(gpu->physical_device, &info, NULL, &gpu->device));
 }
 
@@ -222,7 +223,7 @@ static void run(const iree_spv_device *gpu, uint32_t family, NAME_model *model,
 
 int main(int argc, char **argv) {
   const uint32_t inputs = NAME_info()->input_count, count = inputs + NAME_info()->output_count;
-  const char *weights = WEIGHTS_PATH;
+  const char *weights = WEIGHTS_PATH, *target = NULL;
   uint32_t *extents = (uint32_t *)calloc(inputs + 1, IREE_SPV_MAX_RANK * sizeof *extents);
   uint32_t *size = NULL, path_count = 0, shaped = 0, extent_count = 0;
   struct tensor *tensors = (struct tensor *)calloc(count + 1, sizeof *tensors);
@@ -233,6 +234,7 @@ int main(int argc, char **argv) {
     if (strncmp(argv[i], "--", 2)) paths[path_count++] = argv[i];
     else if (++i == argc) return usage();
     else if (!strcmp(argv[i - 1], "--weights")) weights = argv[i];
+    else if (!strcmp(argv[i - 1], "--target")) target = argv[i];
     else {
       uint32_t rank = !strcmp(argv[i - 1], "--shape") ? next_rank(&shaped)
                       : !strcmp(argv[i - 1], "--size") && !size ? NAME_info()->patch_rank : 0;
@@ -251,8 +253,8 @@ int main(int argc, char **argv) {
   iree_spv_device gpu;
   memset(&gpu, 0, sizeof gpu);
   create_instance(&gpu);
-  uint32_t family = choose_device(&gpu);
-  create_device(&gpu, family);
+  uint32_t family = choose_device(target, &gpu);
+  create_device(target, &gpu, family);
 
   for (uint32_t i = 0; i < count; i++) {
     create_buffer(&gpu, &tensors[i], &buffers[i]);
@@ -261,7 +263,8 @@ int main(int argc, char **argv) {
 
   NAME_model *model;
   NAME_binding *binding;
-  check(NAME_create_from_file(&gpu, weights, &model, &error), &error);
+  check(NAME_create_from_file_for(target, &gpu, weights, &model, &error), &error);
+  if (NAME_target(1)) printf("target: %s\n", NAME_model_target(model));
   check(NAME_bind(model, buffers, count, size, &binding, &error), &error);
   run(&gpu, family, model, binding);
   NAME_unbind(binding);

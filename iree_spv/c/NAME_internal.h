@@ -1,4 +1,5 @@
-/* What the library's files share: the model's tables, and the functions taken from Vulkan. */
+/* What the library's files share: a model's tables, and the functions taken from Vulkan. The tables
+ * are plain data, which only NAME_package.c takes from NAME_tables.c. */
 #ifndef NAME_INTERNAL_H_INCLUDED
 #define NAME_INTERNAL_H_INCLUDED
 
@@ -51,7 +52,7 @@ typedef int64_t NAME_number;
 
 /* `left` is a constant, a place among the axes with ranges, or like `right` an earlier row. */
 enum size_operation { ROW_CONST, ROW_DIM, ROW_ADD, ROW_MUL, ROW_DIV, ROW_MIN, ROW_MAX };
-struct NAME_size_row { enum size_operation operation; int64_t left, right; };
+struct NAME_size_row { uint32_t operation; int64_t left, right; };
 
 /* The types are values of VkComponentTypeKHR. */
 struct NAME_matrix_row { uint32_t m, n, k, operand, accumulator; const char *description; };
@@ -70,8 +71,9 @@ struct NAME_port_row {
 };
 
 /* The application's buffer for `port`, or with NONE one that the model allocates, or each binding
- * if its size varies. The weights file holds the first `weights_bytes` of each buffer in turn. */
-struct NAME_buffer_row { NAME_number bytes; uint64_t weights_bytes; uint32_t port; };
+ * if its size varies. The weights file holds the first `weights_bytes` of each buffer in turn. Or
+ * the set-up fills it, as its port `setup_port`. */
+struct NAME_buffer_row { NAME_number bytes; uint64_t weights_bytes; uint32_t port, setup_port; };
 
 /* A subgroup size other than 0 asks for full subgroups of just that size. */
 struct NAME_shader_row {
@@ -98,26 +100,33 @@ struct NAME_needs {
   uint64_t invocations, shared_bytes, bindings, buffer_range, allocation, loop_trips;
 };
 
+/* One variant. Its set-up, if it has one, is a model too: one that takes the weights file, runs once
+ * at upload, and has this one's constants as its outputs. `needs` covers both. */
 struct NAME_tables {
   iree_spv_info info;
+  const char *target;
+  uint32_t vendor;         /* It is meant for the devices of this vendor, unless that is 0, */
+  const char *device_mark; /* and for those with this in their name, unless it is NULL. */
   uint32_t pitch[IREE_SPV_MAX_PATCH_RANK]; /* From one patch to the next. */
   struct NAME_range_row position;          /* Where the copies learn which patch it is. */
   uint32_t section_bytes, weights_crc32;
   uint32_t step_cores; /* A step has at most `step_work` for a device with so few. */
   uint64_t step_work;
   struct NAME_needs needs;
-  uint32_t matrix_count, buffer_count, shader_count, range_count, dispatch_count;
-  uint32_t size_count, number_count, axis_count;
-  const struct NAME_matrix_row *matrices;
-  const struct NAME_buffer_row *buffers;
-  const struct NAME_shader_row *shaders;
-  const struct NAME_range_row *ranges;
-  const struct NAME_dispatch_row *dispatches;
-  const struct NAME_size_row *sizes;
-  const NAME_number *numbers;
-  const iree_spv_range *axes;
-  const struct NAME_port_row *ports;
+  uint32_t matrix_count;   const struct NAME_matrix_row *matrices;
+  uint32_t buffer_count;   const struct NAME_buffer_row *buffers;
+  uint32_t shader_count;   const struct NAME_shader_row *shaders;
+  uint32_t range_count;    const struct NAME_range_row *ranges;
+  uint32_t dispatch_count; const struct NAME_dispatch_row *dispatches;
+  uint32_t size_count;     const struct NAME_size_row *sizes;
+  uint32_t number_count;   const NAME_number *numbers;
+  uint32_t axis_count;     const iree_spv_range *axes;
+  uint32_t port_count;     const struct NAME_port_row *ports;
+  uint32_t setup_count;    const struct NAME_tables *setups; /* One at most. */
 };
+
+/* The most demanding variant comes first. */
+struct NAME_package { uint32_t variant_count; const struct NAME_tables *variants; };
 
 #define DEVICE_FUNCTIONS(F)                                                                      \
   F(CreateBuffer) F(DestroyBuffer) F(GetBufferMemoryRequirements) F(AllocateMemory)              \
@@ -141,11 +150,14 @@ struct NAME_allocation { VkBuffer buffer; VkDeviceMemory memory; };
 struct NAME_pipeline { VkDescriptorSetLayout set; VkPipelineLayout layout; VkPipeline pipeline; };
 
 struct NAME_model {
+  const struct NAME_tables *tables;
   iree_spv_device device;
   struct NAME_functions vk;
   struct NAME_traits traits;
   struct NAME_allocation *buffers, *uploads; /* Each by row of the table of buffers. */
   struct NAME_pipeline *pipelines;           /* By shader. */
+  NAME_model *setup;                         /* Until the upload is released, like the next. */
+  NAME_binding *packing;                     /* Of the set-up to the constants. */
   int is_uploaded;
 };
 
@@ -166,7 +178,7 @@ struct NAME_binding {
 extern "C" {
 #endif
 
-const struct NAME_tables *NAME_get_tables(void);
+const struct NAME_package *NAME_get_package(void);
 
 /* Writes the message, and returns `status`. */
 #ifdef __GNUC__
@@ -176,15 +188,31 @@ iree_spv_status NAME_fail(iree_spv_error *error, iree_spv_status status, const c
 iree_spv_status NAME_status_of(VkResult result, const char *function, iree_spv_error *error);
 iree_spv_status NAME_out_of_host_memory(iree_spv_error *error);
 
-/* As NAME_check. */
-iree_spv_status NAME_get_traits(const iree_spv_device *device, struct NAME_traits *traits,
-                                iree_spv_error *error);
+/* The public calls, for any package. `target` names a variant, or is NULL for the best. */
+iree_spv_status NAME_select(const struct NAME_package *package, const char *target,
+                            const iree_spv_device *device, const struct NAME_tables **tables,
+                            struct NAME_traits *traits, iree_spv_error *error);
+iree_spv_status NAME_add_features(const struct NAME_package *package, const char *target,
+                                  const iree_spv_device *device, iree_spv_features *features,
+                                  VkDeviceCreateInfo *info, iree_spv_error *error);
+/* What the model would allocate, or else a binding for `sizes`. */
+iree_spv_status NAME_measure(const struct NAME_package *package, const char *target,
+                             const iree_spv_device *device, int is_model, const uint32_t *sizes,
+                             iree_spv_memory *memory, iree_spv_error *error);
+/* The weights are in the file `path`, or if that is NULL in memory. The tables outlive the model. */
+iree_spv_status NAME_create(const struct NAME_package *package, const char *target,
+                            const iree_spv_device *device, const char *path, const void *weights,
+                            size_t size, NAME_model **model, iree_spv_error *error);
+iree_spv_status NAME_tensor_of(const struct NAME_tables *tables, uint32_t index,
+                               const uint32_t *sizes, iree_spv_tensor *tensor, iree_spv_error *error);
 
 /* Checks `sizes`. The caller frees `values`, even after a failure. */
-iree_spv_status NAME_evaluate(const uint32_t *sizes, int64_t **values, iree_spv_error *error);
+iree_spv_status NAME_evaluate(const struct NAME_tables *tables, const uint32_t *sizes,
+                              int64_t **values, iree_spv_error *error);
 /* As NAME_tensor, once `sizes` have given `values`. */
-iree_spv_status NAME_describe(uint32_t index, const uint32_t *sizes, const int64_t *values,
-                              iree_spv_tensor *tensor, iree_spv_error *error);
+iree_spv_status NAME_describe(const struct NAME_tables *tables, uint32_t index,
+                              const uint32_t *sizes, const int64_t *values, iree_spv_tensor *tensor,
+                              iree_spv_error *error);
 
 /* Makes the model's buffers, or with `values` a binding's. After a failure, too, release them. */
 iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,

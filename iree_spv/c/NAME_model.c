@@ -30,8 +30,6 @@ struct reader {
   unsigned char chunk[CHUNK_BYTES];
 };
 
-const iree_spv_info *NAME_info(void) { return &NAME_get_tables()->info; }
-
 static void start_crc(struct reader *reader) {
   reader->crc = 0xFFFFFFFF;
   for (uint32_t byte = 0; byte < 256; byte++) {
@@ -58,9 +56,10 @@ static int read_chunk(struct reader *reader, void *to, size_t bytes) {
   return 1;
 }
 
-static iree_spv_status attach(NAME_model *model, const iree_spv_device *device,
-                               iree_spv_error *error) {
-  TRY(NAME_get_traits(device, &model->traits, error));
+static iree_spv_status attach(NAME_model *model, const struct NAME_package *package,
+                              const char *target, const iree_spv_device *device,
+                              iree_spv_error *error) {
+  TRY(NAME_select(package, target, device, &model->tables, &model->traits, error));
   PFN_vkGetDeviceProcAddr find =
     (PFN_vkGetDeviceProcAddr)device->get_instance_proc_addr(device->instance, "vkGetDeviceProcAddr");
   if (!device->device || !find)
@@ -120,7 +119,7 @@ static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemor
 
 iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,
                               struct NAME_allocation **allocations, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = model->tables;
   *allocations = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof **allocations);
   if (!*allocations) return NAME_out_of_host_memory(error);
   /* An integrated GPU may call only a small part of the one memory local. A discrete one would
@@ -135,7 +134,7 @@ iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,
 }
 
 void NAME_release(const NAME_model *model, struct NAME_allocation **allocations) {
-  for (uint32_t i = 0; *allocations && i < NAME_get_tables()->buffer_count; i++) {
+  for (uint32_t i = 0; *allocations && i < model->tables->buffer_count; i++) {
     DESTROY(DestroyBuffer, (*allocations)[i].buffer);
     DESTROY(FreeMemory, (*allocations)[i].memory);
   }
@@ -145,7 +144,7 @@ void NAME_release(const NAME_model *model, struct NAME_allocation **allocations)
 
 static iree_spv_status load_weights(NAME_model *model, struct reader *reader,
                                     iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = model->tables;
   int is_whole = 1;
   start_crc(reader);
   for (uint32_t i = 0; is_whole && i < tables->buffer_count; i++) {
@@ -226,129 +225,140 @@ static iree_spv_status create_pipeline(const NAME_model *model, const struct NAM
   return NAME_status_of(compiled, "vkCreateComputePipelines", error);
 }
 
-/* After a failure, the caller destroys what was made. */
-static iree_spv_status build(NAME_model *model, const iree_spv_device *device,
-                             struct reader *reader, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
-  TRY(attach(model, device, error));
+/* Of a model that is attached. After a failure, the caller destroys what was made. */
+static iree_spv_status build(NAME_model *model, struct reader *reader, iree_spv_error *error) {
+  const struct NAME_tables *tables = model->tables;
+  if (tables->setup_count) {
+    NAME_model *setup = (NAME_model *)malloc(sizeof *setup);
+    if (!setup) return NAME_out_of_host_memory(error);
+    *setup = *model;
+    setup->tables = tables->setups;
+    model->setup = setup;
+  }
   model->uploads = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof *model->uploads);
   model->pipelines = (struct NAME_pipeline *)calloc(tables->shader_count + 1, sizeof *model->pipelines);
   if (!model->uploads || !model->pipelines) return NAME_out_of_host_memory(error);
-  TRY(load_weights(model, reader, error));
+  TRY(model->setup ? build(model->setup, reader, error) : load_weights(model, reader, error));
   TRY(NAME_allocate(model, NULL, &model->buffers, error));
   for (uint32_t i = 0; i < tables->shader_count; i++)
     TRY(create_pipeline(model, &tables->shaders[i], &model->pipelines[i], error));
-  return IREE_SPV_OK;
+  if (!model->setup) return IREE_SPV_OK;
+
+  uint32_t count = tables->setups->port_count;
+  iree_spv_buffer *constants = (iree_spv_buffer *)calloc(count + 1, sizeof *constants);
+  if (!constants) return NAME_out_of_host_memory(error);
+  for (uint32_t i = 0; i < tables->buffer_count; i++) {
+    iree_spv_buffer whole = {model->buffers[i].buffer, 0, (VkDeviceSize)tables->buffers[i].bytes};
+    if (tables->buffers[i].setup_port != NONE) constants[tables->buffers[i].setup_port] = whole;
+  }
+  iree_spv_status status = NAME_bind(model->setup, constants, count, NULL, &model->packing, error);
+  free(constants);
+  return status;
 }
 
-static iree_spv_status create(const iree_spv_device *device, const char *origin, FILE *file,
-                              const void *data, size_t size, NAME_model **result,
-                              iree_spv_error *error) {
+iree_spv_status NAME_create(const struct NAME_package *package, const char *target,
+                            const iree_spv_device *device, const char *path, const void *weights,
+                            size_t size, NAME_model **result, iree_spv_error *error) {
+  FILE *file = path ? fopen(path, "rb") : NULL;
+  if (path && !file)
+    return NAME_fail(error, IREE_SPV_BAD_WEIGHTS,
+                     "cannot open %s: give the path of the package's weights.bin", path);
   NAME_model *model = (NAME_model *)calloc(1, sizeof *model);
   struct reader *reader = (struct reader *)calloc(1, sizeof *reader);
   iree_spv_status status;
   if (model && reader) {
-    reader->origin = origin;
+    reader->origin = path ? path : "memory";
     reader->file = file;
-    reader->data = (const unsigned char *)data;
+    reader->data = (const unsigned char *)weights;
     reader->left = size;
-    status = build(model, device, reader, error);
+    status = attach(model, package, target, device, error);
+    if (status == IREE_SPV_OK) status = build(model, reader, error);
   } else {
     status = NAME_out_of_host_memory(error);
   }
   free(reader);
+  if (file) fclose(file);
   if (status == IREE_SPV_OK) *result = model;
   else NAME_destroy(model);
   return status;
 }
 
-iree_spv_status NAME_create_from_file(const iree_spv_device *device, const char *weights_path,
-                                      NAME_model **model, iree_spv_error *error) {
-  if (model) *model = NULL;
-  if (!model || !weights_path)
-    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a path, and a place for the model");
-  FILE *file = fopen(weights_path, "rb");
-  if (!file)
-    return NAME_fail(error, IREE_SPV_BAD_WEIGHTS,
-                     "cannot open %s: give the path of the package's weights.bin", weights_path);
-  iree_spv_status status = create(device, weights_path, file, NULL, 0, model, error);
-  fclose(file);
-  return status;
+const char *NAME_model_target(const NAME_model *model) {
+  return model ? model->tables->target : NULL;
 }
 
-iree_spv_status NAME_create_from_memory(const iree_spv_device *device, const void *weights,
-                                        size_t size, NAME_model **model, iree_spv_error *error) {
-  if (model) *model = NULL;
-  if (!model || (size && !weights))
-    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give the weights, and a place for the model");
-  return create(device, "memory", NULL, weights, size, model, error);
-}
-
-static iree_spv_status measure(const iree_spv_device *device, const int64_t *values, int is_model,
-                               iree_spv_memory *memory, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
-  NAME_model blank, *model = &blank;
-  if (!memory) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a place for the sizes");
-  memset(memory, 0, sizeof *memory);
-  TRY(attach(model, device, error));
-  for (uint32_t i = 0; (is_model || values) && i < tables->buffer_count; i++) {
-    for (int is_upload = 0; is_upload <= is_model; is_upload++) {
-      uint64_t bytes = is_upload ? tables->buffers[i].weights_bytes : bytes_of(&tables->buffers[i], values);
-      VkBuffer buffer;
-      VkMemoryRequirements needs;
-      if (!bytes) continue;
-      TRY(create_buffer(model, bytes, &buffer, &needs, error));
-      DESTROY(DestroyBuffer, buffer);
-      *(is_upload ? &memory->upload_bytes : &memory->device_bytes) += needs.size;
-      *(is_upload ? &memory->upload_allocations : &memory->device_allocations) += 1;
-    }
-  }
+/* Adds what a buffer of `bytes` would take, unless that is 0. */
+static iree_spv_status tally(const NAME_model *model, uint64_t bytes, int is_upload,
+                             iree_spv_memory *memory, iree_spv_error *error) {
+  VkBuffer buffer;
+  VkMemoryRequirements needs;
+  if (!bytes) return IREE_SPV_OK;
+  TRY(create_buffer(model, bytes, &buffer, &needs, error));
+  DESTROY(DestroyBuffer, buffer);
+  *(is_upload ? &memory->upload_bytes : &memory->device_bytes) += needs.size;
+  *(is_upload ? &memory->upload_allocations : &memory->device_allocations) += 1;
   return IREE_SPV_OK;
 }
 
-iree_spv_status NAME_memory(const iree_spv_device *device, iree_spv_memory *memory,
-                            iree_spv_error *error) {
-  return measure(device, NULL, 1, memory, error);
-}
-
-iree_spv_status NAME_binding_memory(const iree_spv_device *device, const uint32_t *sizes,
-                                    iree_spv_memory *memory, iree_spv_error *error) {
+iree_spv_status NAME_measure(const struct NAME_package *package, const char *target,
+                             const iree_spv_device *device, int is_model, const uint32_t *sizes,
+                             iree_spv_memory *memory, iree_spv_error *error) {
+  NAME_model model;
+  if (!memory) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a place for the sizes");
+  memset(memory, 0, sizeof *memory);
+  TRY(attach(&model, package, target, device, error));
+  for (const struct NAME_tables *it = model.tables; is_model && it; it = it->setups)
+    for (uint32_t i = 0; i < it->buffer_count; i++) {
+      TRY(tally(&model, bytes_of(&it->buffers[i], NULL), it != model.tables, memory, error));
+      TRY(tally(&model, it->buffers[i].weights_bytes, 1, memory, error));
+    }
+  if (is_model) return IREE_SPV_OK;
   int64_t *values;
-  iree_spv_status status = NAME_evaluate(sizes, &values, error);
-  if (status == IREE_SPV_OK) status = measure(device, values, 0, memory, error);
+  iree_spv_status status = NAME_evaluate(model.tables, sizes, &values, error);
+  for (uint32_t i = 0; status == IREE_SPV_OK && values && i < model.tables->buffer_count; i++)
+    status = tally(&model, bytes_of(&model.tables->buffers[i], values), 0, memory, error);
   free(values);
   return status;
 }
 
 iree_spv_status NAME_record_upload(NAME_model *model, VkCommandBuffer commands,
                                    iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
   if (!model || !commands || !model->uploads)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                      "give a command buffer, and a model whose upload has not been released");
+  const struct NAME_tables *tables = model->tables;
   NAME_record_barrier(model, commands);
   for (uint32_t i = 0; i < tables->buffer_count; i++) {
     VkBufferCopy region = {0, 0, (VkDeviceSize)tables->buffers[i].bytes};
     if (tables->buffers[i].weights_bytes)
       model->vk.CmdCopyBuffer(commands, model->uploads[i].buffer, model->buffers[i].buffer, 1, &region);
   }
+  if (model->setup) {
+    TRY(NAME_record_upload(model->setup, commands, error));
+    TRY(NAME_record(model->packing, commands, error));
+  }
   model->is_uploaded = 1;
   return IREE_SPV_OK;
 }
 
 void NAME_release_upload(NAME_model *model) {
-  if (model) NAME_release(model, &model->uploads);
+  if (!model) return;
+  NAME_unbind(model->packing);
+  NAME_destroy(model->setup);
+  model->packing = NULL;
+  model->setup = NULL;
+  NAME_release(model, &model->uploads);
 }
 
 void NAME_destroy(NAME_model *model) {
   if (!model) return;
-  for (uint32_t i = 0; model->pipelines && i < NAME_get_tables()->shader_count; i++) {
+  for (uint32_t i = 0; model->pipelines && i < model->tables->shader_count; i++) {
     DESTROY(DestroyPipeline, model->pipelines[i].pipeline);
     DESTROY(DestroyPipelineLayout, model->pipelines[i].layout);
     DESTROY(DestroyDescriptorSetLayout, model->pipelines[i].set);
   }
   free(model->pipelines);
-  NAME_release(model, &model->uploads);
+  NAME_release_upload(model);
   NAME_release(model, &model->buffers);
   free(model);
 }

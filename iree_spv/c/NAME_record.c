@@ -23,7 +23,7 @@ void NAME_record_barrier(const NAME_model *model, VkCommandBuffer commands) {
 }
 
 static uint64_t patches_along(const NAME_binding *binding, uint32_t axis) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   if (binding->image_size[axis] < tables->info.patch[axis]) return 1;
   uint64_t beyond = binding->image_size[axis] - tables->info.patch[axis];
   return (beyond + tables->pitch[axis] - 1) / tables->pitch[axis] + 1;
@@ -31,7 +31,7 @@ static uint64_t patches_along(const NAME_binding *binding, uint32_t axis) {
 
 /* Tells the dispatches that cut and paste the patch its number and the image's extent, by axis. */
 static void record_position(const NAME_binding *binding, VkCommandBuffer commands, uint64_t patch) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   const NAME_model *model = binding->model;
   uint32_t position[IREE_SPV_MAX_PATCH_RANK][2] = {{0}};
   for (uint32_t axis = tables->info.patch_rank; axis-- > 0; patch /= patches_along(binding, axis)) {
@@ -46,7 +46,7 @@ static void record_position(const NAME_binding *binding, VkCommandBuffer command
 
 static void launch(const NAME_binding *binding, VkCommandBuffer commands,
                    const struct NAME_step *step) {
-  const struct NAME_tables *tables = NAME_get_tables();
+  const struct NAME_tables *tables = binding->model->tables;
   const struct NAME_dispatch_row *row = &tables->dispatches[step->dispatch];
   const NAME_model *model = binding->model;
   const struct NAME_pipeline *pipeline = &model->pipelines[row->shader];
@@ -68,7 +68,7 @@ static void launch(const NAME_binding *binding, VkCommandBuffer commands,
 
 uint64_t NAME_step_count(const NAME_binding *binding) {
   uint64_t count = binding ? binding->step_count : 0;
-  for (uint32_t axis = 0; count && axis < NAME_info()->patch_rank; axis++)
+  for (uint32_t axis = 0; count && axis < binding->model->tables->info.patch_rank; axis++)
     count *= patches_along(binding, axis);
   return count;
 }
@@ -84,7 +84,6 @@ uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t
 
 iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
                                   uint64_t first, uint64_t count, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
   uint64_t steps = NAME_step_count(binding);
   if (!binding || !commands || first > steps || count > steps - first)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
@@ -97,7 +96,8 @@ iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer c
   NAME_record_barrier(model, commands);
   for (uint64_t step = first; step < first + count; step++) {
     uint32_t index = (uint32_t)(step % binding->step_count);
-    if (tables->info.patch_rank && index == 0) record_position(binding, commands, step / binding->step_count);
+    if (model->tables->info.patch_rank && index == 0)
+      record_position(binding, commands, step / binding->step_count);
     else if (step > first && binding->steps[index].barrier) barrier(model, commands, 1);
     launch(binding, commands, &binding->steps[index]);
   }

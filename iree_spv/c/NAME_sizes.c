@@ -7,16 +7,12 @@
 #define VECTOR_BYTES 16
 #define MOST_ELEMENTS INT32_MAX
 
-uint32_t NAME_ranges(const iree_spv_range **ranges) {
-  if (ranges) *ranges = NAME_get_tables()->axes;
-  return NAME_get_tables()->axis_count;
-}
-
-static iree_spv_status check_image_size(const uint32_t *size, iree_spv_error *error) {
-  const iree_spv_info *info = NAME_info();
+static iree_spv_status check_image_size(const struct NAME_tables *tables, const uint32_t *size,
+                                        iree_spv_error *error) {
+  const iree_spv_info *info = &tables->info;
   for (uint32_t axis = 0; axis < info->patch_rank; axis++) {
     unsigned long long extent = size[axis], patch = info->patch[axis], stride = info->stride[axis];
-    if (extent < patch && !NAME_ranges(NULL))
+    if (extent < patch && !tables->axis_count)
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                        "the image's extent %llu is less than the patch's; the nearest that works "
                        "is %llu", extent, patch);
@@ -30,16 +26,17 @@ static iree_spv_status check_image_size(const uint32_t *size, iree_spv_error *er
 }
 
 /* The extent that `sizes` gives an axis of an input, or of its patch. */
-static uint64_t given_extent(const uint32_t *sizes, uint32_t input, uint32_t axis) {
-  const struct NAME_port_row *port = &NAME_get_tables()->ports[input];
-  const iree_spv_info *info = NAME_info();
+static uint64_t given_extent(const struct NAME_tables *tables, const uint32_t *sizes,
+                             uint32_t input, uint32_t axis) {
+  const struct NAME_port_row *port = &tables->ports[input];
+  const iree_spv_info *info = &tables->info;
   for (uint32_t k = 0; sizes && port->is_cut && k < info->patch_rank; k++)
     if (port->cuts[k].axis == axis) return sizes[k] < info->patch[k] ? sizes[k] : info->patch[k];
   return sizes && port->first_size != NONE ? sizes[port->first_size + axis] : port->tensor.shape[axis];
 }
 
-static iree_spv_status check_extent(const iree_spv_range *range, unsigned long long extent,
-                                    iree_spv_error *error) {
+static iree_spv_status check_extent(const struct NAME_tables *tables, const iree_spv_range *range,
+                                    unsigned long long extent, iree_spv_error *error) {
   unsigned long long min = range->min, max = range->max, step = range->step;
   unsigned long long below = extent < min ? min : extent > max ? max : extent - (extent - min) % step;
   char steps[40] = "", nearest[80];
@@ -50,12 +47,12 @@ static iree_spv_status check_extent(const iree_spv_range *range, unsigned long l
   return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                    "axis %u of input %u (%s) is %llu, but it takes %llu to %llu%s; the nearest %s",
                    (unsigned)range->axis, (unsigned)range->input,
-                   NAME_get_tables()->ports[range->input].tensor.name, extent, min, max, steps, nearest);
+                   tables->ports[range->input].tensor.name, extent, min, max, steps, nearest);
 }
 
 /* With each dim in its range, no row overflows or divides by less than 1: loading checked that. */
-static iree_spv_status evaluate(const uint32_t *sizes, int64_t *values, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
+static iree_spv_status evaluate(const struct NAME_tables *tables, const uint32_t *sizes,
+                                int64_t *values, iree_spv_error *error) {
   for (uint32_t i = 0; i < tables->size_count; i++) {
     const struct NAME_size_row *row = &tables->sizes[i];
     int64_t a = row->left, b = row->right;
@@ -63,8 +60,8 @@ static iree_spv_status evaluate(const uint32_t *sizes, int64_t *values, iree_spv
     switch (row->operation) {
       case ROW_CONST: values[i] = a; break;
       case ROW_DIM:
-        values[i] = (int64_t)given_extent(sizes, tables->axes[a].input, tables->axes[a].axis);
-        TRY(check_extent(&tables->axes[a], (uint64_t)values[i], error));
+        values[i] = (int64_t)given_extent(tables, sizes, tables->axes[a].input, tables->axes[a].axis);
+        TRY(check_extent(tables, &tables->axes[a], (uint64_t)values[i], error));
         break;
       case ROW_ADD: values[i] = a + b; break;
       case ROW_MUL: values[i] = a * b; break;
@@ -76,7 +73,7 @@ static iree_spv_status evaluate(const uint32_t *sizes, int64_t *values, iree_spv
   for (uint32_t input = 0; input < tables->info.input_count; input++) {
     const struct NAME_port_row *port = &tables->ports[input];
     for (uint32_t axis = 0; axis < port->tensor.rank; axis++) {
-      unsigned long long given = given_extent(sizes, input, axis);
+      unsigned long long given = given_extent(tables, sizes, input, axis);
       unsigned long long wanted = (uint64_t)NUMBER(values, tables->numbers[port->first_extent + axis]);
       if (given != wanted)
         return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
@@ -87,22 +84,22 @@ static iree_spv_status evaluate(const uint32_t *sizes, int64_t *values, iree_spv
   return IREE_SPV_OK;
 }
 
-iree_spv_status NAME_evaluate(const uint32_t *sizes, int64_t **values, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
+iree_spv_status NAME_evaluate(const struct NAME_tables *tables, const uint32_t *sizes,
+                              int64_t **values, iree_spv_error *error) {
   *values = NULL;
   if (sizes && !tables->info.patch_rank && !tables->axis_count)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                      "NAME has fixed sizes: give no image size, or compile it with --patch or with "
                      "a range in --shape");
-  if (sizes) TRY(check_image_size(sizes, error));
+  if (sizes) TRY(check_image_size(tables, sizes, error));
   if (!tables->size_count) return IREE_SPV_OK;
   *values = (int64_t *)calloc(tables->size_count, sizeof **values);
-  return *values ? evaluate(sizes, *values, error) : NAME_out_of_host_memory(error);
+  return *values ? evaluate(tables, sizes, *values, error) : NAME_out_of_host_memory(error);
 }
 
-iree_spv_status NAME_describe(uint32_t index, const uint32_t *sizes, const int64_t *values,
-                              iree_spv_tensor *tensor, iree_spv_error *error) {
-  const struct NAME_tables *tables = NAME_get_tables();
+iree_spv_status NAME_describe(const struct NAME_tables *tables, uint32_t index,
+                              const uint32_t *sizes, const int64_t *values, iree_spv_tensor *tensor,
+                              iree_spv_error *error) {
   const struct NAME_port_row *port = &tables->ports[index];
   const iree_spv_info *info = &tables->info;
   *tensor = port->tensor;
@@ -126,24 +123,14 @@ iree_spv_status NAME_describe(uint32_t index, const uint32_t *sizes, const int64
   return IREE_SPV_OK;
 }
 
-int NAME_is_counted(uint32_t index, uint32_t *axis, uint32_t *count_index) {
-  if (index >= NAME_info()->input_count + NAME_info()->output_count) return 0;
-  const struct NAME_port_row *port = &NAME_get_tables()->ports[index];
-  if (port->count_port == NONE) return 0;
-  if (axis) *axis = port->counted_axis;
-  if (count_index) *count_index = port->count_port;
-  return 1;
-}
-
-iree_spv_status NAME_tensor(uint32_t index, const uint32_t *sizes, iree_spv_tensor *tensor,
-                            iree_spv_error *error) {
-  const iree_spv_info *info = NAME_info();
-  if (!tensor || index >= info->input_count + info->output_count)
+iree_spv_status NAME_tensor_of(const struct NAME_tables *tables, uint32_t index,
+                               const uint32_t *sizes, iree_spv_tensor *tensor, iree_spv_error *error) {
+  if (!tensor || index >= tables->port_count)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a place for a tensor, and an index below %u",
-                     (unsigned)(info->input_count + info->output_count));
+                     (unsigned)tables->port_count);
   int64_t *values = NULL;
-  iree_spv_status status = sizes ? NAME_evaluate(sizes, &values, error) : IREE_SPV_OK;
-  if (status == IREE_SPV_OK) status = NAME_describe(index, sizes, values, tensor, error);
+  iree_spv_status status = sizes ? NAME_evaluate(tables, sizes, &values, error) : IREE_SPV_OK;
+  if (status == IREE_SPV_OK) status = NAME_describe(tables, index, sizes, values, tensor, error);
   free(values);
   return status;
 }

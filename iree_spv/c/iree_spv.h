@@ -75,7 +75,7 @@ typedef struct iree_spv_tensor {
 } iree_spv_tensor;
 
 typedef struct iree_spv_info {
-  const char *function, *target;
+  const char *function, *target; /* Several targets are parted by commas. */
   uint32_t input_count, output_count; /* Tensors are numbered with the inputs first. */
   uint64_t weights_bytes;
   /* With patches, an image is as large as the patch plus any number of strides. */
@@ -87,7 +87,7 @@ typedef struct iree_spv_info {
 typedef struct iree_spv_memory {
   uint32_t device_allocations, upload_allocations;
   VkDeviceSize device_bytes; /* The weights and the temporaries: device-local on a discrete GPU. */
-  VkDeviceSize upload_bytes; /* Host-visible, until the upload is released. */
+  VkDeviceSize upload_bytes; /* Until the upload is released: the weights as the file has them. */
 } iree_spv_memory;
 
 /* A range of one of the application's buffers. `size` is a number of bytes, not VK_WHOLE_SIZE. */

@@ -237,7 +237,12 @@ device_option = click.option(
     help="A device's number, a part of its name, or an ICD file.",
 )
 target_option = click.option(
-    "--target", metavar="NAME", help="A target profile or its file, instead of the device's own."
+    "--target",
+    multiple=True,
+    callback=lambda _, __, names: names or None,
+    metavar="NAME",
+    help="A target profile or its file, instead of the device's own. Repeat it, or say 'all', "
+    "for a variant for each.",
 )
 patch_option = click.option(
     "--patch",

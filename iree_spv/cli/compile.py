@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from iree_spv.bundle.c_package import check_name
 from iree_spv.bundle.model import Patching
 from iree_spv.bundle.patches import spell
 from iree_spv.cli import common
+from iree_spv.errors import CompileWarning
 from iree_spv.ir.model import Parameter
 
 
@@ -35,7 +37,7 @@ from iree_spv.ir.model import Parameter
 def main(
     file: Path,
     output: str | None,
-    target: str | None,
+    target: tuple[str, ...] | None,
     device: str | None,
     function: str | None,
     shapes: arguments.Shapes | None,
@@ -65,18 +67,25 @@ def main(
     model = api.read(file, function, shapes, first, last, parameters, constants, images, cache)
     patched = api.for_patch(model, patch) if patch else None
     fixed = arguments.fixed_shapes((patched or model).parameters)
-    chosen = api.choose_target(target, device)
+    chosen = api.choose_targets(target, device)
     with common.progress("compiling") as progress:
         observer = _print_stage if print_ir_after_all else None
         options = api.make_options(**choices, observer=observer, progress=progress)
         program = api.compile_model(model, None, chosen, options, patch=patch, cache=cache)
     if report:
         from iree_spv import compiler
-        from iree_spv.cli.report import print_report
+        from iree_spv.cli.report import print_report, print_stored
 
         graph = patched.specialize(fixed, {})[0] if patched else api.graph_of(model)
-        plan = compiler.plan(graph, chosen, api.make_options(**choices))
-        print_report(plan, program._bundle, None if target else iree_spv.open_device(device))
+        variants = program._bundle.variants
+        with warnings.catch_warnings(action="ignore", category=CompileWarning):  # Said already.
+            plans = [compiler.plan(graph, it, api.make_options(**choices)) for it in chosen]
+        for plan, variant in zip(plans, variants, strict=True):
+            if variants[1:]:
+                click.echo(common.printable(f"Target {variant.target}:"))
+            print_report(plan, variant, None if target else iree_spv.open_device(device))
+        if variants[1:]:
+            print_stored(program._bundle)
         if (ranges := program._bundle.ranges) and not patch:
             for dim in ranges.dims:
                 name = arguments.describe(dim.input, model.parameters[dim.input])

@@ -49,6 +49,11 @@ def print_report(plan: compiler.Plan, bundle: Bundle, device: Device | None) -> 
         click.echo(f"The driver of {device.name} tells no registers, spills or occupancy.")
 
 
+def print_stored(bundle: Bundle) -> None:
+    weights = decimal(sum(it.size_bytes for it in bundle.weights))
+    click.echo(f"Stored for all targets: shaders {len(bundle.stored_shaders)}, weights {weights}")
+
+
 def _kernel_cells(launch: Launch, target: Target) -> Cells:
     kernel, lanes = launch.kernel, target.subgroup_size or _USUAL_LANES
     found = statistics(kernel, lanes)

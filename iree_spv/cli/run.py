@@ -27,7 +27,6 @@ _NEED_A_SOURCE = (
     "first",
     "last",
     "parameters",
-    "target",
     "patch",
     *common.COMPILER_CHOICES,
 )
@@ -186,9 +185,11 @@ def _prepare(path: Path, check: bool, may_invent: bool, progress: Any, **flags: 
             f"{path} has no source to check against: run --check on the .mlir or .onnx file, "
             "or give the right results with --expected_output"
         )
+    if flags["target"] and (is_shader or flags["target"][1:]):
+        raise click.UsageError(f"{path} is compiled already: --target names one of its variants")
     if is_shader:
         return _shader_job(path, flags["inputs"], flags["workgroup_count"], flags["device"])
-    bundle = storage.load(path)
+    bundle = api.named_variant(storage.load(path), flags["target"] and flags["target"][0])
     if flags["function"] not in (None, bundle.function):
         raise InputError(f"{path} holds {bundle.function!r} alone, not {flags['function']!r}")
     parameters, images = tuple(api.parameters_of(bundle)), patches.images_of(bundle)

@@ -32,6 +32,12 @@ def _sample(measure: Callable[[], Sample]) -> list[Sample]:
     return samples
 
 
+def _place(program: Program) -> str:
+    return program.device.name + f" (variant {program.target})" * bool(
+        program._bundle.packing or program._bundle.alternatives
+    )
+
+
 def _rate(flops: int, seconds: float) -> str:
     return f"{flops / seconds / 1e9:.1f}" if flops and seconds else "-"
 
@@ -53,7 +59,7 @@ def benchmark(program: Program, arrays: Sequence[Array]) -> None:
     flops *= _runs_per_call(program, arrays)
     click.echo(
         f"{median * 1e3:.3f} ms per call, NumPy in to NumPy out (median of {len(times)}, fastest "
-        f"{min(times) * 1e3:.3f} ms), {_rate(flops, median)} GFLOP/s on {program.device.name}"
+        f"{min(times) * 1e3:.3f} ms), {_rate(flops, median)} GFLOP/s on {_place(program)}"
     )
 
 
@@ -72,7 +78,7 @@ def profile(program: Program, arrays: Sequence[Array], trace: str | None) -> Non
         for it, seconds in timed
     ]
     rows.append(["total", *figures(sum(it.flops for it, _ in timed), total), "", ""])
-    click.echo(f"Device time on {program.device.name}, median of {len(runs)} runs:")
+    click.echo(f"Device time on {_place(program)}, median of {len(runs)} runs:")
     common.print_table(["layer", ">ms", ">GFLOP/s", ">share", "source", "configuration"], rows)
     if trace:
         common.write_files({Path(trace): _trace(timed).encode()})

@@ -59,6 +59,7 @@ class Storage:
     unsigned: bool = False
     is_local: bool = False
     head: int = 0  # The elements of other constants that come first, and that a packed copy keeps.
+    parts: tuple[tuple[int, Array], ...] = ()  # The constants that it joins, by their first byte.
 
     @property
     def size(self) -> int:

@@ -77,7 +77,10 @@ def join_constants(constants: Sequence[Constant]) -> tuple[Storage, list[int]]:
     starts = np.cumsum([0, *map(len, parts[:-1])]).tolist()
     data = np.concatenate(parts).view(last.dtype.numpy)
     layout, head = f"{len(parts)} joined", starts[-1] // last.dtype.itemsize
-    storage = Storage(last.name, "constant", last.dtype, data.shape, data, layout, head=head)
+    joined = tuple(zip(starts, (it.data for it in constants), strict=True))
+    storage = Storage(
+        last.name, "constant", last.dtype, data.shape, data, layout, head=head, parts=joined
+    )
     return storage, [at // it.dtype.itemsize for at, it in zip(starts, constants, strict=True)]
 
 

@@ -69,14 +69,14 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
         order = sorted(axes, key=lambda axis: scope.tiles[number].ranks.get(axis.loop_names, -1))
         if is_packed:
             outer = _outer_subloops(axes)
-            value = _pack(scope, value, outer + [axis.local for axis in order], overhanging, False)
+            value = _pack(scope, value, outer + [axis.local for axis in order], axes, False)
         if not is_zero:
             inside = expr.all_of(axis.guard for axis in overhanging)
             value = expr.select(inside, value, expr.const(0, value.dtype))
         stage = staging.gathered(scope, number, value, order)
         return OperandReader(scope.template(stage.fetched), stage.fetched, zeroed, stage)
     if is_packed:
-        value = _pack(scope, value, _order_of_use(axes, value.dtype), overhanging, True)
+        value = _pack(scope, value, _order_of_use(axes, value.dtype), axes, True)
     zeroed = zeroed if is_zero else frozenset()
     indices = [scope.place(index.substitute(scope.nest.point)) for index in operand.indices]
     if any(axis.guard is not expr.TRUE for axis in axes):
@@ -176,7 +176,7 @@ def _pack(
     scope: Scope,
     value: Expr,
     subloops: Sequence[Subloop],
-    overhanging: Sequence[TiledAxis],
+    axes: Sequence[TiledAxis],
     by_subloop: bool,
 ) -> Expr:
     """The value with its one read redirected to a copy that is row-major in `subloops`."""
@@ -185,11 +185,15 @@ def _pack(
         return value
     places = scope.nest.locals if by_subloop else {}
     slot = scope.dispatch.slots[found[0].attr]
+    overhanging = [it for it in axes if it.is_reduction and it.guard is not expr.TRUE]
     if not is_fixed(*(it.size for it in subloops), *(it.extent for it in overhanging)):
         raise ConfigError("pack: the constant's tiles would depend on a run-time size")
+    overhanging += [it for it in axes if not it.is_reduction and is_fixed(it.extent)]
+    used = tuple(subloop for subloop in subloops if subloop.size > 1)
     packing = Packing(
         found[0].attr,
-        tuple(subloop for subloop in subloops if subloop.size > 1),
+        used,
+        tuple(tuple(d for d in (it.counter, *it.subloops, it.local) if d in used) for it in axes),
         as_index(read_offsets(found[0])[0]).substitute(places),
         tuple((i.substitute(places), bound) for axis in overhanging for i, bound in axis.bounds),
         slot.storage.head if slot.start == 0 else 0,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ class Packing:
 
     slot: int
     subloops: tuple[Subloop, ...]
+    axes: tuple[tuple[Subloop, ...], ...]  # The same by the axis that they cut, outermost first.
     offset: Index
     bounds: tuple[tuple[Index, int], ...]  # Zero unless each index is below its extent.
     head: int = 0  # So many of the slot's first elements come before it, as they are.
@@ -35,6 +37,14 @@ class Packing:
     def layout(self) -> str:
         return f"packed by {', '.join(subloop.name for subloop in self.subloops) or 'nothing'}"
 
+    def offsets(self, grid: Mapping[str, Array | int], size: int) -> Array:
+        """At these values of the subloops, in a slot of `size` elements; -1 stands for a zero."""
+        offsets = np.asarray(self.offset.evaluate(grid))
+        is_read = (offsets >= 0) & (offsets < size)
+        for index, extent in self.bounds:
+            is_read = is_read & (index.evaluate(grid) < extent)
+        return np.where(is_read, offsets, -1)
+
     def apply(self, flat: Array) -> Array:
         """The packed constant, given the slot's elements."""
         names = [subloop.name for subloop in self.subloops]
@@ -42,9 +52,10 @@ class Packing:
         if self.offset.is_linear and self.offset.is_within(flat.size):  # Several times quicker.
             steps = [self.offset.coefficient(name) * flat.strides[0] for name in names]
             packed = as_strided(flat[self.offset.constant :], self.shape, steps).copy()
+            for index, extent in self.bounds:
+                np.copyto(packed, np.zeros((), flat.dtype), where=index.evaluate(grid) >= extent)
         else:
-            offsets = np.broadcast_to(self.offset.evaluate(grid), self.shape)
-            packed = np.asarray(flat.take(offsets, mode="clip"))
-        for index, extent in self.bounds:
-            np.copyto(packed, np.zeros((), flat.dtype), where=index.evaluate(grid) >= extent)
+            offsets = np.broadcast_to(self.offsets(grid, flat.size), self.shape)
+            packed = np.asarray(flat.take(offsets))
+            np.copyto(packed, np.zeros((), flat.dtype), where=offsets < 0)
         return np.concatenate([flat[: self.head], packed.reshape(-1)]) if self.head else packed

@@ -6,6 +6,7 @@ from iree_spv.runtime.drivers import list_devices
 from iree_spv.runtime.executable import Executable
 from iree_spv.runtime.patched import PatchedExecutable
 from iree_spv.runtime.physical import DeviceInfo
+from iree_spv.runtime.variants import variant_for
 from iree_spv.runtime.vk import loader_path
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "list_devices",
     "loader_path",
     "open_device",
+    "variant_for",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, overload
@@ -10,11 +9,9 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from iree_spv.bundle.model import Bundle, Shader
-from iree_spv.bundle.reflect import spirv_version
-from iree_spv.bundle.requirements import requirements_of, shortfalls
 from iree_spv.bundle.verify import verify_memory
 from iree_spv.dtypes import Array
-from iree_spv.errors import DeviceError, InputError
+from iree_spv.errors import InputError
 from iree_spv.runtime import vk
 from iree_spv.runtime.array import DeviceArray
 from iree_spv.runtime.commands import Recording
@@ -22,7 +19,8 @@ from iree_spv.runtime.device import Device
 from iree_spv.runtime.instance import Instance, Port, Transfer
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer
-from iree_spv.runtime.pipelines import create_pipelines, pipeline_flags
+from iree_spv.runtime.pipelines import bind, create_pipelines, pipeline_flags
+from iree_spv.runtime.variants import variant_for
 
 Argument = Array | DeviceArray
 Shapes = tuple[tuple[int, ...], ...]
@@ -48,21 +46,17 @@ class Executable:
         With `cache`, the driver's machine code is kept on disk for later processes.
         `compiled` has pipelines that exist already, which the caller keeps alive.
         """
-        _check_device(device, bundle)
         self.device = device
-        self.bundle = bundle
+        self.bundle = bundle = variant_for(device, bundle)
         self._inputs = bundle.inputs
         self._lifetime = lifetime = Lifetime(device, self)
         self._instances: dict[Shapes, Instance] = {}  # The latest used comes last.
         self._poisons = False
         try:
             with lifetime:
-                constants = {k: it for k, it in enumerate(bundle.buffers) if it.kind == "constant"}
-                self._constants = {
-                    k: lifetime.buffer(it.size_bytes, "device") for k, it in constants.items()
-                }
-                contents = ((self._constants[k], it.data) for k, it in constants.items())
-                lifetime.upload([(at, data) for at, data in contents if data is not None])
+                self._constants = _constants(lifetime, bundle)
+                if setup := bundle.setup:
+                    self._set_up(setup)
                 flags = pipeline_flags(device, bundle)
                 self._pipelines = create_pipelines(
                     lifetime, bundle.dispatches, flags, progress, cache, compiled
@@ -134,6 +128,21 @@ class Executable:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _set_up(self, setup: Bundle) -> None:
+        """Fills the constants, and frees the weights that they are made from."""
+        scratch = Lifetime(self.device, self)
+        self._lifetime.on_release(scratch.release)  # Ctrl-C may leave its commands running.
+        with scratch:
+            buffers = [*_constants(scratch, setup).values(), *self._constants.values()]
+            flags = pipeline_flags(self.device, setup)
+            pipelines = create_pipelines(scratch, setup.dispatches, flags)
+            with scratch.record() as commands:
+                for it in bind(scratch, setup.dispatches, buffers, pipelines):
+                    commands.barrier()
+                    it.record(commands)
+        self._lifetime.submit(commands)
+        scratch.release()
 
     @property
     def _latest(self) -> Instance:
@@ -232,27 +241,9 @@ def _release_oldest(instances: dict[Shapes, Instance], kept: int) -> None:
         instances.pop(next(iter(instances))).release()
 
 
-def _check_device(device: Device, bundle: Bundle) -> None:
-    physical = device.physical
-    needs = requirements_of(bundle)
-    size = needs.subgroup_size if needs.subgroup_size in physical.subgroup_sizes else None
-    target = dataclasses.replace(
-        physical.offered,
-        subgroup_size=size or device.target.subgroup_size,
-        max_invocations=physical.max_invocations(size),
-    )
-    lacks = shortfalls(needs, target)
-    most = tuple(physical.limits.maxComputeWorkGroupSize)
-    sizes = {shader.workgroup_size for shader in bundle.shaders}
-    lacks += [
-        f"workgroups of {it} (it allows {most})" for it in sizes if any(np.greater(it, most)[1:])
-    ]
-    readable = {(1, 1): (1, 3), (1, 2): (1, 5)}.get(physical.version[:2], (1, 6))
-    newest = max((spirv_version(shader.spirv) for shader in bundle.shaders), default=readable)
-    if newest > readable:
-        lacks.append(f"SPIR-V {newest[0]}.{newest[1]}")
-    if lacks:
-        raise DeviceError(
-            f"{bundle.function!r}, compiled for {bundle.target!r}, needs what {device.name} lacks: "
-            f"{'; '.join(lacks)}. Compile it for this device (target {device.target.name!r})"
-        )
+def _constants(lifetime: Lifetime, bundle: Bundle) -> dict[int, DeviceBuffer]:
+    """By their number among the buffers, with the contents that the bundle holds."""
+    constants = {k: it for k, it in enumerate(bundle.buffers) if it.kind == "constant"}
+    memory = {k: lifetime.buffer(it.size_bytes, "device") for k, it in constants.items()}
+    lifetime.upload([(memory[k], it.data) for k, it in constants.items() if it.data is not None])
+    return memory

@@ -39,7 +39,7 @@ class PatchedExecutable(Executable):
         super().__init__(device, bundle, *options)
         self._patching = bundle.patching
         self._cuts = {port.buffer: port for port in bundle.patching.ports}
-        self._with_copies = functools.cache(functools.partial(with_copies, bundle))
+        self._with_copies = functools.cache(functools.partial(with_copies, self.bundle))
         with self._lifetime:
             self._position = self._lifetime.buffer(patches.POSITION_BYTES, "shared")
 

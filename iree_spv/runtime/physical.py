@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from iree_spv.bundle.requirements import DEVICES, is_meant_for
 from iree_spv.runtime import vk
 from iree_spv.target import COMPONENT_TYPES, MatrixShape, Target, load_target
 
@@ -18,14 +19,6 @@ _NEWEST_VERSION = (1, 3)  # What the instance asks for.
 _NVIDIA, _INTEL, _QUALCOMM, _APPLE = 0x10DE, 0x8086, 0x5143, 0x106B
 # SwiftShader's code is bulky. AMD's processors run its large loops well, and Intel's do not.
 _INTEL_INSTRUCTION_CACHE = 32768
-_VENDOR_PROFILES = {
-    _NVIDIA: "nvidia-ampere",
-    0x1002: "amd-rdna3",
-    _INTEL: "intel-arc",
-    0x13B5: "arm-valhall",
-    _QUALCOMM: "qualcomm-adreno",
-    _APPLE: "apple-m",
-}
 
 # Each extension that is enabled where present, and the version that took it into the core.
 _EXTENSIONS = {
@@ -131,7 +124,7 @@ class PhysicalDevice:
         self._properties = vk.get(
             "VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", handle
         )
-        self.limits = self._properties.limits
+        self.limits, self.vendor = self._properties.limits, self._properties.vendorID
         self.version = _version(self._properties.apiVersion)
         listed = vk.get_all(
             "VkExtensionProperties", "vkEnumerateDeviceExtensionProperties", handle, None
@@ -153,7 +146,7 @@ class PhysicalDevice:
         labels = [self.field("driverName"), self.field("driverInfo")]
         driver = " ".join(vk.text(label) for label in labels if label).strip()
         release = _version(self._properties.driverVersion)
-        profile = load_target(nearest_profile(self._properties.vendorID, name, release))
+        profile = load_target(nearest_profile(self.vendor, name, release))
         self.offered = self._target(profile, kind)  # What bundles are checked against.
         target = self._worth_using(self.offered, kind)
         self.info = DeviceInfo(name, kind, driver, ".".join(map(str, self.version)), target)
@@ -187,7 +180,7 @@ class PhysicalDevice:
 
     def _subgroup_sizes(self) -> tuple[int, ...]:
         """The sizes at which a pipeline is sure to get full subgroups."""
-        full, vendor = self.field("computeFullSubgroups"), self._properties.vendorID
+        full, vendor = self.field("computeFullSubgroups"), self.vendor
         least, most = self.field("minSubgroupSize"), self.field("maxSubgroupSize")
         chosen = self.field("requiredSubgroupSizeStages") & vk.SHADER_STAGE_COMPUTE_BIT
         if full and (least == most or (chosen and self.field("subgroupSizeControl"))):
@@ -259,13 +252,12 @@ class PhysicalDevice:
 
     def _has_sound_matrix_units(self) -> bool:
         """False where ggml or ncnn refuse them, having found them slow or broken."""
-        vendor = self._properties.vendorID
         if self.field("driverID") in (vk.DRIVER_ID_AMD_PROPRIETARY, vk.DRIVER_ID_AMD_OPEN_SOURCE):
             # AMD's own drivers offer them on every GPU. They came with this, in RDNA 3.
             return bool(self.field("integerDotProduct4x8BitPackedMixedSignednessAccelerated"))
-        if vendor == _INTEL:
+        if self.vendor == _INTEL:
             return bool(self.field("minSubgroupSize") >= 16)  # Xe2 and later, not Arc A.
-        return bool(vendor != _QUALCOMM)
+        return bool(self.vendor != _QUALCOMM)
 
     def _matrices(self) -> tuple[MatrixShape, ...]:
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
@@ -285,14 +277,9 @@ class PhysicalDevice:
 
 
 def nearest_profile(vendor: int, name: str, release: tuple[int, ...]) -> str:
-    if "swiftshader" in name.lower():
-        return "swiftshader"
-    if "llvmpipe" in name.lower():
-        # The first release that was seen to run long loops to their end.
-        return "lavapipe-26" if release >= (26, 2) else "lavapipe"
-    if name.startswith("Apple"):  # Mesa's driver for them states Mesa as the vendor.
-        return "apple-m"
-    return _VENDOR_PROFILES.get(vendor, "vulkan-baseline")
+    profile = next((it for it in DEVICES if is_meant_for(it, vendor, name)), "vulkan-baseline")
+    # The first release that was seen to run long loops to their end.
+    return "lavapipe-26" if profile == "lavapipe" and release >= (26, 2) else profile
 
 
 def _version(packed: int) -> tuple[int, int, int]:

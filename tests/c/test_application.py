@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import iree_spv
-from iree_spv.bundle import c_package
+from iree_spv.bundle import c_tables
 from tests.support import c_programs, needs
 from tests.support.fully_convolutional import Net, denoiser, image, upscaler
 from tests.support.onnx_models import run_onnxruntime
@@ -15,7 +15,7 @@ from tools import drivers
 
 SIZE = (52, 76)
 SANITIZERS = ("-fsanitize=address",)
-LIBRARY = ("binding", "device", "error", "model", "record", "sizes")
+LIBRARY = ("binding", "device", "error", "model", "package", "record", "sizes")
 
 
 def wide():
@@ -65,7 +65,7 @@ def assert_right(folder, second, tolerance):
 @pytest.fixture(autouse=True)
 def short_steps(monkeypatch):
     """So that these small layers are cut as long ones are."""
-    monkeypatch.setattr(c_package, "_STEP_WORK", 10**5)
+    monkeypatch.setattr(c_tables, "_STEP_WORK", 10**5)
 
 
 def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver, device):
@@ -95,6 +95,20 @@ def test_bindings_own_the_temporaries_of_a_range(make_program, tmp_path, swiftsh
     assert_right(tmp_path, upscaler(), 1e-4)
     assert int(re.search(r"steps: (\d+)", done.stdout)[1]) > 4
     assert "bytes per binding: 0" not in done.stdout
+
+
+def test_variants_pack_their_weights_and_nothing_leaks(make_program, tmp_path):
+    size = [iree_spv.Dim(8, 200, typical=it) for it in SIZE]
+    targets = ["vulkan-baseline", "swiftshader"]
+    program = make_program(tmp_path, SANITIZERS, upscaler(), size, target=targets)
+    command = [program, tmp_path, "1", *map(str, SIZE)]
+    for settings, mode in [
+        ({"ASAN_OPTIONS": "detect_leaks=0"}, ""),
+        ({"VK_INSTANCE_LAYERS": ""}, "faults"),
+    ]:
+        done = c_programs.run([*command, mode], c_programs.on_driver("swiftshader") | settings)
+        assert done.returncode == 0, done.stderr
+        assert_right(tmp_path, upscaler(), 1e-4)
 
 
 def test_matrix_units_are_enabled_by_extensions_on_vulkan_1_1(make_program, tmp_path, lavapipe):

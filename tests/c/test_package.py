@@ -10,6 +10,7 @@ import pytest
 
 import iree_spv
 from iree_spv import Dim, ops
+from iree_spv.bundle import c_tables
 from iree_spv.bundle.c_package import SOURCES
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES, load_target
@@ -121,8 +122,11 @@ def test_the_library_has_only_named_functions_and_needs_only_libc(project):
 
 
 def test_the_library_knows_every_feature():
-    known = re.findall(r"USES_(\w+) =", (SOURCES / "NAME_internal.h").read_text())
-    assert {name.lower() for name in known} == FEATURES | {"subgroup_size"}
+    header = (SOURCES / "NAME_internal.h").read_text()
+    bits = {name.lower(): int(bit) for name, bit in re.findall(r"USES_(\w+) = 1 << (\d+)", header)}
+    assert bits == {name: bit for bit, name in enumerate(c_tables.FEATURE_BITS)}
+    assert bits.keys() == FEATURES | {"subgroup_size"}
+    assert re.findall(r"\brow_(\w+)", header.lower()) == list(c_tables.ROW_OPERATIONS)
 
 
 @pytest.mark.parametrize("name", ["", "3d", "a-b", "../x", "é", "string", "all", "iree_spv", 3])
