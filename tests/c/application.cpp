@@ -181,7 +181,9 @@ void provoke_faults(const iree_spv_device &gpu, const std::string &folder,
   REFUSED(IREE_SPV_BAD_ARGUMENT, upscaler_bind(model, buffers, 1, nullptr, &binding, &error));
   upscaler_destroy(model);
   iree_spv_tensor tensor;
-  const uint32_t sizes[][2] = {{101, 100}, {100, 8}, {UINT32_MAX - 3, UINT32_MAX - 3}};
+  const uint32_t narrow[] = {100, 8};  // The patch shrinks to it, though not below the stride.
+  REQUIRE(!denoiser_tensor(1, narrow, &tensor, &error) && tensor.shape[2] == 100 && tensor.shape[3] == 8);
+  const uint32_t sizes[][2] = {{101, 100}, {100, 2}, {UINT32_MAX - 3, UINT32_MAX - 3}};
   for (auto size : sizes) {
     REFUSED(IREE_SPV_BAD_ARGUMENT, denoiser_tensor(0, size, &tensor, &error));
   }

@@ -82,6 +82,7 @@ def test_three_frames_are_right_and_nothing_leaks(make_program, tmp_path, driver
     messages = [
         *("are cut off", "are altered", "cannot open no such file", "upscaler_record_upload first"),
         *("must be a multiple of", "overlaps tensor 0", "that work are 100 and 104"),
+        "is 2, but it takes",
     ]
     assert not faults or [words for words in messages if words not in done.stdout] == []
 
