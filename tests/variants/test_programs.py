@@ -48,8 +48,9 @@ def test_each_device_takes_its_own_variant_and_else_what_fits(saved, driver, dev
         assert_right(program, tolerance=2e-2)
         assert before == program.target == pickle.loads(pickle.dumps(program)).target
         assert len(program.profile(image(*SHAPE))) == len(program.dispatches)
-    # This layer has no use for matrix units, so the older lavapipe runs that variant too.
-    assert before == ("swiftshader" if driver == "swiftshader" else "lavapipe-26")
+    # The older lavapipe has no matrix units, which the variant for lavapipe-26 uses.
+    own = {"swiftshader": "swiftshader", "lavapipe": "lavapipe-26"}
+    assert before == own.get(driver, "vulkan-baseline")
 
 
 def test_a_named_variant_gives_the_bits_of_that_target_alone(saved, lavapipe, tmp_path):
