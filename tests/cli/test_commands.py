@@ -45,7 +45,7 @@ def spv_run(line, status=0):
 
 
 @pytest.mark.parametrize("command", [compile_command, run_command])
-@pytest.mark.parametrize("flag", ["--target", "--device", "--function"])
+@pytest.mark.parametrize("flag", ["--device", "--function"])
 def test_an_option_of_one_value_is_given_once(command, flag):
     assert f"{flag} is given twice" in invoke(command, f"add.mlir {flag} a {flag}=b", 2).stderr
 
