@@ -16,6 +16,15 @@ MOST_PIXELS = 2**28  # A gibibyte. The largest cameras in phones give 200 millio
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
 _READ = ("PNG", "JPEG", "WEBP", "BMP")  # Browsers save WebP under any name.
 _WRITTEN = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_TURNS = {  # By EXIF orientation.
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def with_alpha(array: Array) -> Array:
@@ -33,11 +42,11 @@ def is_picture(value: object) -> bool:
 
 def from_picture(picture: Any, dtype: np.dtype[Any]) -> Array:
     """Upright, and as RGBA. NumPy's own view would hold a palette's indices, or inks."""
-    from PIL import ImageCms, ImageOps
+    from PIL import ImageCms
 
     if picture.mode in ("I", "F"):
         raise InputError(f"a picture of mode {picture.mode} has no known white: convert it to L")
-    picture = ImageOps.exif_transpose(picture)
+    picture = _upright(picture)
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
         screen = ImageCms.createProfile("sRGB")
         picture = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
@@ -97,6 +106,16 @@ def encoded(pixels: Array, path: Path) -> bytes:
     else:
         Image.fromarray(pixels[..., :3]).save(file, kind, quality=95, subsampling=0)
     return file.getvalue()
+
+
+def _upright(picture: Any) -> Any:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on a camera's odd ones."""
+    from PIL.ExifTags import Base
+    from PIL.Image import Transpose
+
+    picture.load()
+    turn = _TURNS.get(picture.getexif().get(Base.Orientation))
+    return picture.transpose(Transpose[turn]) if turn else picture
 
 
 def _white(dtype: np.dtype[Any]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from PIL import Image
+from PIL import Image, ImageOps
 
 import iree_spv
 from iree_spv.cli import compile as spv_compile
@@ -142,6 +142,18 @@ def test_exif_rotation(name):
     exif[0x0112] = 6
     stored.save(name, exif=exif)
     np.testing.assert_array_equal(read(name), np.rot90(as_stored, -1))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_beside_a_tag_of_the_wrong_type(orientation):
+    tags = (
+        struct.pack(">HHIH2x", 0x0112, 3, 1, orientation),
+        struct.pack(">HHI4s", 0x011A, 2, 3, b"72"),
+    )
+    for count in (1, 2):
+        exif = b"Exif\0\0MM\0*" + struct.pack(">IH", 8, count) + b"".join(tags[:count]) + bytes(4)
+        Image.fromarray(PIXELS).save(f"{count}.png", exif=exif)
+    np.testing.assert_array_equal(read("2.png"), ImageOps.exif_transpose(Image.open("1.png")))
 
 
 def test_cmyk_follows_its_profile():
