@@ -19,6 +19,7 @@ TIERS = [
         "bundle",
         "link",
         "patching",
+        "texels",
         "compiler",
         "variants",
         "runtime",

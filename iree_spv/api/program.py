@@ -178,10 +178,12 @@ class Program:
             extra_files["bundle.h"] = header_of(bundle)
         if c_package is not None:
             from iree_spv.bundle.c_package import c_package as package_of
+            from iree_spv.texels import conversions
 
             if bundle.patching:
                 bundle = api.with_copies(bundle)
-            extra_files |= package_of(bundle, c_package)
+            with api.COMPILER_LOCK:
+                extra_files |= package_of(bundle, c_package, conversions(bundle))
         storage.save(bundle, directory, extra_files=extra_files)
 
     def close(self) -> None:

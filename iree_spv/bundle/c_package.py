@@ -11,7 +11,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from iree_spv.bundle.c_tables import NONE, Tables, tables_of
+from iree_spv.bundle.c_tables import NONE, Conversions, Tables, tables_of
 from iree_spv.bundle.c_text import row, string
 from iree_spv.bundle.manifest import WEIGHTS, file_contents
 from iree_spv.bundle.model import Bundle
@@ -54,8 +54,8 @@ def check_name(name: object) -> None:
         )
 
 
-def c_package(bundle: Bundle, name: str) -> dict[str, str]:
-    """The files to add to the bundle's folder, by name."""
+def c_package(bundle: Bundle, name: str, conversions: Conversions | None = None) -> dict[str, str]:
+    """The files to add to the bundle's folder, by name. Only images need `conversions`."""
     check_name(name)
     for group in bundle.allocations():
         if (it := bundle.buffers[group[0]]).kind not in ("input", "output"):
@@ -72,15 +72,18 @@ def c_package(bundle: Bundle, name: str) -> dict[str, str]:
 
     sources = (path for path in sorted(SOURCES.iterdir()) if path.suffix in (".c", ".h", ".txt"))
     files = {named(path.name): named(path.read_text("utf-8")) for path in sources}
-    files[f"{name}_tables.c"] = _tables(bundle, name)
+    files[f"{name}_tables.c"] = _tables(bundle, name, conversions or {})
     if WEIGHTS not in file_contents(bundle):  # So that every model is created alike.
         files[WEIGHTS] = ""
     return files
 
 
-def _tables(bundle: Bundle, name: str) -> str:
+def _tables(bundle: Bundle, name: str, conversions: Conversions) -> str:
     """The definition of NAME_get_package, after those of all that it points to."""
     files = {it.spirv: f"{it.name}.spv" for it in bundle.stored_shaders}
+    tables = tables_of(bundle, conversions)
+    used = {it.code for it in tables[0].shaders}
+    files |= {it.spirv: it.name for it in conversions.values() if it.spirv in used}
     codes = {spirv: f"code_{number}" for number, spirv in enumerate(files)}
     sections = [
         "/* The model: its shaders and commands. Written by iree_spv. */",
@@ -116,7 +119,7 @@ def _tables(bundle: Bundle, name: str) -> str:
         sections.append(_definition(f"{row_type.format(name)} {symbol}[]", lines))
         return f"{len(rows)}, {symbol}"
 
-    variants = array("variants", _ROW_TYPES["setups"], tables_of(bundle))
+    variants = array("variants", _ROW_TYPES["setups"], tables)
     sections += [
         _definition(f"struct {name}_package package", [variants]),
         f"const struct {name}_package *{name}_get_package(void) {{ return &package; }}\n",

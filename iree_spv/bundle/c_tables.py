@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import NamedTuple
 
@@ -20,11 +20,13 @@ from iree_spv.bundle.model import (
     Buffer,
     Bundle,
     DispatchCommand,
+    Shader,
 )
 from iree_spv.bundle.patches import POSITION_BYTES
 from iree_spv.bundle.requirements import DEVICES, LIMITS, requirements_of
 from iree_spv.bundle.slabs import WORK_PER_CORE, slabs
 from iree_spv.bundle.table import OPERATIONS, Table
+from iree_spv.dtypes import PIXELS, DType
 from iree_spv.index import round_up
 from iree_spv.target import COMPONENT_TYPES
 
@@ -37,12 +39,14 @@ FEATURE_BITS = (  # As `enum feature`.
     *("memory_model", "integer_dot_product", "cooperative_matrix", "subgroup_size"),
 )
 ROW_OPERATIONS = ("const", "dim", *OPERATIONS)  # As `enum size_operation`.
+TEXELS = {"rgba8": DType.i8, "bgra8": DType.i8, "rgba16": DType.f16}  # As `enum texel`.
 _MATRIX_ALIGNMENT = 16  # Of a cooperative matrix's address: VUID-RuntimeSpirv-...-08986.
 # Steps are sized for the smallest GPUs. No barrier parts them, so a large one runs many at once.
 _CORES = 4
 _STEP_WORK = _CORES * WORK_PER_CORE
 
 Numbers = tuple[int, ...]  # An array in place. C fills what is left of it with zeros.
+Conversions = Mapping[tuple[str, str], Shader]  # From one kind of texel to another.
 
 
 class Info(NamedTuple):
@@ -84,6 +88,8 @@ class PortRow(NamedTuple):
     cuts: tuple[Numbers, ...]
     count_port: int
     counted_axis: int
+    is_image: int
+    conversions: Numbers
 
 
 class BufferRow(NamedTuple):
@@ -155,11 +161,11 @@ class Tables(NamedTuple):
     setups: list[Tables]
 
 
-def tables_of(bundle: Bundle) -> list[Tables]:
-    """For each variant."""
+def tables_of(bundle: Bundle, conversions: Conversions | None = None) -> list[Tables]:
+    """For each variant. Only with `conversions` may a tensor be a VkImage."""
     weights = size_and_crc32(file_contents(bundle).get(WEIGHTS, ()))
     targets = ", ".join(it.target for it in bundle.variants)
-    return [_tables(it, targets, *weights) for it in bundle.variants]
+    return [_tables(it, targets, *weights, conversions or {}) for it in bundle.variants]
 
 
 def size_and_crc32(chunks: Chunks) -> tuple[int, int]:
@@ -176,7 +182,9 @@ def tensor_of(buffer: Buffer) -> Tensor:
     return Tensor(buffer.name, element, itemsize, len(shape), shape, *sizes)
 
 
-def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tables:
+def _tables(
+    bundle: Bundle, targets: str, weights_bytes: int, crc32: int, conversions: Conversions
+) -> Tables:
     buffers, groups, needs = bundle.buffers, bundle.allocations(), requirements_of(bundle)
     inputs, outputs, constants = (
         [k for k, it in enumerate(buffers) if it.kind == kind]
@@ -196,7 +204,8 @@ def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tab
         sizes[first] = position.offset + position.bytes
         group_of |= {len(buffers) + k: len(groups) + k for k in range(len(cuts))}
         launched = _with_copies(coded, Binding(min(cuts), position.offset, position.bytes, False))
-    users = {it.shader: it for it in launched}
+    arguments = {it.shader: (len(it.bindings), len(it.push_constants)) for it in launched}
+    arguments |= dict.fromkeys(conversions.values(), (2, 0))
     for_matrices = {
         it.buffer for each in launched if each.shader.matrix_shapes for it in each.bindings
     }
@@ -212,6 +221,12 @@ def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tab
         is_made = bundle.weights and first in constants
         return BufferRow(size, weights, port, constants.index(first) if is_made else NONE)
 
+    def conversion(port: Buffer, texel: str) -> int:
+        """The number of its shader, which follows the bundle's."""
+        own = f"rgba{port.dtype.bits}"
+        shader = conversions.get((texel, own) if port.kind == "input" else (own, texel))
+        return shaders.setdefault(shader, len(shaders)) if shader else NONE
+
     ranges: list[RangeRow] = []
     numbers: list[int] = []
     dispatches, port_rows, given = [], [], 0
@@ -225,6 +240,7 @@ def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tab
     for k in ports:
         shape, cut = coded.buffers[k].shape, cuts.get(k)
         is_given = k in inputs and not cuts and min(shape, default=0) < 0
+        is_image = bool(conversions) and buffers[k].layout == PIXELS
         port_rows.append(
             PortRow(
                 tensor_of(buffers[k]),
@@ -234,6 +250,8 @@ def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tab
                 int(bool(cut)),
                 tuple((it.axis, it.growth) for it in cut.axes) if cut else ((0, 0),),
                 *sources.get(k, (NONE, 0)),
+                int(is_image),
+                tuple(conversion(buffers[k], it) if is_image else NONE for it in TEXELS),
             )
         )
         numbers += shape
@@ -271,8 +289,7 @@ def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tab
                 it.spirv,
                 len(it.spirv),
                 it.entry_point,
-                len(users[it].bindings),
-                len(users[it].push_constants),
+                *arguments[it],
                 it.subgroup_size or 0,
                 int(it in with_base),
             )
@@ -284,7 +301,7 @@ def _tables(bundle: Bundle, targets: str, weights_bytes: int, crc32: int) -> Tab
         numbers,
         axes,
         port_rows,
-        [_tables(setup, targets, weights_bytes, crc32)] if (setup := bundle.setup) else [],
+        [_tables(setup, targets, weights_bytes, crc32, {})] if (setup := bundle.setup) else [],
     )
 
 

@@ -6,8 +6,8 @@ project(NAME C)
 find_package(Vulkan QUIET)
 
 add_library(NAME STATIC
-  NAME_binding.c NAME_device.c NAME_error.c NAME_model.c NAME_package.c NAME_record.c
-  NAME_sizes.c NAME_tables.c)
+  NAME_binding.c NAME_device.c NAME_error.c NAME_image.c NAME_model.c NAME_package.c
+  NAME_record.c NAME_sizes.c NAME_tables.c)
 set_target_properties(NAME PROPERTIES C_STANDARD 99 POSITION_INDEPENDENT_CODE ON)
 target_include_directories(NAME PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 if(Vulkan_INCLUDE_DIR)

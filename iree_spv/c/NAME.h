@@ -91,6 +91,35 @@ uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t
 iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
                                   uint64_t first, uint64_t count, iree_spv_error *error);
 
+/* A tensor that was compiled with --image may be a VkImage. NAME_bind_images is NAME_bind with a
+ * format for each tensor: VK_FORMAT_UNDEFINED for a buffer, or
+ *   R8G8B8A8, B8G8R8A8 or A8B8G8R8_PACK32, each as UNORM or SRGB; or R16G16B16A16_SFLOAT.
+ * The model gets and gives the values as they are stored: sRGB is neither decoded nor encoded. Half
+ * floats have white at 1.0, and are clamped and rounded to bytes unless the tensor is of half floats.
+ * Only the other tensors need an entry in `buffers`, which may be NULL if there are none. Beyond what
+ * NAME_binding_memory tells, the binding allocates each such tensor, and a copy of its image if the
+ * formats differ. */
+iree_spv_status NAME_bind_images(const NAME_model *model, const iree_spv_buffer *buffers,
+                                 const VkFormat *formats, uint32_t count, const uint32_t *sizes,
+                                 NAME_binding **binding, iree_spv_error *error);
+
+/* NAME_record and NAME_record_range for such a binding. `images` has an entry for each tensor, zeroed
+ * for a buffer. Each call may name other images, so one binding serves a whole swapchain. The first
+ * step copies from the inputs, and the last to the outputs. These are the caller's:
+ *                      an input                          an output
+ *   image              2D, one sample, of the format that was bound, owned by this queue's family
+ *   usage              TRANSFER_SRC                      TRANSFER_DST
+ *   layout             TRANSFER_SRC_OPTIMAL or GENERAL   TRANSFER_DST_OPTIMAL or GENERAL
+ *   barrier before     to TRANSFER, TRANSFER_READ        to TRANSFER, TRANSFER_WRITE
+ *   barrier after      from TRANSFER                     from TRANSFER, TRANSFER_WRITE
+ * A run changes no layout. A barrier is needed only for a change of layout, or for a stage other than
+ * compute and transfer. Wait for a swapchain's image at the stage from which its barrier starts. */
+iree_spv_status NAME_record_images(const NAME_binding *binding, VkCommandBuffer commands,
+                                   const iree_spv_image *images, iree_spv_error *error);
+iree_spv_status NAME_record_images_range(const NAME_binding *binding, VkCommandBuffer commands,
+                                         const iree_spv_image *images, uint64_t first,
+                                         uint64_t count, iree_spv_error *error);
+
 /* Call these when the recorded commands have finished, the bindings first. Both take NULL. */
 void NAME_unbind(NAME_binding *binding);
 void NAME_destroy(NAME_model *model);

@@ -8,14 +8,19 @@
 
 /* Checks the buffers, and keeps of each the range that the model touches. */
 static iree_spv_status take_buffers(NAME_binding *binding, const iree_spv_buffer *buffers,
-                                    const uint32_t *sizes, iree_spv_error *error) {
+                                    const VkFormat *formats, const uint32_t *sizes,
+                                    iree_spv_error *error) {
   const struct NAME_tables *tables = binding->model->tables;
   const iree_spv_info *info = &tables->info;
   for (uint32_t i = 0; i < tables->port_count; i++) {
     iree_spv_buffer *own = &binding->buffers[i];
     iree_spv_tensor tensor;
     TRY(NAME_describe(tables, i, sizes, binding->values, &tensor, error));
-    *own = buffers[i];
+    if (formats && formats[i] != VK_FORMAT_UNDEFINED) {
+      TRY(NAME_take_image(binding, i, &tensor, formats[i], error));
+      continue;
+    }
+    if (buffers) *own = buffers[i];
     if (!own->buffer || own->size == VK_WHOLE_SIZE || own->size < tensor.buffer_bytes)
       return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                        "tensor %u (%s) needs a buffer with a stated size of at least %llu bytes",
@@ -43,6 +48,39 @@ static uint32_t sections_of(const NAME_binding *binding, uint32_t dispatch) {
   return whole == NONE ? 1 : (uint32_t)((binding->buffers[whole].size - 1) / tables->section_bytes + 1);
 }
 
+iree_spv_status NAME_create_pool(const NAME_model *model, uint32_t sets, uint32_t descriptors,
+                                 VkDescriptorPool *pool, iree_spv_error *error) {
+  VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, descriptors};
+  STRUCTURE(VkDescriptorPoolCreateInfo, info, DESCRIPTOR_POOL_CREATE_INFO);
+  info.maxSets = sets;
+  info.poolSizeCount = 1;
+  info.pPoolSizes = &size;
+  VkResult result = model->vk.CreateDescriptorPool(model->device.device, &info, model->device.allocator, pool);
+  if (result < 0) *pool = VK_NULL_HANDLE;
+  return NAME_status_of(result, "vkCreateDescriptorPool", error);
+}
+
+iree_spv_status NAME_allocate_set(const NAME_model *model, VkDescriptorPool pool, uint32_t shader,
+                                  VkDescriptorSet *set, iree_spv_error *error) {
+  STRUCTURE(VkDescriptorSetAllocateInfo, info, DESCRIPTOR_SET_ALLOCATE_INFO);
+  info.descriptorPool = pool;
+  info.descriptorSetCount = 1;
+  info.pSetLayouts = &model->pipelines[shader].set;
+  return NAME_status_of(model->vk.AllocateDescriptorSets(model->device.device, &info, set),
+                        "vkAllocateDescriptorSets", error);
+}
+
+void NAME_write_descriptor(const NAME_model *model, VkDescriptorSet set, uint32_t number,
+                           const VkDescriptorBufferInfo *place) {
+  STRUCTURE(VkWriteDescriptorSet, descriptor, WRITE_DESCRIPTOR_SET);
+  descriptor.dstSet = set;
+  descriptor.dstBinding = number;
+  descriptor.descriptorCount = 1;
+  descriptor.descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
+  descriptor.pBufferInfo = place;
+  model->vk.UpdateDescriptorSets(model->device.device, 1, &descriptor, 0, NULL);
+}
+
 static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, uint32_t section,
                               VkDescriptorSet set) {
   const struct NAME_tables *tables = binding->model->tables;
@@ -63,13 +101,7 @@ static void write_descriptors(const NAME_binding *binding, uint32_t dispatch, ui
       place.buffer = binding->buffers[port].buffer;
       place.offset += binding->buffers[port].offset;
     }
-    STRUCTURE(VkWriteDescriptorSet, descriptor, WRITE_DESCRIPTOR_SET);
-    descriptor.dstSet = set;
-    descriptor.dstBinding = i;
-    descriptor.descriptorCount = 1;
-    descriptor.descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER;
-    descriptor.pBufferInfo = &place;
-    model->vk.UpdateDescriptorSets(model->device.device, 1, &descriptor, 0, NULL);
+    NAME_write_descriptor(model, set, i, &place);
   }
 }
 
@@ -116,29 +148,27 @@ static uint32_t cut(const NAME_binding *binding, uint32_t dispatch, struct NAME_
 }
 
 /* After a failure, the caller destroys what was made. */
-static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffers, uint32_t count,
-                             const uint32_t *sizes, iree_spv_error *error) {
+static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffers,
+                             const VkFormat *formats, const uint32_t *sizes, iree_spv_error *error) {
   const struct NAME_tables *tables = binding->model->tables;
   const NAME_model *model = binding->model;
-  binding->buffers = (iree_spv_buffer *)calloc(count + 1, sizeof *binding->buffers);
+  binding->buffers = (iree_spv_buffer *)calloc(tables->port_count + 1, sizeof *binding->buffers);
   if (!binding->buffers) return NAME_out_of_host_memory(error);
   TRY(NAME_evaluate(tables, sizes, &binding->values, error));
-  TRY(take_buffers(binding, buffers, sizes, error));
+  TRY(take_buffers(binding, buffers, formats, sizes, error));
   if (binding->values && !fits(tables, binding->values))
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "NAME's table of sizes is damaged: compile it again");
   if (binding->values) TRY(NAME_allocate(model, binding->values, &binding->temporaries, error));
   for (uint32_t axis = 0; axis < tables->info.patch_rank; axis++)
     binding->image_size[axis] = (sizes ? sizes : tables->info.patch)[axis];
 
-  VkDescriptorPoolSize size = {VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1};
-  STRUCTURE(VkDescriptorPoolCreateInfo, pool_info, DESCRIPTOR_POOL_CREATE_INFO);
-  pool_info.maxSets = 1;
+  uint32_t sets = 1, descriptors = 1;
   for (uint32_t i = 0; i < tables->dispatch_count; i++) {
     uint32_t sections = sections_of(binding, i);
     if (sections > binding->sections) binding->sections = sections;
     binding->step_count += cut(binding, i, NULL);
-    pool_info.maxSets += sections;
-    size.descriptorCount += sections * tables->shaders[tables->dispatches[i].shader].binding_count;
+    sets += sections;
+    descriptors += sections * tables->shaders[tables->dispatches[i].shader].binding_count;
   }
   binding->sets = (VkDescriptorSet *)calloc((size_t)tables->dispatch_count * binding->sections + 1,
                                             sizeof *binding->sets);
@@ -146,22 +176,11 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
   if (!binding->sets || !binding->steps) return NAME_out_of_host_memory(error);
   for (uint32_t i = 0, first = 0; i < tables->dispatch_count; i++)
     first += cut(binding, i, &binding->steps[first]);
-  pool_info.poolSizeCount = 1;
-  pool_info.pPoolSizes = &size;
-  VkDescriptorPool pool;
-  VkDevice device = model->device.device;
-  TRY(NAME_status_of(model->vk.CreateDescriptorPool(device, &pool_info, model->device.allocator, &pool),
-                     "vkCreateDescriptorPool", error));
-  binding->pool = pool;
+  TRY(NAME_create_pool(model, sets, descriptors, &binding->pool, error));
   for (uint32_t i = 0; i < tables->dispatch_count; i++) {
-    STRUCTURE(VkDescriptorSetAllocateInfo, info, DESCRIPTOR_SET_ALLOCATE_INFO);
-    info.descriptorPool = pool;
-    info.descriptorSetCount = 1;
-    info.pSetLayouts = &model->pipelines[tables->dispatches[i].shader].set;
     for (uint32_t section = 0; section < sections_of(binding, i); section++) {
       VkDescriptorSet *set = &binding->sets[(size_t)i * binding->sections + section];
-      TRY(NAME_status_of(model->vk.AllocateDescriptorSets(device, &info, set),
-                         "vkAllocateDescriptorSets", error));
+      TRY(NAME_allocate_set(model, binding->pool, tables->dispatches[i].shader, set, error));
       write_descriptors(binding, i, section, *set);
     }
   }
@@ -170,17 +189,23 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
 
 iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
                           const uint32_t *sizes, NAME_binding **result, iree_spv_error *error) {
+  return NAME_bind_images(model, buffers, NULL, count, sizes, result, error);
+}
+
+iree_spv_status NAME_bind_images(const NAME_model *model, const iree_spv_buffer *buffers,
+                                 const VkFormat *formats, uint32_t count, const uint32_t *sizes,
+                                 NAME_binding **result, iree_spv_error *error) {
   if (result) *result = NULL;
   if (!model) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a model");
   const iree_spv_info *info = &model->tables->info;
-  if (!buffers || !result || count != model->tables->port_count)
+  if (!(buffers || formats) || !result || count != model->tables->port_count)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                      "give buffers for %u input(s) and %u output(s), and a place for the binding",
                      (unsigned)info->input_count, (unsigned)info->output_count);
   NAME_binding *binding = (NAME_binding *)calloc(1, sizeof *binding);
   if (!binding) return NAME_out_of_host_memory(error);
   binding->model = model;
-  iree_spv_status status = build(binding, buffers, count, sizes, error);
+  iree_spv_status status = build(binding, buffers, formats, sizes, error);
   if (status == IREE_SPV_OK) *result = binding;
   else NAME_unbind(binding);
   return status;
@@ -191,6 +216,7 @@ void NAME_unbind(NAME_binding *binding) {
   const NAME_model *model = binding->model;
   model->vk.DestroyDescriptorPool(model->device.device, binding->pool, model->device.allocator);
   free(binding->buffers);
+  NAME_release_images(binding);
   NAME_release(model, &binding->temporaries);
   free(binding->values);
   free(binding->steps);

@@ -60,6 +60,8 @@ struct NAME_matrix_row { uint32_t m, n, k, operand, accumulator; const char *des
 /* An axis of a tensor that runs along the image. It grows by `growth` elements per stride. */
 struct NAME_cut { uint32_t axis, growth; };
 
+enum texel { TEXEL_RGBA8, TEXEL_BGRA8, TEXEL_RGBA16, TEXEL_KINDS };
+
 /* With `is_cut`, `tensor` describes one patch. Its offset must be a multiple of `alignment`. */
 struct NAME_port_row {
   iree_spv_tensor tensor;
@@ -68,6 +70,8 @@ struct NAME_port_row {
   uint32_t alignment, is_cut;
   struct NAME_cut cuts[IREE_SPV_MAX_PATCH_RANK];
   uint32_t count_port, counted_axis; /* The port is NONE unless the data decides the size. */
+  uint32_t is_image;                 /* Whether a VkImage may stand for it. */
+  uint32_t conversions[TEXEL_KINDS]; /* The shader for such texels, or NONE if they are its pixels. */
 };
 
 /* The application's buffer for `port`, or with NONE one that the model allocates, or each binding
@@ -135,7 +139,8 @@ struct NAME_package { uint32_t variant_count; const struct NAME_tables *variants
   F(CreatePipelineLayout) F(DestroyPipelineLayout) F(CreateComputePipelines) F(DestroyPipeline)  \
   F(CreateDescriptorPool) F(DestroyDescriptorPool) F(AllocateDescriptorSets)                     \
   F(UpdateDescriptorSets) F(CmdPipelineBarrier) F(CmdCopyBuffer) F(CmdBindPipeline)              \
-  F(CmdBindDescriptorSets) F(CmdDispatchBase) F(CmdUpdateBuffer) F(CmdPushConstants)
+  F(CmdBindDescriptorSets) F(CmdDispatchBase) F(CmdUpdateBuffer) F(CmdPushConstants)             \
+  F(CmdCopyImageToBuffer) F(CmdCopyBufferToImage)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 struct NAME_functions { DEVICE_FUNCTIONS(DECLARE_FUNCTION) };
 
@@ -161,6 +166,16 @@ struct NAME_model {
   int is_uploaded;
 };
 
+/* A tensor that is a VkImage. For any other it is zeroed. */
+struct NAME_image_port {
+  VkExtent2D extent;
+  uint64_t padded_pixels;            /* To whole workgroups of the conversion. */
+  struct NAME_allocation buffers[2]; /* The tensor, and with a conversion the image's texels. */
+  uint32_t conversion, sections;     /* A shader, and how often it is launched. */
+  VkDescriptorPool pool;
+  VkDescriptorSet *sets; /* By section. */
+};
+
 struct NAME_binding {
   const NAME_model *model;
   iree_spv_buffer *buffers; /* By port. */
@@ -172,6 +187,7 @@ struct NAME_binding {
   uint32_t sections;     /* The most of any dispatch. */
   VkDescriptorSet *sets; /* By dispatch and section; null beyond the dispatch's own. */
   uint32_t image_size[IREE_SPV_MAX_PATCH_RANK];
+  struct NAME_image_port *images; /* By port, or NULL if all are buffers. */
 };
 
 #ifdef __cplusplus
@@ -218,6 +234,28 @@ iree_spv_status NAME_describe(const struct NAME_tables *tables, uint32_t index,
 iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,
                               struct NAME_allocation **allocations, iree_spv_error *error);
 void NAME_release(const NAME_model *model, struct NAME_allocation **allocations);
+/* The same for one buffer in the device's memory. */
+iree_spv_status NAME_allocate_local(const NAME_model *model, uint64_t bytes,
+                                    struct NAME_allocation *allocation, iree_spv_error *error);
+void NAME_free(const NAME_model *model, const struct NAME_allocation *allocation);
+
+/* Descriptors of storage buffers. */
+iree_spv_status NAME_create_pool(const NAME_model *model, uint32_t sets, uint32_t descriptors,
+                                 VkDescriptorPool *pool, iree_spv_error *error);
+iree_spv_status NAME_allocate_set(const NAME_model *model, VkDescriptorPool pool, uint32_t shader,
+                                  VkDescriptorSet *set, iree_spv_error *error);
+void NAME_write_descriptor(const NAME_model *model, VkDescriptorSet set, uint32_t number,
+                           const VkDescriptorBufferInfo *place);
+
+/* Gives a port a buffer of the binding's own, for images of this format to be copied through. */
+iree_spv_status NAME_take_image(NAME_binding *binding, uint32_t index, const iree_spv_tensor *tensor,
+                                VkFormat format, iree_spv_error *error);
+void NAME_release_images(NAME_binding *binding);
+iree_spv_status NAME_check_images(const NAME_binding *binding, const iree_spv_image *images,
+                                  iree_spv_error *error);
+/* From the inputs' images, or else to the outputs'. No barrier follows the last command. */
+void NAME_record_copies(const NAME_binding *binding, VkCommandBuffer commands,
+                        const iree_spv_image *images, int of_inputs);
 
 /* Orders compute and transfer commands, and the host's reads after them. */
 void NAME_record_barrier(const NAME_model *model, VkCommandBuffer commands);

@@ -117,27 +117,34 @@ static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemor
   return IREE_SPV_OK;
 }
 
+/* An integrated GPU may call only a small part of the one memory local. A discrete one would crawl,
+ * unannounced, on buffers that spilled to the host. */
+iree_spv_status NAME_allocate_local(const NAME_model *model, uint64_t bytes,
+                                    struct NAME_allocation *allocation, iree_spv_error *error) {
+  VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
+  return allocate(model, bytes, model->traits.is_discrete ? local : 0, local, allocation, error);
+}
+
+void NAME_free(const NAME_model *model, const struct NAME_allocation *allocation) {
+  DESTROY(DestroyBuffer, allocation->buffer);
+  DESTROY(FreeMemory, allocation->memory);
+}
+
 iree_spv_status NAME_allocate(const NAME_model *model, const int64_t *values,
                               struct NAME_allocation **allocations, iree_spv_error *error) {
   const struct NAME_tables *tables = model->tables;
   *allocations = (struct NAME_allocation *)calloc(tables->buffer_count + 1, sizeof **allocations);
   if (!*allocations) return NAME_out_of_host_memory(error);
-  /* An integrated GPU may call only a small part of the one memory local. A discrete one would
-   * crawl, unannounced, on buffers that spilled to the host. */
-  VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-  VkMemoryPropertyFlags needed = model->traits.is_discrete ? local : 0;
   for (uint32_t i = 0; i < tables->buffer_count; i++) {
     uint64_t bytes = bytes_of(&tables->buffers[i], values);
-    if (bytes) TRY(allocate(model, bytes, needed, local, &(*allocations)[i], error));
+    if (bytes) TRY(NAME_allocate_local(model, bytes, &(*allocations)[i], error));
   }
   return IREE_SPV_OK;
 }
 
 void NAME_release(const NAME_model *model, struct NAME_allocation **allocations) {
-  for (uint32_t i = 0; *allocations && i < model->tables->buffer_count; i++) {
-    DESTROY(DestroyBuffer, (*allocations)[i].buffer);
-    DESTROY(FreeMemory, (*allocations)[i].memory);
-  }
+  for (uint32_t i = 0; *allocations && i < model->tables->buffer_count; i++)
+    NAME_free(model, &(*allocations)[i]);
   free(*allocations);
   *allocations = NULL;
 }

@@ -82,8 +82,9 @@ uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t
   return end - first;
 }
 
-iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
-                                  uint64_t first, uint64_t count, iree_spv_error *error) {
+iree_spv_status NAME_record_images_range(const NAME_binding *binding, VkCommandBuffer commands,
+                                         const iree_spv_image *images, uint64_t first,
+                                         uint64_t count, iree_spv_error *error) {
   uint64_t steps = NAME_step_count(binding);
   if (!binding || !commands || first > steps || count > steps - first)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
@@ -93,6 +94,8 @@ iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer c
   if (!model->is_uploaded)
     return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
                      "the weights are not on the device: call NAME_record_upload first");
+  TRY(NAME_check_images(binding, images, error));
+  if (count && first == 0) NAME_record_copies(binding, commands, images, 1);
   NAME_record_barrier(model, commands);
   for (uint64_t step = first; step < first + count; step++) {
     uint32_t index = (uint32_t)(step % binding->step_count);
@@ -101,8 +104,19 @@ iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer c
     else if (step > first && binding->steps[index].barrier) barrier(model, commands, 1);
     launch(binding, commands, &binding->steps[index]);
   }
+  if (count && first + count == steps) NAME_record_copies(binding, commands, images, 0);
   NAME_record_barrier(model, commands);
   return IREE_SPV_OK;
+}
+
+iree_spv_status NAME_record_images(const NAME_binding *binding, VkCommandBuffer commands,
+                                   const iree_spv_image *images, iree_spv_error *error) {
+  return NAME_record_images_range(binding, commands, images, 0, NAME_step_count(binding), error);
+}
+
+iree_spv_status NAME_record_range(const NAME_binding *binding, VkCommandBuffer commands,
+                                  uint64_t first, uint64_t count, iree_spv_error *error) {
+  return NAME_record_images_range(binding, commands, NULL, first, count, error);
 }
 
 iree_spv_status NAME_record(const NAME_binding *binding, VkCommandBuffer commands,

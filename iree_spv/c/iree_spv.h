@@ -111,3 +111,16 @@ typedef struct iree_spv_range {
 } iree_spv_range;
 
 #endif
+
+#ifndef IREE_SPV_IMAGE_DEFINED
+#define IREE_SPV_IMAGE_DEFINED
+
+/* A rectangle of one of the application's images. Zero what you do not set. */
+typedef struct iree_spv_image {
+  VkImage image;
+  VkImageLayout layout; /* The one that it has when the run executes. */
+  VkRect2D area;        /* As large as the tensor, and inside the mip level. */
+  uint32_t mip_level, array_layer;
+} iree_spv_image;
+
+#endif

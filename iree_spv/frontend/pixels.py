@@ -129,7 +129,7 @@ def to_pixels(tensor: Tensor, image: Image, unsigned: bool) -> Tensor:
         if np.any(image.bias):
             value = expr.apply("subf", value, _by_channel(image.bias, channel))
         value = expr.apply("mulf", value, _by_channel([1 / it for it in _scales(image)], channel))
-        return expr.convert(value, DType.f16) if image.half else _byte(value)
+        return expr.convert(value, DType.f16) if image.half else nearest_byte(value)
 
     read = Access(tensor, image.axes(Index(), channel, row, column))
     # A pixel is promised only to within a step, so the layers before it may round as they like.
@@ -146,6 +146,14 @@ def to_pixels(tensor: Tensor, image: Image, unsigned: bool) -> Tensor:
         [read],
         lambda colour: expr.select(expr.within(part, COMPONENTS - 1), colour, opaque),
     )
+
+
+def nearest_byte(value: Expr) -> Expr:
+    """Of an f32. NaN fails the first comparison, and so gives 0."""
+    for relation, end in (("ogt", 0), ("olt", WHITE)):
+        bound = expr.const(end, DType.f32)
+        value = expr.select(expr.compare(relation, value, bound), value, bound)
+    return expr.convert(expr.apply("roundeven", value), DType.i8, unsigned=True)
 
 
 def _either(names: Iterable[str]) -> str:
@@ -190,14 +198,6 @@ def _luma(colours: Sequence[Expr]) -> Expr:
         return total
     total = expr.apply("addi", total, expr.const(2**15, wide))
     return expr.convert(expr.apply("shrui", total, expr.const(16, wide)), DType.i8)
-
-
-def _byte(value: Expr) -> Expr:
-    """The nearest. NaN fails the first comparison, and so gives 0."""
-    for relation, end in (("ogt", 0), ("olt", WHITE)):
-        bound = expr.const(end, DType.f32)
-        value = expr.select(expr.compare(relation, value, bound), value, bound)
-    return expr.convert(expr.apply("roundeven", value), DType.i8, unsigned=True)
 
 
 def _marked(tensor: Tensor, attribute: str) -> Tensor:

@@ -15,7 +15,7 @@ from tools import drivers
 
 SIZE = (52, 76)
 SANITIZERS = ("-fsanitize=address",)
-LIBRARY = ("binding", "device", "error", "model", "package", "record", "sizes")
+LIBRARY = ("binding", "device", "error", "image", "model", "package", "record", "sizes")
 
 
 def wide():
