@@ -98,6 +98,14 @@ def lavapipe(open_driver):
     return open_driver("lavapipe")
 
 
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """The path of spv-agent, built as the manual says."""
+    from tests.support import agents
+
+    return agents.build(tmp_path_factory.mktemp("an agent é"))
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The names of the Vulkan functions that are called, in order."""

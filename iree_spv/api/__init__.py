@@ -59,6 +59,7 @@ def compile(
     patch: Sequence[int] | int | None = None,
     cache: bool = True,
     example_inputs: Any = None,
+    remote: str | Sequence[str] | None = None,
 ) -> Program:
     """Compile a path (.mlir, .onnx), MLIR text, an `onnx.ModelProto`, a graph from `ops`, or a
     PyTorch module or exported program.
@@ -82,7 +83,9 @@ def compile(
     patch: compile for one patch of this size, and run larger images patch by patch.
     cache: False neither reads nor writes the cache on disk.
     example_inputs: the tensors to export a PyTorch module with, as a tuple or by name.
+    remote: a command that starts spv-agent. `device` then chooses among that machine's devices.
     """
+    device = on_agent(device, remote)
     options = make_options(
         configs, tuned, strategy=strategy, winograd=winograd, precision=precision, keep_f32=keep_f32
     )
@@ -97,6 +100,7 @@ def load(
     *,
     target: str | None = None,
     cache: bool = True,
+    remote: str | Sequence[str] | None = None,
 ) -> Program:
     """The program that `Program.save` or `spv-compile` wrote. Nothing is compiled.
 
@@ -104,7 +108,12 @@ def load(
     """
     if not isinstance(directory, str | os.PathLike):
         raise InputError(f"directory is {directory!r}, but a bundle's path was expected")
-    return from_bundle(named_variant(storage.load(directory), target), device, cache=cache)
+    bundle = named_variant(storage.load(directory), target)
+    return from_bundle(bundle, on_agent(device, remote), cache=cache)
+
+
+def on_agent(device: DeviceChoice, remote: str | Sequence[str] | None) -> DeviceChoice:
+    return device if remote is None else iree_spv.open_device(device, remote=remote)
 
 
 def named_variant(bundle: Bundle, target: str | None) -> Bundle:

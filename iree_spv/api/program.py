@@ -22,6 +22,9 @@ from iree_spv.locks import ProcessLock
 
 if TYPE_CHECKING:  # Compiling for a target never loads the runtime.
     from iree_spv import runtime
+    from iree_spv.runtime.remote.device import RemoteExecutable
+
+    AnyExecutable: TypeAlias = runtime.Executable | RemoteExecutable
 
 MAX_SPECIALIZATIONS = 8  # Each holds its own weights and buffers on the device.
 _SIZES_KNOWN = 256  # For which a bundle with a range remembers whether it takes them.
@@ -50,7 +53,7 @@ class Built:
 class _Specialization:
     def __init__(self, bundle: Bundle, is_widened: bool = False) -> None:
         self.bundle, self.is_widened = bundle, is_widened
-        self.executable: runtime.Executable | None = None
+        self.executable: AnyExecutable | None = None
         self.takes = functools.lru_cache(_SIZES_KNOWN)(functools.partial(_takes, bundle))
 
     @property
@@ -255,7 +258,7 @@ class Program:
         if self._closed:
             raise InputError(f"the program {self.name!r} is closed: compile or load it again")
 
-    def _prepare(self, inputs: Sequence[Any]) -> tuple[runtime.Executable, list[Any]]:
+    def _prepare(self, inputs: Sequence[Any]) -> tuple[AnyExecutable, list[Any]]:
         from iree_spv import runtime
 
         self._check_open()
@@ -281,7 +284,12 @@ class Program:
         entry = self._specialize(shapes, contents, tuple(it.shape for it in arrays))
         if entry.executable is None:
             given = (self.device, entry.bundle, self._progress, self._cache)
-            if entry.bundle.patching:
+            if self.device.is_remote:
+                from iree_spv.runtime.remote.device import RemoteExecutable
+
+                whole = api.with_copies(entry.bundle) if entry.bundle.patching else entry.bundle
+                entry.executable = RemoteExecutable(self.device, whole)
+            elif entry.bundle.patching:
                 entry.executable = runtime.PatchedExecutable(api.with_copies, *given)
             else:
                 entry.executable = runtime.Executable(*given)

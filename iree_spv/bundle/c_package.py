@@ -54,24 +54,27 @@ def check_name(name: object) -> None:
         )
 
 
-def c_package(bundle: Bundle, name: str, conversions: Conversions | None = None) -> dict[str, str]:
-    """The files to add to the bundle's folder, by name. Only images need `conversions`."""
-    check_name(name)
+def check_ports(bundle: Bundle, user: str, remedy: str) -> None:
+    """Refuses what the library cannot run. `user` would have run it."""
     for group in bundle.allocations():
         if (it := bundle.buffers[group[0]]).kind not in ("input", "output"):
             continue
         if len(group) > 1:
-            raise BundleError(
-                "a C package cannot hold a shader that works in place: use --c-header"
-            )
+            raise BundleError(f"{user} cannot hold a shader that works in place: {remedy}")
         if len(it.shape) > _MAX_RANK:
-            raise BundleError(f"{it.name!r} has over {_MAX_RANK} axes: reshape it for a C package")
+            raise BundleError(f"{it.name!r} has over {_MAX_RANK} axes: reshape it for {user}")
 
-    def named(text: str) -> str:
-        return re.sub(r"\bNAME(?![A-Za-z])", name, text)
 
+def named(text: str, name: str) -> str:
+    return re.sub(r"\bNAME(?![A-Za-z])", name, text)
+
+
+def c_package(bundle: Bundle, name: str, conversions: Conversions | None = None) -> dict[str, str]:
+    """The files to add to the bundle's folder, by name. Only images need `conversions`."""
+    check_name(name)
+    check_ports(bundle, "a C package", "use --c-header")
     sources = (path for path in sorted(SOURCES.iterdir()) if path.suffix in (".c", ".h", ".txt"))
-    files = {named(path.name): named(path.read_text("utf-8")) for path in sources}
+    files = {named(path.name, name): named(path.read_text("utf-8"), name) for path in sources}
     files[f"{name}_tables.c"] = _tables(bundle, name, conversions or {})
     if WEIGHTS not in file_contents(bundle):  # So that every model is created alike.
         files[WEIGHTS] = ""

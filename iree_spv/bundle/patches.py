@@ -76,6 +76,17 @@ def image_size(patching: Patching, shapes: Sequence[Shape], may_be_small: bool) 
     raise InputError(f"an image of {spell(sizes[0])} {fault}; {remedy}")
 
 
+def shapes_of_a_run(bundle: Bundle, shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+    """What the dispatches see of inputs of these shapes: with patches, one patch of each image."""
+    found = [list(it) for it in shapes]
+    if patching := bundle.patching:
+        image_size(patching, shapes, bool(bundle.ranges))
+        for number, axes in images_of(bundle).items():
+            for axis, extent in zip(axes, patching.size, strict=True):
+                found[number][axis] = min(found[number][axis], extent)
+    return tuple(map(tuple, found))
+
+
 def whole_shape(bundle: Bundle, patching: Patching, port: CutPort, size: Shape) -> Shape:
     shape = list(bundle.buffers[port.buffer].shape)
     for it, n, patch, stride in zip(port.axes, size, patching.size, patching.stride, strict=True):

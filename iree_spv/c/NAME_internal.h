@@ -81,7 +81,7 @@ struct NAME_buffer_row { NAME_number bytes; uint64_t weights_bytes; uint32_t por
 
 /* A subgroup size other than 0 asks for full subgroups of just that size. */
 struct NAME_shader_row {
-  const uint32_t *code;
+  const uint32_t *code; /* With NULL, whoever creates the model lends it the pipeline. */
   size_t code_bytes;
   const char *entry_point;
   uint32_t binding_count, push_count, subgroup_size;
@@ -222,6 +222,8 @@ iree_spv_status NAME_create(const struct NAME_package *package, const char *targ
 iree_spv_status NAME_tensor_of(const struct NAME_tables *tables, uint32_t index,
                                const uint32_t *sizes, iree_spv_tensor *tensor, iree_spv_error *error);
 
+/* An operation from ROW_ADD on. */
+int64_t NAME_apply(uint32_t operation, int64_t a, int64_t b);
 /* Checks `sizes`. The caller frees `values`, even after a failure. */
 iree_spv_status NAME_evaluate(const struct NAME_tables *tables, const uint32_t *sizes,
                               int64_t **values, iree_spv_error *error);
@@ -237,6 +239,10 @@ void NAME_release(const NAME_model *model, struct NAME_allocation **allocations)
 /* The same for one buffer in the device's memory. */
 iree_spv_status NAME_allocate_local(const NAME_model *model, uint64_t bytes,
                                     struct NAME_allocation *allocation, iree_spv_error *error);
+/* And for one in any memory with the flags `needed`. */
+iree_spv_status NAME_allocate_buffer(const NAME_model *model, uint64_t bytes,
+                                     VkMemoryPropertyFlags needed, VkMemoryPropertyFlags preferred,
+                                     struct NAME_allocation *allocation, iree_spv_error *error);
 void NAME_free(const NAME_model *model, const struct NAME_allocation *allocation);
 
 /* Descriptors of storage buffers. */

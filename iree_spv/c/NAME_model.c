@@ -92,9 +92,9 @@ static iree_spv_status create_buffer(const NAME_model *model, uint64_t bytes, Vk
 
 /* Takes the first type with room that has the flags `needed`, those that are also `preferred`
  * first. Vulkan lists the plainest and fastest types first, and special ones never serve. */
-static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemoryPropertyFlags needed,
-                                VkMemoryPropertyFlags preferred, struct NAME_allocation *allocation,
-                                iree_spv_error *error) {
+iree_spv_status NAME_allocate_buffer(const NAME_model *model, uint64_t bytes,
+                                     VkMemoryPropertyFlags needed, VkMemoryPropertyFlags preferred,
+                                     struct NAME_allocation *allocation, iree_spv_error *error) {
   const VkPhysicalDeviceMemoryProperties *memory = &model->traits.memory;
   VkMemoryRequirements needs;
   TRY(create_buffer(model, bytes, &allocation->buffer, &needs, error));
@@ -122,7 +122,7 @@ static iree_spv_status allocate(const NAME_model *model, uint64_t bytes, VkMemor
 iree_spv_status NAME_allocate_local(const NAME_model *model, uint64_t bytes,
                                     struct NAME_allocation *allocation, iree_spv_error *error) {
   VkMemoryPropertyFlags local = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-  return allocate(model, bytes, model->traits.is_discrete ? local : 0, local, allocation, error);
+  return NAME_allocate_buffer(model, bytes, model->traits.is_discrete ? local : 0, local, allocation, error);
 }
 
 void NAME_free(const NAME_model *model, const struct NAME_allocation *allocation) {
@@ -158,8 +158,9 @@ static iree_spv_status load_weights(NAME_model *model, struct reader *reader,
     uint64_t bytes = tables->buffers[i].weights_bytes;
     void *mapped;
     if (!bytes) continue;
-    TRY(allocate(model, bytes, VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
-                 0, &model->uploads[i], error));
+    TRY(NAME_allocate_buffer(model, bytes,
+                             VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT,
+                             0, &model->uploads[i], error));
     CALL(MapMemory, model->uploads[i].memory, 0, VK_WHOLE_SIZE, 0, &mapped);
     for (uint64_t done = 0; is_whole && done < bytes; done += CHUNK_BYTES)
       is_whole = read_chunk(reader, (char *)mapped + done,
@@ -248,7 +249,7 @@ static iree_spv_status build(NAME_model *model, struct reader *reader, iree_spv_
   TRY(model->setup ? build(model->setup, reader, error) : load_weights(model, reader, error));
   TRY(NAME_allocate(model, NULL, &model->buffers, error));
   for (uint32_t i = 0; i < tables->shader_count; i++)
-    TRY(create_pipeline(model, &tables->shaders[i], &model->pipelines[i], error));
+    if (tables->shaders[i].code) TRY(create_pipeline(model, &tables->shaders[i], &model->pipelines[i], error));
   if (!model->setup) return IREE_SPV_OK;
 
   uint32_t count = tables->setups->port_count;

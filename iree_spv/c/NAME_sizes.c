@@ -50,6 +50,16 @@ static iree_spv_status check_extent(const struct NAME_tables *tables, const iree
                    tables->ports[range->input].tensor.name, extent, min, max, steps, nearest);
 }
 
+int64_t NAME_apply(uint32_t operation, int64_t a, int64_t b) {
+  switch (operation) {
+    case ROW_ADD: return a + b;
+    case ROW_MUL: return a * b;
+    case ROW_DIV: return a / b - (a % b < 0);
+    case ROW_MIN: return a < b ? a : b;
+    default: return a < b ? b : a;
+  }
+}
+
 /* With each dim in its range, no row overflows or divides by less than 1: loading checked that. */
 static iree_spv_status evaluate(const struct NAME_tables *tables, const uint32_t *sizes,
                                 int64_t *values, iree_spv_error *error) {
@@ -63,11 +73,7 @@ static iree_spv_status evaluate(const struct NAME_tables *tables, const uint32_t
         values[i] = (int64_t)given_extent(tables, sizes, tables->axes[a].input, tables->axes[a].axis);
         TRY(check_extent(tables, &tables->axes[a], (uint64_t)values[i], error));
         break;
-      case ROW_ADD: values[i] = a + b; break;
-      case ROW_MUL: values[i] = a * b; break;
-      case ROW_DIV: values[i] = a / b - (a % b < 0); break;
-      case ROW_MIN: values[i] = a < b ? a : b; break;
-      case ROW_MAX: values[i] = a < b ? b : a; break;
+      default: values[i] = NAME_apply(row->operation, a, b);
     }
   }
   for (uint32_t input = 0; input < tables->info.input_count; input++) {

@@ -236,6 +236,11 @@ device_option = click.option(
     metavar="DEVICE",
     help="A device's number, a part of its name, or an ICD file.",
 )
+remote_option = click.option(
+    "--remote",
+    metavar="COMMAND",
+    help="Use the device of the spv-agent that this starts, as 'ssh board ./spv-agent' does.",
+)
 target_option = click.option(
     "--target",
     multiple=True,

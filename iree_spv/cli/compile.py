@@ -12,6 +12,7 @@ import click
 import iree_spv
 from iree_spv import api
 from iree_spv.api import arguments
+from iree_spv.api.program import DeviceChoice
 from iree_spv.bundle import patches
 from iree_spv.bundle.c_package import check_name
 from iree_spv.bundle.model import Patching
@@ -26,6 +27,7 @@ from iree_spv.ir.model import Parameter
 @click.option("-o", "--output", metavar="DIR", help="The bundle's directory.")
 @common.target_option
 @common.device_option
+@common.remote_option
 @common.source_options
 @common.compiler_options
 @common.patch_option
@@ -38,7 +40,8 @@ def main(
     file: Path,
     output: str | None,
     target: tuple[str, ...] | None,
-    device: str | None,
+    device: DeviceChoice,
+    remote: str | None,
     function: str | None,
     shapes: arguments.Shapes | None,
     first: tuple[str, ...],
@@ -60,13 +63,14 @@ def main(
     """
     if not output and (c_header or c_package is not None or not (report or print_ir_after_all)):
         raise click.UsageError("name the bundle's directory with -o DIR")
-    if target and device:
-        raise click.UsageError("give --target or --device, not both")
+    if target and (device or remote is not None):
+        raise click.UsageError(f"give --target or {'--device' if device else '--remote'}, not both")
     if c_package is not None:
         check_name(c_package)
     model = api.read(file, function, shapes, first, last, parameters, constants, images, cache)
     patched = api.for_patch(model, patch) if patch else None
     fixed = arguments.fixed_shapes((patched or model).parameters)
+    device = api.on_agent(device, remote)
     chosen = api.choose_targets(target, device)
     with common.progress("compiling") as progress:
         observer = _print_stage if print_ir_after_all else None

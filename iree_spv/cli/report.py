@@ -46,7 +46,8 @@ def print_report(plan: compiler.Plan, bundle: Bundle, device: Device | None) -> 
         common.print_table([*rows[0]], [[row.get(name, "-") for name in rows[0]] for row in rows])
     click.echo(_totals(bundle))
     if device and rows and ">registers" not in rows[0]:
-        click.echo(f"The driver of {device.name} tells no registers, spills or occupancy.")
+        teller = "agent" if device.is_remote else "driver"
+        click.echo(f"The {teller} of {device.name} tells no registers, spills or occupancy.")
 
 
 def print_stored(bundle: Bundle) -> None:

@@ -76,7 +76,14 @@ def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | N
     "--workgroup_count", callback=_parse_count, metavar="X,Y,Z", help="For a .spv or .spvasm file."
 )
 @click.option("--list_devices", is_flag=True, help="Show the devices and tools, and stop.")
+@click.option(
+    "--write-agent",
+    type=click.Path(path_type=Path, file_okay=False),
+    metavar="DIR",
+    help="Write the CMake project of spv-agent, for --remote, and stop.",
+)
 @common.device_option
+@common.remote_option
 @common.target_option
 @common.source_options
 @common.compiler_options
@@ -93,6 +100,8 @@ def main(
     profile: bool,
     trace: str | None,
     list_devices: bool,
+    write_agent: Path | None,
+    remote: str | None,
     **flags: Any,
 ) -> None:
     """Run a source (.mlir, .onnx), a bundle's directory, or a shader (.spv, .spvasm).
@@ -101,10 +110,17 @@ def main(
     For an --image it may be @x.png or @x.jpg.
     Without inputs, --check, --benchmark and --profile make seeded random ones.
     """
+    if write_agent:
+        if path or module or list_devices or remote is not None:
+            raise click.UsageError("--write-agent only writes the agent's sources: give it alone")
+        from iree_spv.cli.devices import write_agent_project
+
+        write_agent_project(write_agent)
+        return
     if list_devices:
         from iree_spv.cli.devices import print_devices
 
-        raise click.exceptions.Exit(0 if print_devices() else 1)
+        raise click.exceptions.Exit(0 if print_devices(remote) else 1)
     if path and module:
         raise click.UsageError("give FILE_OR_DIR or --module, not both")
     if (path := path or module) is None:
@@ -112,6 +128,7 @@ def main(
     if wrong := [place for place in outputs if not re.fullmatch("-?|@.+", place)]:
         raise click.UsageError(f"--output is @y.npy, @y.bin, - or empty, not {wrong[0]!r}")
     _spare_pictures(flags["inputs"], outputs)
+    flags["device"] = api.on_agent(flags["device"], remote)
     examined = bool(check or benchmark or profile or trace)
     with common.progress("compiling") as progress:
         job = _prepare(path, check, examined, progress, **flags)

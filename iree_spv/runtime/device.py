@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any, Protocol, Self
 
 from iree_spv.bundle.slabs import WORK_PER_CORE
@@ -31,6 +32,8 @@ class Tenant(Protocol):
 
 class Device:
     """Made by `open_device`."""
+
+    is_remote = False
 
     def __init__(
         self, physical: PhysicalDevice, staging: bool | None, robust: bool, selector: Any = None
@@ -115,12 +118,18 @@ def open_device(
     *,
     staging: bool | None = None,
     robust: bool = False,
+    remote: str | Sequence[str] | None = None,
 ) -> Device:
     """The best device, or one by index, by part of its name, or by its driver's ICD file.
 
     Equal requests share one Device. `staging` overrides whether data passes through separate
     host buffers. `robust` keeps a shader's stray accesses inside its buffers, at some cost in time.
+    With `remote`, it is a device of the agent that this command starts.
     """
+    if remote is not None:
+        from iree_spv.runtime.remote.device import open_remote
+
+        return open_remote(remote, selector, staging, robust)
     if isinstance(selector, Device):
         return selector
     key = (drivers.select(selector), staging, robust)

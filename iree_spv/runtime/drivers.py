@@ -7,12 +7,12 @@ import ctypes
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from iree_spv.errors import DeviceError
 from iree_spv.runtime import vk
-from iree_spv.runtime.physical import KINDS, DeviceInfo, PhysicalDevice
+from iree_spv.runtime.physical import KINDS, DeviceInfo, PhysicalDevice, Queries
 
 _DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")  # Older loaders know only the second.
 _API_VERSION = 1 << 22 | 3 << 12
@@ -26,8 +26,15 @@ _lock = threading.Lock()
 _devices: dict[str, list[PhysicalDevice]] = {}  # By driver files; "" for the system's drivers.
 
 
-def list_devices() -> list[DeviceInfo]:
-    """Every usable device, the best first. A device's position is its index."""
+def list_devices(*, remote: str | Sequence[str] | None = None) -> list[DeviceInfo]:
+    """Every usable device, the best first. A device's position is its index.
+
+    With `remote`, they are those of the agent that this command starts.
+    """
+    if remote is not None:
+        from iree_spv.runtime.remote.device import list_remote
+
+        return list_remote(remote)
     return [device.info for device in _visible_devices()]
 
 
@@ -38,7 +45,13 @@ def select(selector: int | str | os.PathLike[str] | None) -> PhysicalDevice:
         if not os.path.isfile(wanted):
             raise DeviceError(f"no driver file {wanted!r}: give the path of an ICD's JSON file")
         return _named_devices(os.path.abspath(wanted), "")[0]
-    devices = _visible_devices()
+    return pick(_visible_devices(), selector)
+
+
+def pick(
+    devices: list[PhysicalDevice], selector: int | str | os.PathLike[str] | None
+) -> PhysicalDevice:
+    wanted = "0" if selector is None else str(selector)
     for index, device in enumerate(devices):
         name = device.info.name.lower().replace("llvmpipe", "llvmpipe lavapipe")
         named = wanted.lower() in name or wanted.lower() in device.info.name.lower()
@@ -94,10 +107,10 @@ def _system_devices() -> list[PhysicalDevice]:
         raise DeviceError(
             f"no driver has a device for Vulkan 1.1 or later{faults}: {vk.INSTALL_DRIVER}"
         )
-    return sorted(devices, key=_rank)
+    return sorted(devices, key=rank)
 
 
-def _rank(device: PhysicalDevice) -> tuple[int, bool]:
+def rank(device: PhysicalDevice) -> tuple[int, bool]:
     return KINDS.index(device.info.kind), device.info.target.name != "swiftshader"
 
 
@@ -133,8 +146,8 @@ def _devices_of(files: str) -> list[PhysicalDevice]:
                     raise
             if instance is None:
                 return []
-            usable = filter(PhysicalDevice.is_usable, handles)
-            _devices[files] = sorted((PhysicalDevice(instance, it) for it in usable), key=_rank)
+            usable = (it for it in handles if Queries(instance, it).is_usable())
+            _devices[files] = sorted((PhysicalDevice(instance, it) for it in usable), key=rank)
         return _devices[files]
 
 

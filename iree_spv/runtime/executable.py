@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from iree_spv.bundle.model import Bundle, Shader
+from iree_spv.bundle.model import Buffer, Bundle, Shader
 from iree_spv.bundle.verify import verify_memory
 from iree_spv.dtypes import Array
 from iree_spv.errors import InputError
@@ -171,19 +171,7 @@ class Executable:
 
     def _checked(self, given: Sequence[Argument]) -> list[Argument]:
         """The inputs as arrays. Their size becomes the latest."""
-        function = self.bundle.function
-        if len(given) != len(self._inputs):
-            raise InputError(f"{function!r} takes {len(self._inputs)} inputs, not {len(given)}")
-        arrays = [
-            it if isinstance(it, DeviceArray) and it.device is self.device else np.asarray(it)
-            for it in given
-        ]
-        for number, (it, array) in enumerate(zip(self._inputs, arrays, strict=True)):
-            if array.ndim != len(it.shape) or array.dtype.newbyteorder("=") != it.numpy_dtype:
-                raise InputError(
-                    f"input {number} ({it.name!r}) of {function!r} must be {it.numpy_dtype} with "
-                    f"{len(it.shape)} axes, not {array.dtype} of shape {array.shape}"
-                )
+        arrays = checked_inputs(self.bundle.function, self._inputs, self.device, given)
         self._select(self._shapes_of_a_run(arrays))
         return arrays
 
@@ -234,6 +222,24 @@ class Executable:
     ) -> None:
         source, sink = (other, port.memory) if port.buffer.kind == "input" else (port.memory, other)
         commands.copy(source, sink, port.buffer.size_bytes)
+
+
+def checked_inputs(
+    function: str, ports: Sequence[Buffer], device: Device, given: Sequence[Argument]
+) -> list[Argument]:
+    if len(given) != len(ports):
+        raise InputError(f"{function!r} takes {len(ports)} inputs, not {len(given)}")
+    arrays = [
+        it if isinstance(it, DeviceArray) and it.device is device else np.asarray(it)
+        for it in given
+    ]
+    for number, (it, array) in enumerate(zip(ports, arrays, strict=True)):
+        if array.ndim != len(it.shape) or array.dtype.newbyteorder("=") != it.numpy_dtype:
+            raise InputError(
+                f"input {number} ({it.name!r}) of {function!r} must be {it.numpy_dtype} with "
+                f"{len(it.shape)} axes, not {array.dtype} of shape {array.shape}"
+            )
+    return arrays
 
 
 def _release_oldest(instances: dict[Shapes, Instance], kept: int) -> None:

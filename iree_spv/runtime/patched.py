@@ -61,12 +61,7 @@ class PatchedExecutable(Executable):
         return patches.whole_shape(self.sized, self._patching, cut, self._size(arrays))
 
     def _shapes_of_a_run(self, arrays: Sequence[Argument]) -> Shapes:
-        self._size(arrays)
-        shapes = [list(it.shape) for it in arrays]
-        for number, axes in patches.images_of(self.bundle).items():
-            for axis, extent in zip(axes, self._patching.size, strict=True):
-                shapes[number][axis] = min(shapes[number][axis], extent)
-        return tuple(map(tuple, shapes))
+        return patches.shapes_of_a_run(self.bundle, [it.shape for it in arrays])
 
     def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:
         arrays = self._checked(arrays)

@@ -115,20 +115,53 @@ class DeviceInfo:
     target: Target
 
 
+class Queries:
+    """What the driver and its machine say of a device. An agent can answer in their place."""
+
+    def __init__(self, instance: vk.Handle, handle: vk.Handle) -> None:
+        self.instance, self.handle = instance, handle
+
+    def is_usable(self) -> bool:
+        is_new = _version(self.properties().apiVersion) >= (1, 1)
+        return is_new and _queue_family(self.families())[0] >= 0
+
+    def machine(self) -> tuple[int, bool]:
+        """How many processors it has, and whether they are Intel's."""
+        return _processors(), _has_intel_processor()
+
+    def properties(self) -> Any:
+        return vk.get("VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", self.handle)
+
+    def families(self) -> Any:
+        function = "vkGetPhysicalDeviceQueueFamilyProperties"
+        return vk.get_all("VkQueueFamilyProperties", function, self.handle)
+
+    def extensions(self) -> Any:
+        function = "vkEnumerateDeviceExtensionProperties"
+        return vk.get_all("VkExtensionProperties", function, self.handle, None)
+
+    def fill(self, root: str, chain: list[vk.Handle]) -> None:
+        vk.call(f"vkGetPhysicalDevice{root}", self.handle, chain[0])
+
+    def matrices(self) -> Any:
+        function = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+        kind = "VkCooperativeMatrixPropertiesKHR"
+        return vk.get_all_extension(kind, self.instance, function, self.handle)
+
+
 class PhysicalDevice:
     """A device of Vulkan 1.1 or later that can compute."""
 
-    def __init__(self, instance: vk.Handle, handle: vk.Handle) -> None:
+    def __init__(
+        self, instance: vk.Handle, handle: vk.Handle, queries: Queries | None = None
+    ) -> None:
         self.instance = instance
         self.handle = handle
-        self._properties = vk.get(
-            "VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", handle
-        )
+        self._queries = queries = queries or Queries(instance, handle)
+        self._properties = queries.properties()
         self.limits, self.vendor = self._properties.limits, self._properties.vendorID
         self.version = _version(self._properties.apiVersion)
-        listed = vk.get_all(
-            "VkExtensionProperties", "vkEnumerateDeviceExtensionProperties", handle, None
-        )
+        listed = queries.extensions()
         names = {vk.text(extension.extensionName) for extension in listed}
         usable = min(self.version[:2], _NEWEST_VERSION)
         core = {name for name, since in _EXTENSIONS.items() if since and since <= usable}
@@ -139,7 +172,7 @@ class PhysicalDevice:
             *self._features[1:],
             *self._query("Properties2", _PROPERTY_STRUCTS, names | core),
         ]
-        self.queue_family, self.timestamp_bits = _queue_family(handle)
+        self.queue_family, self.timestamp_bits = _queue_family(queries.families())
         self.subgroup_sizes = self._subgroup_sizes()
         name = vk.text(self._properties.deviceName)
         kind = _KIND_OF_TYPE.get(self._properties.deviceType, "other")
@@ -150,11 +183,6 @@ class PhysicalDevice:
         self.offered = self._target(profile, kind)  # What bundles are checked against.
         target = self._worth_using(self.offered, kind)
         self.info = DeviceInfo(name, kind, driver, ".".join(map(str, self.version)), target)
-
-    @staticmethod
-    def is_usable(handle: vk.Handle) -> bool:
-        properties = vk.get("VkPhysicalDeviceProperties", "vkGetPhysicalDeviceProperties", handle)
-        return _version(properties.apiVersion) >= (1, 1) and _queue_family(handle)[0] >= 0
 
     def field(self, name: str) -> Any:
         """A feature or property by its name in the specification; 0 if the device has none."""
@@ -175,7 +203,7 @@ class PhysicalDevice:
         chain: list[vk.Handle] = []
         for name in [*(name for name, needs in table.items() if needs in {None, *present}), root]:
             chain.insert(0, vk.struct(f"VkPhysicalDevice{name}", pNext=chain[0] if chain else None))
-        vk.call(f"vkGetPhysicalDevice{root}", self.handle, chain[0])
+        self._queries.fill(root, chain)
         return chain
 
     def _subgroup_sizes(self) -> tuple[int, ...]:
@@ -212,10 +240,11 @@ class PhysicalDevice:
         if not (subgroup_size and self.field("cooperativeMatrixSupportedStages") & compute):
             features.discard("cooperative_matrix")
         counts = ("shaderSMCount", "activeComputeUnitCount", "shaderCoreCount")
-        cores = _processors() if kind == "software" else max(map(self.field, counts))
+        processors, is_intel = self._queries.machine() if kind == "software" else (0, False)
+        cores = processors or max(map(self.field, counts))
         allocation = self.field("maxMemoryAllocationSize")
         allocation = min(allocation, self.field("maxBufferSize") or allocation)
-        if profile.rules == "swiftshader" and _has_intel_processor():
+        if profile.rules == "swiftshader" and is_intel:
             profile = dataclasses.replace(profile, instruction_cache=_INTEL_INSTRUCTION_CACHE)
         if profile.name == "qualcomm-adreno" and "storage16" not in features:  # As the 630.
             quirks = frozenset((*(profile.quirks or ()), "costly_loads"))
@@ -260,10 +289,7 @@ class PhysicalDevice:
         return bool(self.vendor != _QUALCOMM)
 
     def _matrices(self) -> tuple[MatrixShape, ...]:
-        name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
-        offers = vk.get_all_extension(
-            "VkCooperativeMatrixPropertiesKHR", self.instance, name, self.handle
-        )
+        offers = self._queries.matrices()
         types = {number: dtype for dtype, number in COMPONENT_TYPES.items()}
         shapes = (
             MatrixShape(it.MSize, it.NSize, it.KSize, types[it.AType], types[it.CType])
@@ -295,14 +321,11 @@ def _processors() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _queue_family(handle: vk.Handle) -> tuple[int, int]:
+def _queue_family(families: Any) -> tuple[int, int]:
     """The best family that computes, and the bits of its timestamps.
 
     Work on a queue without graphics does not stall the desktop.
     """
-    families = vk.get_all(
-        "VkQueueFamilyProperties", "vkGetPhysicalDeviceQueueFamilyProperties", handle
-    )
     ranked = sorted(
         (not family.timestampValidBits, family.queueFlags & vk.QUEUE_GRAPHICS_BIT, index)
         for index, family in enumerate(families)

@@ -75,7 +75,7 @@ def compile_shader(
 
 def capture_flags(device: Device, listings: bool = False) -> int:
     """The flags that make a pipeline fit for `describe`; 0 if the driver reports on none."""
-    if not device.physical.field("pipelineExecutableInfo"):
+    if device.is_remote or not device.physical.field("pipelineExecutableInfo"):
         return 0
     texts = vk.PIPELINE_CREATE_CAPTURE_INTERNAL_REPRESENTATIONS_BIT_KHR
     return int(vk.PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR | texts * listings)

@@ -1,5 +1,5 @@
 """The correctness cases of tools/gpu-check. Each runs in a process of its own, so that a driver's
-crash costs one case: `python -m tools.bench.cases NAME DEVICE`.
+crash costs one case: `python -m tools.bench.cases NAME DEVICE [REMOTE]`.
 """
 
 from __future__ import annotations
@@ -93,22 +93,23 @@ UNITS = {
 NAMES = (*UNITS, *FILES)
 
 
-def check(name: str, device: str) -> dict[str, Any]:
+def check(name: str, device: str, remote: str | None = None) -> dict[str, Any]:
     """`outcome` is "right" or the fault; a case of `UNITS` also says whether its unit ran."""
+    agent = [] if remote is None else [remote]
     try:
         if name in FILES:
-            return _check_file(name, device)
+            return _check_file(name, [f"--device={device}", *(f"--remote={it}" for it in agent)])
         report: dict[str, Any] = json.loads(
-            contenders.run([sys.executable, "-m", __name__, name, device]).splitlines()[-1]
+            contenders.run([sys.executable, "-m", __name__, name, device, *agent]).splitlines()[-1]
         )
         return report
     except contenders.Failure as error:
         return {"outcome": str(error)}
 
 
-def _check_file(name: str, device: str) -> dict[str, Any]:
+def _check_file(name: str, flags: list[str]) -> dict[str, Any]:
     path = FILES[name]
-    command = [sys.executable, "-m", "iree_spv.cli.run", str(path), f"--device={device}"]
+    command = [sys.executable, "-m", "iree_spv.cli.run", str(path), *flags]
     with np.load(path.with_suffix(".npz")) as arrays, tempfile.TemporaryDirectory() as scratch:
         for key in sorted(arrays, key=lambda key: (len(key), key)):
             np.save(f"{scratch}/{key}.npy", arrays[key])
@@ -118,9 +119,9 @@ def _check_file(name: str, device: str) -> dict[str, Any]:
     return {"outcome": "right"}
 
 
-def _check_unit(case: UnitCase, device: str) -> dict[str, Any]:
-    target = iree_spv.open_device(device).target
-    target = replace(target, rules="gpu", cores=max(target.cores, _GPU_CORES))
+def _check_unit(case: UnitCase, selector: str, remote: str | None = None) -> dict[str, Any]:
+    device = iree_spv.open_device(selector, remote=remote)
+    target = replace(device.target, rules="gpu", cores=max(device.target.cores, _GPU_CORES))
     if case.without_matrices:
         target = target.without_matrices()
     text, arguments, expected = case.problem()
@@ -133,4 +134,4 @@ def _check_unit(case: UnitCase, device: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_check_unit(UNITS[sys.argv[1]], sys.argv[2])))
+    print(json.dumps(_check_unit(UNITS[sys.argv[1]], *sys.argv[2:])))

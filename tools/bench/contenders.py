@@ -15,7 +15,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import iree_spv
-from iree_spv.runtime import Executable
 from tools.bench import ncnn_net
 from tools.bench.layers import Array, Layer
 from tools.bench.model import Model
@@ -39,6 +38,7 @@ class Settings:
     configs: tuple[str, ...] = ()
     half_precision: str = "f16"  # The mode in which this project runs f16 workloads.
     torch_device: str = "cuda"
+    remote: str | None = None  # The command that starts the device's agent.
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready
         program = iree_spv.compile(
             workload.mlir() if isinstance(workload, Layer) else workload.path,
             device=settings.device,
+            remote=settings.remote,
             configs=settings.configs,
             winograd=settings.winograd,
             precision=settings.half_precision if workload.dtype == "f16" else "f32",
@@ -83,7 +84,6 @@ def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready
 
     def device_seconds() -> float:
         executable, arrays = program._prepare([image])
-        assert isinstance(executable, Executable)
         once = executable.device_seconds(arrays, 1)
         repeats = min(int(_TIMED_SECONDS / once), 200)
         return executable.device_seconds(arrays, repeats) if repeats > 1 else once
@@ -170,6 +170,8 @@ def prepare_cudnn(workload: Workload, settings: Settings, scratch: Path) -> Read
 def absence(name: str, settings: Settings) -> str | None:
     """Why a peer cannot take part at all, if it cannot."""
     module = {"ncnn": "ncnn", "IREE": "iree", "cuDNN": "torch"}[name]
+    if settings.remote is not None:
+        return "it cannot use a remote device"
     if name == "cuDNN" and settings.torch_device == "cuda" and "NVIDIA" not in settings.device:
         return "the device is not NVIDIA's"
     return None if importlib.util.find_spec(module) else f"the package {module} is not installed"

@@ -13,6 +13,7 @@ from typing import Any
 
 import click
 
+import iree_spv
 from iree_spv.cli import common
 from tools.bench import cases, kit, layers, race, report
 from tools.bench.contenders import OURS, Settings, Workload
@@ -36,6 +37,7 @@ _QUICK_LAYER = layers.Layer("small_3x3", (8, 8), 16, 16, (1, 3), (0, 1))
 
 @common.command("tools/gpu-check")
 @common.device_option
+@common.remote_option
 @report.driver_option
 @common.winograd_option
 @click.option("--quick", is_flag=True, help="Two cases and one small layer, to try the command.")
@@ -67,6 +69,7 @@ _QUICK_LAYER = layers.Layer("small_3x3", (8, 8), 16, 16, (1, 3), (0, 1))
 @click.option("--python", metavar="3.N", help="The Python for which to pack; else this one.")
 def main(
     device: str | None,
+    remote: str | None,
     driver: str | None,
     winograd: str,
     quick: bool,
@@ -90,15 +93,22 @@ def main(
         return
     if python:
         raise click.UsageError("--python goes with --pack")
+    if driver and remote is not None:
+        raise click.UsageError("--driver is for this machine: give it or --remote, not both")
     deadline = time.monotonic() + 60 * minutes
     wanted = report.matching(["cases", *_rows(quick)], only)
-    info = report.choose_device(driver, device)
-    settings = Settings(info.name, winograd, configs=configs, torch_device=torch_device)
+    if remote is None:
+        info = report.choose_device(driver, device)
+    else:
+        info = iree_spv.open_device(device, remote=remote).info
+    settings = Settings(
+        info.name, winograd, configs=configs, torch_device=torch_device, remote=remote
+    )
     names, absent = report.contenders_among([] if no_peers else ["ncnn", "cuDNN"], settings)
     result: dict[str, Any] = {**report.describe_machine(info), "settings": settings}
     result |= {"absent": absent, "cases": {}, "rows": [], "means": {}, "left_out": []}
     if "cases" in wanted:
-        _check_cases(_QUICK_CASES if quick else cases.NAMES, info.name, result)
+        _check_cases(_QUICK_CASES if quick else cases.NAMES, settings, result)
         report.write_json(result, output)
     rows = [row for row in wanted if row != "cases"]
     for row, flops, entries in _race_rows(rows, names, settings, info.kind, jobs, deadline):
@@ -161,9 +171,9 @@ def _workload(row: str, scratch: Path, is_gpu: bool) -> Workload:
     return dataclasses.replace(layer, batch=batch, dtype=dtype)
 
 
-def _check_cases(names: Sequence[str], device: str, result: dict[str, Any]) -> None:
+def _check_cases(names: Sequence[str], settings: Settings, result: dict[str, Any]) -> None:
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        reports = pool.map(lambda name: cases.check(name, device), names)
+        reports = pool.map(lambda name: cases.check(name, settings.device, settings.remote), names)
         for name, case in zip(names, reports, strict=True):
             unit = {True: ", on that unit", False: ", without that unit", None: ""}
             click.echo(f"{name}: {case['outcome']}{unit[case.get('unit_ran')]}")
