@@ -22,7 +22,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
         shipped = set(wheel.namelist())
     data = [
         *ROOT.glob("iree_spv/**/*.json"),
-        *ROOT.glob("iree_spv/c/*"),
+        *ROOT.glob("iree_spv/c/**/*.*"),
         ROOT / "iree_spv/py.typed",
     ]
     assert {str(path.relative_to(ROOT)) for path in data} <= shipped
