@@ -80,6 +80,20 @@ def test_narrow_types(lavapipe, form):
     assert_nearest_bytes(program(pixels), expected(proto, pixels, RGB), slack=0.5)
 
 
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [("f16", {"patch": (12, 12), "precision": "f16"}), ("qdq", RANGE)],
+    ids=["f16-patches", "int8-range"],
+)
+def test_several_targets(swiftshader, lavapipe, tmp_path, form, options):
+    proto = upscaler() if form == "f16" else quantize(upscaler(), form)
+    targets, pixels = ["swiftshader", "vulkan-baseline"], random_pixels(13, 21)
+    iree_spv.compile(proto, target=targets, images=BOTH, **options).save(tmp_path)
+    for device in (swiftshader, lavapipe):
+        got = iree_spv.load(tmp_path, device)(pixels)
+        assert_nearest_bytes(got, expected(proto, pixels, RGB), slack=0.5)
+
+
 def test_what_serves_as_an_input(swiftshader):
     program = iree_spv.compile(identity((1, 3, 5, 6)), device=swiftshader, images=BOTH)
     pixels = random_pixels(5, 6) | np.uint8([0, 0, 0, 255])

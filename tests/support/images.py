@@ -1,6 +1,7 @@
 """A small upscaler, and the conversions of `images=` written with NumPy."""
 
 import numpy as np
+import PIL.Image
 
 from tests.support.onnx_models import run_onnxruntime
 from tests.support.onnx_text import parsed
@@ -39,9 +40,10 @@ def random_pixels(height, width):
 def expected(proto, pixels, image, layout="nchw"):
     """What onnxruntime makes of pixels whose white is 255, before rounding and clamping."""
     values = pixels[..., CHANNELS[image.order]].astype(np.float64)
-    if image.order == "grey":
+    if image.order == "grey" and image.half:
         values = pixels[..., :3] @ np.array([[0.299], [0.587], [0.114]])
-        values = values if image.half else np.rint(values)
+    elif image.order == "grey":  # Near a tie, exact weights would round the other way.
+        values = np.float64(PIL.Image.fromarray(np.uint8(pixels)).convert("L"))[..., None]
     tensor = np.float32(values * image.scale + image.bias)[None]
     (y,) = run_onnxruntime(proto, [tensor if layout == "nhwc" else tensor.transpose(0, 3, 1, 2)])
     values = ((y[0] if layout == "nhwc" else y[0].transpose(1, 2, 0)) - image.bias) / image.scale
