@@ -106,6 +106,14 @@ def test_a_model_without_weights_whose_names_stay_text(project):
     assert done.returncode == 2 and "INPUT_5xf32.bin INPUT_f32.bin OUTPUT_5xf32.bin" in done.stderr
 
 
+def test_a_device_that_no_variant_fits_is_told_what_the_nearest_lacks(project):
+    small = replace(load_target("lavapipe"), name="near", features=frozenset({"storage16"}))
+    y = ops.matmul(ops.input((32, 32), "f16"), image(32, 32).astype("f2"))
+    done, _ = example(project(y, target=["nvidia-ampere", small]), [image(32, 32).astype("f2")])
+    assert done.returncode == 1 and "for near (the nearest of its variants)" in done.stderr
+    assert "lacks: storageBuffer16BitAccess. " in done.stderr
+
+
 def test_the_library_has_only_named_functions_and_needs_only_libc(project):
     library = project(ops.relu(ops.input((4,)))) / "build/libnet.a"
     listing = subprocess.check_output([needs.program("nm"), "-f", "sysv", library], text=True)

@@ -8,6 +8,7 @@ import pytest
 from iree_spv import api, compiler, ops
 from iree_spv.bundle.verify import verify
 from iree_spv.frontend.builder import read_symbols
+from iree_spv.kernel.interpreter import interpret_partly
 from iree_spv.runtime import Executable
 from iree_spv.target import load_target
 from iree_spv.variants import gathers, store
@@ -102,6 +103,26 @@ def test_every_size_of_element(device):
     graph = read_symbols(sums).specialize([], {})
     (pair,) = packed_for(graph, [load_target("lavapipe")], compiler.Options())
     assert_same_constants(device, *pair)
+
+
+def test_the_kernel_has_no_race_and_stays_within_its_bindings(monkeypatch):
+    """Software drivers would forgive both."""
+    y = ops.conv2d(ops.input((1, 21, 6, 6)), image(13, 21, 3, 3)) + image(1, 13, 1, 1)
+    options = compiler.Options(precision="f16")
+    pairs = packed_for(read_symbols(y).specialize([], {}), map(load_target, GPUS), options)
+    for single, variant in pairs:
+        constants = (it for it in single.buffers if it.kind == "constant")
+        contents = [it.data.tobytes() for it in (*variant.weights, *constants)]
+        assert variant.packing
+        for dispatch in variant.packing:
+            bound = [contents[it.buffer][it.offset :][: it.size] for it in dispatch.bindings]
+            names = ("_JOBS", "_VIEWS", "_SOURCE", "_PACKED")
+            for name, it in zip(names, dispatch.bindings, strict=True):
+                monkeypatch.setattr(store, name, replace(getattr(store, name), size=it.size // 4))
+            kernel = replace(store._kernel(), workgroup_count=dispatch.workgroup_count)
+            *arrays, wanted = (np.frombuffer(it + bytes(-len(it) % 16), "i4") for it in bound)
+            ((made, _),) = interpret_partly(kernel, arrays)
+            np.testing.assert_array_equal(made, wanted)
 
 
 def test_weights_beyond_one_binding_and_one_allocation(swiftshader, monkeypatch):

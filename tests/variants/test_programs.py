@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 import iree_spv
-from iree_spv import Dim, ops
+from iree_spv import Dim, Image, ops
 from iree_spv.bundle import manifest, storage
 from iree_spv.cli import compile as compile_command
 from iree_spv.cli import run as run_command
@@ -22,9 +22,11 @@ from iree_spv.runtime import Executable, variant_for
 from iree_spv.target import load_target
 from iree_spv.variants.processes import each_result
 from tests.bundle.test_storage import put
-from tests.support import needs
+from tests.support import images, needs
+from tests.support.detectors import HEADS, frames
 from tests.support.fully_convolutional import image, upscaler
 from tests.support.onnx_models import onnx, run_onnxruntime
+from tools.bench.quantized import quantize
 
 TARGETS = ["vulkan-baseline", "swiftshader", "lavapipe-26", "nvidia-ampere"]
 SHAPE = (1, 3, 12, 20)
@@ -150,6 +152,31 @@ def test_ranges_patches_and_open_sizes(options, swiftshader, tmp_path):
         loaded = iree_spv.load(tmp_path, swiftshader, target=target)
         x = iree_spv.DeviceArray.from_numpy(swiftshader, image(1, 3, 35, 18))
         np.testing.assert_allclose(loaded(x, on_device=True), program(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["f16", "int8"])
+def test_images_in_a_range_give_the_bits_of_one_target(kind, lavapipe, tmp_path):
+    source = quantize(images.upscaler(), "qdq") if kind == "int8" else images.upscaler()
+    options = {
+        "images": {"input": Image(), "output": Image()},
+        "shapes": [(1, 3, Dim(4, 40), Dim(4, 40))],
+        "precision": "f16" if kind == "f16" else "f32",
+    }
+    iree_spv.compile(source, target=["vulkan-baseline", "lavapipe-26"], **options).save(tmp_path)
+    alone = iree_spv.compile(source, device=lavapipe, target="lavapipe-26", **options)
+    program, pixels = iree_spv.load(tmp_path, lavapipe), images.random_pixels(9, 33)
+    assert program.target == "lavapipe-26"
+    np.testing.assert_array_equal(program(pixels), alone(pixels))
+
+
+@pytest.mark.exhaustive
+def test_results_of_varying_size(swiftshader, tmp_path):
+    proto = onnx.load(HEADS / "head_torchscript.onnx")
+    iree_spv.compile(proto, target=["apple-m", "swiftshader"]).save(tmp_path)
+    program = iree_spv.load(tmp_path, swiftshader)
+    for inputs in frames(proto):
+        for got, wanted in zip(program(*inputs), run_onnxruntime(proto, inputs), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-4)
 
 
 def test_the_cache_keeps_every_variant(tmp_path, monkeypatch):
