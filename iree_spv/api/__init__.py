@@ -272,7 +272,8 @@ def compile_model(
 
     parameters, images = (patched or model).parameters, patched.images if patched else None
     settings = (device, signless, options.progress, cache, images, present)
-    return Program(model.name, parameters, build, *settings, widen)
+    only_target = None if chosen[1:] else chosen[0].name
+    return Program(model.name, parameters, build, *settings, widen, only_target)
 
 
 def graph_of(

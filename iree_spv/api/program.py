@@ -90,6 +90,7 @@ class Program:
         images: Images | None = None,
         present: Present | None = None,
         widen: Widen | None = None,
+        only_target: str | None = None,
     ) -> None:
         """Along the axes of `images`, the parameters have the extents of one patch."""
         self.name = name
@@ -98,6 +99,7 @@ class Program:
         self._accepted = arguments.of_any_size(parameters, self._images)
         self._build = build
         self._widen = widen
+        self._only_target = only_target  # It is known before any size is.
         self._device = device
         self._signless = signless
         self._progress = progress
@@ -150,7 +152,7 @@ class Program:
     @property
     def target(self) -> str:
         """The name of the variant that runs. If there are several, the device is opened to tell."""
-        return self._variant.target
+        return self._only_target or self._variant.target
 
     @property
     def patching(self) -> Patching | None:
@@ -209,9 +211,8 @@ class Program:
         """A copy shares the compiled code, and gets its own memory on the device."""
         with self._lock:
             self._check_open()
-            return self._remake(Built(self._bundle) if self._is_static else self._build)(
-                self._widen
-            )
+            build = Built(self._bundle) if self._is_static else self._build
+            return self._remake(build)(self._widen, self._only_target)
 
     def __deepcopy__(self, memo: object) -> Program:
         return self.__copy__()

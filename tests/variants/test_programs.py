@@ -69,6 +69,10 @@ def test_a_named_variant_gives_the_bits_of_that_target_alone(saved, lavapipe, tm
         iree_spv.load(saved, target="apple-m")
 
 
+def test_one_target_is_known_before_any_size():
+    assert iree_spv.compile(upscaler(), target="apple-m").target == "apple-m"
+
+
 def test_only_the_packed_weights_stay_on_the_device(saved, swiftshader):
     def taken():
         blocks = swiftshader.allocator.blocks
