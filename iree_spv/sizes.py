@@ -112,8 +112,7 @@ class Operation(Atom):
         function = operator.floordiv if kind == "div" else min
         corners = [function(a, b) for a in bounds(left) for b in bounds(right)]
         key, high = f"{kind}({left:d},{right:d})", max(corners)
-        is_plain = all(isinstance(atom, Symbol) for m, _ in _items(right) for atom in m)
-        if kind == "div" and is_plain and symbols(right) and (above := _unrounded(left)) != left:
+        if kind == "div" and not is_fixed(right) and (above := _unrounded(left, right)) != left:
             high = min(high, largest(above // right))  # As for whole tiles of h * w, over w.
         super().__init__(key, min(corners), high, frozenset(symbols(left, right)))
 
@@ -487,11 +486,12 @@ def _quotient(left: int, right: int) -> int:
     return whole + _single(Operation("div", rest, right))
 
 
-def _unrounded(size: int) -> int:
-    """An upper bound, with `x` in place of each `x // d * d`."""
+def _unrounded(size: int, kept: int) -> int:
+    """An upper bound, with `x` in place of each `x // d * d` whose quotient is not in `kept`."""
+    excepted = {atom for monomial, _ in _items(kept) for atom in monomial}
     for monomial, c in _items(size):
         atom = monomial[0] if len(monomial) == 1 and c > 0 else None
-        if not isinstance(atom, Operation) or atom.kind != "div":
+        if not isinstance(atom, Operation) or atom.kind != "div" or atom in excepted:
             continue
         if is_fixed(atom.right) and c % atom.right == 0:
             size += c // atom.right * atom.left - c * _single(atom)

@@ -98,7 +98,7 @@ def test_a_bad_range_is_refused(arguments):
         Dim(**{"min": 4, "max": 8, "step": 2} | arguments)
 
 
-def test_whole_tiles_of_an_area_hold_few_more_than_it():
-    area = H * (H + N)
+@pytest.mark.parametrize("area", [H * (H + N), (H + 1) // 2 * ((H + N + 1) // 2 + 12)])
+def test_whole_tiles_of_an_area_hold_few_more_than_it(area):
     covered = -(-32 * area // 128) * 128
     assert sizes.largest((covered - 1) // area) <= 32 + 128 // 12

@@ -42,7 +42,7 @@ def _parse_bounds(
     "--layer", "only", multiple=True, metavar="TEXT", help="Only names with this in them."
 )
 @click.option("--batch", default=1, help="Of the layers or the benchmark network.")
-@click.option("--ranged", is_flag=True, help="The layers take any size up to four times theirs.")
+@click.option("--ranged", is_flag=True, help="The layers take any size up to twice their sides.")
 @click.option("--target", metavar="NAME", help="A profile or its file, or `live` for the driver's.")
 @common.compiler_options
 @click.option("--dump", type=click.Path(path_type=Path), metavar="DIR", help="Write the code here.")

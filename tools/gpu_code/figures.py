@@ -69,7 +69,7 @@ def layer_subject(
     def constant(*shape: int) -> Array:
         return random.standard_normal(shape, np.float32)
 
-    size = [Dim(1, 4 * n, typical=n) if is_ranged and n > 1 else n for n in layer.size]
+    size = [Dim(1, 2 * n, typical=n) if is_ranged and n > 1 else n for n in layer.size]
     value = ops.input((layer.batch, layer.cin, *size))
     if layer.cin > 3:  # A layer that reads an image has none before it.
         value = ops.relu(ops.conv2d(value, constant(layer.cin, layer.cin, 1, 1)))
