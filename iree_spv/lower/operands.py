@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
-from iree_spv.index import Index, Variable, as_index, pick
+from iree_spv.index import Index, Variable, as_index, delinearize, minimum, pick
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
@@ -70,6 +70,8 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
         if is_packed:
             outer = _outer_subloops(axes)
             value = _pack(scope, value, outer + [axis.local for axis in order], axes, False)
+        else:
+            value = _with_last_row_repeated(scope, operand.element, axes)
         if not is_zero:
             inside = expr.all_of(axis.guard for axis in overhanging)
             value = expr.select(inside, value, expr.const(0, value.dtype))
@@ -94,6 +96,24 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
 
 
 Key = Callable[[Point], tuple[int | Index, ...]]
+
+
+def _with_last_row_repeated(scope: Scope, element: Expr, axes: Sequence[TiledAxis]) -> Expr:
+    """The element in the nest's terms, with each row in the overhang standing for the last.
+
+    That clamps a row once, before the reduction, in place of an address in every trip. It is done
+    only if no address is then left to clamp, and not along an axis that is loaded as vectors.
+    """
+    plain, point = scope.tiled(element), dict(scope.point)
+    for axis in axes:
+        is_minor = any(it.stride(axis.local.name) == 1 for it in read_offsets(plain))
+        if not (axis.is_reduction or is_minor):
+            row = minimum(axis.coordinate, axis.extent - 1)
+            indices = delinearize(row, [loop.extent for loop in axis.loops])
+            point |= zip(axis.loop_names, indices, strict=True)
+    (repeated,) = expr.substitute([element], point)
+    offsets = [(expr.index_of(e.args[0]), scope.buffer(e.attr).size) for e in reads([repeated])]
+    return repeated if all(it is not None and it.is_within(n) for it, n in offsets) else plain
 
 
 def _element_key(indices: Sequence[Index], used: Sequence[str], is_packed: bool) -> Key:
