@@ -1,4 +1,4 @@
-"""tools/benchmark: this project beside ncnn and IREE, on one driver."""
+"""tools/benchmark: this project beside ncnn, LiteRT and IREE, on one driver."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from iree_spv.cli import common
 from tools.bench import contenders, layers, race, report
 from tools.bench.contenders import OURS, Settings, Workload
 from tools.bench.model import Model, network
+from tools.bench.real_models import REAL_MODELS
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -27,10 +28,11 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option(
     "--only", multiple=True, metavar="NAME", help="Layers or networks; * and commas work."
 )
-@click.option("--networks", is_flag=True, help="The five networks, instead of layers.")
-@click.option("--model", type=FILE, help="An ONNX file of the networks' ops, instead of layers.")
+@click.option("--networks", is_flag=True, help="Five networks and two real models, not layers.")
+@click.option("--model", type=FILE, help="An ONNX file of one image, instead of layers.")
 @common.winograd_option
 @click.option("--no-tuned", is_flag=True, help="Use the rules alone.")
+@click.option("--cache", is_flag=True, help="Let a second run find the first one's caches.")
 @click.option("--no-peers", is_flag=True, help="Time this project alone.")
 @click.option("--compile-times", is_flag=True, help="Time the compilers instead of the calls.")
 @click.option("--seconds", default=1.0, help="About how long each contender is timed on a layer.")
@@ -43,6 +45,7 @@ def main(
     model: Path | None,
     winograd: str,
     no_tuned: bool,
+    cache: bool,
     no_peers: bool,
     compile_times: bool,
     seconds: float,
@@ -50,23 +53,32 @@ def main(
 ) -> None:
     """Time warm f32 calls, NumPy in to NumPy out, in turns, and check every answer.
 
-    `ratio` is the faster peer's median time over this project's. `error` is the largest error
+    `ratio` is the fastest peer's median time over this project's. `error` is the largest error
     over the largest value of a float64 answer, or of onnxruntime's for a model.
     """
     if bool(files) + networks + bool(model) > 1:
         raise click.UsageError("give only one of --layers, --networks and --model")
+    if not cache:
+        os.environ.update(MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
     device = report.choose_device(driver)
     groups: dict[str, Sequence[Workload]]
     if networks:
         from tools.bench.networks import NETWORKS
 
         folder = Path(click.get_current_context().with_resource(tempfile.TemporaryDirectory()))
-        wanted, for_gpu = report.matching(list(NETWORKS), only), device.kind != "software"
-        groups = {"networks": [network(name, folder, for_gpu) for name in wanted]}
+        wanted, for_gpu = (
+            report.matching([*NETWORKS, *REAL_MODELS], only),
+            device.kind != "software",
+        )
+        groups = {
+            title: models
+            for title, known in (("networks", NETWORKS), ("real_models", REAL_MODELS))
+            if (models := [network(name, folder, for_gpu) for name in known if name in wanted])
+        }
     else:
         groups = {"model": [Model(model)]} if model else _layers(files, only)
-    settings = Settings(device.name, winograd, not no_tuned)
-    peers = ["ncnn", "cuDNN"] if model or networks else ["ncnn", "IREE"]
+    settings = Settings(device.name, winograd, not no_tuned, cache=cache)
+    peers = ["ncnn", "LiteRT", "cuDNN"] if model or networks else ["ncnn", "IREE"]
     names, absent = report.contenders_among([] if no_peers else peers, settings)
     result = {
         **report.describe_machine(device),
@@ -126,8 +138,7 @@ def _time_calls(
 def _time_compilers(
     workload: Workload, settings: Settings, target: str, with_iree: bool
 ) -> dict[str, float | None]:
-    """Whole commands in fresh processes, the best of three in turns, with driver caches off."""
-    os.environ.update(MESA_SHADER_CACHE_DISABLE="true", __GL_SHADER_DISK_CACHE="0")
+    """Whole commands in fresh processes, the best of three in turns."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     with tempfile.TemporaryDirectory() as scratch:
         if isinstance(workload, Model):
@@ -137,7 +148,7 @@ def _time_compilers(
             Path(source).write_text(workload.mlir())
         np.save(f"{scratch}/x.npy", image)
         flags = [source, f"--winograd={settings.winograd}", *["--no-tuned"] * (not settings.tuned)]
-        flags.append("--no-cache")
+        flags += ["--no-cache"] * (not settings.cache)
         flags.append(f"--shape={'x'.join(map(str, image.shape))}")
         ours, iree = [sys.executable, "-m"], contenders.program_path("iree-compile")
         files = [f"--input=@{scratch}/x.npy", f"--output=@{scratch}/y.npy"]

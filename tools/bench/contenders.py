@@ -6,6 +6,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Settings:
     half_precision: str = "f16"  # The mode in which this project runs f16 workloads.
     torch_device: str = "cuda"
     remote: str | None = None  # The command that starts the device's agent.
+    cache: bool = False  # Whether compilers and drivers may use their caches on disk.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Ready:
     flops: int = 0
     note: str = ""
     matrix_units: bool | None = None  # Whether any kernel uses them, where that is known.
+    converted_at: float | None = None  # When its own model file was ready, by `perf_counter`.
 
 
 if "GPU_CHECK_TORCH" in os.environ:  # Last, so that it adds PyTorch and replaces nothing.
@@ -78,7 +81,7 @@ def prepare_ours(workload: Workload, settings: Settings, scratch: Path) -> Ready
             winograd=settings.winograd,
             precision=settings.half_precision if workload.dtype == "f16" else "f32",
             tuned=settings.tuned,
-            cache=False,
+            cache=settings.cache,
             shapes=[image.shape],
         )
 
@@ -107,9 +110,11 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
         raise Failure(f"it sees {names}, and not {settings.device}")
     if isinstance(workload, Layer):
         ncnn_net.write_layer(workload, scratch / "net")
-    else:
+    elif workload.is_network:
         ncnn_net.write_model(workload.path, scratch / "net")
-    net = ncnn.Net()
+    else:
+        ncnn_net.convert_model(workload.path, workload.image.shape, scratch / "net")
+    converted_at, net = time.perf_counter(), ncnn.Net()
     net.opt.use_vulkan_compute = True
     half = workload.dtype == "f16"
     net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = half
@@ -133,7 +138,33 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
                 np.array(result.numpy(batch_index=0)) if len(images) > 1 else np.array(result)[None]
             )
 
-    return Ready(call, lambda result: result)
+    return Ready(call, lambda result: result, converted_at=converted_at)
+
+
+def prepare_litert(workload: Workload, settings: Settings, scratch: Path) -> Ready:
+    from ai_edge_litert.compiled_model import CompiledModel
+    from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+    from ai_edge_litert.options import GpuOptions, Options
+
+    from tools.bench import litert_net
+
+    if not (isinstance(workload, Model) and workload.is_network):
+        raise Failure("only the five networks are translated for it")
+    shape = litert_net.write_model(workload.path, scratch / "net.tflite")
+    image, converted_at = np.moveaxis(workload.image, 1, -1).copy(), time.perf_counter()
+    precision = GpuOptions(enforce_f32=workload.dtype == "f32")
+    options = Options(HardwareAccelerator.GPU, gpu_options=precision)
+    net = CompiledModel.from_file(str(scratch / "net.tflite"), options=options)
+    if not net.is_fully_accelerated():
+        raise Failure("it leaves some layers to the processor")
+    (given,), (result,) = net.create_input_buffers(0), net.create_output_buffers(0)
+
+    def call() -> Any:
+        given.write(image)
+        net.run_by_index(0, [given], [result])
+        return result.read(int(np.prod(shape)), np.float32)
+
+    return Ready(call, lambda it: np.moveaxis(it.reshape(shape), -1, 1), converted_at=converted_at)
 
 
 def prepare_iree(workload: Workload, settings: Settings, scratch: Path) -> Ready:
@@ -169,9 +200,9 @@ def prepare_cudnn(workload: Workload, settings: Settings, scratch: Path) -> Read
 
 def absence(name: str, settings: Settings) -> str | None:
     """Why a peer cannot take part at all, if it cannot."""
-    module = {"ncnn": "ncnn", "IREE": "iree", "cuDNN": "torch"}[name]
     if settings.remote is not None:
         return "it cannot use a remote device"
+    module = {"ncnn": "ncnn", "LiteRT": "ai_edge_litert", "IREE": "iree", "cuDNN": "torch"}[name]
     if name == "cuDNN" and settings.torch_device == "cuda" and "NVIDIA" not in settings.device:
         return "the device is not NVIDIA's"
     return None if importlib.util.find_spec(module) else f"the package {module} is not installed"
@@ -189,4 +220,10 @@ def run(command: list[str], text: str = "") -> str:
     return done.stdout
 
 
-PREPARE = {OURS: prepare_ours, "ncnn": prepare_ncnn, "IREE": prepare_iree, "cuDNN": prepare_cudnn}
+PREPARE = {
+    OURS: prepare_ours,
+    "ncnn": prepare_ncnn,
+    "LiteRT": prepare_litert,
+    "IREE": prepare_iree,
+    "cuDNN": prepare_cudnn,
+}

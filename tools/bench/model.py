@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tools.bench.layers import Array
+from tools.bench.real_models import REAL_MODELS, picture_of_text
 
 STORED_ANSWERS = Path(__file__).parent / "answers"  # An offline kit has these, for onnxruntime.
 _STORED_STEP = 61  # Every so many elements are kept; a prime, so that every column is met.
@@ -19,6 +20,7 @@ class Model:
     path: Path
     dtype: str = "f32"  # With "f16" every contender may use half precision inside.
     stored: Path | None = None  # What `store_answer` wrote.
+    is_network: bool = False  # One of networks.py, which the peers' translations know.
 
     @property
     def name(self) -> str:
@@ -26,11 +28,13 @@ class Model:
 
     @cached_property
     def image(self) -> Array:
-        """Seeded; a symbolic dimension is 1."""
+        """Seeded noise, or text for the models that read it. A symbolic dimension is 1."""
         import onnx
 
         axes = onnx.load(self.path).graph.input[0].type.tensor_type.shape.dim
-        shape = [axis.dim_value or 1 for axis in axes]
+        shape = tuple(max(axis.dim_value, 1) for axis in axes)
+        if self.name in REAL_MODELS:
+            return picture_of_text(shape)
         return np.random.default_rng(0).standard_normal(shape, np.float32)
 
     def answer(self) -> Array:
@@ -58,12 +62,20 @@ def answer_file(name: str, for_gpu: bool) -> str:
 
 
 def network(name: str, folder: Path, for_gpu: bool = False, dtype: str = "f32") -> Model:
-    """One of the benchmark's networks, written to `folder` unless it is there."""
+    """A benchmark network or a real model, written to `folder` unless it is there."""
     import onnx
 
     from tools.bench.networks import NETWORKS
 
     path, stored = folder / f"{name}.onnx", STORED_ANSWERS / answer_file(name, for_gpu)
     if not path.exists():
-        onnx.save(NETWORKS[name].build(NETWORKS[name].gpu_size if for_gpu else None), path)
-    return Model(path, dtype, stored if stored.exists() else None)
+        if real := REAL_MODELS.get(name):
+            model, shape = onnx.load(real.path), (1, 3, *(real.gpu_size if for_gpu else real.size))
+            for axis, size in zip(
+                model.graph.input[0].type.tensor_type.shape.dim, shape, strict=True
+            ):
+                axis.dim_value = size
+        else:
+            model = NETWORKS[name].build(NETWORKS[name].gpu_size if for_gpu else None)
+        onnx.save(model, path)
+    return Model(path, dtype, stored if stored.exists() else None, name in NETWORKS)

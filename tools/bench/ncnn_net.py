@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import subprocess
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tools.bench import wheels
 from tools.bench.layers import Array, Layer
 
 
@@ -119,6 +122,15 @@ def write_model(path: Path, stem: Path) -> None:
         else:
             maker.outputs = node.outputs
     _write(nodes, stem)
+
+
+def convert_model(path: Path, shape: Sequence[int], stem: Path) -> None:
+    """Any model, by ncnn's own converter."""
+    copy = shutil.copy(path, stem.with_suffix(".onnx"))  # It writes several files beside its input.
+    files = [f"ncnn{kind}={stem.with_suffix('.' + kind)}" for kind in ("param", "bin")]
+    options = [f"inputshape=[{','.join(map(str, shape))}]", "fp16=0", *files]
+    program = wheels.unpacked("pnnx") / "pnnx" / "pnnx"
+    subprocess.run([program, copy, *options], cwd=stem.parent, capture_output=True, check=True)
 
 
 def _write(nodes: Sequence[_Node], stem: Path) -> None:

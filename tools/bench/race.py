@@ -46,7 +46,7 @@ class Entry:
     device_seconds: float | None = None
     calls: int = 0
     error: float | None = None
-    prepare_seconds: float | None = None  # Compiling or loading, and the first call.
+    prepare_seconds: float | None = None  # From its own model file to the first result.
     peak_bytes: int | None = None  # Of its process, so far.
     flops: int = 0
     note: str = ""
@@ -98,7 +98,7 @@ def _serve(prepare: Callable[..., contenders.Ready], pipe: Connection, scratch: 
 
 def _first_call(ready: contenders.Ready, workload: Workload, start: float) -> tuple[Entry, Array]:
     first, result = _timed(ready.call)
-    entry = Entry(first, prepare_seconds=time.perf_counter() - start)
+    entry = Entry(first, prepare_seconds=time.perf_counter() - (ready.converted_at or start))
     entry.flops, entry.note, entry.peak_bytes = ready.flops, ready.note, _peak_bytes()
     entry.matrix_units = ready.matrix_units
     return entry, workload.checked_part(ready.answer(result))

@@ -30,6 +30,7 @@ _PACKAGES = (
     "onnx",
     "onnxruntime",
     "ncnn",
+    "ai-edge-litert",
     "iree-base-compiler",
     "torch",
     "nvidia-cudnn-cu12",

@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,6 +18,7 @@ from iree_spv.bundle.model import Bundle
 from iree_spv.cli import common
 from tools.bench import race, report
 from tools.bench.networks import NETWORKS
+from tools.bench.real_models import REAL_MODELS
 
 Shape = tuple[int, ...]
 
@@ -30,23 +30,21 @@ _NEW_SIZES = 3  # For the cost of a first call: they lie just above the smallest
 class Case:
     shape: tuple[int | Dim, ...]
     timed: tuple[Shape, Shape, Shape]  # The typical size, a quarter of its area, and four times it.
-    file: str = ""  # Among the text models; else it is one of the networks.
 
 
-def _image(channels: int, height: int, width: int, step: int, most: int, file: str = "") -> Case:
+def _image(channels: int, height: int, width: int, step: int, most: int) -> Case:
     sides = (Dim(step, most, step=step, typical=it) for it in (height, width))
     a, b, c = ((1, channels, height * k // 2, width * k // 2) for k in (2, 1, 4))
-    return Case((1, channels, *sides), (a, b, c), file)
+    return Case((1, channels, *sides), (a, b, c))
 
 
 CASES = {
     "denoiser": _image(9, 96, 160, 16, 512),
     "detector": _image(3, 320, 320, 32, 1280),
-    "text_detector": _image(3, 320, 320, 32, 1280, "ch_PP-OCRv4_det_infer.onnx"),
+    "text_detector": _image(3, 320, 320, 32, 1280),
     "recogniser": Case(
         (Dim(1, 8, typical=1), 3, 48, Dim(16, 2048, typical=320)),
         ((1, 3, 48, 320), (1, 3, 48, 80), (1, 3, 48, 1280)),
-        "ch_PP-OCRv4_rec_infer.onnx",
     ),
 }
 
@@ -54,35 +52,26 @@ CASES = {
 @common.command("tools.bench.sizes")
 @report.driver_option
 @click.option("--only", multiple=True, metavar="NAME", help="Models; * and commas work.")
-@click.option(
-    "--text-models",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="The folder of rapidocr-onnxruntime 1.4.4's ONNX files; else they are left out.",
-)
 @click.option("--json", "json_path", metavar="FILE", help="Write every figure here.")
-def main(
-    driver: str | None, only: Sequence[str], text_models: Path | None, json_path: str | None
-) -> None:
+def main(driver: str | None, only: Sequence[str], json_path: str | None) -> None:
     """Time one program for a range, in turns with one compiled for each of three sizes.
 
     `time` and `memory` are the first's over the second's: a warm call, and the temporaries.
     """
     device = report.choose_device(driver)
     result = report.describe_machine(device)
-    names = report.matching(
-        [name for name, it in CASES.items() if text_models or not it.file], only
-    )
+    names = report.matching(list(CASES), only)
     report.print_line("", ["range ms", "fixed ms", "time", "memory"])
-    result["models"] = found = {name: _measure(name, text_models) for name in names}
+    result["models"] = found = {name: _measure(name) for name in names}
     for k, title in enumerate(("typical size", "a quarter of the area", "four times the area")):
         ratios = [it["sizes"][k]["time"] for it in found.values()]
         click.echo(f"{title}: {statistics.geometric_mean(ratios):.2f}, at worst {max(ratios):.2f}")
     report.write_json(result, json_path)
 
 
-def _measure(name: str, folder: Path | None) -> dict[str, Any]:
+def _measure(name: str) -> dict[str, Any]:
     case = CASES[name]
-    source = folder / case.file if folder and case.file else NETWORKS[name].build(("h", "w"))
+    source = REAL_MODELS[name].path if name in REAL_MODELS else NETWORKS[name].build(("h", "w"))
     rows = []
     with iree_spv.compile(source, shapes=[case.shape]) as ranged:
         ranged(_pixels(case.timed[0]))  # Some drivers compile a kernel as it is first launched.
