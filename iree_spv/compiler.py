@@ -145,6 +145,7 @@ def rewrite(
     if strategy:
         passes.append(("strategy", strategy.rewrite))
     passes += [("normalize", rewrites.normalize), ("split-phases", rewrites.split_phases)]
+    passes.append(("mark-inexact", rewrites.mark_inexact))
     passes.append(("guard-denormals", rewrites.guard_denormals))
     if precision != "f32":
         passes.append(("lower-precision", lambda g: rewrites.lower_precision(g, precision, kept)))

@@ -32,6 +32,7 @@ FEATURES = frozenset(
         "subgroup_arithmetic",
         "subgroup_shuffle_relative",
         "subgroup_clustered",
+        "subgroup_quad",
         "subgroup_vote",
         "memory_model",
         "integer_dot_product",
@@ -46,6 +47,7 @@ QUIRKS = frozenset(
         "inlined_matrices",  # each matrix operation is expanded in line, and compiles slowly
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
         "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
+        "branching_stores",  # each store is a branch per lane, and is slow to compile
         "costly_loads",  # each load from a buffer keeps several registers while it is in flight
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
     )
@@ -54,7 +56,7 @@ QUIRKS = frozenset(
 _SOFTWARE_QUIRKS = frozenset(("serial_subgroups", "few_registers", "inlined_matrices"))
 _USUAL_QUIRKS = {
     "gpu": frozenset(),
-    "swiftshader": _SOFTWARE_QUIRKS | {"slow_integers"},
+    "swiftshader": _SOFTWARE_QUIRKS | {"slow_integers", "branching_stores"},
     "lavapipe": _SOFTWARE_QUIRKS | {"scalar_moves"},
 }
 SCHEMA_PATH = Path(__file__).with_name("target.schema.json")
@@ -106,6 +108,11 @@ class Target:
     def lanes(self) -> int:
         """How many invocations run in lockstep, as far as the rules know."""
         return self.subgroup_size or min(self.wave_size, self.max_invocations)
+
+    @property
+    def has_quad_subgroups(self) -> bool:
+        """Whether swaps within a quad reach every lane of a subgroup."""
+        return self.subgroup_size == 4 and "subgroup_quad" in self.features
 
     def without_matrices(self) -> Target:
         return replace(self, matrix_shapes=(), features=self.features - {"cooperative_matrix"})

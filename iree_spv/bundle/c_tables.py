@@ -33,7 +33,7 @@ from iree_spv.target import COMPONENT_TYPES
 NONE = 2**32 - 1
 FEATURE_BITS = (  # As `enum feature`.
     *("subgroup_basic", "subgroup_vote", "subgroup_arithmetic", "subgroup_ballot"),
-    *("subgroup_shuffle", "subgroup_shuffle_relative", "subgroup_clustered"),
+    *("subgroup_shuffle", "subgroup_shuffle_relative", "subgroup_clustered", "subgroup_quad"),
     *("storage8", "storage16", "int8", "int16", "int64", "float16", "float64"),
     *("float_controls", "float_controls64", "round_to_even16", "denormals16"),
     *("memory_model", "integer_dot_product", "cooperative_matrix", "subgroup_size"),

@@ -44,6 +44,7 @@ _FEATURE_OF_CAPABILITY = {
     65: "subgroup_shuffle",
     66: "subgroup_shuffle_relative",
     67: "subgroup_clustered",
+    68: "subgroup_quad",
     4433: "storage16",
     4448: "storage8",
     4464: None,  # DenormPreserve: for this and the next two, execution modes tell the features.

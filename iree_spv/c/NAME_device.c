@@ -201,7 +201,8 @@ static void need_limit(struct survey *survey, uint64_t needed, uint64_t limit, c
 static void compare_features(struct survey *survey, const struct NAME_tables *tables) {
   static const char *const operations[] = {
     "basic subgroup operations", "subgroup votes", "subgroup arithmetic", "subgroup ballots",
-    "subgroup shuffles", "relative subgroup shuffles", "clustered subgroup operations"};
+    "subgroup shuffles", "relative subgroup shuffles", "clustered subgroup operations",
+    "quad subgroup operations"};
   const VkPhysicalDeviceFloatControlsProperties *floats = &survey->floats;
   uint32_t uses = tables->needs.features;
   for (const struct feature_row *row = feature_rows; row < feature_rows + COUNT(feature_rows); row++)

@@ -21,7 +21,7 @@
   } while (0)
 
 enum feature {
-  /* The first seven are the bits of VkSubgroupFeatureFlagBits. */
+  /* The first eight are the bits of VkSubgroupFeatureFlagBits. */
   USES_SUBGROUP_BASIC = 1 << 0,
   USES_SUBGROUP_VOTE = 1 << 1,
   USES_SUBGROUP_ARITHMETIC = 1 << 2,
@@ -29,21 +29,22 @@ enum feature {
   USES_SUBGROUP_SHUFFLE = 1 << 4,
   USES_SUBGROUP_SHUFFLE_RELATIVE = 1 << 5,
   USES_SUBGROUP_CLUSTERED = 1 << 6,
-  USES_STORAGE8 = 1 << 7,
-  USES_STORAGE16 = 1 << 8,
-  USES_INT8 = 1 << 9,
-  USES_INT16 = 1 << 10,
-  USES_INT64 = 1 << 11,
-  USES_FLOAT16 = 1 << 12,
-  USES_FLOAT64 = 1 << 13,
-  USES_FLOAT_CONTROLS = 1 << 14,
-  USES_FLOAT_CONTROLS64 = 1 << 15,
-  USES_ROUND_TO_EVEN16 = 1 << 16,
-  USES_DENORMALS16 = 1 << 17,
-  USES_MEMORY_MODEL = 1 << 18,
-  USES_INTEGER_DOT_PRODUCT = 1 << 19,
-  USES_COOPERATIVE_MATRIX = 1 << 20,
-  USES_SUBGROUP_SIZE = 1 << 21
+  USES_SUBGROUP_QUAD = 1 << 7,
+  USES_STORAGE8 = 1 << 8,
+  USES_STORAGE16 = 1 << 9,
+  USES_INT8 = 1 << 10,
+  USES_INT16 = 1 << 11,
+  USES_INT64 = 1 << 12,
+  USES_FLOAT16 = 1 << 13,
+  USES_FLOAT64 = 1 << 14,
+  USES_FLOAT_CONTROLS = 1 << 15,
+  USES_FLOAT_CONTROLS64 = 1 << 16,
+  USES_ROUND_TO_EVEN16 = 1 << 17,
+  USES_DENORMALS16 = 1 << 18,
+  USES_MEMORY_MODEL = 1 << 19,
+  USES_INTEGER_DOT_PRODUCT = 1 << 20,
+  USES_COOPERATIVE_MATRIX = 1 << 21,
+  USES_SUBGROUP_SIZE = 1 << 22
 };
 
 /* A number of the tables: itself, or if negative the complement of a row of the table of sizes. */

@@ -15,7 +15,7 @@ import numpy as np
 from iree_spv.flow.footprint import AccessPattern, Footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Schedule
-from iree_spv.schedule.tiling import Cut, Number, distinct
+from iree_spv.schedule.tiling import QUAD, Cut, Number, can_swap, distinct, epilogue_trips
 from iree_spv.target import Target
 
 
@@ -38,14 +38,19 @@ class Work:
     def priced(self, prices: Work) -> Number:
         return sum(getattr(self, f.name) * getattr(prices, f.name) for f in fields(self))
 
+    def plus(self, other: Work, times: Number) -> Work:
+        """With `other` done so many times."""
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Work(*(a if isinstance(b, int) and not b else a + b * times for a, b in pairs))
+
 
 @dataclass(frozen=True)
 class Estimate:
     trip: Work  # One trip of the innermost loop,
     trips: Number
     rest: Work  # and all that is outside it.
+    visits: Number  # Of the epilogue.
     workgroups: Number
-    accumulators: Number  # Per invocation, like the rest.
     accesses: Number  # Loads and stores in the code.
     instructions: Number  # Arithmetic in the code.
 
@@ -53,24 +58,27 @@ class Estimate:
 # Nanoseconds on SwiftShader and on lavapipe, and bytes of SwiftShader's machine code. They are from
 # fits to timed kernels: see docs/performance.md.
 _PRICE_LIST = {
-    "arithmetic": (0.5, 0.52, 16),
-    "carried": (1.5, 0.5, 100),
-    "loaded": (6.7, 1.8, 410),
+    "arithmetic": (0.65, 0.52, 16),
+    "carried": (2.3, 0.5, 100),
+    "loaded": (7.5, 2.2, 410),
     "uniform": (8, 0.8, 340),
-    "addresses": (2.1, 3.8, 120),
-    "guards": (8.7, 1.3, 60),
-    "broadcasts": (3.3, 0.4, 68),
+    "addresses": (1.9, 3.8, 120),
+    "guards": (6.5, 1.3, 60),
+    "broadcasts": (2.7, 0.4, 68),
     "shared": (10, 8, 330),
     "barriers": (200, 200, 0),
-    "stored": (10.6, 10, 290),
-    "launches": (150, 150, 100),
+    "stored": (8.8, 10, 290),
+    "launches": (120, 130, 100),
 }
 _SWIFTSHADER, _LAVAPIPE, _CODE_BYTES = (
     Work(**{kind: row[column] for kind, row in _PRICE_LIST.items()}) for column in range(3)
 )
 PRICES = {"swiftshader": _SWIFTSHADER, "lavapipe": _LAVAPIPE}
+_COMPILE_PRICES = {"swiftshader": (1.1e5, 4.7e3), "lavapipe": (1.1e5, 1.3e3)}
 _CACHE_EDGE = 20  # The larger, the more abruptly code slows down as it outgrows the cache.
 _MATRIX_SPEEDUP = 4
+_SWAP = 1.5  # In place of a broadcast, as arithmetic: three of four lanes need one, and a spill.
+_NEXT_VISIT = 0.2  # A further trip of a loop over results, as a share of a launch.
 _UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
 _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
 
@@ -80,7 +88,8 @@ def run_time(found: Estimate, target: Target) -> Number:
     trip, rest = found.trip.priced(prices), found.rest.priced(prices)
     if cache := target.instruction_cache:
         loop = found.trip.priced(_CODE_BYTES)
-        kernel = loop + found.rest.priced(_CODE_BYTES) / found.rest.launches
+        kernel = loop + found.rest.priced(_CODE_BYTES) / found.visits
+        loop = np.where(found.trips > found.visits, loop, kernel)
         trip, rest = trip * _fetching(loop / cache), rest * _fetching(kernel / cache)
     total = found.trips * trip + rest
     return total / found.workgroups * np.ceil(found.workgroups / target.cores)
@@ -91,11 +100,13 @@ def _fetching(fullness: Number) -> Number:
     return 1 - 0.5 / (1 + fullness**_CACHE_EDGE)
 
 
-def compile_time(found: Estimate) -> Number:
-    """About how many nanoseconds a software driver takes: each access ends a basic block there,
-    and the work on live values is done per block."""
-    live = found.accesses + found.accumulators
-    return 2.2e5 * found.instructions + 1.5e3 * found.accesses * live
+def compile_time(found: Estimate, target: Target) -> Number:
+    """About how many nanoseconds a software driver takes.
+
+    Its register allocator goes through the code once for each loaded value that it cannot place.
+    """
+    per_instruction, per_pair = _COMPILE_PRICES[target.rules]
+    return per_instruction * found.instructions + per_pair * found.accesses**2
 
 
 def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: Target) -> Estimate:
@@ -116,7 +127,8 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     subgroups = math.prod(cut.subgroups for cut in axes) * ceil_div(lanes, size)
     parts = math.prod(cut.parts for cut in reduction)
     workgroups = math.prod(tiles(cut) for cut in parallel) * parts
-    visits = workgroups * subgroups * math.prod(cut.serial for cut in parallel)
+    launches = workgroups * subgroups
+    visits = launches * math.prod(cut.serial for cut in parallel)
     stages = visits * np.ceil(math.prod(tiles(cut) for cut in reduction) / parts)
     trips = stages * math.prod(cut.serial for cut in reduction)
     outputs = math.prod(cut.unrolled for cut in parallel)
@@ -124,10 +136,12 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     volume = math.prod(cut.fragment for cut in axes)
     results = outputs * max(math.prod(cut.fragment for cut in parallel) // size, 1)
 
-    work = Work(arithmetic=visits * results * footprint.result_work, launches=visits)
+    work = Work(arithmetic=visits * results * footprint.result_work)
+    work.launches = launches + (visits - launches) * _NEXT_VISIT
     trip = Work(arithmetic=steps * max(volume / size / _MATRIX_SPEEDUP, 1))
     trip.carried = (1 - visits / trips) * outputs * footprint.accumulators
-    accesses = 0
+    accesses: Number = 0
+    rolled = epilogue_trips(footprint, axes, target)
     for write in footprint.writes:
         width = _vector(footprint, write, parallel, False)
         stores = results / _per_word(write, width)
@@ -135,7 +149,7 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
             stores = stores * np.where(width * write.itemsize < 4, _ATOMIC_STORE, 1)
         work.stored = work.stored + visits * stores * (2 if parts > 1 else 1)
         work.addresses = work.addresses + visits * results / width
-        accesses = accesses + stores
+        accesses = accesses + stores / rolled
     for number, operand in enumerate(footprint.operands):
         own = [cut for cut in axes if not operand.loops.isdisjoint(cut.loops)]
         needed = distinct(operand, own, [cut.unrolled * cut.fragment for cut in own])
@@ -144,8 +158,9 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
         is_shared = number in options.broadcast
         along = [cut for cut in own if not is_shared or cut.loops[0] in footprint.reductions]
         per_word = _per_word(operand, _vector(footprint, operand, along, number in options.pack))
+        fetching = Work()  # In each trip, unless no loop moves the operand.
         if operand.itemsize < 4 and volume == 1:
-            trip.arithmetic = trip.arithmetic + needed * _UNPACK
+            fetching.arithmetic = needed * _UNPACK
         if number in options.stage + options.halo:
             held = distinct(operand, own, [cut.span for cut in own], number in options.halo)
             copied = np.ceil(held / size / subgroups)
@@ -155,23 +170,32 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
             place, times, loads, is_uniform = work, stages, copied, False
             accesses = accesses + needed
         elif is_shared:
-            trip.broadcasts = trip.broadcasts + needed / per_word
-            place, times, loads, is_uniform = trip, 1, np.ceil(needed / per_word / size), False
+            is_swapped = bool(reduction) and can_swap(
+                footprint, reduction[-1].loops, options, target
+            )
+            is_swapped = is_swapped and reduction[-1].unrolled // reduction[-1].vector % QUAD == 0
+            fetching.arithmetic = fetching.arithmetic + is_swapped * needed * _SWAP
+            fetching.broadcasts = np.logical_not(is_swapped) * needed / per_word
+            place, times, loads, is_uniform = fetching, 1, np.ceil(needed / per_word / size), False
         else:
-            place, times, loads = trip, 1, needed / per_word
+            place, times, loads = fetching, 1, needed / per_word
         width = _vector(footprint, operand, own, number in options.pack) / per_word
         _add_loads(place, operand, times * loads, width, is_uniform)
-        accesses = accesses + loads * operand.loads
+        stays = (trips == visits) & (visits > launches) & (math.prod(c.serial for c in own) == 1)
+        trip, work = trip.plus(fetching, 1 - stays), work.plus(fetching, stays * launches)
+        accesses = accesses + np.where(stays, needed / per_word, loads) * operand.loads
     for other in footprint.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
         loads = math.prod(cut.unrolled for cut in own)
-        _add_loads(work, other, visits * loads, _vector(footprint, other, own, False), False)
-        accesses = accesses + loads
+        times = np.where(math.prod(cut.serial for cut in own) == 1, launches, visits)
+        _add_loads(work, other, times * loads, _vector(footprint, other, own, False), False)
+        accesses = accesses + loads / (rolled if len(own) == len(parallel) else 1)
     if (spread := math.prod(cut.lanes * cut.subgroups for cut in reduction)) > 1:
         work.shared = work.shared + visits * outputs * 2 * math.log2(spread)
-    instructions = steps + results * footprint.result_work
-    sums = results * footprint.accumulators
-    return Estimate(trip, trips, work, workgroups, sums, accesses, instructions)
+    selects = results * (rolled - 1) / rolled
+    work.arithmetic = work.arithmetic + visits * rolled * selects
+    instructions = steps + results * footprint.result_work / rolled + selects
+    return Estimate(trip, trips, work, visits, workgroups, accesses, instructions)
 
 
 def _vector(

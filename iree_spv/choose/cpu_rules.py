@@ -2,12 +2,14 @@
 
 A workgroup is little more than one subgroup. Its lanes go along one axis, what they share is
 loaded once and broadcast, and each holds as large a register tile as repays the driver's compile.
+A short reduction may instead be unrolled whole, inside a loop over results: the weights are then
+loaded once for all of that loop, and no sums are carried.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +19,11 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import Footprint, footprint_of
 from iree_spv.index import ceil_div, round_up
 from iree_spv.schedule.model import Axis, Schedule, axis
-from iree_spv.schedule.tiling import Cut, Number
+from iree_spv.schedule.tiling import QUAD, Cut, Number, can_swap
 from iree_spv.target import Target
 
-_CALLS = 2000  # The driver's compile time is weighed against this many runs.
-_MAX_COMPILE = 0.75e9  # Nanoseconds.
+_CALLS = 1000  # The driver's compile time is weighed against this many runs.
+_MAX_COMPILE = {"swiftshader": 0.45e9, "lavapipe": 0.25e9}  # Nanoseconds.
 _MAX_UNROLL = 32
 _FEW_UNROLLS = 12  # The search prices every combination, so beyond this many factors per axis
 _SMALL_UNROLL = 8  # it skips the larger ones that neither fill vectors nor divide the extent.
@@ -30,6 +32,9 @@ _REDUCTION_AXES = 4
 _CACHE_LINE = 64  # Elements that one workgroup should write in a row, lest cores share lines.
 _LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut into parts.
 _MAX_PARTS = 65535
+_SHORT_REDUCTION = 128  # Steps that may be unrolled whole.
+_MAX_SERIAL = 64  # Trips of a loop over results: its part of the image should stay in the cache.
+_WORKGROUPS_PER_CORE = 8  # With fewer, cores wait for each other at the end.
 
 Loops = tuple[str, ...]
 
@@ -49,7 +54,10 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
     found = [
         ranked
         for lanes in choices
-        for ranked in _tiles(footprint, parallel, reductions, lanes, target, is_free, per_layout)
+        for looped in _looped_axes(footprint, parallel, lanes)
+        for ranked in _tiles(
+            footprint, parallel, reductions, lanes, looped, target, is_free, per_layout
+        )
     ]
     return [schedule for _, schedule in sorted(found, key=lambda ranked: ranked[0])]
 
@@ -62,11 +70,21 @@ def _reduction_axes(footprint: Footprint) -> list[Loops]:
     return [footprint.reductions] if others > _LONG_REDUCTION or are_many else runs
 
 
+def _looped_axes(footprint: Footprint, parallel: list[Loops], lanes: Loops) -> list[Loops]:
+    """No axis, and the longest along which a short product's weights stay the same."""
+    weights = [operand for operand in footprint.operands if operand.can_pack]
+    is_short = footprint.extent(footprint.reductions) <= _SHORT_REDUCTION
+    if not (weights and is_short and lanes in parallel and not footprint.pinned):
+        return [()]
+    runs = [run for run in parallel if all(it.loops.isdisjoint(run) for it in weights)]
+    return [(), *sorted(runs, key=lambda run: -footprint.extent(run))[:1]]
+
+
 def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> Number:
     """Run time with a share of the compile time, and a steep rise where that is too long."""
     found = cost.count(footprint, cuts, options, target)
-    compile_time = cost.compile_time(found)
-    over = np.maximum(compile_time / _MAX_COMPILE, 1) ** 2
+    compile_time = cost.compile_time(found, target)
+    over = np.maximum(compile_time / _MAX_COMPILE[target.rules], 1) ** 2
     return (cost.run_time(found, target) + compile_time / _CALLS) * over
 
 
@@ -75,21 +93,35 @@ def _tiles(
     parallel: list[Loops],
     reductions: list[Loops],
     lanes: Loops,
+    looped: Loops,
     target: Target,
     is_free: bool,
     most: int,
 ) -> Iterator[tuple[float, Schedule]]:
-    """The `most` best schedules with the lanes along one axis, each with its score."""
+    """The `most` best schedules with the lanes along one axis, each with its score.
+
+    With a `looped` axis, a workgroup loops along that, around the whole reduction.
+    """
     runs = [run for run in parallel if run != lanes] + [lanes] * (lanes in parallel) + reductions
     tiled = _worth_tiling(footprint, parallel, lanes)
     spread = dict.fromkeys(runs, 1) | {lanes: target.subgroup_size or 1}
     choices = [_unrolls(footprint, run, spread[run], run in tiled + reductions) for run in runs]
+    if looped:
+        choices[len(parallel) :] = [[footprint.extent(run)] for run in reductions]
     options = _options(footprint, lanes, target)
     grid = np.meshgrid(*choices, indexing="ij", sparse=True)
     cuts = [
         Cut(run, unrolled, np.gcd(unrolled, _widest(footprint, run, lanes)), lanes=spread[run])
         for run, unrolled in zip(runs, grid, strict=True)
     ]
+    if reductions and can_swap(footprint, runs[-1], options, target):
+        unrolled, vector = cuts[-1].unrolled, cuts[-1].vector
+        vector = np.where(unrolled % QUAD, vector, np.gcd(unrolled // QUAD, vector))
+        cuts[-1] = replace(cuts[-1], vector=vector)
+    if looped:
+        number = runs.index(looped)
+        serial = _serial_trips(footprint, cuts[number], cuts[: len(parallel)], target)
+        cuts[number] = replace(cuts[number], serial=serial)
     if is_free and reductions:
         longest = runs.index(max(reductions, key=footprint.extent))
         parts = ceil_div(
@@ -99,21 +131,33 @@ def _tiles(
     total = _score(footprint, cuts, options, target)
     if lanes[-1] not in footprint.parallel[-1:]:
         total = total * _scattering(footprint, cuts)
-    total = np.broadcast_to(total, [len(choice) for choice in choices]).ravel()
-    best = np.argsort(total, kind="stable")[:most] if most > 1 else [np.argmin(total)]
-    for flat in best:
-        picks = np.unravel_index(flat, [len(choice) for choice in choices])
-        unrolls = [choice[k] for choice, k in zip(choices, picks, strict=True)]
-        workgroups = math.prod(
-            ceil_div(footprint.extent(cut.loops), unroll * cut.lanes)
-            for cut, unroll in zip(cuts, unrolls, strict=True)
-            if cut.loops in parallel
-        )
-        axes = [
-            _axis(footprint, cut, unroll, lanes, workgroups // (8 * target.cores))
-            for cut, unroll in zip(cuts, unrolls, strict=True)
-        ]
+    shape = [len(choice) for choice in choices]
+    total = np.broadcast_to(total, shape).ravel()
+    for flat in np.argsort(total, kind="stable")[:most] if most > 1 else [np.argmin(total)]:
+        picked = [_picked(cut, shape, np.unravel_index(flat, shape)) for cut in cuts]
+        workgroups = math.prod(_tile_count(footprint, cut) for cut in picked[: len(parallel)])
+        spare = workgroups // (_WORKGROUPS_PER_CORE * target.cores)
+        axes = [_axis(footprint, cut, lanes, spare) for cut in picked]
         yield float(total[flat]), replace(options, axes=tuple(axes))
+
+
+def _picked(cut: Cut, shape: Sequence[int], place: tuple[Number, ...]) -> Cut:
+    """The cut at one place in the grid of tiles."""
+    sizes = (cut.unrolled, cut.vector, cut.serial)
+    unrolled, vector, serial = (int(np.broadcast_to(it, shape)[place]) for it in sizes)
+    return replace(cut, unrolled=unrolled, vector=vector, serial=serial)
+
+
+def _tile_count(footprint: Footprint, cut: Cut) -> Number:
+    return ceil_div(footprint.extent(cut.loops), cut.span)
+
+
+def _serial_trips(footprint: Footprint, cut: Cut, parallel: list[Cut], target: Target) -> Number:
+    """Even shares of an axis's tiles, as long as leave enough workgroups."""
+    own = _tile_count(footprint, cut)
+    others = math.prod(_tile_count(footprint, it) for it in parallel if it is not cut)
+    wanted = ceil_div(_WORKGROUPS_PER_CORE * target.cores, others)
+    return ceil_div(own, np.maximum(ceil_div(own, _MAX_SERIAL), wanted))
 
 
 def _scattering(footprint: Footprint, cuts: list[Cut]) -> Number:
@@ -134,18 +178,16 @@ def _options(footprint: Footprint, lanes: Loops, target: Target) -> Schedule:
     )
 
 
-def _axis(footprint: Footprint, cut: Cut, unroll: int, lanes: Loops, spare: int) -> Axis:
+def _axis(footprint: Footprint, cut: Cut, lanes: Loops, spare: int) -> Axis:
     """`spare` is how many workgroups may merge into one before the cores run short of them."""
-    vector = math.gcd(unroll, _widest(footprint, cut.loops, lanes))
-    sizes = {"register": unroll // vector, "vector": vector}
+    outer = {"workgroup": cut.parts, "serial": cut.serial}
+    inner = {"register": cut.unrolled // cut.vector, "vector": cut.vector}
     if cut.loops != lanes:
-        return axis(cut.loops, workgroup=cut.parts, **sizes)
-    tiles = ceil_div(footprint.extent(lanes), unroll * cut.lanes)
-    most = (
-        1 if lanes[0] in footprint.reductions else min(_CACHE_LINE // (unroll * cut.lanes), spare)
-    )
+        return axis(cut.loops, **outer, **inner)
+    tiles = _tile_count(footprint, cut)
+    most = 1 if lanes[0] in footprint.reductions else min(_CACHE_LINE // cut.span, spare)
     subgroups = max((n for n in range(1, most + 1) if tiles % n == 0), default=1)
-    return axis(cut.loops, workgroup=cut.parts, subgroup=subgroups, invocation=cut.lanes, **sizes)
+    return axis(cut.loops, **outer, subgroup=subgroups, invocation=cut.lanes, **inner)
 
 
 def _worth_tiling(footprint: Footprint, parallel: list[Loops], lanes: Loops) -> list[Loops]:

@@ -49,9 +49,7 @@ class Tuned:
 
     def __post_init__(self) -> None:
         self.files = user_files(self.configs)
-        # Shipped entries are tuned where a loop's size costs nothing, so theirs outgrow a cache.
-        is_off = self.configs is False or self.target.instruction_cache
-        self.shipped = () if is_off else _shipped_files(self.target.name)
+        self.shipped = () if self.configs is False else _shipped_files(self.target.name)
         self.device = self.target.device
 
     def expect(self, dispatches: Iterable[Dispatch]) -> None:

@@ -34,7 +34,7 @@ from iree_spv.dtypes import Array, DType
 from iree_spv.index import Index, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import TRUE, Expr
-from iree_spv.ir.graph import AMPLIFIED, STRATEGY, Loop, StructuredOp, Tensor
+from iree_spv.ir.graph import AMPLIFIED, INEXACT, STRATEGY, Loop, StructuredOp, Tensor
 from iree_spv.ir.product import Product, match_product
 from iree_spv.ir.reduction import Reduction, match_reduction
 from iree_spv.ir.semantics import ARITHMETIC
@@ -581,6 +581,7 @@ class Dispatch:
             tuple(slots),
             rows,
             self.is_amplified,
+            self.is_inexact,
             self.stages,
             tuple(it.product for it in self.stages),
         )
@@ -589,6 +590,11 @@ class Dispatch:
     def is_amplified(self) -> bool:
         """Whether the last digit of what it computes matters, here or in a later dispatch."""
         return any(AMPLIFIED in op.attributes for op in self.ops)
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether it divides, and only values that have an arbitrary last digit."""
+        return {INEXACT in op.attributes for op in self.ops if op.divides} == {True}
 
     def __str__(self) -> str:
         lines = [f"dispatch {self.name}: {self.title}"]

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
+from iree_spv.dtypes import DType
 from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
 from iree_spv.index import Index
 from iree_spv.ir import expr
@@ -72,6 +73,7 @@ class Footprint:
     accumulators: int
     step_work: int  # Instructions per point of the reduction.
     result_work: int  # Instructions per point of the parallel loops.
+    is_f32_product: bool  # Whether it multiplies and adds in f32.
 
     @property
     def windows(self) -> list[SlidingAxis]:
@@ -150,6 +152,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
         reductions.sort(key=lambda name: -free[0].offset.stride(name))
     stored = [(write, write.value.dtype.itemsize) for write in own or dispatch.writes]
     pinned = _pinned(dispatch, _selectors(updates) & wide)
+    product = dispatch.product
     return Footprint(
         dispatch.extents,
         in_storage_order(dispatch),
@@ -162,8 +165,9 @@ def _measure(dispatch: Dispatch) -> Footprint:
         pinned,
         dispatch.pool_sizes,
         len(dispatch.accumulators),
-        1 if dispatch.product or pinned else _work(updates),
+        1 if product or pinned else _work(updates),
         _work(results),
+        bool(product and product.dtype is DType.f32 and not product.half_runs),
     )
 
 

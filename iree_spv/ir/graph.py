@@ -28,6 +28,7 @@ NO_KEY = 2**31 - 1  # In a `Selection`, that of a candidate which is never picke
 STRATEGY = "__strategy"  # The attribute of an op that a strategy's step has selected.
 PARTIAL = "__partial"  # That of an op whose sums may have any size, or need all their digits.
 AMPLIFIED = "__amplified"  # That of an op whose last digit matters; see rewrites/amplification.py.
+INEXACT = "__inexact"  # That of an op whose operands have an arbitrary last digit.
 SMOOTH = "__smooth"  # That of an op that is no amplifier, though it compares or rounds.
 INLINE = "__inline"  # That of an op that is computed wherever it is read, whatever that repeats.
 BARRIER = "util.optimization_barrier"  # The name of a copy that no constant is folded through.
@@ -156,6 +157,10 @@ class StructuredOp:
     def result(self) -> Result:
         (only,) = self.results
         return only
+
+    @cached_property
+    def divides(self) -> bool:
+        return any(e.op == "divf" for e in walk(self.body))
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -154,6 +154,7 @@ class Kernel:
     subgroup_size: int | None  # Set if the kernel needs full subgroups of just this size.
     body: tuple[Statement, ...]
     is_amplified: bool = False  # Whether the last digit of what it stores matters.
+    is_inexact: bool = False  # Whether that of all its dividends is arbitrary.
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -52,7 +52,8 @@ def settle_rounding(kernel: Kernel) -> Kernel:
         new = old if is_same else node(old.op, old.dtype, args, attr, old.shape)
         matters = old in strict or (old in stored and old not in approximate)
         if old.op == "divf" and matters and not any(map(_is_special, args)):
-            new = rounded_quotient(*args)
+            if old in strict or not kernel.is_inexact:
+                new = rounded_quotient(*args)
         elif old.op == "fma" and matters and old.dtype is DType.f32:
             new = fused_multiply_add(*args)
         elif old.op == "sqrt" and old.dtype is DType.f32:

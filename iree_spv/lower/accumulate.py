@@ -12,13 +12,13 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.product import Multiplicand, Product
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Let, Statement
-from iree_spv.lower import float_runs, halves
+from iree_spv.lower import float_runs, halves, rolled, swaps
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
 from iree_spv.lower.operands import OperandReader
 from iree_spv.lower.results import by_place, result_value, write_results
 from iree_spv.lower.scope import Scope
-from iree_spv.lower.template import Source, points
+from iree_spv.lower.template import Point, Source, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import UNROLLED, Subloop
 
@@ -73,7 +73,7 @@ class RegisterTile:
     def finish(self, values: list[Expr]) -> list[Statement]:
         statements, totals = self._combined(values)
         is_pending = is_spread(self.scope.nest)
-        return statements + write_results(self.scope, self._places, totals, is_pending)
+        return statements + rolled.write_in_trips(self.scope, self._places, totals, is_pending)
 
     def totals(self, values: list[Expr]) -> tuple[list[Statement], dict[Expr, Source]]:
         """Each accumulator's final value at each unrolled point, for a later pass to use.
@@ -125,7 +125,7 @@ class RegisterTile:
         for number, step in self._order(self.steps):
             place = slice(number * count, (number + 1) * count)
             current[:] = values[place]
-            values[place] = [update(self.groups[number][0] | step) for update in updates]
+            values[place] = [update({**self.groups[number][0], **step}) for update in updates]
             made += values[place]
         return made
 
@@ -144,7 +144,7 @@ class RegisterTile:
         for number, step in self._order(
             [subloop for subloop in self.steps if subloop is not dotted]
         ):
-            places = [point | step for point in self.groups[number]]
+            places = [{**point, **step} for point in self.groups[number]]
             if dotted:
                 quads = [[gather([f(p | q) for q in quad]) for f in (left, right)] for p in places]
                 term = gather([ir.packed_dot(*pair) for pair in quads])
@@ -155,9 +155,11 @@ class RegisterTile:
             made.append(values[number])
         return made
 
-    def _order(self, subloops: Sequence[Subloop]) -> list[tuple[int, dict[str, int]]]:
+    def _order(self, subloops: Sequence[Subloop]) -> list[tuple[int, Point]]:
         """Each group with each unrolled step of the reduction, in the order of the code."""
-        numbers, steps = range(len(self.groups)), list(points(subloops))
+        numbers, steps = range(len(self.groups)), list[Point](points(subloops))
+        if swapped := swaps.swapped_subloop(self.scope):
+            steps = [swaps.in_lane_order(self.scope, swapped, step) for step in steps]
         if self.scope.schedule.chain:
             return [(number, step) for number in numbers for step in steps]
         return [(number, step) for step in steps for number in numbers]

@@ -61,5 +61,6 @@ def lower(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> 
         next(filter(None, (it.nest.subgroup_size for it in passes.scopes)), None),
         tuple(body),
         dispatch.is_amplified,
+        dispatch.is_inexact,
     )
     return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, trips)

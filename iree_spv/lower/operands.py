@@ -12,7 +12,7 @@ from iree_spv.index import Index, Variable, as_index, delinearize, minimum, pick
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel import ir
-from iree_spv.lower import staging
+from iree_spv.lower import staging, swaps
 from iree_spv.lower.memory import fetch
 from iree_spv.lower.packing import Packing
 from iree_spv.lower.scope import Scope
@@ -90,7 +90,11 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
     vectors = [subloop for axis in scope.nest.reduction for subloop in axis.with_role(Role.VECTOR)]
     template = scope.template(value, vectors=vectors if is_shared else None)
     key = _element_key(indices, template.subloops, is_packed)
-    element = _share_among_lanes(scope, template, key) if is_shared else _once(template, key)
+    element, swapped = _once(template, key), swaps.swapped_subloop(scope)
+    if is_shared and swapped and swapped.name in template.subloops:
+        element = swaps.swapping(scope, swapped, element)
+    elif is_shared:
+        element = _share_among_lanes(scope, template, key)
     fetched = scope.bound(value) if scope.dispatch.reads_local(value) else value
     return OperandReader(element, fetched, zeroed)
 

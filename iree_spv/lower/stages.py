@@ -21,7 +21,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Barrier, For, If, Let, Statement
-from iree_spv.lower import loops
+from iree_spv.lower import loops, rolled
 from iree_spv.lower.accumulate import RegisterTile
 from iree_spv.lower.halves import with_quick_exponentials, with_quick_rounding
 from iree_spv.lower.interior import interior
@@ -64,7 +64,13 @@ class Passes:
         """As `Nest.loop_trips`, or a little more."""
         repeats = math.prod(axis.trips for axis in self.blocks)
         others = [it for k, it in enumerate(self.scopes) if k != self.number]
-        return self.nest.loop_trips + repeats * sum(it.nest.loop_trips for it in others)
+        trips = self.nest.loop_trips + repeats * sum(it.nest.loop_trips for it in others)
+        for scope in self.scopes:
+            if (rows := rolled.trips_of(scope)) > 1:
+                serial = [d.size for it in scope.nest.parallel for d in it.with_role(Role.SERIAL)]
+                visits = math.prod([repeats, *serial, *(it.trips for it in scope.nest.parallel)])
+                trips += visits * (rows + 1)
+        return trips
 
     def body(self) -> list[Statement]:
         root = self.scopes[self.number]

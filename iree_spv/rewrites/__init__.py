@@ -9,6 +9,7 @@ from iree_spv.rewrites.constants import fold_constants
 from iree_spv.rewrites.decomposition import decompose, decompose_op
 from iree_spv.rewrites.denormals import guard_denormals
 from iree_spv.rewrites.generic import generalize, generalize_op, interchange, interchange_op
+from iree_spv.rewrites.inexact import mark_inexact
 from iree_spv.rewrites.normal_form import normalize
 from iree_spv.rewrites.phases import remaining_work, split_phases
 from iree_spv.rewrites.precision import check_precision, lower_precision
@@ -37,6 +38,7 @@ __all__ = [
     "lower_precision",
     "lower_quantized",
     "mark_amplified",
+    "mark_inexact",
     "normalize",
     "remaining_work",
     "select_winograd",

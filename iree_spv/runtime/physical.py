@@ -101,6 +101,7 @@ _SUBGROUP_BITS = {
     "subgroup_shuffle": 0x10,
     "subgroup_shuffle_relative": 0x20,
     "subgroup_clustered": 0x40,
+    "subgroup_quad": 0x80,
 }
 
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import AccessPattern, footprint_of
+from iree_spv.flow.footprint import AccessPattern, Footprint, footprint_of
 from iree_spv.index import ceil_div
 from iree_spv.kernel.ir import VECTOR_BYTES
 from iree_spv.schedule.model import Axis, Role, Schedule
@@ -23,6 +23,10 @@ from iree_spv.target import Target
 
 Number: TypeAlias = Any  # A number, or an array of them.
 
+QUAD = 4  # The lanes among which a swap moves values.
+
+_ROLLED_STEPS = _ROLLED_RESULTS = 64  # The least that a rolled epilogue needs of each.
+_TRIPS = (4, 5, 6, 7, 3, 2)
 _HELD = (Role.REGISTER, Role.VECTOR, Role.FRAGMENT)  # The results of one invocation or subgroup.
 _CUT_ROLES = (
     Role.VECTOR,
@@ -173,6 +177,34 @@ def distinct(
             places = span // math.gcd(w.stride, w.dilation) + 1
             total = total * np.minimum(places / (outputs * taps), 1)
     return total
+
+
+def can_swap(footprint: Footprint, loops: Sequence[str], options: Schedule, target: Target) -> bool:
+    """Whether a broadcast becomes swaps, where `loops` are the last reduction axis.
+
+    Its `register` factor must also be a multiple of `QUAD`. See lower/swaps.py.
+    """
+    shared = (footprint.operands[number].loops for number in options.broadcast)
+    is_used = any(not it.isdisjoint(loops) for it in shared)
+    return is_used and footprint.is_f32_product and target.has_quad_subgroups
+
+
+def epilogue_trips(footprint: Footprint, axes: Sequence[Cut], target: Target) -> Number:
+    """The trips of the loop in which an invocation stores its results. See lower/rolled.py.
+
+    Selecting the results costs little only after a long reduction.
+    """
+    parallel = [cut for cut in axes if not set(cut.loops).isdisjoint(footprint.parallel)]
+    is_long = footprint.extent(footprint.reductions) >= _ROLLED_STEPS
+    if not (is_long and target.has_quirk("branching_stores")) or footprint.pooled:
+        return 1
+    trips = greatest(trips_through(cut.unrolled // cut.vector) for cut in parallel)
+    return np.where(math.prod(cut.unrolled for cut in parallel) >= _ROLLED_RESULTS, trips, 1)
+
+
+def trips_through(rows: Number) -> Number:
+    """A divisor of up to 7: each result is selected from that many. It is 1 if there is none."""
+    return np.select([rows % n == 0 for n in _TRIPS], _TRIPS, 1)
 
 
 def holds_windows(dispatch: Dispatch, schedule: Schedule) -> Number:

@@ -32,6 +32,7 @@ _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "subgroup_basic": (("GroupNonUniform",), ()),
     "subgroup_ballot": (("GroupNonUniformBallot",), ()),
     "subgroup_shuffle": (("GroupNonUniformShuffle",), ()),
+    "subgroup_quad": (("GroupNonUniformQuad",), ()),
     "integer_dot_product": (
         ("DotProductKHR", "DotProductInput4x8BitPackedKHR"),
         ("SPV_KHR_integer_dot_product",),

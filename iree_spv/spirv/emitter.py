@@ -389,10 +389,14 @@ class _Emitter:
         return self.result("size", f"OpLoad {scalar} {address} {_comment(str(size))}")
 
     def subgroup(self, value: Expr) -> str:
-        broadcast = value.op == "subgroup_broadcast"
-        name, feature = ("Broadcast", "ballot") if broadcast else ("ShuffleXor", "shuffle")
+        if value.op == "subgroup_broadcast":
+            name, feature, number = "Broadcast", "ballot", value.attr
+        elif self.target.has_quad_subgroups:  # The directions 0, 1 and 2 are the masks 1, 2 and 3.
+            name, feature, number = "QuadSwap", "quad", value.attr - 1
+        else:
+            name, feature, number = "ShuffleXor", "shuffle", value.attr
         self.declare.features |= {"subgroup_basic", f"subgroup_{feature}"}
-        scope, lanes = self.declare.integer(SUBGROUP), self.declare.integer(value.attr)
+        scope, lanes = self.declare.integer(SUBGROUP), self.declare.integer(number)
         operands = f"{self.type(value)} {scope} {self.id(value.args[0])} {lanes}"
         return self.result(name.lower(), f"OpGroupNonUniform{name} {operands}")
 

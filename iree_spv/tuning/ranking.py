@@ -71,7 +71,7 @@ def _effort(dispatch: Dispatch, schedule: Schedule, target: Target) -> float:
         seconds = _SECONDS_PER_POINT * unrolled
     else:
         counts = cost.count(footprint_of(dispatch), cuts(schedule), schedule, target)
-        seconds = 1e-9 * float(cost.compile_time(counts))
+        seconds = 1e-9 * float(cost.compile_time(counts, target))
     return float(_LEAST_EFFORT + seconds * (1 + schedule.peel))
 
 

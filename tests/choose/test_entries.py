@@ -117,13 +117,6 @@ def test_precedence(write, ship):
     assert chosen(configs=False)[0] in ("rule", "default")
 
 
-def test_a_target_with_an_instruction_cache_takes_only_the_users_entries(write, ship):
-    target = replace(TARGET, instruction_cache=32768)
-    ship(entry(3))
-    assert chosen(target=target)[0] in ("rule", "default")
-    assert chosen(target=target, configs=write(entry(2))) == ("configs", 2)
-
-
 def test_duplicates_resolve_by_device_and_then_by_order(write):
     own, unnamed, other = entry(2, device="this one"), entry(3), entry(4, device="another")
     assert chosen(configs=[write(own), write(unnamed, other)])[1] == 2

@@ -257,7 +257,8 @@ def test_f32_stays_f32_unless_the_user_opts_in():
 def test_every_form_of_convolution_is_register_tiled_on_software_drivers(target, graph):
     (step,) = steps(graph(), target=target)
     found = statistics(step.kernel)
-    assert found.live_accumulators >= 32
+    # Either many sums stay in registers, or the weights do.
+    assert found.live_accumulators >= 32 or found.loads_per_multiply_add < 0.05
     assert found.loads_per_multiply_add < 0.1
 
 

@@ -129,6 +129,23 @@ def test_the_peers_compute_the_networks(name, tmp_path):
     assert layers.relative_error(result[None], model.answer()) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["upscaler", "detector"])
+def test_litert_computes_the_networks(name, tmp_path):
+    interpreter = needs.module("ai_edge_litert.interpreter")
+    from tools.bench import litert_net
+
+    (tmp_path / "net.onnx").write_bytes(NETWORKS[name].build((32, 64)).SerializeToString())
+    model = Model(tmp_path / "net.onnx")
+    shape = litert_net.write_model(model.path, tmp_path / "net.tflite")
+    net = interpreter.Interpreter(str(tmp_path / "net.tflite"))
+    net.allocate_tensors()
+    net.set_tensor(net.get_input_details()[0]["index"], np.moveaxis(model.image, 1, -1))
+    net.invoke()
+    result = net.get_tensor(net.get_output_details()[0]["index"])
+    assert list(result.shape) == shape
+    assert layers.relative_error(np.moveaxis(result, -1, 1), model.answer()) < 1e-5
+
+
 def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
     needs.module("onnxruntime"), needs.program("pip")
     driver, bare = needs.driver("lavapipe"), tmp_path / "bare python"

@@ -20,7 +20,7 @@ _UNARY = {"Relu": "RELU", "Sigmoid": "LOGISTIC"}
 _LAST_OLD_CODE = 127  # An operator's code is also stated in an older field of one byte.
 
 
-def _table(name: str, **fields: Any) -> Any:
+def _table(name: str, /, **fields: Any) -> Any:
     table = getattr(schema, f"{name}T")()
     for key, value in fields.items():
         setattr(table, key, value)

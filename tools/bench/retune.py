@@ -40,6 +40,8 @@ def main(
     from_default: bool,
 ) -> None:
     """Improve launch_configs/tuned/TARGET.json. Each run goes on from the one before."""
+    if not (files or models or from_default):
+        raise click.UsageError("give --layers or --model: none of the benchmark's entries may ship")
     report.choose_device(driver)
     device = iree_spv.open_device()
     chosen = [
