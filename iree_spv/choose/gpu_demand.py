@@ -19,6 +19,7 @@ _MATRIX_VOLUME = 16**3
 _PROLOGUE = 40  # for an invocation to find its tile,
 _TRIP = 4  # for a loop's counter and branch,
 _COPY_SETUP = 12  # for the two addresses of a copy to shared memory,
+_BRANCH = 4  # to skip the store of such a copy,
 _DIVISION = 12  # and to take a fused index apart.
 
 
@@ -163,6 +164,10 @@ class _Counter:
             instructions=loads * (np.where(is_transposed, use.width, 1) + _DIVISION * is_ragged),
         )
         self.need.add(instructions=_COPY_SETUP * use.copies * tiling.subgroups)
+        # Where the tile does not divide among the invocations, the spare ones load in vain, and
+        # the last store is under a branch.
+        has_spare = use.tile / use.width % (tiling.subgroups * tiling.lanes) > 0
+        self.need.add(instructions=_BRANCH * has_spare * fetches * tiling.subgroups)
 
     def _is_ragged(self, cut: Cut) -> Number:
         """Whether tiles straddle the innermost of fused loops, so that each lane must divide."""
