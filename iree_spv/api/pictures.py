@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import re
+import struct
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,9 @@ MOST_PIXELS = 2**28  # A gibibyte. The largest cameras in phones give 200 millio
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".heic")
 _READ = ("PNG", "JPEG", "WEBP", "BMP")  # Browsers save WebP under any name.
 _WRITTEN = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_ORIENTATION = 0x0112  # Its EXIF tag.
+_PREFIX = re.compile(b"^(Exif\0\0)*")
+_BYTE_ORDERS = {b"II": "<", b"MM": ">"}
 _TURNS = {  # By EXIF orientation.
     2: "FLIP_LEFT_RIGHT",
     3: "ROTATE_180",
@@ -64,20 +71,9 @@ def read(path: Path, dtype: np.dtype[Any], most: int = MOST_PIXELS) -> Array:
 
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        with Image.open(path, formats=_READ) as picture:
-            if picture.height * picture.width > min(most, MOST_PIXELS):
-                raise InputError(
-                    f"it is {picture.width} pixels wide and {picture.height} high, but the input "
-                    f"takes at most {min(most, MOST_PIXELS):,} pixels: shrink it"
-                    + ", or compile with --patch or a larger --shape"
-                    * (most < MOST_PIXELS)
-                )
-            # A camera's further frames are previews and depth maps.
-            if getattr(picture, "is_animated", False) and picture.format != "MPO":
-                raise InputError("it is an animation: save one frame of it")
-            picture.verify()  # Decoding skips PNG's checksums.
-        with Image.open(path, formats=_READ) as picture:
-            return from_picture(picture, dtype)
+        with warnings.catch_warnings():  # Of all that the tags hold, `_upright` checks its own.
+            warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")
+            return _decoded(path, dtype, min(most, MOST_PIXELS))
     except UnidentifiedImageError:
         raise InputError(
             "it is no PNG, JPEG, WebP, BMP or .npy file, or its header is damaged: save it as PNG"
@@ -88,6 +84,25 @@ def read(path: Path, dtype: np.dtype[Any], most: int = MOST_PIXELS) -> Array:
         raise InputError(f"the picture is cut off or damaged ({error}): save it again") from None
     finally:
         Image.MAX_IMAGE_PIXELS = limit
+
+
+def _decoded(path: Path, dtype: np.dtype[Any], most: int) -> Array:
+    from PIL import Image
+
+    with Image.open(path, formats=_READ) as picture:
+        if picture.height * picture.width > most:
+            raise InputError(
+                f"it is {picture.width} pixels wide and {picture.height} high, but the input "
+                f"takes at most {most:,} pixels: shrink it"
+                + ", or compile with --patch or a larger --shape"
+                * (most < MOST_PIXELS)
+            )
+        # A camera's further frames are previews and depth maps.
+        if getattr(picture, "is_animated", False) and picture.format != "MPO":
+            raise InputError("it is an animation: save one frame of it")
+        picture.verify()  # Decoding skips PNG's checksums.
+    with Image.open(path, formats=_READ) as picture:
+        return from_picture(picture, dtype)
 
 
 def encoded(pixels: Array, path: Path) -> bytes:
@@ -110,12 +125,33 @@ def encoded(pixels: Array, path: Path) -> bytes:
 
 def _upright(picture: Any) -> Any:
     """Pillow's `exif_transpose` also rewrites the other tags, and fails on a camera's odd ones."""
-    from PIL.ExifTags import Base
     from PIL.Image import Transpose
 
     picture.load()
-    turn = _TURNS.get(picture.getexif().get(Base.Orientation))
+    orientation = None
+    with contextlib.suppress(SyntaxError, struct.error):  # For a damaged header.
+        orientation = picture.getexif().get(_ORIENTATION)
+    if orientation is None and (exif := _PREFIX.sub(b"", picture.info.get("exif", b""))):
+        orientation = _listed_orientation(exif)
+    turn = _TURNS.get(orientation or 1)
     return picture.transpose(Transpose[turn]) if turn else picture
+
+
+def _listed_orientation(exif: bytes) -> int | None:
+    """From the table of tags alone. Pillow gives up at the first tag whose text is cut off."""
+    try:
+        order = _BYTE_ORDERS[exif[:2]]
+        (start,) = struct.unpack_from(f"{order}I", exif, 4)
+        for k in range(*struct.unpack_from(f"{order}H", exif, start)):
+            tag, value = struct.unpack_from(f"{order}H6xH", exif, start + 2 + 12 * k)
+            if tag == _ORIENTATION:
+                return int(value)
+    except (KeyError, struct.error):
+        raise InputError(
+            "the picture's EXIF data is cut off or damaged, so it does not tell which way is up: "
+            "save it upright, without that data"
+        ) from None
+    return None
 
 
 def _white(dtype: np.dtype[Any]) -> int:

@@ -156,6 +156,27 @@ def test_every_orientation_beside_a_tag_of_the_wrong_type(orientation):
     np.testing.assert_array_equal(read("2.png"), ImageOps.exif_transpose(Image.open("1.png")))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["cut.jpg", "cut.png"])
+def test_exif_that_is_cut_off_gives_the_upright_picture_or_an_error(name):
+    stored, exif = Image.fromarray(PIXELS[..., :3]), Image.Exif()
+    stored.save(name)
+    as_stored = read(name)
+    exif.update({0x010F: "A maker's name", 0x0112: 8})
+    whole = exif.tobytes()
+    table_end = len(b"Exif\0\0") + 8 + 2 + 12 + 10  # With the orientation's value.
+    for length in range(len(b"Exif\0\0") + 1, len(whole) + 1):
+        stored.save(name, exif=whole[:length])
+        if length < table_end:
+            with pytest.raises(InputError, match="does not tell which way is up"):
+                read(name)
+        else:
+            np.testing.assert_array_equal(read(name), np.rot90(as_stored))
+    del exif[0x0112]
+    stored.save(name, exif=exif.tobytes()[:-5])
+    np.testing.assert_array_equal(read(name), as_stored)
+
+
 def test_cmyk_follows_its_profile():
     """The profile is that of a press whose inks leave the paper white."""
     orange = Image.new("RGB", (8, 8), (250, 120, 10)).convert("CMYK")
