@@ -163,7 +163,7 @@ def _narrowed(
     if images is not None:
         from iree_spv.api.images import with_images
 
-        model = with_images(model, images)
+        model = with_images(model, images, signless)
     return model
 
 

@@ -18,10 +18,14 @@ from iree_spv.ir.graph import Graph, Input, Port, Tensor
 from iree_spv.ir.model import Model, Parameter, Shape
 
 _PROBE = COMPONENTS + 1  # So many times as large, no side of an image is a number of channels.
+_MOST_EXACT = 2**23  # Then f32 holds the values, and their differences.
 
 
-def with_images(model: Model, images: Mapping[str, Image]) -> Model:
-    """A name that is no input's is taken for a result's, which only a graph can confirm."""
+def with_images(model: Model, images: Mapping[str, Image], signless: bool) -> Model:
+    """A name that is no input's is taken for a result's, which only a graph can confirm.
+
+    Where the source's integers are `signless`, an image's values tell whether they have a sign.
+    """
     if not isinstance(images, Mapping) or not all(isinstance(it, Image) for it in images.values()):
         raise InputError('images must be a dict such as {"input": iree_spv.Image("rgb")}')
     parameters, names = list(model.parameters), [it.name for it in model.parameters]
@@ -32,7 +36,7 @@ def with_images(model: Model, images: Mapping[str, Image]) -> Model:
         if own.decides_shapes:
             raise InputError(f"the contents of {what} decide shapes, so it can be no image")
         inputs[position] = image = _fitted(image, what, own, image.layouts_of(own.shape))
-        _check_integers(image, what, own)
+        _check_integers(image, what, own, signless)
         shape = (*image.extents(own.shape), COMPONENTS)
         parameters[position] = Parameter(
             own.name, image.dtype, shape, not image.half, is_image=True
@@ -61,8 +65,9 @@ def with_images(model: Model, images: Mapping[str, Image]) -> Model:
                     layouts = image.layouts_of(larger.shape) or layouts
             image = _fitted(image, what, own, layouts)
             if own.dtype is DType.i8:  # Wider integers and booleans may be a mask of 0 and 1.
-                _check_integers(image, what, own, is_input=False)
-            pixels = to_pixels(port.tensor, image, port.unsigned)
+                _check_integers(image, what, own, signless, is_input=False)
+            unsigned = port.unsigned or (signless and _needs_top_bit(image, own.dtype))
+            pixels = to_pixels(port.tensor, image, unsigned)
             results[number] = Port(port.name, pixels, not image.half, is_image=True)
         return replace(graph, results=tuple(results))
 
@@ -123,17 +128,36 @@ def _fitted(image: Image, what: str, tensor: Parameter, layouts: Sequence[str]) 
     return replace(image, layout=layouts[0])
 
 
-def _check_integers(image: Image, what: str, tensor: Parameter, is_input: bool = True) -> None:
+def _ends(image: Image) -> Array:
+    """The tensor's values for black, for one step more, and for white, in every channel."""
+    return np.ravel(np.multiply.outer([0, 1, WHITE], np.ravel(image.scale)) + image.bias)
+
+
+def _needs_top_bit(image: Image, dtype: DType) -> bool:
+    """Whether integers of this type hold the image only if they have no sign."""
+    ends = _ends(image)
+    return not dtype.is_float and ends.min() >= 0 and ends.max() >= 2 ** (dtype.bits - 1)
+
+
+def _check_integers(
+    image: Image, what: str, tensor: Parameter, signless: bool, is_input: bool = True
+) -> None:
     """At the default scale, a tensor of integers would hold a black image, or give a white one."""
     if tensor.dtype.is_float:
         return
-    ends = np.ravel(np.multiply.outer([0, 1, WHITE], np.ravel(image.scale)) + image.bias)
+    ends = _ends(image)
     whole = [int(it) for it in ends if it.is_integer()]
-    fits = arguments.exactly(whole, tensor.dtype, tensor.unsigned, signless=False) is not None
+    unsigned = tensor.unsigned or (signless and _needs_top_bit(image, tensor.dtype))
+    fits = arguments.exactly(whole, tensor.dtype, unsigned, signless=False) is not None
     if image.half or len(whole) < len(ends) or (is_input and not fits):
-        bias = -128 * (tensor.dtype is DType.i8 and not tensor.unsigned)
+        bias = -128 * (tensor.dtype is DType.i8 and not (tensor.unsigned or signless))
         raise InputError(
             f"{what} is {arguments.declared_type(tensor)}, so its image needs bytes, and a whole "
             f"scale and bias that it can hold, as in --image NAME={image.order}:1:{bias} "
             f"(scale=1, bias={bias} in Python)"
+        )
+    if max(map(abs, whole)) > _MOST_EXACT:
+        raise InputError(
+            f"the image of {what} is converted in f32, which is exact only for values up to "
+            f"{_MOST_EXACT:,}: give a smaller scale and bias"
         )

@@ -123,6 +123,23 @@ def test_tensors_of_integers(swiftshader, dtype, bias):
     np.testing.assert_array_equal(back, pixels | np.uint8([0, 0, 0, 255]))
 
 
+@pytest.mark.parametrize(("bias", "dtype"), [(0, np.uint8), (-128, np.int8)])
+def test_the_bias_tells_the_sign_of_mlirs_bytes(swiftshader, bias, dtype):
+    kind = "tensor<1x5x6x3xi8>"
+    source = f"func.func @main(%x: {kind}) -> {kind} {{ return %x : {kind} }}"
+    image, pixels = Image("rgb", 1, bias), random_pixels(5, 6)
+    tensor = iree_spv.compile(source, device=swiftshader, images={"input": image})(pixels)
+    np.testing.assert_array_equal(tensor[0].view(dtype), np.int64(pixels[..., :3]) + bias)
+    back = iree_spv.compile(source, device=swiftshader, images={"output": image})(tensor)
+    np.testing.assert_array_equal(back, pixels | np.uint8([0, 0, 0, 255]))
+
+
+def test_integers_beyond_f32_are_refused():
+    proto, image = identity((1, 5, 6, 3), np.int64), Image("rgb", 2**20, 1)
+    with pytest.raises(InputError, match="exact only for values up to"):
+        iree_spv.compile(proto, target="swiftshader", images={"x": image})
+
+
 def test_images_are_part_of_the_caches_key(tmp_path, swiftshader):
     onnx.save(identity((1, 3, 5, 6)), path := tmp_path / "model.onnx")
     pixels = random_pixels(5, 6)
