@@ -152,6 +152,11 @@ class Program:
     @property
     def target(self) -> str:
         """The name of the variant that runs. If there are several, the device is opened to tell."""
+        if not (self._only_target or self._specializations or self._is_static or self._closed):
+            raise InputError(
+                f"which variant of {self.name!r} fits the device depends on the sizes, which are "
+                "open: call it first, or compile it with shapes="
+            )
         return self._only_target or self._variant.target
 
     @property

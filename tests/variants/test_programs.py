@@ -17,7 +17,7 @@ from iree_spv import Dim, Image, ops
 from iree_spv.bundle import manifest, storage
 from iree_spv.cli import compile as compile_command
 from iree_spv.cli import run as run_command
-from iree_spv.errors import BundleError, ConfigError, DeviceError, LimitError
+from iree_spv.errors import BundleError, ConfigError, DeviceError, InputError, LimitError
 from iree_spv.runtime import Executable, variant_for
 from iree_spv.target import load_target
 from iree_spv.variants.processes import each_result
@@ -71,6 +71,14 @@ def test_a_named_variant_gives_the_bits_of_that_target_alone(saved, lavapipe, tm
 
 def test_one_target_is_known_before_any_size():
     assert iree_spv.compile(upscaler(), target="apple-m").target == "apple-m"
+
+
+def test_one_of_several_is_known_after_a_call(swiftshader):
+    program = iree_spv.compile(upscaler(), device=swiftshader, target=["apple-m", "swiftshader"])
+    with pytest.raises(InputError, match=r"depends on the sizes.*call it first"):
+        _ = program.target
+    program(image(1, 3, 4, 4))
+    assert program.target == "swiftshader"
 
 
 def test_only_the_packed_weights_stay_on_the_device(saved, swiftshader):
