@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -87,9 +88,15 @@ def _named_devices(files: str, variable: str) -> list[PhysicalDevice]:
     if devices := _devices_of(files):
         return devices
     faults = _load_faults(map(Path, files.split(os.pathsep)))
+    remedy = "name a working driver's ICD file, or none"
+    # A process holds one library of each name, and the first driver to need it chose which.
+    if any(_devices.values()) and re.search("undefined symbol|version `", faults):
+        remedy = (
+            "a driver that was opened earlier may have loaded older libraries than this one's own. "
+            "Open this one first, or start the process with VK_DRIVER_FILES set to it"
+        )
     raise DeviceError(
-        f"no driver in {variable}{files!r} has a device for Vulkan 1.1 or later{faults}: "
-        "name a working driver's ICD file, or none"
+        f"no driver in {variable}{files!r} has a device for Vulkan 1.1 or later{faults}: {remedy}"
     )
 
 

@@ -10,7 +10,7 @@ from iree_spv.errors import DeviceError
 from iree_spv.runtime import drivers as runtime_drivers
 from iree_spv.runtime import list_devices, open_device, vk
 from iree_spv.target import load_target
-from tests.support import needs
+from tests.support import c_programs, needs
 from tools import drivers
 
 EXERCISE = """
@@ -95,6 +95,15 @@ def test_a_system_driver_that_does_not_load_is_explained(bare_machine):
     (bare_machine / "cut.json").write_text("{")
     with pytest.raises(DeviceError, match=r"cut.json is not.*libabsent.so: cannot open.*install"):
         list_devices()
+
+
+def test_a_driver_whose_libraries_clash_with_an_earlier_ones_is_explained(swiftshader, tmp_path):
+    """As conda-forge's Mesa fails once Debian's has loaded an older libxcb."""
+    (tmp_path / "new.c").write_text("extern int xcb_newer; int *used = &xcb_newer;")
+    c_programs.build("cc", "-shared", "-fPIC", "new.c", "-o", "new.so", folder=tmp_path)
+    (tmp_path / "new.json").write_text('{"ICD": {"library_path": "./new.so"}}')
+    with pytest.raises(DeviceError, match=r"undefined symbol: xcb_newer.*Open this one first"):
+        open_device(tmp_path / "new.json")
 
 
 def test_a_driver_that_a_container_mounts_is_found(bare_machine, monkeypatch):
