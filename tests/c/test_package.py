@@ -11,13 +11,16 @@ import pytest
 import iree_spv
 from iree_spv import Dim, ops
 from iree_spv.bundle import c_tables
-from iree_spv.bundle.c_package import SOURCES
+from iree_spv.bundle.c_package import SOURCES, named
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES, load_target
 from tests.support import c_programs, needs
 from tests.support.detectors import HEADS, frames
 from tests.support.fully_convolutional import Net, denoiser, image, rgba, upscaler
 from tests.support.onnx_models import onnx, run_onnxruntime
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASED = FIXTURES / "c-92fa1a3"  # That release's headers and example. Never write them anew.
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +46,11 @@ def project(tmp_path_factory):
     return build
 
 
-def example(folder, inputs, *flags, outputs=1):
+def example(folder, inputs, *flags, outputs=1, program="build/net_example"):
     files = [folder / f"{number}.bin" for number in range(len(inputs) + outputs)]
     for array, file in zip(inputs, files, strict=False):
         array.tofile(file)
-    command = [folder / "build/net_example", *files, *flags]
+    command = [folder / program, *files, *flags]
     return c_programs.run(command, c_programs.on_driver("swiftshader")), files[len(inputs) :]
 
 
@@ -87,12 +90,36 @@ def test_the_example_gives_the_whole_images_values(project, network, patch, size
 
 
 def test_a_released_bundle_with_patches_becomes_a_package(project):
-    fixture = Path(__file__).parents[1] / "fixtures/bundle-v2"
+    fixture = FIXTURES / "bundle-v2"
     with np.load(fixture / "case.npz") as case:
         done, files = example(project(fixture), [case["input"]], "--size", "22x30", outputs=2)
         assert done.returncode == 0, done.stderr
         for file, name in zip(files, ("features", "pooled"), strict=True):
             np.testing.assert_allclose(np.fromfile(file, "f4"), case[name].ravel(), 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("target", ["swiftshader", ["nvidia-ampere", "vulkan-baseline"]])
+def test_a_program_of_the_release_runs_todays_library(project, target):
+    folder, x = project(upscaler(), patch=(24, 24), target=target), image(1, 3, 31, 40)
+    # C11 lets every declaration be repeated, but only with the same type.
+    header = (RELEASED / "NAME.h").read_text().replace("NAME_H_INCLUDED", "RELEASED_H")
+    (folder / "old.c").write_text(named((RELEASED / "NAME_example.c").read_text() + header, "net"))
+    parts = ["-Isource", "old.c", "build/libnet.a", "-lvulkan", "-o", "old"]
+    c_programs.build("cc", "-std=c11", *c_programs.STRICT, *parts, folder=folder)
+    flags = "--size", "31x40", "--weights", folder / "source/weights.bin"
+    done, (file,) = example(folder, [x], *flags, program="old")
+    assert done.returncode == 0, done.stderr
+    (expected,) = run_onnxruntime(upscaler(), [x])
+    np.testing.assert_allclose(np.fromfile(file, "f4"), expected.ravel(), 1e-4, 1e-4)
+
+
+def test_the_shared_types_are_still_the_releases():
+    """A program may hold packages of both, and then has only the iree_spv.h that came first."""
+    old, new = (
+        re.sub(r"/\*.*?\*/", "", (it / "iree_spv.h").read_text(), flags=re.S).split()
+        for it in (RELEASED, SOURCES)
+    )
+    assert new[: len(old)] == old
 
 
 def test_a_model_without_weights_whose_names_stay_text(project):
