@@ -102,7 +102,18 @@ def _decoded(path: Path, dtype: np.dtype[Any], most: int) -> Array:
             raise InputError("it is an animation: save one frame of it")
         picture.verify()  # Decoding skips PNG's checksums.
     with Image.open(path, formats=_READ) as picture:
+        if picture.format == "PNG" and "transparency" in picture.info:
+            picture.info["transparency"] = _colour_key(picture)
         return from_picture(picture, dtype)
+
+
+def _colour_key(picture: Any) -> Any:
+    """Pillow brings a PNG's samples to 8 bits, but not the one colour that is transparent."""
+    key, (*_, stored) = picture.info["transparency"], picture.tile[0]
+    if stored == "RGB;16B":
+        return tuple(it >> 8 for it in key)
+    white = {"L;2": 3, "L;4": 15}.get(stored)
+    return key * WHITE // white if white else key
 
 
 def encoded(pixels: Array, path: Path) -> bytes:

@@ -46,10 +46,10 @@ def read(name, parameter=IMAGE):
     return values.parse(f"@{name}", parameter)
 
 
-def png(width, height, depth, kind, data):
+def png(width, height, depth, kind, data, *others):
     """Pillow writes no colours of 16 bits."""
     header = struct.pack(">IIBBBBB", width, height, depth, kind, 0, 0, 0)
-    chunks = (b"IHDR" + header, b"IDAT" + zlib.compress(data), b"IEND")
+    chunks = (b"IHDR" + header, *others, b"IDAT" + zlib.compress(data), b"IEND")
     framed = (struct.pack(">I", len(it) - 4) + it + zlib.crc32(it).to_bytes(4) for it in chunks)
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
@@ -132,6 +132,21 @@ def test_sixteen_bits_are_scaled():
     Image.fromarray(np.uint16([[100, 65535]])).save("deep.png")
     halves = read("deep.png", Parameter("x", DType.f16, (1, 2, 4), is_image=True))
     np.testing.assert_array_equal(halves[0, :, 0], np.float16([100 / 65535, 1]))
+
+
+@pytest.mark.parametrize(
+    ("depth", "kind", "row", "key"),
+    [
+        (1, 0, b"\x80", b"\0\1"),
+        (2, 0, b"\x90", b"\0\2"),
+        (4, 0, b"\xf1", b"\0\x0f"),
+        (8, 2, b"abcabd", b"\0a\0b\0c"),
+        (16, 2, b"ababab" + b"bababa", b"ababab"),
+    ],
+)
+def test_a_transparent_colour_at_every_depth(depth, kind, row, key):
+    Path("keyed.png").write_bytes(png(2, 1, depth, kind, b"\0" + row, b"tRNS" + key))
+    assert read("keyed.png")[0, :, 3].tolist() == [0, 255]
 
 
 @pytest.mark.parametrize("name", ["turned.jpg", "turned.png"])
