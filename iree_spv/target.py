@@ -50,6 +50,7 @@ QUIRKS = frozenset(
         "branching_stores",  # each store is a branch per lane, and is slow to compile
         "costly_loads",  # each load from a buffer keeps several registers while it is in flight
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
+        "cached_shared_memory",  # it is ordinary memory behind the cache, so staging gains nothing
     )
 )
 # Those of the driver for which each family of rules was written.
