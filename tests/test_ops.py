@@ -243,7 +243,7 @@ def test_arguments_are_the_inputs_used_in_order_of_creation(swiftshader):
 
 
 def test_the_manual_names_everything():
-    page = (Path(__file__).parents[1] / "docs" / "ops.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
     assert [name for name in ops.__all__ if f"`{name}" not in page] == []
 
 
