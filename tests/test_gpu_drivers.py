@@ -123,30 +123,3 @@ def test_loops_dual_issue_and_repeats_are_read():
     products = machine_code.products(code.hot_loop)
     assert (len(code.whole), len(code.hot_loop), len(products)) == (8, 6, 5)
     assert sum(map(machine_code.is_half, products)) == 3
-
-
-TUNER = """
-import iree_spv
-from iree_spv.tuning import bench, candidates, session
-from iree_spv.schedule.model import Schedule, axis
-from tools import drivers
-from tools.bench.layers import Layer
-# Nothing executes, so there are neither timestamps nor values.
-timeless = "commands.TimedRecording.seconds = lambda it: [1e-3] * it._laps"
-imports = "from iree_spv.runtime import commands; from iree_spv.tuning import worker"
-script = f"{imports}; {timeless}; worker.main()"
-bench.COMMAND = (*drivers.CHIPS["ampere"].python()[0], "-c", script)
-bench.Bench.mismatch = lambda *_: ""
-sides = axis("oh", register=6), axis("ow", register=6)
-huge, small = (Schedule((*sides, axis("oc", invocation=32, register=n))) for n in (8, 1))
-offers = iter([[huge, small]])
-candidates.Candidates.propose = lambda *_: next(offers, [])
-session.ROUND = 2
-result = iree_spv.tune(Layer("a", (6, 6), 8, 256, (1, 1), (0, 0)).mlir(), output=%r)
-print([trial.verdict for trial in result.dispatches[0].trials], result.installed)
-"""
-
-
-def test_the_tuner_drops_what_the_driver_says_spills(tmp_path):
-    done = python_on("ampere", "-c", TUNER % str(tmp_path / "configs.json"), validate=True)
-    assert done.stdout.splitlines()[-1:] == ["['spills', 'timed'] 0"], done.stderr[-2000:]

@@ -117,7 +117,7 @@ def _remembered(
     decode: Callable[[Mapping[str, bytes]], T],
 ) -> T:
     """What `make` gives, with its warnings, from the cache if it is there."""
-    key = digest((request, _compiler_digest()))
+    key = digest((request, compiler_digest()))
     if known := cache.get(key):
         for message in json.loads(known[_WARNINGS]):
             warnings.warn(message, CompileWarning, stacklevel=1)
@@ -136,7 +136,7 @@ def _remembered(
 
 
 @functools.cache
-def _compiler_digest() -> str:
+def compiler_digest() -> str:
     state = hashlib.sha256(f"{sys.version} {np.__version__}".encode())
     package = Path(iree_spv.__file__).parent
     for root, pattern in ((package, "*.py"), (launch_configs_directory(), "*.json")):

@@ -75,7 +75,7 @@ def _variants(
     renamed = tuple(
         replace(a, loops=tuple(names.get(x, x) for x in a.loops)) for a in schedule.axes
     )
-    choices = [_refitted(a, extent(sweep, a)) if is_reduction(sweep, a) else [a] for a in renamed]
+    choices = [refitted(a, extent(sweep, a)) if is_reduction(sweep, a) else [a] for a in renamed]
     numbers = range(len(sweep.operands))
     options = replace(
         schedule,
@@ -110,7 +110,7 @@ def _gathered(sweep: Dispatch, schedule: Schedule) -> list[Schedule]:
         return []
     fused = Axis(loops, reductions[0].factors)
     options = replace(schedule, stage=schedule.halo + schedule.stage, halo=())
-    return [replace(options, axes=(*parallel, it)) for it in _refitted(fused, extent(sweep, fused))]
+    return [replace(options, axes=(*parallel, it)) for it in refitted(fused, extent(sweep, fused))]
 
 
 def _without_parts(dispatch: Dispatch, schedule: Schedule, target: Target) -> Schedule | None:
@@ -128,7 +128,7 @@ def _without_parts(dispatch: Dispatch, schedule: Schedule, target: Target) -> Sc
     return whole if whole == schedule or is_busy or is_short else None
 
 
-def _refitted(axis: Axis, steps: int) -> list[Axis]:
+def refitted(axis: Axis, steps: int) -> list[Axis]:
     """The axis with each size of its unrolled factor that leaves no more overhang than need be."""
     factors = [factor for factor in axis.factors if factor.role is not Role.WORKGROUP]
     if factors and factors[-1].role is Role.VECTOR:

@@ -31,6 +31,14 @@ from iree_spv.tuning.results import TuningResult
     help="How long to take in all; 60 by default.",
 )
 @common.device_option
+@click.option(
+    "--remote",
+    multiple=True,
+    callback=lambda _, __, commands: commands or None,
+    metavar="COMMAND",
+    help="Tune on the device of the spv-agent that this starts. Repeat it for several of one kind.",
+)
+@click.option("--cluster", metavar="ADDRESS", help="Tune on the devices of a Ray cluster.")
 @common.source_options
 @common.compiler_options
 @common.patch_option

@@ -57,6 +57,10 @@ class Expr:
     def __repr__(self) -> str:
         return "; ".join(describe([self]))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process interns it again."""
+        return node, (self.op, self.dtype, self.args, self.attr, self.shape)
+
 
 class _Entry(weakref.ref[Expr]):
     """As a WeakValueDictionary's, which is written in Python and took a fifth of a compilation."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from iree_spv.api import COMPILER_LOCK
+from iree_spv.runtime.remote.channel import within
 
 T = TypeVar("T")
 
@@ -42,21 +41,13 @@ class Budget:
             raise OutOfTime
 
     def compile(self, work: Callable[[], T]) -> T:
-        """The result of a stage of the compiler, which on a deep model may outlast the budget.
+        """The result of a stage of the compiler, which on a deep model may outlast the budget."""
 
-        A stage cannot be stopped, so it has a thread, in which a late one runs out unawaited.
-        """
-        future: Future[T] = Future()
+        def run() -> T:
+            with COMPILER_LOCK:
+                self.check()
+                return work()
 
-        def run() -> None:
-            try:
-                with COMPILER_LOCK:
-                    self.check()
-                    future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        if not wait([future], max(self.left, 0)).done:
+        if not (future := within(self.left, run)).done():
             raise OutOfTime
         return future.result()

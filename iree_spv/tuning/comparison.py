@@ -11,9 +11,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
-T = TypeVar("T")
 Timer = Callable[[], float]  # Runs one side once, and gives the seconds.
 
 MARGIN = 0.97  # A kernel's smaller gain is not worth an entry.
@@ -34,7 +32,7 @@ class Comparison:
     turns: int
 
 
-def in_turns(candidate: Callable[[], T], baseline: Callable[[], T]) -> Iterator[tuple[T, T]]:
+def in_turns(candidate: Timer, baseline: Timer) -> Iterator[tuple[float, float]]:
     """Going first may help or harm, so they alternate."""
     while True:
         yield (baseline(), candidate())[::-1]

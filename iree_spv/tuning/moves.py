@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.index import ceil_div
-from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.verify import extent, is_reduction, matrix_axes
 from iree_spv.target import Target
@@ -23,31 +22,22 @@ def neighbours(dispatch: Dispatch, schedule: Schedule, target: Target) -> list[S
     named = {name for axis in schedule.axes for name in axis.loops}
     others = [Axis((x.name,)) for x in dispatch.loops if x.name not in named and x.extent > 1]
     whole = replace(schedule, axes=(*others, *schedule.axes))
-    tilings = [
-        *_resized(dispatch, whole),
-        *_traded(dispatch, whole),
-        *_regrouped(dispatch, whole),
-        *_with_lanes(whole, target),
-        *_dealt(dispatch, whole, target),
-        *_with_fragments(dispatch, whole, target),
-    ]
-    found = [_repaired(dispatch, tiling) for tiling in tilings] + [*_switched(dispatch, schedule)]
+    moves = (_resized, _traded, _regrouped)
+    found = [other for move in moves for other in move(dispatch, whole)]
+    found += [*_with_fragments(dispatch, whole, target), *_switched(dispatch, schedule)]
     return [other for other in dict.fromkeys(found) if other not in (schedule, whole)]
 
 
-def with_factor(axis: Axis, role: Role, size: int) -> Axis:
-    """The axis with one factor of this role, and no limit; an idle factor is left out."""
+def _with_size(schedule: Schedule, number: int, role: Role, size: int) -> Schedule:
+    """With one factor of this role on that axis, and no limit; an idle factor is left out."""
+    axis = schedule.axes[number]
     roles = [factor.role for factor in axis.factors]
     later = (k for k, other in enumerate(roles) if _RANK[other] > _RANK[role])
     place = roles.index(role) if role in roles else next(later, len(roles))
     factors = [factor for factor in axis.factors if factor.role is not role]
     if size > 1 or role is Role.SUBGROUP:
         factors.insert(place, Factor(role, size))
-    return Axis(axis.loops, tuple(factors))
-
-
-def _with_size(schedule: Schedule, number: int, role: Role, size: int) -> Schedule:
-    return _with_axes(schedule, number, 1, with_factor(schedule.axes[number], role, size))
+    return _with_axes(schedule, number, 1, Axis(axis.loops, tuple(factors)))
 
 
 def _with_axes(schedule: Schedule, first: int, count: int, *axes: Axis) -> Schedule:
@@ -109,37 +99,6 @@ def _regrouped(dispatch: Dispatch, schedule: Schedule) -> Iterator[Schedule]:
             yield replace(schedule, axes=tuple(axes))
 
 
-def _with_lanes(schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    """All lanes of a subgroup along one axis, or subgroups turned into plain invocations."""
-    bare = plain = schedule
-    for number, axis in enumerate(schedule.axes):
-        bare = _with_size(bare, number, Role.INVOCATION, 1)
-        kept = tuple(factor for factor in axis.factors if factor.role is not Role.SUBGROUP)
-        plain = _with_axes(plain, number, 1, replace(axis, factors=kept))
-        plain = _with_size(
-            plain, number, Role.INVOCATION, axis.size(Role.SUBGROUP, Role.INVOCATION)
-        )
-    yield replace(plain, broadcast=())
-    for number, axis in enumerate(schedule.axes if target.subgroup_size else ()):
-        lanes = _with_size(bare, number, Role.INVOCATION, target.subgroup_size or 1)
-        yield _with_size(lanes, number, Role.SUBGROUP, axis.size(Role.SUBGROUP))
-
-
-def _dealt(dispatch: Dispatch, schedule: Schedule, target: Target) -> Iterator[Schedule]:
-    """Fewer workgroups that take an axis's tiles in turn, or tiles limited to equal sizes."""
-    for number, axis in enumerate(schedule.axes):
-        if is_reduction(dispatch, axis):
-            continue
-        length = extent(dispatch, axis)
-        tiles = ceil_div(length, axis.span)
-        for count in sorted({ceil_div(tiles, 2), ceil_div(tiles, 4), target.cores}):
-            if 1 < count < tiles:
-                yield _with_size(schedule, number, Role.WORKGROUP, count)
-        even = ceil_div(length, tiles) if tiles > 1 else axis.span
-        if axis.limit or (even < axis.span and not axis.has(Role.FRAGMENT)):
-            yield _with_axes(schedule, number, 1, replace(axis, limit=None if axis.limit else even))
-
-
 def _with_fragments(dispatch: Dispatch, schedule: Schedule, target: Target) -> Iterator[Schedule]:
     """The target's other shapes of matrix, on tiles of about the same size."""
     if not schedule.has(Role.FRAGMENT):
@@ -152,21 +111,6 @@ def _with_fragments(dispatch: Dispatch, schedule: Schedule, target: Target) -> I
             other = _with_size(other, number, Role.FRAGMENT, side)
             other = _with_size(other, number, Role.REGISTER, ceil_div(held, side))
         yield other
-
-
-def _repaired(dispatch: Dispatch, schedule: Schedule) -> Schedule:
-    """Where the lanes moved, another operand is the one that they share."""
-    if not schedule.broadcast:
-        return schedule
-    lanes = {name for a in schedule.axes if a.size(Role.INVOCATION) > 1 for name in a.loops}
-    shared = [
-        number
-        for number, operand in enumerate(dispatch.operands)
-        if lanes.isdisjoint(index_variables([operand.element]))
-        and number not in schedule.stage + schedule.halo
-    ]
-    is_intact = set(schedule.broadcast) <= set(shared)
-    return schedule if is_intact else replace(schedule, broadcast=tuple(shared))
 
 
 def _switched(dispatch: Dispatch, schedule: Schedule) -> Iterator[Schedule]:

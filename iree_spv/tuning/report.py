@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
+import numpy as np
+
 from iree_spv.tuning import tables
 from iree_spv.tuning.results import DispatchResult, TuningResult
-from iree_spv.tuning.tables import milliseconds, speedup
+from iree_spv.tuning.tables import milliseconds
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 16, 22, 36  # Margins around a plot, in pixels.
 _LEGEND = (
@@ -23,13 +25,6 @@ _LEGEND = (
 def html_report(result: TuningResult) -> str:
     searched = [dispatch for dispatch in result.dispatches if dispatch.trials]
     searched.sort(key=lambda d: (not d.launches_after, -(d.before or 0) * d.launches_after))
-    figures = {
-        "speed-up": speedup(result.before, result.after),
-        "ms before": milliseconds(result.before),
-        "ms after": milliseconds(result.after),
-        "candidates": str(sum(len(dispatch.trials) for dispatch in searched)),
-        "of tuning": f"{result.seconds:.0f} s",
-    }
     style = Path(__file__).with_name("report.css").read_text(encoding="utf-8")
     whole = [(0.0, result.before), *result.history]
     parts = [
@@ -38,9 +33,6 @@ def html_report(result: TuningResult) -> str:
         f"<title>Tuning {escape(result.function)}</title><style>{style}</style>",
         f"<h1>Tuning {escape(result.function)}</h1>",
         f"<p>On {escape(result.device)}, into <code>{escape(result.output)}</code>.</p>",
-        '<div class="figures">',
-        *(f"<div><b>{value}</b>{name}</div>" for name, value in figures.items()),
-        "</div>",
         *(f"<p>{escape(line)}</p>" for line in tables.conclusion(result)),
         "<h2>Best time against tuning time</h2>",
         _plot(whole, [], result.seconds, 960) if result.before else "<p>Nothing was measured.</p>",
@@ -49,10 +41,7 @@ def html_report(result: TuningResult) -> str:
         "<h2>Winograd</h2>" + _table(tables.winograd_table(result)) if result.convolutions else "",
         f"<h2>Every candidate</h2>{_LEGEND}" if searched else "",
         '<div class="cards">',
-        *(
-            _card(dispatch, result.seconds, 928 if len(searched) == 1 else 440)
-            for dispatch in searched
-        ),
+        *(_card(it, result.seconds, 440 if searched[1:] else 928) for it in searched),
         "</div></html>\n",
     ]
     return "\n".join(parts)
@@ -110,12 +99,13 @@ def _plot(
         return f"{floor - share * (floor - _TOP):.1f}"
 
     parts = [f'<text x="{_LEFT - 8}" y="12" class="end">ms</text>']
-    for tick in _ticks(low, high):
+    for tick in (np.geomspace if marks else np.linspace)(low, high, 5):
         parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{right}"/>')
         parts.append(
-            f'<text x="{_LEFT - 8}" y="{y(tick)}" dy="4" class="end">{tick * 1e3:g}</text>'
+            f'<text x="{_LEFT - 8}" y="{y(tick)}" dy="4" class="end">{tick * 1e3:.3g}</text>'
         )
-    parts += [f'<text x="{x(at)}" y="{floor + 16}">{at:g}</text>' for at in _ticks(0, end)]
+    for at in np.linspace(0, end, 5):
+        parts.append(f'<text x="{x(at)}" y="{floor + 16}">{at:.3g}</text>')
     parts.append(f'<text x="{x(end / 2)}" y="{floor + 32}">seconds of tuning</text>')
     stairs = "".join(f"H{x(at)}V{y(time)}" for at, time in steps)
     parts.append(f'<path class="before" d="M{_LEFT} {y(steps[0][1])}H{right}"/>')
@@ -125,13 +115,3 @@ def _plot(
         place = f'cx="{x(at)}" cy="{y(time)}" r="4">' if time else f'x="{x(at)}" y="{_TOP}">✕'
         parts.append(f'<{tag} class="{kind}" {place}{title}</{tag}>')
     return f'<svg role="img" viewBox="0 0 {width} 240">{"".join(parts)}</svg>'
-
-
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers in a range: evenly spaced, unless it spans a large ratio."""
-    top = math.floor(math.log10(high))
-    rounds = [k * 10.0**power for power in range(top - 6, top + 1) for k in (1, 2, 5)]
-    if low and high / low > 6:
-        return [n for n in rounds if low <= n <= high][:: 1 + int(high / low > 500)]
-    step = next(n for n in rounds if (high - low) / n <= 7)
-    return [k * step for k in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -10,7 +10,7 @@ class Trial:
     """One candidate.
 
     Its verdict is "installed"; "won", if it was faster but is not in the file; "timed", if it
-    lost; or "spills", "slow to compile", "wrong", "crashed", "hung" or "refused".
+    lost; or "slow to compile", "wrong", "crashed", "hung" or "refused".
     """
 
     schedule: str

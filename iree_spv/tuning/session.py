@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import statistics
 import time
 import warnings
 from collections import Counter, defaultdict
@@ -23,28 +22,26 @@ from iree_spv.errors import CompileWarning, DeviceError, InputError
 from iree_spv.frontend.pixels import Image
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model
-from iree_spv.runtime import open_device
 from iree_spv.runtime.pipelines import COMPILE_THREADS
+from iree_spv.runtime.remote.channel import Fault
 from iree_spv.schedule.verify import MAX_UNROLLED
-from iree_spv.tuning import variants
-from iree_spv.tuning.allocation import allocate, expected_gains
-from iree_spv.tuning.bench import Bench, Fault
+from iree_spv.tuning.bench import Bench
 from iree_spv.tuning.budget import Budget, OutOfTime
-from iree_spv.tuning.builder import Build, Builder, Form
-from iree_spv.tuning.candidates import Candidates
+from iree_spv.tuning.builder import Builder
 from iree_spv.tuning.confirmation import Confirmer, Verdict
+from iree_spv.tuning.pool import Pool
 from iree_spv.tuning.results import DispatchResult, TuningResult
-from iree_spv.tuning.search import Context, Search
-from iree_spv.tuning.similar_layers import family
+from iree_spv.tuning.search import Context, Search, try_candidates
 from iree_spv.tuning.store import EntryStore
-from iree_spv.tuning.variants import Choice
+from iree_spv.tuning.variants import Choice, Variant, find_choices
 
 Progress = Callable[[TuningResult], None]
-
 _PREPARATION = 0.35  # The share of the search's time after which no more Winograd races are set up.
-ROUND = 2 * COMPILE_THREADS  # Candidates that are loaded together.
+ROUND = 2 * COMPILE_THREADS  # Candidates that a device loads together.
 CONFIRMING = 0.08  # The share of the time that confirmations may take before the last one.
-_TRIAL_EFFORT = 0.7  # Of a usual candidate.
+_GUESS = 3.0  # How much likelier a candidate is to win if it has won before.
+_TOO_SHORT = "nothing was tuned, since the budget was too short to {}; give it more"
+_AGAIN = "a second run tries them first"
 
 
 class Interrupted(KeyboardInterrupt):
@@ -61,6 +58,8 @@ def tune(
     budget: float = 60.0,
     function: str | None = None,
     device: DeviceChoice = None,
+    remote: str | Sequence[str] | None = None,
+    cluster: str | None = None,
     configs: Any = None,
     winograd: str | Callable[[Any], Any] = "annotated",
     max_error: float | None = None,
@@ -83,6 +82,7 @@ def tune(
     """Search launch configurations for `budget` seconds, and add to the file `output` those with
     which the whole program is faster.
 
+    remote, cluster: the commands of agents, or the address of a Ray cluster, to tune on.
     max_error: with winograd="auto", the relative error that a variant may add to a convolution.
     from_default: begin the search at the default schedule, not at the one in force.
     max_unrolled: the most points that a candidate unrolls.
@@ -100,12 +100,9 @@ def tune(
         raise InputError(f"max_compile must be a positive number, not {max_compile!r}")
     clock = Budget(budget)
     options = api.make_options(None, True, keep_f32, winograd=winograd, precision=precision)
-    opened = open_device(device)
-    if not opened.physical.timestamp_bits:
-        raise DeviceError(f"{opened.name} has no timestamps to tune by; choose another device")
-    with contextlib.closing(Bench(opened, clock)) as bench:
-        target = opened.target
-        files, start = user_files(configs), time.monotonic()
+    with Pool() as pool:
+        pool.open(device, remote, cluster, clock)
+        target, files, start = pool.target, user_files(configs), time.monotonic()
         try:
             request = (function, shapes, first, last, parameters, constants, images)
             read = partial(api.read_any, source, example_inputs, patch, *request)
@@ -113,24 +110,24 @@ def tune(
             model, *_ = read() if pytorch.is_source(source) else clock.compile(read)
             graph = clock.compile(lambda: _specialized(model, patch))
         except OutOfTime:
+            warnings.warn(_TOO_SHORT.format("read the model"), CompileWarning, stacklevel=2)
             path = str(EntryStore(output).path)
-            warnings.warn(_too_short("read the model"), CompileWarning, stacklevel=2)
             return TuningResult(function or "", target.device, path, clock.elapsed)
         read_seconds, store = time.monotonic() - start, EntryStore(output)
         entries = Tuned([*files, store.found], target)
         entries.shipped = entries.shipped if tuned else ()
-        builder = Builder(graph, options, entries, clock)
-        limits = (from_default, max_unrolled, max_compile)
-        session = _Session(Context(builder, bench, store, clock, *limits), progress)
+        builder, limits = Builder(graph, options, entries, clock), (max_unrolled, max_compile)
+        session = _Session(Context(builder, pool, store, clock, from_default, *limits), progress)
         try:
             session.run(read_seconds, max_error)
         except KeyboardInterrupt:
             raise Interrupted(session.result()) from None
         except Fault as fault:
-            raise DeviceError(f"the program {fault.verdict} on {opened.name}: {fault}") from None
+            raise DeviceError(f"the program {fault.verdict} on {target.device}: {fault}") from None
         finally:
-            clock.deadline = 0.0  # A stage that is still running stops at its next check.
-    session.report_faults()
+            clock.deadline = 0.0  # Work that is still running stops at its next check.
+    for message in session.faults():
+        warnings.warn(message, CompileWarning, stacklevel=2)
     return session.result()
 
 
@@ -142,8 +139,20 @@ def _specialized(model: Model, patch: Sequence[int] | int | None) -> Graph:
     return patched.specialize(arguments.fixed_shapes(patched.parameters), {})[0].at()
 
 
-def _too_short(task: str) -> str:
-    return f"nothing was tuned, since the budget was too short to {task}; give it more"
+def allocate(launches: Counter[Search], count: int) -> Counter[Search]:
+    """The candidates of one round, so that each search's time follows that of its dispatches."""
+    counts: Counter[Search] = Counter()
+
+    def claim(it: Search) -> float:
+        luck = _GUESS if it in guessing and not counts[it] else 1
+        return luck * launches[it] * it.seconds * it.ratio / (it.spent + counts[it] + 1)
+
+    unfinished = [it for it in launches if not it.is_over]
+    with api.COMPILER_LOCK:
+        guessing = {it for it in unfinished if it.candidates.guesses()}
+    for _ in range(count if unfinished else 0):
+        counts[max(unfinished, key=claim)] += 1
+    return counts
 
 
 class _Session:
@@ -151,146 +160,111 @@ class _Session:
         self.context, self.progress = context, progress
         self.searches: dict[str, Search] = {}
         self.choices: list[Choice] = []
-        self.launches: Counter[str] = Counter()  # Of each signature, before tuning.
+        self.launches: Counter[Search] = Counter()  # Before tuning.
         self.confirmer: Confirmer | None = None
         self.verdict: Verdict | None = None  # On the entries that are installed.
         self.history: list[tuple[float, float]] = []  # Seconds of tuning, and the ratio by then.
-        self.notes: list[str] = []
-        self.shortfall = ""  # What the budget was too short for, if nothing could be tried.
+        self.notes = context.pool.notes
+        self._task = "plan the program"  # What the budget is too short for, if it ends now.
         self._forced = 0
-        self._examined: list[object] = []  # The winners at the last confirmation.
-        self._confirming_seconds = 0.0
-        self._families: defaultdict[object, list[Candidates]] = defaultdict(list)
+        self._examined: list[Entry] = []  # The winners at the last confirmation.
         self._past: defaultdict[tuple[str, ...], list[Entry]] = defaultdict(list)
 
     def run(self, read_seconds: float, max_error: float | None) -> None:
         context, budget = self.context, self.context.budget
-        self.shortfall = "plan the program"
         with contextlib.suppress(OutOfTime):
             for entry, _ in budget.compile(lambda: list(context.store.history())):
                 self._past[entry.key].append(entry)
-            choices = budget.compile(lambda: variants.find_choices(context, self.searches))
-            if max_error is not None:
-                self._enforce(choices, max_error)
-            self.launches = self._enrol(context.builder.form())
-            before = context.builder.build()
-            self.shortfall = "load and run the whole program"
-            confirmer = self._profile(before, read_seconds)
-            needed = budget.elapsed + confirmer.needs(False, False)
-            self.shortfall = f"try a candidate, after the {needed:.1f} s that the program takes"
-            self._hold_back(confirmer)
+            choices = budget.compile(lambda: find_choices(context))
+            for choice in choices if max_error is not None else ():
+                if forced := choice.enforce(max_error or 0):  # Whatever that costs.
+                    context.store.replace(forced)
+                    context.builder.linker.tuned = context.builder.with_entries([forced])
+                    self._forced += 1
+                    self.notes.append(f"{choice.name} exceeded max_error, so it changed variant")
+            start = time.monotonic()
+            self.launches, (program, launches) = self._enrol([]), context.builder.build()
+            compiling = read_seconds + time.monotonic() - start
+            self._task = "load and run the whole program"
+            self.confirmer = confirmer = context.pool.run(Confirmer, context, program, compiling)
+            times = iter(confirmer.profile)
+            for piece, own in zip(context.builder.form().pieces, launches, strict=True):
+                search = self.searches[piece.signature]
+                search.seconds += sum(next(times) for _ in own) / self.launches[search]
+                search.note_in_force(own[0].schedule, own[0].source)
+            needed = budget.elapsed + confirmer.needs([])
+            self._task = f"try a candidate, after the {needed:.1f} s that the program takes"
+            budget.deadline = budget.end - confirmer.needs([])
             self._prepare(choices, max_error)
             self._search(confirmer)
         if self.confirmer:
-            self._conclude(self.confirmer)
+            budget.deadline, latest = budget.cutoff, (budget.end + budget.cutoff) / 2
+            ample = time.monotonic() + 2 * self.confirmer.needs(self._winners())
+            self._confirm(self.confirmer, min(ample, latest), is_last=True)
 
-    def _enforce(self, choices: Sequence[Choice], max_error: float) -> None:
-        """A limit that the user gave binds the variants in force too, whatever that costs."""
-        builder = self.context.builder
-        for choice in choices:
-            if entry := choice.enforce(max_error):
-                self.context.store.replace(entry)
-                builder.tuned = builder.with_entries([entry])
-                self._forced += 1
-                self.notes.append(
-                    f"{choice.name} exceeded max_error, so it changed variant before any timing"
-                )
-
-    def _enrol(self, form: Form) -> Counter[str]:
-        """How often the form has each signature. Each new one gets its search."""
+    def _enrol(self, entries: list[Entry]) -> Counter[Search]:
+        """The program's dispatches, given more entries. Each new signature gets its search."""
         context, target = self.context, self.context.builder.target
+        pieces, searches = context.builder.form(entries).pieces, self.searches
         with api.COMPILER_LOCK:
-            context.builder.tuned.expect(form.pieces)
-            for piece in form.pieces:
+            context.builder.linker.tuned.expect(pieces)
+            for piece in pieces:
                 context.budget.check()
-                if (search := self.searches.get(piece.signature)) is None:
+                if piece.signature not in searches:
                     past = self._past[piece.signature, target.name, target.device]
-                    self.searches[piece.signature] = search = Search(piece, context, past)
-                    search.candidates.similar_layers = self._families[family(piece)]
-                    self._families[family(piece)].append(search.candidates)
-                search.codes.setdefault(piece.code, piece)
-        return form.counts
-
-    def _profile(self, before: Build, read_seconds: float) -> Confirmer:
-        self.confirmer = confirmer = Confirmer(self.context, before, read_seconds)
-        for piece, (launch, *_) in zip(before.form.pieces, before.launches, strict=True):
-            search = self.searches[piece.signature]
-            search.seconds = confirmer.profile[piece.signature]
-            search.note_in_force(launch.schedule, launch.source)
-        return confirmer
+                    searches[piece.signature] = Search(piece, context, past)
+                searches[piece.signature].codes.setdefault(piece.code, piece)
+        return Counter(searches[piece.signature] for piece in pieces)
 
     def _prepare(self, choices: Sequence[Choice], max_error: float | None) -> None:
-        budget, builder = self.context.budget, self.context.builder
-        end = time.monotonic() + _PREPARATION * budget.left
-        for choice in choices:
-            if time.monotonic() + variants.RIVALS * builder.form().seconds < end:
-                choice.prepare(lambda entries: self._enrol(builder.form(entries)), max_error)
-                self.choices.append(choice)
-        if len(choices) > len(self.choices):
-            left_out = len(choices) - len(self.choices)
-            self.notes.append(f"{left_out} shapes of convolution had no time for a Winograd race")
+        """Time every Winograd variant once before tuning any, so that slow ones can be dropped."""
+        end = time.monotonic() + _PREPARATION * self.context.budget.left
+        for number, choice in enumerate(choices):
+            if time.monotonic() > end:
+                self.notes.append(f"{len(choices) - number} shapes had no time for a Winograd race")
+                break
+            choice.prepare(self._enrol, max_error)
+            self.choices.append(choice)
+            self.context.pool.run(choice.settle)
 
     def _search(self, confirmer: Confirmer) -> None:
-        budget = self.context.budget
-        while found := expected_gains(self.searches, self._launches("current"), self.choices):
-            self._round(found)
+        pool, budget, confirming = self.context.pool, self.context.budget, 0.0
+        while counts := allocate(self._launches(Choice.hopefuls), ROUND * len(pool.benches)):
+            pool.run(Bench.load, confirmer.before)  # A crash may have lost its pipelines.
+            candidates = [it for search, count in counts.items() for it in search.propose(count)]
+            pool.share(try_candidates, candidates)
             for choice in self.choices:
-                choice.settle()
-            needs = confirmer.needs(self._has_variants, True)
-            is_due = self._confirming_seconds + needs < CONFIRMING * budget.elapsed
-            if is_due and self._winners != self._examined and budget.left > 2 * needs:
-                start = time.monotonic()
+                pool.run(choice.settle)
+            start, needs = time.monotonic(), confirmer.needs(self._winners())
+            is_due = confirming + needs < CONFIRMING * budget.elapsed and budget.left > 2 * needs
+            if is_due and self._winners() != self._examined:
                 self._confirm(confirmer, start + needs, is_last=False)
-                self._confirming_seconds += time.monotonic() - start
-            self._hold_back(confirmer)
+                confirming += time.monotonic() - start
+            budget.deadline = budget.end - confirmer.needs(self._winners())
             if self.progress:
                 self.progress(self.result())
-
-    def _round(self, found: dict[Search, float]) -> None:
-        """A dispatch that has no time yet is only timed: it may belong to a hopeless variant."""
-        trial_seconds = _TRIAL_EFFORT * statistics.median(self.context.slowness)
-        with api.COMPILER_LOCK:
-            counts = allocate(found, ROUND, trial_seconds)
-        loading = {it: it.enter(count if it.seconds else 0) for it, count in counts.items()}
-        right = {search: search.check(own) for search, own in loading.items() if not search.note}
-        for search, own in right.items():
-            if not search.note:
-                search.race(own)
-
-    def _hold_back(self, confirmer: Confirmer) -> None:
-        """End the search in time for the last confirmation."""
-        budget = self.context.budget
-        budget.deadline = budget.end - confirmer.needs(self._has_variants, bool(self._winners))
-
-    def _conclude(self, confirmer: Confirmer) -> None:
-        budget = self.context.budget
-        budget.deadline = budget.cutoff
-        is_idle = all(it.is_over for it in self.searches.values())
-        if is_idle or any(it.trials for it in self.searches.values()):
-            self.shortfall = ""
-        try:
-            ample = time.monotonic() + 2 * confirmer.needs(self._has_variants, True)
-            self._confirm(confirmer, min(ample, (budget.end + budget.cutoff) / 2), is_last=True)
-        except OutOfTime:
-            if self._winners != self._examined:
-                self.notes.append(
-                    "the budget ended before the latest winners were confirmed in the whole "
-                    "program; a second run tries them first"
-                )
+        self._task = ""
 
     def _confirm(self, confirmer: Confirmer, until: float, is_last: bool) -> None:
         """Entries that fail the last confirmation are taken out, whatever earlier ones found."""
-        verdict = confirmer.confirm([*self.choices, *self.searches.values()], until)
-        self._examined = self._winners
-        is_passed = verdict is not None and verdict.timing.is_clear
+        try:
+            # A neighbour's variant may have changed a dispatch, whose entry then serves nothing.
+            present = {it.signature for it in self.context.builder.form(self._winners()).pieces}
+            entries = [it for it in self._winners() if it.winograd or it.signature in present]
+            verdict = self.context.pool.run(confirmer.confirm, entries, until) if entries else None
+        except (OutOfTime, Fault) as error:
+            if is_last and self._winners() != self._examined:
+                cause = str(error) or "the budget ended"
+                self.notes.append(f"{cause} before the latest winners were confirmed; {_AGAIN}")
+            return
+        self._examined, is_passed = self._winners(), verdict and verdict.timing.is_clear
         if not (is_passed or is_last):
             return
         if verdict and not is_passed:
             low, high = (1 / bound for bound in reversed(verdict.timing.bounds))
             self.notes.append(
                 f"with {len(verdict.entries)} faster kernels the whole program ran "
-                f"{1 / verdict.timing.ratio:.2f}x as fast ({low:.2f}x to {high:.2f}x), which is no "
-                "clear gain; a second run tries them again"
+                f"{low:.2f}x to {high:.2f}x as fast, which is no clear gain; {_AGAIN}"
             )
         self.verdict = verdict if is_passed else None
         entries = self.verdict.entries if self.verdict else []
@@ -300,89 +274,69 @@ class _Session:
             search.installed = search.winner if signature in signatures else None
         for choice in self.choices:
             choice.installed = choice.current if choice.signature in signatures else choice.first
-        if self.verdict or self.history:
-            ratio = self.verdict.timing.ratio if self.verdict else 1.0
-            self.history.append((self.context.budget.elapsed, ratio))
+        ratio = self.verdict.timing.ratio if self.verdict else 1.0
+        self.history += [(self.context.budget.elapsed, ratio)] if entries or self.history else []
 
-    @property
-    def _winners(self) -> list[object]:
-        now = self._launches("current")
-        schedules = [(key, it.winner.schedule) for key in now if (it := self.searches[key]).winner]
-        return [*schedules, *((c.signature, c.current) for c in self.choices if c.entry())]
+    def _winners(self) -> list[Entry]:
+        changes: list[Any] = [*self.choices, *self._launches(lambda it: [it.current])]
+        return [entry for it in changes if (entry := it.entry())]
 
-    @property
-    def _has_variants(self) -> bool:
-        return any(choice.entry() for choice in self.choices)
-
-    def _launches(self, which: str) -> Counter[str]:
-        """With each convolution's "current" or "installed" variant."""
+    def _launches(self, which: Callable[[Choice], list[Variant]]) -> Counter[Search]:
+        """With those variants of each convolution."""
         launches = self.launches.copy()
         for choice in self.choices:
             launches.subtract(choice.launches[choice.first])
-            launches.update(choice.launches[getattr(choice, which)])
+            launches.update(sum((choice.launches[it] for it in which(choice)), Counter()))
         return +launches
 
-    def report_faults(self) -> None:
+    def faults(self) -> list[str]:
         """A wrong value is a fault of the compiler or the driver, of which the user must hear."""
-        if self.shortfall:
-            warnings.warn(_too_short(self.shortfall), CompileWarning, stacklevel=3)
+        has_tried = any(it.trials for it in self.searches.values())
+        found = [_TOO_SHORT.format(self._task)] if self._task and not has_tried else []
         for search in self.searches.values():
-            wrong = [trial for trial in search.trials if trial.verdict == "wrong"]
-            if search.note or wrong:
-                fault = search.note or (
-                    f"{len(wrong)} candidates gave wrong values and were discarded, such as "
-                    f"{wrong[0].schedule}: {wrong[0].detail}"
-                )
-                warnings.warn(f"{search.dispatch.title}: {fault}", CompileWarning, stacklevel=3)
+            wrong = [f"{it.schedule}: {it.detail}" for it in search.trials if it.verdict == "wrong"]
+            if fault := search.note or (wrong and f"{len(wrong)} gave wrong values, as {wrong[0]}"):
+                found.append(f"{search.dispatch.title}: {fault}; such kernels were discarded")
+        return found
 
     def result(self) -> TuningResult:
         context, confirmer, verdict = self.context, self.confirmer, self.verdict
-        result = TuningResult(
+        before = verdict.timing.seconds if verdict else confirmer.seconds if confirmer else 0.0
+        first, timing = confirmer.first_result if confirmer else 0.0, verdict and verdict.timing
+        # The machine's speed drifts, so the dispatches' times are scaled to add up to `before`.
+        scale = before / (sum(it.seconds * n for it, n in self.launches.items()) or 1)
+        now = self._launches(lambda it: [it.installed])
+        return TuningResult(
             context.builder.graph.name,
             context.builder.target.device,
             str(context.store.path),
             context.budget.elapsed,
+            tuple(self._dispatch(it, now[it], scale) for it in self.searches.values()),
+            tuple(choice.result(scale) for choice in self.choices),
+            tuple((at, ratio * before) for at, ratio in self.history),
+            before,
+            after=before * timing.ratio if timing else before,
+            spread=(1 / timing.bounds[1], 1 / timing.bounds[0]) if timing else (1.0, 1.0),
+            turns=timing.turns if timing else 0,
             installed=self._forced + len(verdict.entries if verdict else ()),
+            first_result=(first, verdict.first_result if verdict else first),
             notes=tuple(self.notes),
         )
-        before = verdict.timing.seconds if verdict else confirmer.seconds if confirmer else 0.0
-        # The machine's speed drifts, so the dispatches' times are scaled to add up to `before`.
-        total = sum((self.searches[key].seconds or 0) * n for key, n in self.launches.items())
-        scale, now = before / (total or 1), self._launches("installed")
-        result = replace(
-            result,
-            dispatches=tuple(self._dispatch(it, now, scale) for it in self.searches.values()),
-            convolutions=tuple(choice.result(scale) for choice in self.choices),
-            history=tuple((at, ratio * before) for at, ratio in self.history),
-            before=before,
-            after=before,
-            first_result=(confirmer.first_result,) * 2 if confirmer else (0.0, 0.0),
-        )
-        if not verdict:
-            return result
-        return replace(
-            result,
-            after=before * verdict.timing.ratio,
-            spread=(1 / verdict.timing.bounds[1], 1 / verdict.timing.bounds[0]),
-            turns=verdict.timing.turns,
-            first_result=(result.first_result[0], verdict.first_result),
-        )
 
-    def _dispatch(self, search: Search, now: Counter[str], scale: float) -> DispatchResult:
+    def _dispatch(self, search: Search, launches: int, scale: float) -> DispatchResult:
         dispatch, win = search.dispatch, search.installed
-        before = search.seconds and search.seconds * scale
-        schedule = str(win.schedule) if win else search.schedule
+        before = search.seconds * scale or None
+        schedule = str(win.schedule if win else search.in_force or "")
         trials = [
             replace(it, verdict="installed") if win and it.schedule == schedule else it
             for it in search.trials
         ]
+        names = (*dispatch.layers, dispatch.name)[0], dispatch.name, dispatch.signature
         return DispatchResult(
-            name=next(iter(dispatch.layers), dispatch.name),
-            op=dispatch.name,
-            signature=dispatch.signature,
-            launches_before=self.launches[dispatch.signature],
-            launches_after=now[dispatch.signature],
-            before=before,
+            *names,
+            self.launches[search],
+            launches,
+            before,
             after=before and before * (win.ratio if win else 1),
             best=before and before * search.candidates.best,
             source=search.source,

@@ -1,15 +1,23 @@
-"""One dispatch cut out of its program, so that it can be checked and timed alone."""
+"""One dispatch cut out of its program, with data on which a wrong value shows."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from iree_spv.dtypes import DType
+import numpy as np
+
+from iree_spv.dtypes import Array, DType
 from iree_spv.flow.dispatch import Dispatch, Slot, Storage
-from iree_spv.reference.comparison import TOLERANCES
-from iree_spv.tuning.values import Slack, draw
+from iree_spv.ir.graph import StructuredOp
+from iree_spv.reference.comparison import TOLERANCES, compare
+from iree_spv.runtime.remote.channel import Fault
+from iree_spv.tuning.bench import Bench, Subject
 
 _CONSTANT_SEED = 2**16  # Beyond those of the inputs.
+_PERIOD = 65521  # Longer arrays repeat. It is prime, so that no tile or stride is a multiple.
+_MOST_STEPPED = 0.02  # The share of integers that a float's rounding may move by one.
 
 
 @dataclass(frozen=True)
@@ -42,18 +50,66 @@ class KernelTest:
             elif number not in written:
                 new = replace(new, kind="input")
             slots.append(Slot.whole(new))
-        return KernelTest(replace(dispatch, slots=tuple(slots)), is_positive)
+        stages = tuple(replace(it, op=it.op and _bare(it.op)) for it in dispatch.stages)
+        fused = tuple(map(_bare, dispatch.fused))
+        return KernelTest(
+            replace(dispatch, stages=stages, fused=fused, slots=tuple(slots)), is_positive
+        )
 
     @property
     def ports(self) -> list[Storage]:
         return [it.storage for it in self.dispatch.slots if it.storage.kind in ("input", "output")]
 
-    @property
-    def slack(self) -> Slack:
+    def check(self, bench: Bench, subject: Subject, wanted: Subject, where: str = "") -> None:
         """A schedule decides the order of sums, and which products are added in half precision."""
-        has_runs = any(it.product and it.product.half_runs for it in self.dispatch.passes)
-        types = {e.dtype for it in self.dispatch.passes for e in it.running} | (
-            {DType.f16} if has_runs else set()
-        )
-        tolerances = [TOLERANCES[dtype] for dtype in types if dtype.is_float]
-        return Slack(max(tolerances, default=0.0), bool(tolerances))
+        types = {e.dtype for it in self.dispatch.passes for e in it.running}
+        types |= {DType.f16 for it in self.dispatch.passes if it.product and it.product.half_runs}
+        slack = max((TOLERANCES[dtype] for dtype in types if dtype.is_float), default=0.0)
+        if found := mismatch(bench.ask(subject, "results"), bench.ask(wanted, "results"), slack):
+            raise Fault("wrong", where + found)
+
+
+def _bare(op: StructuredOp) -> StructuredOp:
+    """Only its names. Through its operands, a pickle would hold the whole graph."""
+    return replace(op, inputs=(), outputs=(), tables=(), body=())
+
+
+def draw(seed: int, dtype: np.dtype[np.generic], shape: Sequence[int], positive: bool) -> Array:
+    """Floats are sixteenths: their sums are exact in any order, in f16 runs too.
+
+    Bytes take all their values, so that their mean is near any zero point that a layer has.
+    """
+    random, size, kind = np.random.default_rng(seed), math.prod(shape), DType.of(dtype)
+    count = min(size, _PERIOD)
+    values: Array
+    if kind and kind.is_float:
+        values = random.integers(1 if positive else -4, 5, count) / 16
+    else:
+        low, high = {DType.i1: (0, 2), DType.i8: (-128, 128)}.get(kind or DType.i32, (-30, 31))
+        values = random.integers(low, high, count)
+    return np.resize(values.astype(dtype), shape)
+
+
+def mismatch(results: Sequence[Array], expected: Sequence[Array], slack: float = 0.0) -> str | None:
+    """How the results depart from the expected ones, if they do.
+
+    `slack` is the tolerance of the floats that were summed on the way, if any were.
+    """
+    for actual, wanted in zip(results, expected, strict=True):
+        if actual.tobytes() == wanted.tobytes():
+            continue
+        tolerance = TOLERANCES.get(DType.of(wanted.dtype) or DType.i1)
+        if tolerance:  # `compare` has an absolute floor, under which small results would all pass.
+            tolerance = max(tolerance, slack)
+            with np.errstate(invalid="ignore"):
+                actual, wanted = actual.astype(np.float64), wanted.astype(np.float64)
+            scale = min(np.abs(wanted[np.isfinite(wanted)]).max(initial=0), 1) or 1
+            actual, wanted = actual / scale, wanted / scale
+        elif slack and wanted.dtype.kind in "iu":
+            steps = actual - wanted  # It wraps, so it serves whichever sign the bits have.
+            is_near = not ((steps != 0) & (steps != 1) & (-steps != 1)).any()
+            if is_near and np.count_nonzero(steps) <= math.ceil(_MOST_STEPPED * steps.size):
+                continue
+        if found := compare(actual, wanted, tolerance):
+            return found
+    return None

@@ -78,7 +78,7 @@ def test_any_change_misses(misses, monkeypatch):
     assert not any(misses(source, **options) for source, options in requests)
     monkeypatch.setattr(spirv, "tool_digests", lambda: ["newer"])
     assert misses(layer())
-    monkeypatch.setattr(cached, "_compiler_digest", lambda: "newer")
+    monkeypatch.setattr(cached, "compiler_digest", lambda: "newer")
     assert misses(layer())
 
 

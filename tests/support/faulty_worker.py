@@ -1,10 +1,9 @@
 """The tuner's worker with a made-up clock, and with faults for the candidates that a test names.
 
 `python faulty_worker.py PLAN ...`: PLAN is a JSON file. Its "faults" give, for the first distinct
-candidates, "crash", "hang", "wrong", "idle", "spill" or "slow". A rule's kernel takes 1 ms. A
-candidate's or an entry's takes "ratio" times as long when alone, "in_profile" times in the whole
-program's profile, and "in_match" times when that is timed whole. A dispatch with a key of "scale"
-in its name takes that factor too.
+candidates, "crash", "hang", "wrong", "idle" or "slow". A rule's kernel takes 1 ms. A
+candidate's or an entry's takes "ratio" times as long when alone, and "in_match" times in the whole
+program. A dispatch with a key of "scale" in its name takes that factor too.
 """
 
 import hashlib
@@ -17,11 +16,11 @@ from pathlib import Path
 import filelock
 
 from iree_spv.runtime import Executable
-from iree_spv.tuning import pipelines, worker
+from iree_spv.tuning import worker
 
 PLAN = Path(sys.argv[1])
 plan = json.loads(PLAN.read_text())
-real_run, real_of = Executable.run, pipelines.Pipelines.of
+real_run, real_load = Executable.run, worker.Server._load
 claiming = filelock.FileLock(PLAN.with_name("claims.lock"))
 
 
@@ -40,13 +39,12 @@ def fault_of(bundle):
     return None
 
 
-def of(self, bundle):
-    found, fault = real_of(self, bundle), fault_of(bundle)
-    for pipeline in found.values():
+def load(self, key):
+    held = self._held[key]
+    for pipeline in (it.result() for it in held.pipelines.values()):
         if pipeline.first_seconds is None:
-            pipeline.compile_seconds = 9 if fault == "slow" else 0.1
-            pipeline.spills = 64 * (fault == "spill")
-    return found
+            pipeline.compile_seconds = 9 if fault_of(held.bundle) == "slow" else 0.1
+    return real_load(self, key)
 
 
 def run(self, arrays):
@@ -60,10 +58,10 @@ def run(self, arrays):
     return results
 
 
-def seconds(bundle, in_program):
+def seconds(bundle):
     if bundle.function != "program":  # What a split reduction adds takes no time.
         return [time_of(bundle.dispatches[0], plan["ratio"])] + [0] * len(bundle.dispatches[1:])
-    return [time_of(it, plan.get(in_program, plan["ratio"])) for it in bundle.dispatches]
+    return [time_of(it, plan.get("in_match", plan["ratio"])) for it in bundle.dispatches]
 
 
 def time_of(dispatch, ratio):
@@ -73,14 +71,14 @@ def time_of(dispatch, ratio):
 
 def profile(self, arrays):
     fault = fault_of(self.bundle)
-    if fault in ("crash", "spill"):  # A kernel that spills must not be run at all.
+    if fault == "crash":
         os._exit(9)
     if fault == "hang":
         time.sleep(600)
-    return seconds(self.bundle, "in_profile")
+    return seconds(self.bundle)
 
 
-Executable.run, Executable.profile, pipelines.Pipelines.of = run, profile, of
-Executable.device_seconds = lambda self, *_: sum(seconds(self.bundle, "in_match"))
+Executable.run, Executable.profile, worker.Server._load = run, profile, load
+Executable.device_seconds = lambda self, *_: sum(seconds(self.bundle))
 with filelock.FileLock(PLAN.with_name(f"alive-{os.getpid()}")):
     worker.main()

@@ -20,7 +20,7 @@ import iree_spv
 from iree_spv import ops
 from iree_spv.choose.entries import read_file
 from iree_spv.cli import tune as command
-from iree_spv.tuning import bench, builder, search, session, tables
+from iree_spv.tuning import bench, builder, search, session, tables, worker
 from iree_spv.tuning.report import html_report
 from tests.support import needs
 from tests.support.programs import MATMULS, elementwise
@@ -36,7 +36,7 @@ def plan(tmp_path, monkeypatch):
         path = tmp_path / "plan.json"
         fields = {"faults": faults, "ratio": ratio, "scale": scale or {}} | in_program
         path.write_text(json.dumps(fields))
-        monkeypatch.setattr(bench, "COMMAND", (sys.executable, "-P", str(WORKER), str(path)))
+        monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-P", str(WORKER), str(path)))
 
     monkeypatch.setattr(session, "CONFIRMING", math.inf)  # After each round with a new winner.
     monkeypatch.setattr(session, "ROUND", 2)
@@ -69,10 +69,10 @@ def finish(output, swiftshader, monkeypatch):
 
     def run(source=MATMULS, rounds=1, **options):
         left = iter(range(rounds, 0, -1))
-        monkeypatch.setattr(session, "expected_gains", lambda *it: next(left, 0) and gains(*it))
+        monkeypatch.setattr(session, "allocate", lambda *it: next(left, 0) and allocate(*it))
         return iree_spv.tune(source, output=output, **{"device": swiftshader} | options)
 
-    gains = session.expected_gains
+    allocate = session.allocate
     return run
 
 
@@ -114,23 +114,23 @@ def test_a_range_is_tuned_at_its_typical_size(plan, tune, output, swiftshader):
 
 
 def test_faults_cost_one_candidate_each_and_are_never_installed(plan, tune, output, monkeypatch):
-    plan(["crash", "wrong", "idle", "hang", "spill", "slow"], ratio=0.5)
+    plan(["crash", "wrong", "idle", "hang", "slow"], ratio=0.5)
     monkeypatch.setattr(search, "PATIENCE", 2.0)
     result = tune(until=lambda result: result.after < result.before, max_compile=20)
     verdicts = [trial.verdict for trial in trials(result)]
-    faults = ["crashed", "hung", "slow to compile", "spills", "wrong", "wrong"]
-    assert sorted(verdicts[:6]) == faults
+    faults = ["crashed", "hung", "slow to compile", "wrong", "wrong"]
+    assert sorted(verdicts[:5]) == faults
     (entry,) = read_file(output).entries
     assert [t.schedule for t in trials(result) if t.verdict == "installed"] == [str(entry.schedule)]
-    assert html_report(result).count('<text class="failed"') >= 6
+    assert html_report(result).count('<text class="failed"') >= 5
 
 
 def test_the_figure_reported_is_the_whole_programs_with_its_spread_and_cost(plan, finish, output):
-    plan(ratio=0.5, in_profile=0.7, in_match=0.8)
+    plan(ratio=0.5, in_match=0.8)
     result = finish()
     assert (result.before, result.after) == pytest.approx((0.004, 0.0032))
     assert result.spread == pytest.approx((1.25, 1.25)) and result.turns >= 5
-    assert read_file(output).entries[0].speedup == pytest.approx(1 / 0.7, 1e-3)
+    assert read_file(output).entries[0].speedup == 2
     whole, first, last = tables.conclusion(result)
     assert "4.00 -> 3.20 ms, 1.25x (1.25x to 1.25x over" in whole and "first result" in first
     assert last.endswith(f"1 entry is in {output}")
@@ -142,11 +142,10 @@ def test_a_slower_first_result_is_reported(plan, finish):
     assert after - before == pytest.approx(9, abs=2)
 
 
-@pytest.mark.parametrize("stage", ["in_profile", "in_match"])
-def test_a_kernel_that_is_faster_only_alone_is_not_installed(plan, finish, output, stage):
-    plan(ratio=0.5, **{stage: 1.0})
+def test_a_kernel_that_is_faster_only_alone_is_not_installed(plan, finish, output):
+    plan(ratio=0.5, in_match=1.0)
     result = finish()
-    assert any(trial.detail or trial.verdict == "won" for trial in trials(result))
+    assert any(trial.verdict == "won" for trial in trials(result))
     assert read_file(output).entries == () and result.after == result.before
     assert "nothing was installed" in tables.conclusion(result)[-1]
 
@@ -185,7 +184,7 @@ def test_the_program_that_is_timed_is_the_one_that_compile_makes(
     assert finish(source, rounds=2).installed
     for made, configs in ((builds[0], None), (builds[-1], output)):
         program = iree_spv.compile(source, device=swiftshader, configs=configs)
-        assert describe(made.subject.request.bundle.dispatches) == describe(program.dispatches)
+        assert describe(made[0].bundle.dispatches) == describe(program.dispatches)
 
 
 def test_a_pytorch_module_is_tuned_for_its_patch(plan, finish, output, swiftshader):
@@ -296,7 +295,7 @@ def test_the_command_ends_with_its_budget_a_table_and_a_report(tmp_path, output)
 
 
 def test_a_worker_that_cannot_start_is_an_error(monkeypatch, output, swiftshader):
-    monkeypatch.setattr(bench, "COMMAND", (sys.executable, "-c", "raise SystemExit('no luck')"))
+    monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-c", "raise SystemExit('no luck')"))
     with pytest.raises(iree_spv.Error, match="no luck"):
         iree_spv.tune(MATMULS, output=output, device=swiftshader)
 
@@ -326,9 +325,9 @@ def test_a_killed_tuner_leaves_its_winner_and_no_worker(plan, output, tmp_path):
     plan(ratio=0.5)
     script = f"""
 import os, iree_spv
-from iree_spv.tuning import bench, session
+from iree_spv.tuning import session, worker
 session.CONFIRMING = 1e9
-bench.COMMAND = {bench.COMMAND!r}
+worker.COMMAND = {worker.COMMAND!r}
 device = {needs.driver("swiftshader")!r}
 end = lambda result: result.after < result.before and os.kill(os.getpid(), 9)
 iree_spv.tune({MATMULS!r}, output={str(output)!r}, device=device, progress=end)

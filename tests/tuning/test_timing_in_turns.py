@@ -51,6 +51,30 @@ def test_comparing_programs_without_time_still_takes_five_turns():
     assert compare_programs(lambda: 1, lambda: 2, lambda: False).turns == 5
 
 
+WARMING = {  # The share of the whole drift, by the number of samples so far.
+    "slowly": lambda tick: min(tick / 80, 1),
+    "within a few turns": lambda tick: tick % 10 / 9,
+    "at once": lambda tick: tick > 6,
+    "cooling": lambda tick: 1 - tick % 20 / 19,
+}
+
+
+@pytest.mark.parametrize("jitter", [0, 0.05])
+@pytest.mark.parametrize("warming", WARMING)
+def test_a_drift_of_30_percent_neither_makes_nor_hides_a_winner(warming, jitter):
+    def wins(ratio, seed):
+        rng, clock = random.Random(seed), itertools.count(seed % 7)
+
+        def timer(seconds):
+            drift = 1 + 0.3 * WARMING[warming](next(clock))
+            return seconds * drift * rng.lognormvariate(0, jitter)
+
+        return compare(lambda: timer(ratio), lambda: timer(1)).is_clear
+
+    assert sum(wins(1.0, seed) for seed in range(100)) <= 2
+    assert sum(wins(0.8, seed) for seed in range(100)) >= 95
+
+
 def test_a_gain_within_the_margin_is_no_win():
     assert not compare(lambda: 0.99, lambda: 1).is_clear
 

@@ -24,8 +24,10 @@ import onnx
 
 import iree_spv
 from iree_spv import ops, spirv
+from iree_spv.cli import common
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.tuning import session
+from iree_spv.tuning.bench import Bench
 from iree_spv.tuning.candidates import Candidates
 from iree_spv.tuning.comparison import in_turns
 from iree_spv.tuning.results import TuningResult
@@ -58,8 +60,9 @@ def _busy_process() -> Iterator[None]:
 
 @main.command()
 @click.option("--tries", default=100)
+@click.option("--drift", default=0.0, help="Times grow by this share over each 20 samples.")
 @click.pass_obj
-def itself(folder: Path, tries: int) -> None:
+def itself(folder: Path, tries: int, drift: float) -> None:
     """Tune a layer whose every candidate is the kernel in force, compiled anew."""
     weights = np.ones((96, 48, 1, 1), np.float32)
     layer = ops.conv2d(ops.input((1, 48, 16, 16)), weights)
@@ -83,12 +86,19 @@ def itself(folder: Path, tries: int) -> None:
         return made[:8] + next(stamps).to_bytes(4, "little") + made[12:]
 
     installs: set[str] = set()
+    samples = itertools.count()
+
+    def warming(bench: Bench, subject: Any, method: Any, *rest: Any, ask: Any = Bench.ask) -> Any:
+        found = ask(bench, subject, method, *rest)
+        is_timed = method in ("time", "profile")
+        return np.multiply(found, 1 + drift * (next(samples) % 20) / 19) if is_timed else found
 
     def note(result: TuningResult) -> None:
         installs.update(t.schedule for t in result.dispatches[0].trials if t.verdict == "installed")
 
     with (
         mock.patch.object(Candidates, "propose", lambda _, n, __: [*itertools.islice(twins, n)]),
+        mock.patch.object(Bench, "ask", warming),
         mock.patch.object(spirv, "assemble", stamped),
         mock.patch.object(session, "CONFIRMING", math.inf),  # Each winner is confirmed at once.
     ):
@@ -108,6 +118,8 @@ def itself(folder: Path, tries: int) -> None:
 @click.option("--seconds", default=4.0, help="Of the fresh timing.")
 @click.option("--winograd", default="annotated")
 @click.option("--precision", default="f32")
+@click.option("--no-tuned", "tuned", flag_value=False, default=True)
+@common.remote_option
 @click.pass_obj
 def claims(
     folder: Path, /, requests: tuple[str, ...], budget: float, seconds: float, **options: Any

@@ -67,6 +67,7 @@ class Agent:
         self._ids = itertools.count()
         try:
             self.physical = physical = drivers.pick(devices_of(channel), selector)
+            self.info, self.timestamp_bits = physical.info, physical.timestamp_bits
             names = physical.offered.features | {"subgroup_size"}
             features = sum(1 << FEATURE_BITS.index(it) for it in names)
             self._ask(Kind.OPEN, physical.handle, physical.queue_family, features, robust)

@@ -42,6 +42,8 @@ def commands(remote: Remote) -> list[tuple[str, ...]]:
             raise InputError(
                 f"remote is {text!r}, but a command that starts spv-agent was expected"
             )
+    if len(set(found)) < len(found):
+        raise InputError("a command is given twice, and two agents must not share a device")
     return found
 
 
