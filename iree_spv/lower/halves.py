@@ -50,12 +50,13 @@ def add_runs(
 
 
 def with_quick_rounding(dispatch: Dispatch, target: Target) -> Dispatch:
-    """Round results to f16 in four instructions, where rounding to even would take fourteen.
+    """Round results to f16 by the device's conversion, which may flush denormals.
 
-    Adding half of f16's last place and cutting the bits below it leaves the device's conversion
-    nothing to round, so one that rounds towards zero adds no bias. Ties go away from zero.
+    Where it may also round towards zero, adding half of f16's last place and cutting the bits
+    below it leaves it nothing to round, and ties go away from zero. That takes four instructions,
+    and rounding to even on the bits fourteen.
     """
-    if not has_half_runs(dispatch, target) or "round_to_even16" in target.features:
+    if not has_half_runs(dispatch, target) or target.features >= {"round_to_even16", "denormals16"}:
         return dispatch
 
     def masked(value: Expr, mask: int) -> Expr:
@@ -67,6 +68,8 @@ def with_quick_rounding(dispatch: Dispatch, target: Target) -> Dispatch:
     def quick(e: Expr) -> Expr | None:
         if (e.op, e.dtype) != ("truncf", DType.f16) or e.args[0].dtype is not DType.f32:
             return None
+        if "round_to_even16" in target.features:
+            return ir.narrow(e.args[0])
         power_of_two = masked(e.args[0], 0xFF800000)
         raised = ir.multiply_add(power_of_two, expr.const(2.0**-11, DType.f32), e.args[0])
         return ir.narrow(masked(raised, 0xFFFFE000))

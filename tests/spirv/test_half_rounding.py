@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import iree_spv
+from iree_spv import ops
 from iree_spv.bundle.reflect import reflect
 from iree_spv.dtypes import DType
 from iree_spv.ir.expr import cast, position
@@ -69,3 +71,14 @@ def test_one_instruction_converts_a_pair_and_the_bundle_demands_its_guarantees()
 def test_without_the_guarantee_or_beside_f64_the_instruction_is_not_used(name, source):
     module = emit(narrowing(256, source), load_target(name))
     assert "%f16" not in module.assembly and not module.features & CONTROLS
+
+
+def test_f16_fast_rounds_in_one_instruction_where_that_rounds_to_even(lavapipe):
+    x = ops.conv2d(ops.input((1, 8, 6, 6)), np.eye(8, dtype="f4").reshape(8, 8, 1, 1))
+    target = replace(lavapipe.target.without_matrices(), rules="gpu")
+    program = iree_spv.compile(x, device=lavapipe, target=target, precision="f16-fast")
+    ties = 1 + np.arange(288, dtype="f4").reshape(1, 8, 6, 6) * 2.0**-11
+    ties[..., 0, 0] = np.nan
+    np.testing.assert_array_equal(program(ties), ties.astype(np.float16))
+    (dispatch,) = program.dispatches
+    assert "RoundingModeRTE" in dispatch.assembly and "FAbs" not in dispatch.assembly
