@@ -51,6 +51,7 @@ QUIRKS = frozenset(
         "costly_loads",  # each load from a buffer keeps several registers while it is in flight
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
         "cached_shared_memory",  # it is ordinary memory behind the cache, so staging gains nothing
+        "capped_registers",  # the budget is all that an invocation can have: any more are spilled
     )
 )
 # Those of the driver for which each family of rules was written.

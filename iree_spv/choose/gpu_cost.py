@@ -53,7 +53,8 @@ class Prices:
     splitting: float = 1.15  # Likewise for a second dispatch, with its pipeline and its buffer.
     operation: float = 1e-5  # Shares of the time, so that of near equals the shorter code wins,
     shared_byte: float = 2e-6  # and that which leaves more of the core's memory to its cache.
-    spilling: float = 3.0  # The exponent of the penalty for exceeding a budget.
+    spilling: float = 3.0  # The exponent of the penalty for exceeding a budget,
+    spilled: float = 3.0  # and a further factor where no lower occupancy gives more registers.
 
 
 PRICES = Prices()
@@ -87,6 +88,8 @@ def cycles(resources: Resources, prices: Prices = PRICES) -> Number:
     rounds = np.maximum(queued / np.maximum(resident, 1), 1)
     total = _norm((queued * busy, (rounds + np.ceil(rounds)) / 2 * latency), p.hiding)
     total = total * np.maximum(pressure, 1) ** p.spilling
+    if target.has_quirk("capped_registers"):
+        total = total * np.where(resources.registers > target.register_budget, p.spilled, 1)
     total = total * (
         1 + p.operation * resources.operations + p.shared_byte * resources.shared_bytes
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 from iree_spv.flow.footprint import AccessPattern
 from iree_spv.index import ceil_div
 from iree_spv.kernel.ir import VECTOR_BYTES
+from iree_spv.schedule.model import Role
 from iree_spv.schedule.tiling import Cut, Number, OperandUse, Tiling, greatest
 
 _LINE, _SECTOR = 128, 32  # Bytes that the caches handle at once, and the least that they move.
@@ -222,6 +224,14 @@ class _Counter:
     def _subgroup_spans(self, axes: Sequence[Cut]) -> list[Number]:
         """The consecutive points of each axis that one instruction of a subgroup touches."""
         return [
-            np.where((cut.vector > 1) | (cut.unrolled == 1), self.in_subgroup[cut] * cut.vector, 1)
+            np.where((cut.vector > 1) | self._is_dense(cut), self.in_subgroup[cut] * cut.vector, 1)
             for cut in axes
         ]
+
+    def _is_dense(self, cut: Cut) -> Number:
+        """Whether neighbouring invocations take neighbouring points: nothing is unrolled inside."""
+        factors = (
+            f for it in self.tiling.schedule.axes if it.loops == cut.loops for f in it.factors
+        )
+        inner = itertools.takewhile(lambda f: f.role is not Role.INVOCATION, reversed([*factors]))
+        return math.prod(factor.size for factor in inner) == 1

@@ -28,6 +28,7 @@ _MAX_UNROLLED = 2400  # Steps times sums: bounds the code, and the time to compi
 _MIN_RUN = 16  # Adjacent elements that a subgroup stores at once.
 _MIN_REUSE = 32  # Multiply-adds per element that a block loads.
 _WORDS_PER_TAP = 16  # About what a small tile loads for one tap.
+_LONG = 64  # A loop this long wastes little on an overhang.
 _SHORT = 8  # A loop this short may be unrolled whole.
 
 
@@ -37,7 +38,12 @@ def schedules(dispatch: Dispatch, sides: Sides | None, target: Target) -> Iterat
     if footprint.pinned or not footprint.reductions:
         yield _stream(footprint, target)
         return
-    if sides:
+    if sides and not _gains_by_staging(target):
+        # Narrow channels are widened in registers, so half a vector may leave room for more sums.
+        for widest in sorted({4, _widest(footprint.operands)}):
+            steps = _channel_steps(footprint, sides.channels, widest, has_dot, (1, 2, 4, 8))
+            yield _unstaged_product(sides, steps, target)
+    elif sides:
         across = _block_sides(footprint, sides.columns)
         tile = _blocks(footprint, _block_sides(footprint, sides.rows) * across, target)
         yield from _staged_product(sides, sides.in_result_order(tile), has_dot, target)
@@ -45,6 +51,10 @@ def schedules(dispatch: Dispatch, sides: Sides | None, target: Target) -> Iterat
             yield from _halo_product(sides, across, target)
     yield from _register_tiles(footprint, has_dot, target)
     yield from _spread_reductions(footprint, target)
+
+
+def _gains_by_staging(target: Target) -> bool:
+    return not target.has_quirk("cached_shared_memory")
 
 
 def _has_dot(dispatch: Dispatch, target: Target) -> bool:
@@ -73,6 +83,29 @@ def _staged_product(sides: Sides, tile: Choices, has_dot: bool, target: Target) 
     is_alone = both.axes[0].size(Role.INVOCATION) == 1
     both = both[_is_whole(both, target) & (is_alone | (sides.most_parts(both.axes, 2, target) > 1))]
     return _staged(sides, sides.with_parts(both, loops, target), Schedule(stage=sides.operands))
+
+
+def _unstaged_product(sides: Sides, steps: Choices, target: Target) -> Schedule:
+    """Each invocation holds up to 4x8 outputs, with whole windows of a pool, and loads for itself.
+
+    The taps are loops around the channels, so a row's address and guard serve all its channels.
+    """
+    footprint = sides.footprint
+
+    def side(loops: Loops, unrolls: Sequence[int]) -> Choices:
+        lanes, held = blocks(footprint.extent(loops), 1, (1, 2, 4, 8, 16, 32, 64), unrolls)
+        vector = np.gcd(held, 4)
+        return Choices.of(loops, register=held // vector, invocation=lanes, vector=vector)
+
+    pooled = {name: footprint.pooled[name] for name in sides.rows if name in footprint.pooled}
+    rows = every(side((name,), (size, 2 * size)) for name, size in pooled.items())
+    tile = (rows if pooled else side(sides.rows, (1, 2, 4, 8))) * side(sides.columns, (1, 2, 4, 8))
+    tile = sides.in_result_order(tile[_sums(tile) <= _MAX_SUMS // 2])
+    tile *= every(Choices.of(name, serial=footprint.extents[name]) for name in sides.taps)
+    tile *= steps
+    tile = tile[_is_whole(tile, target) & (tile.size(Role.INVOCATION) <= _WORKGROUP // 2)]
+    choices = sides.with_parts(tile, sides.channels, target)
+    return choices.schedule(Schedule(pack=packable(footprint, choices.axes)))
 
 
 def _blocks(footprint: Footprint, pairs: Choices, target: Target) -> Choices:
@@ -177,24 +210,31 @@ def _register_tiles(footprint: Footprint, has_dot: bool, target: Target) -> Iter
         name for name in footprint.reductions if name in {w.tap for w in footprint.windows}
     )
     channels = tuple(name for name in footprint.reductions if name not in taps)
-    depth = _channel_steps(footprint, channels, has_dot)
-    tile = _with_window(footprint, tile, taps, _MAX_UNROLLED // 2 // _sums(depth), target)
+    depth = _channel_steps(footprint, channels, _widest(footprint.operands), has_dot, (1, 8))
+    tile = _with_window(footprint, tile, taps, _MAX_UNROLLED // 2 // np.min(_sums(depth)), target)
     choices = _with_lanes(footprint, tile * depth, len(runs), target)
     yield (schedule := choices.schedule(Schedule(pack=packable(footprint, choices.axes))))
-    if taps and not channels and all(len(run) == 1 for run in runs):
+    if _gains_by_staging(target) and taps and not channels and all(len(run) == 1 for run in runs):
         image = next(k for k, operand in enumerate(footprint.operands) if operand.windows)
         yield replace(schedule, halo=(image,))
 
 
-def _channel_steps(footprint: Footprint, channels: Loops, has_dot: bool) -> Choices:
-    """A vector of channels at a time, or a few odd ones all at once. A team may share many."""
+def _channel_steps(
+    footprint: Footprint, channels: Loops, widest: int, has_dot: bool, teams: Sequence[int]
+) -> Choices:
+    """A vector of channels at a time, or a few odd ones all at once. A team may share many.
+
+    Many odd ones cannot be vectors, so a trip may take as many scalars instead.
+    """
     if not channels:
         return Choices()
     extent = footprint.extent(channels)
-    vector = max(math.gcd(extent, _widest(footprint.operands)), 4 if has_dot else 1)
-    unrolled = extent if vector == 1 and extent <= _SHORT else 1
-    teams = (1, 8) if extent >= 8 * vector else (1,)
-    return Choices.of(channels, invocation=teams, register=unrolled, vector=vector)
+    vector = max(math.gcd(extent, widest), 4 if has_dot else 1)
+    unrolls = [extent if vector == 1 and extent <= _SHORT else 1]
+    if vector < 4 and extent >= _LONG:
+        teams, unrolls = (*teams, 32), [1, 4 // vector, 8 // vector]
+    shared, unrolled = columns([n for n in teams if n == 1 or n * vector <= extent], unrolls)
+    return Choices.of(channels, register=unrolled, invocation=shared, vector=vector)
 
 
 def _with_lanes(footprint: Footprint, tile: Choices, parallel: int, target: Target) -> Choices:
@@ -233,7 +273,8 @@ def _spread_reductions(footprint: Footprint, target: Target) -> Iterator[Schedul
     trips = ceil_div(steps, spread * vector)
     wanted = np.minimum(2 * target.cores // ceil_div(outputs, rows * beside), trips // 4)
     parts = np.maximum(wanted * is_split, 1)
-    outer = {"workgroup": parts, "register": np.minimum(ceil_div(trips, parts), 8)}
+    in_flight = np.clip(target.register_budget // (2 * vector), 1, 8 if vector > 1 else 16)
+    outer = {"workgroup": parts, "register": np.minimum(ceil_div(trips, parts), in_flight)}
 
     def table(across: Choices, along: Choices, kept: Number) -> Schedule:
         across = across if parallel else Choices(count=along.count)

@@ -103,6 +103,7 @@ def product(
         # An operand that lies along the reduction is staged as it lies, and read along it.
         strides = [sides.footprint.operands[k].strides.get(steps[-1].name) for k in staged]
         vector = 1 if set(strides) == {1} else math.gcd(own[-1].extent, 4)
+        staged = [] if target.has_quirk("cached_shared_memory") else staged
         unrolled = ceil_div(width if is_root else min(width, 4 * across), across * vector)
         axes = [
             _tile(

@@ -23,6 +23,8 @@ from iree_spv.kernel.interpreter import Trap
 from iree_spv.kernel.statistics import statistics
 from iree_spv.reference import evaluate
 from iree_spv.schedule.model import Role, Schedule, axis
+from iree_spv.schedule.resources import Resources
+from iree_spv.schedule.tiling import Tiling
 from iree_spv.schedule.verify import is_reduction
 from iree_spv.spirv import supports_cooperative_matrix
 from iree_spv.target import load_target, target_names
@@ -138,6 +140,24 @@ def test_gpus_stage_large_products_and_split_what_cannot_fill_them():
     assert shared[0].size(Role.WORKGROUP, Role.SUBGROUP, Role.INVOCATION) > 1
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_mali_stages_nothing_and_keeps_tiles_with_vector_loads_in_its_registers(dtype):
+    mali = load_target("arm-valhall")
+    for benchmark in BENCHMARK:
+        step = steps(graph_for(replace(benchmark, dtype=dtype)), target=mali.name)[0]
+        assert not step.schedule.stage and not step.schedule.halo
+        tiling = Tiling(step.dispatch, step.schedule, mali)
+        assert Resources([tiling]).registers <= 64
+        if benchmark.groups == 1 and benchmark.cin % 8 == 0:
+            assert statistics(step.kernel).loads_per_multiply_add < 0.2  # 4x4 takes 1/8.
+
+
+def test_on_mali_a_pool_stays_in_its_convolution(swiftshader):
+    x = ops.conv2d(ops.input((1, 16, 24, 36)), integers(32, 16, 3, 3), padding=1)
+    graph, quirks = graph_of(ops.max_pool2d(x, 2, 2)), load_target("arm-valhall").quirks
+    assert len(check(swiftshader, graph, rules="gpu", quirks=quirks).dispatches) == 1
+
+
 @pytest.mark.parametrize("grouped", [False, True], ids=["pool", "depthwise"])
 def test_narrow_depthwise_layers_and_pools_move_sixteen_bytes_at_a_time(grouped):
     x = ops.permute(ops.input((8, 56, 56, 96), "f16"), (0, 3, 1, 2))
@@ -170,17 +190,32 @@ SWEEPS = {
     "inputs": [{"cin": n} for n in (4, 7, 8, 9, 16, 17, 24, 32, 33)],
     "image": [{"size": n} for n in (13, 16, 17, 24, 32, 33)],
     "batch": [{"size": 1, "kernel": 1, "cin": 1024, "cout": 512, "batch": n} for n in range(5, 10)],
+    **{
+        f"many inputs to {cout} at {size}": [
+            {"size": size, "kernel": kernel, "cin": n, "cout": cout}
+            for n in (2999, 3000, 3002, 3072)
+        ]
+        for size, kernel, cout in ((1, 1, 1), (8, 3, 1), (28, 1, 1), (28, 1, 3))
+    },
 }
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16"])
 @pytest.mark.parametrize(
     "target",
-    [pytest.param(n, marks=[pytest.mark.exhaustive] * (n != "nvidia-ampere")) for n in GPUS],
+    [
+        pytest.param(
+            n, marks=[pytest.mark.exhaustive] * (n not in ("nvidia-ampere", "arm-valhall"))
+        )
+        for n in target_names()
+    ],
 )
 def test_no_small_step_in_a_shape_changes_the_estimated_cost_much(target, dtype):
+    profile = load_target(target)
+    if profile.has_quirk("inlined_matrices"):  # Emulated ones are taken though they are slower.
+        profile = profile.without_matrices()
     for name, shapes in SWEEPS.items():
-        costs = [_cost_per_product(load_target(target), dtype=dtype, **it) for it in shapes]
+        costs = [_cost_per_product(profile, dtype=dtype, **it) for it in shapes]
         jumps = [max(pair) / min(pair) for pair in itertools.pairwise(costs)]
         assert max(jumps) < 2.5, (name, jumps)
 
