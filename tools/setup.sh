@@ -41,6 +41,7 @@ has() {
     libvulkan-dev) exists usr/include/vulkan/vulkan.h ;;
     gcc) hash cc 2>/dev/null ;;
     g++) hash c++ 2>/dev/null ;;
+    binutils) hash strip 2>/dev/null ;;
     cmake | make) hash "$1" 2>/dev/null ;;
     libc6-dev) exists usr/include/stdio.h ;;
     gcc-aarch64-linux-gnu | gcc-arm-linux-gnueabihf) hash "${1#gcc-}-gcc" 2>/dev/null ;;

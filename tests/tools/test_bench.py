@@ -11,7 +11,7 @@ import pytest
 import iree_spv
 from tests.support import fake_contenders, needs
 from tools import drivers
-from tools.bench import cases, contenders, kit, layers, ncnn_net, race
+from tools.bench import cases, contenders, gpu_check, kit, layers, ncnn_net, race
 from tools.bench.layers import Layer
 from tools.bench.model import Model
 from tools.bench.networks import NETWORKS
@@ -110,6 +110,14 @@ def test_each_unit_case_runs_on_its_unit(name, monkeypatch):
     assert cases.check(name, "0") == {"outcome": "right", "unit_ran": True}
 
 
+@pytest.mark.parametrize("name", cases.PROGRAMS)
+def test_the_cases_for_ranges_targets_and_images_pass(name, lavapipe):
+    found = cases.PROGRAMS[name](lavapipe)
+    assert found["outcome"] == "right"
+    if name == "several_targets":
+        assert found["taken"] == lavapipe.target.name and "arm-valhall" in found["variants_run"]
+
+
 @pytest.mark.parametrize("name", ["mobilenet_v2", "upscaler", "detector"])
 def test_the_peers_compute_the_networks(name, tmp_path):
     ncnn, torch = needs.module("ncnn"), needs.module("torch")
@@ -146,10 +154,11 @@ def test_litert_computes_the_networks(name, tmp_path):
     assert layers.relative_error(np.moveaxis(result, -1, 1), model.answer()) < 1e-5
 
 
-def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
-    needs.module("onnxruntime"), needs.program("pip")
+def packed_kit(tmp_path, networks):
+    """A function that runs the kit where Python has only NumPy."""
+    needs.module("onnxruntime"), needs.program("pip"), needs.program("strip")
     driver, bare = needs.driver("lavapipe"), tmp_path / "bare python"
-    kit.pack(tmp_path / "the kit", None)
+    kit.pack(tmp_path / "the kit", None, networks)
     venv.create(bare, symlinks=True)
     for part in Path(np.__file__).parents[1].glob("numpy*"):
         (next(bare.glob("lib/*/site-packages")) / part.name).symlink_to(part)
@@ -161,6 +170,11 @@ def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    return run
+
+
+def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
+    run = packed_kit(tmp_path, ["upscaler"])
     assert "cuDNN is left out: the device is not NVIDIA's" in run("--quick")
     report = json.loads((tmp_path / "gpu-check.json").read_text())
     assert report["cases"]["f16_matrices"] == {"outcome": "right", "unit_ran": True}
@@ -171,4 +185,15 @@ def test_the_kit_runs_where_python_has_only_numpy(tmp_path):
     assert "0 faults" in run("--only=networks_f32/upscaler", "--no-peers")
     assert "--budget" in run("spv-tune", "--help")
     with pytest.raises(iree_spv.Error, match="not an empty folder"):
-        kit.pack(tmp_path / "the kit", None)
+        kit.pack(tmp_path / "the kit", None, [])
+
+
+@pytest.mark.exhaustive
+def test_the_whole_kit_has_the_real_models_for_ncnn_and_for_ranges(tmp_path):
+    run = packed_kit(tmp_path, gpu_check.NETWORKS)
+    run("--only=ranges/recogniser,networks_f32/text_detector,networks_f32/recogniser")
+    report = json.loads((tmp_path / "gpu-check.json").read_text())
+    assert [it["device_time"] > 0 for it in report["cases"]["ranges/recogniser"]["sizes"]] == [
+        1
+    ] * 3
+    assert [row["entries"]["ncnn"]["error"] < 1e-3 for row in report["rows"]] == [True] * 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -112,6 +113,9 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
         ncnn_net.write_layer(workload, scratch / "net")
     elif workload.is_network:
         ncnn_net.write_model(workload.path, scratch / "net")
+    elif workload.stored:
+        for suffix in (".param", ".bin"):
+            shutil.copy(workload.stored.with_suffix(suffix), scratch / f"net{suffix}")
     else:
         ncnn_net.convert_model(workload.path, workload.image.shape, scratch / "net")
     converted_at, net = time.perf_counter(), ncnn.Net()

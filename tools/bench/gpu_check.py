@@ -18,6 +18,7 @@ from iree_spv.cli import common
 from tools.bench import cases, kit, layers, race, report
 from tools.bench.contenders import OURS, Settings, Workload
 from tools.bench.model import network
+from tools.bench.real_models import REAL_MODELS
 
 # The most telling first, as time may run out. A batch of 0 stands for the networks.
 GROUPS = {
@@ -28,7 +29,7 @@ GROUPS = {
     "layers_f16_1": ("f16", 1),
     "layers_f32_1": ("f32", 1),
 }
-NETWORKS = ("resnet50", "denoiser", "mobilenet_v2", "upscaler", "detector")
+NETWORKS = ("resnet50", "denoiser", "mobilenet_v2", "upscaler", "detector", *REAL_MODELS)
 _SOFTWARE_PACE = race.Pace(0.3, rounds=3)
 _GPU_PACE = race.Pace(0.1, rounds=5, burst=0.02)  # A GPU has no threads to wake.
 _QUICK_CASES = ("f16_matrices", "exported_cnn")
@@ -45,7 +46,7 @@ _QUICK_LAYER = layers.Layer("small_3x3", (8, 8), 16, 16, (1, 3), (0, 1))
     "--only",
     multiple=True,
     metavar="NAME",
-    help="cases, or rows: networks_f16/denoiser; * and commas work.",
+    help="cases, ranges/*, or rows: networks_f16/denoiser; * and commas work.",
 )
 @click.option("--no-peers", is_flag=True, help="Time this project alone.")
 @click.option("--configs", multiple=True, metavar="FILE", help="Tuned launch configurations.")
@@ -83,20 +84,20 @@ def main(
     pack: Path | None,
     python: str | None,
 ) -> None:
-    """Run the correctness cases, then time layers and networks in f16 and f32.
+    """Run the correctness cases, then time ranges of sizes, and layers and networks in f16 and f32.
 
     ncnn is compared by whole calls, as it gives no device times. cuDNN is compared by device
     times, where PyTorch with CUDA is installed. The report is written again after every step.
     """
     if pack:
-        kit.pack(pack, python)
+        kit.pack(pack, python, NETWORKS)
         return
     if python:
         raise click.UsageError("--python goes with --pack")
     if driver and remote is not None:
         raise click.UsageError("--driver is for this machine: give it or --remote, not both")
     deadline = time.monotonic() + 60 * minutes
-    wanted = report.matching(["cases", *_rows(quick)], only)
+    wanted = report.matching(["cases", *(() if quick else cases.RANGES), *_rows(quick)], only)
     if remote is None:
         info = report.choose_device(driver, device)
     else:
@@ -110,7 +111,10 @@ def main(
     if "cases" in wanted:
         _check_cases(_QUICK_CASES if quick else cases.NAMES, settings, result)
         report.write_json(result, output)
-    rows = [row for row in wanted if row != "cases"]
+    for name in (it for it in wanted if it in cases.RANGES):
+        _time_range(name, settings, result)
+        report.write_json(result, output)
+    rows = [row for row in wanted if row != "cases" and row not in cases.RANGES]
     for row, flops, entries in _race_rows(rows, names, settings, info.kind, jobs, deadline):
         group, _, name = row.partition("/")
         if not any(it["name"].startswith(f"{group}/") for it in result["rows"]):
@@ -178,6 +182,16 @@ def _check_cases(names: Sequence[str], settings: Settings, result: dict[str, Any
             unit = {True: ", on that unit", False: ", without that unit", None: ""}
             click.echo(f"{name}: {case['outcome']}{unit[case.get('unit_ran')]}")
             result["cases"][name] = case
+
+
+def _time_range(name: str, settings: Settings, result: dict[str, Any]) -> None:
+    result["cases"][name] = case = cases.check(name, settings.device, settings.remote)
+    click.echo(f"{name}: {case['outcome']}")
+    for size in case.get("sizes", ()):
+        click.echo(
+            f"  {'x'.join(map(str, size['shape']))}: {size['time']:.2f} times a fixed size's call, "
+            f"{size['device_time']:.2f} times its device time"
+        )
 
 
 def _mean(group: str, raced: list[dict[str, race.Entry]], peer: str) -> float | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import lzma
 import platform
 import re
 import shutil
@@ -11,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 import tomllib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,9 +19,11 @@ import click
 
 import iree_spv
 from tools import drivers
-from tools.bench import model
+from tools.bench import contenders, model, ncnn_net
+from tools.bench.real_models import REAL_MODELS
 
-MAX_BYTES = 55 * 2**20
+MAX_BYTES = 53 * 2**20
+_XZ_WINDOW = 2**24  # Longer than a real model's file.
 _PROJECT = ("iree_spv", "launch_configs", "tools", "tests/cases")
 _LOADERS = ("libvulkan.so.1", "libEGL.so.1", "libGLdispatch.so.0")  # NVIDIA's driver opens EGL.
 _SPIRV_TOOLS = (
@@ -33,7 +36,7 @@ _SPIRV_TOOLS = (
 _GLIBC_VERSIONS = range(17, 29)  # Wheels for these load wherever Debian's loaders do.
 
 
-def pack(folder: Path, python: str | None) -> None:
+def pack(folder: Path, python: str | None, networks: Sequence[str]) -> None:
     """Write the kit for a version of Python, such as "3.12", on this kind of processor."""
     python = python or "{}.{}".format(*sys.version_info)
     if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", python):
@@ -45,11 +48,9 @@ def pack(folder: Path, python: str | None) -> None:
         for part in _PROJECT:
             ignored = shutil.ignore_patterns("__pycache__")
             shutil.copytree(drivers.ROOT / part, kit / "project" / part, ignore=ignored)
-        _pack_native(kit / "native.tar.gz")
+        _pack_native(kit / "native.tar.gz", Path(scratch))
         _download_wheels(kit / "wheels", python)
-        _store_answers(
-            kit / "project" / model.STORED_ANSWERS.relative_to(drivers.ROOT), Path(scratch)
-        )
+        _pack_models(kit / "models.tar.xz", networks, Path(scratch))
         (kit / "python-version").write_text(python)
         shutil.copy(Path(__file__).with_name("kit_run.sh"), kit / "run")
         size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())
@@ -59,14 +60,18 @@ def pack(folder: Path, python: str | None) -> None:
     click.echo(f"{size / 2**20:.1f} MiB for Python {python}; copy the folder and start its `run`")
 
 
-def _pack_native(archive: Path) -> None:
+def _pack_native(archive: Path, scratch: Path) -> None:
     """spirv-tools get a prefix of their own, so that nothing else loads their libstdc++."""
     triple = f"usr/lib/{platform.machine()}-linux-gnu"
     with tarfile.open(archive, "w:gz", compresslevel=6, dereference=True) as tar:
         for name in _SPIRV_TOOLS:
             if not (drivers.MESA / name).exists():
                 raise iree_spv.Error("packing needs conda-forge's spirv-tools: install micromamba")
-            tar.add(drivers.MESA / name, f"spirv-tools/{name}")
+            stripped = scratch / "stripped"  # Nine tenths of libstdc++ are for debuggers.
+            contenders.run(
+                ["strip", "--strip-debug", "-o", str(stripped), str(drivers.MESA / name)]
+            )
+            tar.add(stripped, f"spirv-tools/{name}")
         for name in _LOADERS:
             paths = [root / triple / name for root in (Path("/"), drivers.DEBIAN)]
             if not (found := next(filter(Path.exists, paths), None)):
@@ -90,12 +95,26 @@ def _download_wheels(folder: Path, python: str) -> None:
         wheel.unlink()
 
 
-def _store_answers(folder: Path, scratch: Path) -> None:
-    """onnxruntime is larger than half the kit, so a sample of its answers travels instead."""
-    from tools.bench.networks import NETWORKS
+def _pack_models(archive: Path, names: Sequence[str], scratch: Path) -> None:
+    """onnxruntime and ncnn's converter are too large for the kit, so their results travel instead.
 
-    folder.mkdir(exist_ok=True)
-    for name, for_gpu in itertools.product(NETWORKS, (True, False)):
-        network = model.network(name, scratch, for_gpu)
-        replace(network, stored=None).store_answer(folder / model.answer_file(name, for_gpu))
-        network.path.unlink()
+    A real model's files follow each other in one xz stream, which holds their weights once.
+    """
+    dictionary = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": _XZ_WINDOW}]
+    with (
+        lzma.open(archive, "wb", filters=dictionary) as stream,
+        tarfile.open(fileobj=stream, mode="w") as tar,
+    ):
+        for name in names:
+            if real := REAL_MODELS.get(name):
+                tar.add(real.path, real.file)
+            for for_gpu in (True, False):
+                network = replace(model.network(name, scratch, for_gpu), stored=None)
+                stem = model.stored_stem(scratch / "stored", name, for_gpu)
+                stem.parent.mkdir(exist_ok=True)
+                network.store_answer(stem)
+                if real:
+                    ncnn_net.convert_model(network.path, network.image.shape, stem)
+                for suffix in (".npy", ".param", ".bin") if real else (".npy",):
+                    tar.add(stem.with_suffix(suffix), stem.name + suffix)
+                network.path.unlink()

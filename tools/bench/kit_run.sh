@@ -15,15 +15,20 @@ fi
 unpacked=$(mktemp -d) # Anew each time, so the kit may be read-only and a failed try leaves nothing.
 trap 'rm -rf "$unpacked"' EXIT
 "$python" - "$kit" "$unpacked" <<'END'
-import pathlib, sys, zipfile
+import lzma, pathlib, sys, tarfile, zipfile
 kit, unpacked = map(pathlib.Path, sys.argv[1:])
 for wheel in (kit / "wheels").glob("*.whl"):
     zipfile.ZipFile(wheel).extractall(unpacked / "site")
+(unpacked / "models").mkdir()
+with tarfile.open(fileobj=lzma.open(kit / "models.tar.xz"), mode="r|") as models:  # xz may be absent.
+    for file in models:
+        (unpacked / "models" / file.name).write_bytes(models.extractfile(file).read())
 END
 tar -xf "$kit/native.tar.gz" --no-same-owner -C "$unpacked"
 export PATH=$unpacked/spirv-tools/bin:$PATH
 export LD_LIBRARY_PATH=$unpacked/loaders${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export PYTHONPATH=$kit/project:$unpacked/site${PYTHONPATH:+:$PYTHONPATH}
+export GPU_CHECK_MODELS=$unpacked/models
 export PYTHONSAFEPATH=1 # A checkout in the current folder must not stand in for the kit's.
 
 case ${1:-} in

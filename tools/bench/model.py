@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tools.bench.layers import Array
-from tools.bench.real_models import REAL_MODELS, picture_of_text
+from tools.bench.real_models import KIT_FILES, REAL_MODELS, picture_of_text
 
-STORED_ANSWERS = Path(__file__).parent / "answers"  # An offline kit has these, for onnxruntime.
 _STORED_STEP = 61  # Every so many elements are kept; a prime, so that every column is met.
 
 
@@ -19,7 +18,7 @@ _STORED_STEP = 61  # Every so many elements are kept; a prime, so that every col
 class Model:
     path: Path
     dtype: str = "f32"  # With "f16" every contender may use half precision inside.
-    stored: Path | None = None  # What `store_answer` wrote.
+    stored: Path | None = None  # In a kit, the stem of its answer and of a real model's ncnn files.
     is_network: bool = False  # One of networks.py, which the peers' translations know.
 
     @property
@@ -40,25 +39,27 @@ class Model:
     def answer(self) -> Array:
         """What `checked_part` of a result should be, by onnxruntime in f32."""
         if self.stored:
-            return np.asarray(np.load(self.stored), float)
+            return np.asarray(np.load(self.stored.with_suffix(".npy")), float)
         import onnxruntime
 
         session = onnxruntime.InferenceSession(self.path, providers=["CPUExecutionProvider"])
         return np.asarray(session.run(None, {session.get_inputs()[0].name: self.image})[0], float)
 
     def checked_part(self, result: Array) -> Array:
-        return _sample(result) if self.stored else result
+        return self._sample(result) if self.stored else result
 
-    def store_answer(self, path: Path) -> None:
-        np.save(path, _sample(self.answer()).astype(np.float32))
+    def store_answer(self, stem: Path) -> None:
+        np.save(stem.with_suffix(".npy"), self._sample(self.answer()).astype(np.float32))
+
+    def _sample(self, result: Array) -> Array:
+        """Real models give probabilities that are nearly all zero, so each run's peak is kept."""
+        starts = np.arange(0, result.size, _STORED_STEP if result.size > 2**16 else 1)
+        flat = result.reshape(-1)
+        return flat[starts] if self.is_network else np.maximum.reduceat(flat, starts)
 
 
-def _sample(result: Array) -> Array:
-    return result.reshape(-1)[:: _STORED_STEP if result.size > 2**16 else 1]
-
-
-def answer_file(name: str, for_gpu: bool) -> str:
-    return f"{name}{'' if for_gpu else '-small'}.npy"
+def stored_stem(folder: Path, name: str, for_gpu: bool) -> Path:
+    return folder / f"{name}{'' if for_gpu else '-small'}"
 
 
 def network(name: str, folder: Path, for_gpu: bool = False, dtype: str = "f32") -> Model:
@@ -67,7 +68,7 @@ def network(name: str, folder: Path, for_gpu: bool = False, dtype: str = "f32") 
 
     from tools.bench.networks import NETWORKS
 
-    path, stored = folder / f"{name}.onnx", STORED_ANSWERS / answer_file(name, for_gpu)
+    path, stored = folder / f"{name}.onnx", KIT_FILES and stored_stem(KIT_FILES, name, for_gpu)
     if not path.exists():
         if real := REAL_MODELS.get(name):
             model, shape = onnx.load(real.path), (1, 3, *(real.gpu_size if for_gpu else real.size))
@@ -78,4 +79,4 @@ def network(name: str, folder: Path, for_gpu: bool = False, dtype: str = "f32") 
         else:
             model = NETWORKS[name].build(NETWORKS[name].gpu_size if for_gpu else None)
         onnx.save(model, path)
-    return Model(path, dtype, stored if stored.exists() else None, name in NETWORKS)
+    return Model(path, dtype, stored, name in NETWORKS)

@@ -5,6 +5,7 @@ They are read from the wheel of RapidOCR, and never committed.
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,9 @@ import numpy as np
 
 from tools.bench import wheels
 from tools.bench.layers import Array
+
+# An offline kit unpacks the models here, with what onnxruntime and ncnn's converter made of them.
+KIT_FILES = Path(folder) if (folder := os.environ.get("GPU_CHECK_MODELS")) else None
 
 _WHEEL = "rapidocr-onnxruntime==1.4.4"
 _SENTENCE = "Each layer is one kernel, with 12 tiles of 48 pixels. "
@@ -27,7 +31,8 @@ class RealModel:
 
     @property
     def path(self) -> Path:
-        return wheels.unpacked(_WHEEL) / "rapidocr_onnxruntime" / "models" / self.file
+        folder = KIT_FILES or wheels.unpacked(_WHEEL) / "rapidocr_onnxruntime" / "models"
+        return folder / self.file
 
 
 REAL_MODELS = {

@@ -16,8 +16,8 @@ import iree_spv
 from iree_spv import Dim
 from iree_spv.bundle.model import Bundle
 from iree_spv.cli import common
+from iree_spv.runtime import Device
 from tools.bench import race, report
-from tools.bench.networks import NETWORKS
 from tools.bench.real_models import REAL_MODELS
 
 Shape = tuple[int, ...]
@@ -62,22 +62,24 @@ def main(driver: str | None, only: Sequence[str], json_path: str | None) -> None
     result = report.describe_machine(device)
     names = report.matching(list(CASES), only)
     report.print_line("", ["range ms", "fixed ms", "time", "memory"])
-    result["models"] = found = {name: _measure(name) for name in names}
+    result["models"] = found = {name: measure(name) for name in names}
     for k, title in enumerate(("typical size", "a quarter of the area", "four times the area")):
         ratios = [it["sizes"][k]["time"] for it in found.values()]
         click.echo(f"{title}: {statistics.geometric_mean(ratios):.2f}, at worst {max(ratios):.2f}")
     report.write_json(result, json_path)
 
 
-def _measure(name: str) -> dict[str, Any]:
+def measure(name: str, device: Device | None = None) -> dict[str, Any]:
+    from tools.bench.networks import NETWORKS
+
     case = CASES[name]
     source = REAL_MODELS[name].path if name in REAL_MODELS else NETWORKS[name].build(("h", "w"))
     rows = []
-    with iree_spv.compile(source, shapes=[case.shape]) as ranged:
+    with iree_spv.compile(source, device=device, shapes=[case.shape]) as ranged:
         ranged(_pixels(case.timed[0]))  # Some drivers compile a kernel as it is first launched.
         extra = max(_first_call_extra(ranged, case, k + 1) for k in range(_NEW_SIZES))
         for shape in case.timed:
-            with iree_spv.compile(source, shapes=[shape]) as fixed:
+            with iree_spv.compile(source, device=device, shapes=[shape]) as fixed:
                 rows.append(row := _compare(ranged, fixed, shape))
             cells = [f"{row[key] * 1e3:.1f}" for key in ("range_seconds", "fixed_seconds")]
             cells += [f"{row[key]:.2f}" for key in ("time", "memory")]
@@ -94,7 +96,14 @@ def _compare(ranged: iree_spv.Program, fixed: iree_spv.Program, shape: Shape) ->
     turns = [[race.warm(partial(it, x)) for it in (ranged, fixed)] for _ in range(_ROUNDS)]
     a, b = (statistics.median(column) for column in zip(*turns, strict=True))
     memory = _temporaries(ranged._bundle.at([shape])) / _temporaries(fixed._bundle)
-    return {"shape": shape, "range_seconds": a, "fixed_seconds": b, "time": a / b, "memory": memory}
+    c, d = (min(_device_seconds(it, x) for _ in range(_ROUNDS)) for it in (ranged, fixed))
+    row = {"shape": shape, "range_seconds": a, "fixed_seconds": b, "time": a / b, "memory": memory}
+    return row | {"device_time": c / d}
+
+
+def _device_seconds(program: iree_spv.Program, x: Any) -> float:
+    executable, arrays = program._prepare([x])
+    return executable.device_seconds(arrays, 1)
 
 
 def _first_call_extra(program: iree_spv.Program, case: Case, steps: int) -> float:
