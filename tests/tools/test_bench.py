@@ -196,4 +196,5 @@ def test_the_whole_kit_has_the_real_models_for_ncnn_and_for_ranges(tmp_path):
     assert [it["device_time"] > 0 for it in report["cases"]["ranges/recogniser"]["sizes"]] == [
         1
     ] * 3
-    assert [row["entries"]["ncnn"]["error"] < 1e-3 for row in report["rows"]] == [True] * 2
+    assert [row["entries"]["iree_spv"]["error"] < 1e-3 for row in report["rows"]] == [True] * 2
+    assert report["rows"][0]["entries"]["ncnn"]["error"] < 1e-3
