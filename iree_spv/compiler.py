@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from iree_spv import rewrites
+from iree_spv.assembler import Assembler, Listener
 from iree_spv.bundle.model import Bundle
 from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError
@@ -51,6 +52,7 @@ class Options:
     observer: Observer | None = None  # Is given each stage's name and text.
     progress: Callable[[int, int], None] | None = None
     keep_f32: tuple[str, ...] = ()  # The labels of layers that `precision` does not apply to.
+    listener: Listener | None = None  # Hears of each shader while later ones are still planned.
 
 
 @dataclass(frozen=True)
@@ -77,31 +79,46 @@ def without_collections() -> Iterator[None]:
 @without_collections()
 def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
     options = options or Options()
-    return linked(graph, plan(graph, target, options), options)
+    with Assembler(target, listener=options.listener) as assembler:
+        done = plan(graph, target, options, options.listener and assembler)
+        return linked(graph, done, options, assembler)
 
 
-def linked(graph: Graph, done: Plan, options: Options) -> Bundle:
+def linked(
+    graph: Graph, done: Plan, options: Options, assembler: Assembler | None = None
+) -> Bundle:
     ports = done.flow.inputs + done.flow.outputs
-    bundle = link(graph.name, ports, done.launches, done.target, options.progress)
+    bundle = link(
+        graph.name, ports, done.launches, done.target, options.progress, assembler=assembler
+    )
     if options.observer:
         for shader in bundle.shaders:
             options.observer(f"emit {shader.name}", shader.assembly)
     return replace(bundle, counts=graph.counts)
 
 
-def plan(graph: Graph, target: Target, options: Options | None = None) -> Plan:
+def plan(
+    graph: Graph, target: Target, options: Options | None = None, assembler: Assembler | None = None
+) -> Plan:
+    """An `assembler` gets each launch at once."""
     options = options or Options()
     if options.strategy is None or isinstance(options.strategy, Strategy):
-        return _plan(graph, target, options, options.strategy)
+        return _plan(graph, target, options, options.strategy, assembler)
     run = _run_of(options.strategy)
-    done = _plan(graph, target, options, run)
+    done = _plan(graph, target, options, run, assembler)
     report = run.finish()
     if options.observer:
         options.observer("strategy-report", str(report))
     return done
 
 
-def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | None) -> Plan:
+def _plan(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    strategy: Strategy | None,
+    assembler: Assembler | None,
+) -> Plan:
     tuned = Tuned(options.configs, target)
     flow = form_dispatches(rewrite(graph, options, tuned, strategy), target)
     _verify("flow", verify_dispatches, flow.dispatches)
@@ -111,18 +128,21 @@ def _plan(graph: Graph, target: Target, options: Options, strategy: Strategy | N
     planner = Planner(
         target, tuned, partial(strategy.schedule, target=target) if strategy else None
     )
-    launches = tuple(
-        launch for dispatch in flow.dispatches for launch in planner.launches(dispatch)
-    )
+    planner.expect(flow.dispatches)
+    launches: list[Launch] = []
+    for dispatch in flow.dispatches:
+        for launch in planner.launches(dispatch):
+            _verify("lowering", verify_kernel, launch.lowered.kernel)
+            if assembler:
+                assembler.add(launch, len(launches))
+            launches.append(launch)
     _verify("splitting", verify_dispatches, [launch.dispatch for launch in launches])
-    for launch in launches:
-        _verify("lowering", verify_kernel, launch.kernel)
     tuned.expect(launch.chosen_for for launch in launches)
     tuned.warn_of_idle_entries()
     if options.observer:
         for launch in launches:
             _show(launch, target, options.observer)
-    return Plan(target, flow, launches)
+    return Plan(target, flow, tuple(launches))
 
 
 def rewrite(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
-from iree_spv import sizes, spirv
+from iree_spv import sizes
+from iree_spv.assembler import Assembler
 from iree_spv.bundle import model
 from iree_spv.bundle.model import (
     OFFSET_ALIGNMENT,
@@ -21,15 +21,14 @@ from iree_spv.bundle.model import (
 )
 from iree_spv.bundle.table import Table, dims_of, evaluate
 from iree_spv.dtypes import DType
-from iree_spv.errors import LimitError, ToolError
+from iree_spv.errors import LimitError
 from iree_spv.flow import memory
 from iree_spv.flow.dispatch import Slot, Storage
 from iree_spv.flow.memory import ArenaOffset, Touch
 from iree_spv.index import round_up
 from iree_spv.kernel.ir import Space
-from iree_spv.lower import Lowered, Packing
+from iree_spv.lower import Packing
 from iree_spv.planner import Launch
-from iree_spv.schedule.model import Role
 from iree_spv.target import Target
 
 _PORTABLE_ALLOCATION = 2**30  # Every Vulkan device allows an allocation of this many bytes.
@@ -42,32 +41,36 @@ def link(
     target: Target,
     progress: Callable[[int, int], None] | None = None,
     known: MutableMapping[object, Shader] | None = None,
+    assembler: Assembler | None = None,
 ) -> Bundle:
     """`ports` are the arguments and results, in order.
 
     `known` keeps shaders for later links on this target. They keep their first names and comments.
+    An `assembler` may have begun with the launches already.
     """
-    _check_tools(launches, target)
+    with assembler or Assembler(target, known) as assembler:
+        shaders = assembler.finish(launches, progress)
     packed: dict[tuple[Slot, Packing], Slot] = {}
     slots = [
-        [_slot(launch, source, packed) for source in launch.lowered.sources] for launch in launches
+        [_slot(launch, source, packed) for source in launch.sources]
+        + _arguments(launch, shaders[launch.lowered].arguments)
+        for launch in launches
     ]
     lives = memory.lifetimes([slot.storage for slot in own] for own in slots)
     is_fixed = all(sizes.is_fixed(*it.shape) for it in ports)
     buffers, places = _allocate(ports, lives, target, is_fixed)
-    shaders = _shaders(launches, target, progress, {} if known is None else known)
     dispatches = []
     for number, (launch, own) in enumerate(zip(launches, slots, strict=True)):
-        shader, push_constants = shaders[id(launch.lowered)]
+        shader, push_constants, _ = shaders[launch.lowered]
+        kernel = launch.lowered.kernel
+        written = [k for k, it in enumerate(kernel.buffers) if it.space is not Space.INPUT]
+        x, y, z = map(launch.size, kernel.workgroup_count)
         dispatches.append(
             model.DispatchCommand(
                 f"{launch.dispatch.name}_{number}",
                 shader,
-                tuple(
-                    _binding(slot, places[slot.storage], buffer.space is not Space.INPUT)
-                    for slot, buffer in zip(own, launch.kernel.buffers, strict=True)
-                ),
-                launch.kernel.workgroup_count,
+                tuple(_binding(it, places[it.storage], k in written) for k, it in enumerate(own)),
+                (x, y, z),
                 True,
                 launch.dispatch.layers,
                 launch.schedule.to_json(),
@@ -138,17 +141,6 @@ def _with_ranges(
     return _with_barriers(replace(bundle, ranges=ranges).filled(typical), touches)
 
 
-def _check_tools(launches: Sequence[Launch], target: Target) -> None:
-    """Refuse kernels that use matrix units, if spirv-tools are too old for them."""
-    users = [launch for launch in launches if launch.schedule.has(Role.FRAGMENT)]
-    if users and not spirv.supports_cooperative_matrix():
-        raise ToolError(
-            f"{users[0].dispatch.title} uses the matrix units of {target.name}, which the "
-            f"installed spirv-tools cannot validate; {spirv.INSTALL_TOOLS}. Or do without them, "
-            "with the target vulkan-baseline"
-        )
-
-
 def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packing], Slot]) -> Slot:
     if isinstance(source, int):
         return launch.dispatch.slots[source]
@@ -159,6 +151,13 @@ def _slot(launch: Launch, source: int | Packing, packed: dict[tuple[Slot, Packin
         storage = replace(slot.storage, shape=data.shape, data=data, layout=source.layout)
         packed[slot, source] = Slot.whole(storage)
     return packed[slot, source]
+
+
+def _arguments(launch: Launch, words: Sequence[int]) -> list[Slot]:
+    """The constant from which a family's kernel reads this launch's numbers, if it reads any."""
+    data = np.array([launch.size(it) % 2**32 for it in words], np.uint32).view(np.int32)
+    storage = Storage("kernel arguments", "constant", DType.i32, data.shape, data)
+    return [Slot.whole(storage)] if words else []
 
 
 def _binding(slot: Slot, place: ArenaOffset, writes: bool) -> Binding:
@@ -247,60 +246,3 @@ def _arena(offsets: Mapping[Storage, int]) -> Buffer:
     name = "temporaries" if data is None else f"{dtype} constants"
     layout = f"{len(offsets)} tensors, at the offsets of their bindings"
     return Buffer(name, first.kind, dtype, (length,), False, layout, data)
-
-
-def _shaders(
-    launches: Sequence[Launch],
-    target: Target,
-    progress: Callable[[int, int], None] | None,
-    known: MutableMapping[object, Shader],
-) -> dict[int, tuple[Shader, tuple[int, ...]]]:
-    """A shader per distinct kernel, with the sizes that it takes as push constants.
-
-    spirv-tools check one while the next is emitted.
-    """
-    users: dict[int, list[tuple[int, Launch]]] = {}
-    for number, launch in enumerate(launches):
-        users.setdefault(id(launch.lowered), []).append((number, launch))
-    kernels = {key: (it.dispatch.code, it.schedule) for key, ((_, it), *_) in users.items()}
-    shaders = {key: shader for key in users if (shader := known.get(kernels[key]))}
-    pushed: dict[int, tuple[int, ...]] = {}
-    users = {key: own for key, own in users.items() if key not in shaders}
-    pending: dict[int, Future[Shader]] = {}
-    with ThreadPoolExecutor(2) as pool:
-        for key, own in users.items():
-            number, launch = own[0]
-            layers = dict.fromkeys(layer for _, user in own for layer in user.dispatch.layers)
-            comment = ([f"layers: {', '.join(layers)}"] if layers else []) + [
-                *launch.kernel.comment
-            ]
-            name = f"{launch.dispatch.name}_{number}"
-            try:
-                module = spirv.emit(
-                    replace(launch.kernel, name=name, comment=tuple(comment)), target
-                )
-            except LimitError as error:
-                raise LimitError(f"{launch.dispatch.title}: {error}") from None
-            pushed[key] = module.push_constants
-            pending[key] = pool.submit(_shader, name, module, launch.lowered)
-            if progress:
-                progress(len(pending), len(users))
-        for key, made in pending.items():
-            shaders[key] = made.result()
-            if not pushed[key]:
-                known[kernels[key]] = shaders[key]
-    return {key: (shader, pushed.get(key, ())) for key, shader in shaders.items()}
-
-
-def _shader(name: str, module: spirv.Module, lowered: Lowered) -> Shader:
-    return Shader(
-        name,
-        module.assembly,
-        spirv.assemble(module.assembly),
-        (lowered.kernel.workgroup_size, 1, 1),
-        lowered.kernel.subgroup_size,
-        lowered.shared_bytes,
-        lowered.loop_trips,
-        module.features,
-        module.matrix_shapes,
-    )

@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from iree_spv.choose.default import default_schedule
-from iree_spv.choose.rules import rule_schedules
+from iree_spv.choose.families import Member, families
+from iree_spv.choose.rules import has_gpu_rules, rule_schedules
 from iree_spv.choose.stages import pass_schedules, rules_with_stages
 from iree_spv.choose.tuned import Tuned
 from iree_spv.errors import ConfigError, LimitError, RangeError
 from iree_spv.flow.attention import in_blocks, is_attention
 from iree_spv.flow.buffer_range import exceeds_buffer_range, fit_buffer_range
 from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.families import generalise, outline
 from iree_spv.flow.footprint import can_pack
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
 from iree_spv.flow.unfuse import around_root, take_apart
 from iree_spv.ir.graph import Selection
 from iree_spv.kernel.ir import Kernel
-from iree_spv.lower import Lowered, lower
+from iree_spv.kernel.traversal import resized
+from iree_spv.lower import Lowered, Packing, lower
 from iree_spv.lower.selection import lower_selection
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import Nest, distribute, fold
 from iree_spv.schedule.regions import holds_stages
 from iree_spv.schedule.tiling import holds_windows
 from iree_spv.schedule.verify import verify
-from iree_spv.sizes import blaming, largest
+from iree_spv.sizes import blaming, evaluate, largest
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
@@ -43,10 +47,23 @@ class Launch:
     source: str
     lowered: Lowered
     chosen_for: Dispatch
+    values: Mapping[str, int] | None = None  # Of the symbols, if `lowered` serves a family.
 
-    @property
+    def size(self, size: int) -> int:
+        """A number of `lowered`, for this launch."""
+        return size if self.values is None else int(evaluate(size, self.values))
+
+    @cached_property
     def kernel(self) -> Kernel:
-        return self.lowered.kernel
+        kernel = self.lowered.kernel
+        return kernel if self.values is None else resized(kernel, self.size)
+
+    @cached_property
+    def sources(self) -> tuple[int | Packing, ...]:
+        return tuple(
+            it if isinstance(it, int) or self.values is None else it.resized(self.size)
+            for it in self.lowered.sources
+        )
 
 
 @dataclass
@@ -62,6 +79,20 @@ class Planner:
     # Networks repeat their layers. Both are keyed by `Dispatch.code`.
     _ruled: dict[tuple[object, ...], Schedule] = field(default_factory=dict)
     _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
+    # Also by `Dispatch.code`: the layers that it might share a kernel with, and a launch that does.
+    _kin: dict[tuple[object, ...], list[list[Dispatch]]] = field(default_factory=dict)
+    _shared: dict[tuple[object, ...], Launch] = field(default_factory=dict)
+
+    def expect(self, dispatches: Iterable[Dispatch]) -> None:
+        """Lets the rules for software drivers, which compile slowly, share kernels among these."""
+        kin: dict[object, dict[tuple[object, ...], list[Dispatch]]] = {}
+        for it in () if has_gpu_rules(self.target) else dispatches:
+            is_plain = len(it.passes) == 1 and not isinstance(it.root.op, Selection)
+            is_whole = it.typical is it and not exceeds_buffer_range(it, self.target)
+            if is_plain and is_whole and not (self.tuned and any(self.tuned.offers(it))):
+                kin.setdefault(outline(it), {}).setdefault(it.code, []).append(it)
+        for own in kin.values():
+            self._kin |= {code: [*own.values()] for code in own if len(own) > 1}
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
         is_whole = isinstance(dispatch.root.op, Selection)
@@ -111,6 +142,10 @@ class Planner:
             ]
         if len(dispatch.passes) > 1:
             return self._stages_by_rule(dispatch)
+        if dispatch.code in self._kin:
+            self._share(self._kin[dispatch.code])
+        if launch := self._shared.get(dispatch.code):
+            return [replace(launch, dispatch=dispatch, chosen_for=dispatch)]
         known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
         for schedule in itertools.chain(known, rule_schedules(dispatch, self.target)):
             with contextlib.suppress(ConfigError):
@@ -130,6 +165,24 @@ class Planner:
             raise LimitError(
                 f"{dispatch.title} does not fit: {error}; make the op smaller"
             ) from None
+
+    def _share(self, kin: list[list[Dispatch]]) -> None:
+        """Lowers a kernel for each family among them. If it is illegal, each keeps its own."""
+        members = []
+        for first, *others in kin:
+            del self._kin[first.code]
+            if best := next(rule_schedules(first, self.target), None):
+                self._ruled[first.code] = best
+                members.append(Member(first, 1 + len(others), best))
+        for family in families(members, self.target):
+            dispatches, schedule = [it.dispatch for it in family], family[0].schedule
+            with contextlib.suppress(ConfigError, RangeError):
+                for it in dispatches:
+                    verify(it, schedule, self.target)
+                general, values = generalise(dispatches)
+                lowered = lower(general, [schedule], self.target)
+                for it, own in zip(dispatches, values, strict=True):
+                    self._shared[it.code] = Launch(it, schedule, "rule", lowered, it, own)
 
     def _stages_by_rule(self, dispatch: Dispatch) -> list[Launch]:
         """By one of the best rules that keep the stages together, and else apart."""

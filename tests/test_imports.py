@@ -17,6 +17,7 @@ TIERS = [
     *("flow", "kernel", "schedule", "lower", "spirv", "choose", "planner", "strategy"),
     *(
         "bundle",
+        "assembler",
         "link",
         "patching",
         "texels",

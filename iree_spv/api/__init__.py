@@ -215,8 +215,8 @@ def compile_model(
     from iree_spv.api import cached
     from iree_spv.choose.tuned import user_files
 
-    if target is None:
-        device = iree_spv.open_device(device)
+    opened = iree_spv.open_device(device) if target is None else None
+    device = opened or device
     chosen = choose_targets(target, device)
     patched = None if patch is None else for_patch(model, patch)
 
@@ -228,11 +228,10 @@ def compile_model(
 
         def compile_now() -> Bundle:
             graph, patching = specialize()
-            has_ranges = not all(is_fixed(*it.tensor.shape) for it in graph.inputs)
             try:
                 return compile_from(graph, patching)
             except (RangeError, LimitError):
-                if not (patching and has_ranges):
+                if not (patching and _has_ranges(graph)):
                     raise
                 return compile_from(graph.at(), patching)  # It then takes no smaller image.
 
@@ -244,7 +243,14 @@ def compile_model(
                 shapes = [port.tensor.shape for port in (*graph.inputs, *graph.results)]
                 return with_copies(bundle, target, shapes) if patching else bundle
 
-            return compile_variants(graph, chosen, given, finish)
+            if not opened or opened.is_remote or opened.info.kind != "software":
+                return compile_variants(graph, chosen, given, finish)
+            from iree_spv.runtime.precompiler import Precompiler
+
+            with Precompiler(opened, _has_ranges(graph)) as early:
+                bundle = compile_variants(graph, chosen, replace(given, listener=early.add), finish)
+            early.hand_to(bundle)
+            return bundle
 
         with COMPILER_LOCK:
             if not cache:
@@ -274,6 +280,10 @@ def compile_model(
     settings = (device, signless, options.progress, cache, images, present)
     only_target = None if chosen[1:] else chosen[0].name
     return Program(model.name, parameters, build, *settings, widen, only_target)
+
+
+def _has_ranges(graph: Graph) -> bool:
+    return not all(is_fixed(*it.tensor.shape) for it in graph.inputs)
 
 
 def graph_of(

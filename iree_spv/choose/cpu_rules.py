@@ -22,7 +22,7 @@ from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.schedule.tiling import QUAD, Cut, Number, can_swap
 from iree_spv.target import Target
 
-_CALLS = 1000  # The driver's compile time is weighed against this many runs.
+CALLS = 1000  # The driver's compile time is weighed against this many runs.
 _MAX_COMPILE = {"swiftshader": 0.45e9, "lavapipe": 0.25e9}  # Nanoseconds.
 _MAX_UNROLL = 32
 _FEW_UNROLLS = 12  # The search prices every combination, so beyond this many factors per axis
@@ -85,7 +85,7 @@ def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Tar
     found = cost.count(footprint, cuts, options, target)
     compile_time = cost.compile_time(found, target)
     over = np.maximum(compile_time / _MAX_COMPILE[target.rules], 1) ** 2
-    return (cost.run_time(found, target) + compile_time / _CALLS) * over
+    return (cost.run_time(found, target) + compile_time / CALLS) * over
 
 
 def _tiles(

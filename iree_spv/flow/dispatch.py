@@ -269,6 +269,7 @@ class Dispatch:
     # For the loops that go on over the padding of a layout, their extents without it.
     real_extents: Mapping[str, int] = field(default_factory=dict)
     suffix: str = ""  # Tells the name of a piece from that of the whole.
+    is_family: bool = False  # Its sizes stand for the fixed numbers of several layers.
 
     @cached_property
     def earlier(self) -> tuple[Stage, ...]:

@@ -155,6 +155,7 @@ class Kernel:
     body: tuple[Statement, ...]
     is_amplified: bool = False  # Whether the last digit of what it stores matters.
     is_inexact: bool = False  # Whether that of all its dividends is arbitrary.
+    is_family: bool = False  # Its sizes come in one more binding, and not as push constants.
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -15,7 +15,7 @@ from iree_spv.schedule.model import Schedule
 from iree_spv.target import Target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowered:
     """A kernel, and what to bind to each of its buffers: a slot, or a packed copy of one."""
 
@@ -38,7 +38,7 @@ def lower(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> 
     shared_bytes = ir.shared_bytes(shared)
     assert shared_bytes <= scope.resources.shared_bytes
     for what, needed, limit in (
-        ("storage buffers", len(bound), target.max_bindings),
+        ("storage buffers", len(bound) + dispatch.is_family, target.max_bindings),
         ("loop trips per invocation", trips, target.max_loop_trips),
     ):
         if limit is not None and needed > limit:
@@ -62,5 +62,6 @@ def lower(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> 
         tuple(body),
         dispatch.is_amplified,
         dispatch.is_inexact,
+        dispatch.is_family,
     )
     return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, trips)

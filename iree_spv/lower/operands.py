@@ -20,7 +20,7 @@ from iree_spv.lower.staging import StagedTile
 from iree_spv.lower.template import Point, Source, Template, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import Subloop, TiledAxis, count
-from iree_spv.sizes import is_fixed
+from iree_spv.sizes import is_fixed, largest
 
 
 @dataclass(frozen=True)
@@ -210,10 +210,12 @@ def _pack(
     places = scope.nest.locals if by_subloop else {}
     slot = scope.dispatch.slots[found[0].attr]
     overhanging = [it for it in axes if it.is_reduction and it.guard is not expr.TRUE]
-    if not is_fixed(*(it.size for it in subloops), *(it.extent for it in overhanging)):
+    is_known = scope.dispatch.is_family  # Each member is packed with its own numbers.
+    numbers = [*(it.size for it in subloops), *(it.extent for it in overhanging)]
+    if not (is_known or is_fixed(*numbers)):
         raise ConfigError("pack: the constant's tiles would depend on a run-time size")
-    overhanging += [it for it in axes if not it.is_reduction and is_fixed(it.extent)]
-    used = tuple(subloop for subloop in subloops if subloop.size > 1)
+    overhanging += [it for it in axes if not it.is_reduction and (is_known or is_fixed(it.extent))]
+    used = tuple(subloop for subloop in subloops if largest(subloop.size) > 1)
     packing = Packing(
         found[0].attr,
         used,
@@ -222,13 +224,13 @@ def _pack(
         tuple((i.substitute(places), bound) for axis in overhanging for i, bound in axis.bounds),
         slot.storage.head if slot.start == 0 else 0,
     )
-    original = slot.size
-    if not packing.offset.is_fixed:
+    original, size = largest(slot.size), largest(packing.size)
+    if not (is_known or packing.offset.is_fixed):
         raise ConfigError("pack: the constant's offsets would depend on a run-time size")
     limit = min(8 * original + 2**16, scope.target.max_buffer_range // value.dtype.itemsize - 16)
-    if packing.size > limit:
+    if size > limit:
         raise ConfigError(
-            f"pack: these tiles would turn {original:,} elements into {packing.size:,}; "
+            f"pack: these tiles would turn {original:,} elements into {size:,}; "
             f"the limit is {limit:,}"
         )
     packed = fetch(scope.buffer(packing), expr.position(count(packing.subloops) + packing.head))

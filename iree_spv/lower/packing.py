@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -36,6 +36,17 @@ class Packing:
     @property
     def layout(self) -> str:
         return f"packed by {', '.join(subloop.name for subloop in self.subloops) or 'nothing'}"
+
+    def resized(self, size: Callable[[int], int]) -> Packing:
+        """A family's packing, with the numbers of one member."""
+        new = {it: replace(it, size=size(it.size)) for it in self.subloops}
+        return replace(
+            self,
+            subloops=tuple(new.values()),
+            axes=tuple(tuple(new[it] for it in axis) for axis in self.axes),
+            offset=self.offset.resized(size),
+            bounds=tuple((index.resized(size), size(extent)) for index, extent in self.bounds),
+        )
 
     def offsets(self, grid: Mapping[str, Array | int], size: int) -> Array:
         """At these values of the subloops, in a slot of `size` elements; -1 stands for a zero."""

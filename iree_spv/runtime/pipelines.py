@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,6 +28,20 @@ class Pipeline:
     handle: vk.Handle
     set_layout: vk.Handle
     layout: vk.Handle
+
+
+class Precompiled:
+    """A pipeline that was made before its bundle. It is released with this object."""
+
+    def __init__(self, device: Device, flags: int) -> None:
+        self.lifetime, self.flags = Lifetime(device, self), flags
+        self.handle: vk.Handle = None
+
+    def release(self) -> None:
+        self.lifetime.release()
+
+
+PRECOMPILED: WeakKeyDictionary[Shader, Precompiled] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,13 @@ def create_pipelines(
     counts = {it.shader: layout_counts(it) for it in dispatches}
     layouts = {it: create_layouts(lifetime, *it) for it in set(counts.values())}
     handles = dict(compiled or {})
+    for shader in counts:
+        made = PRECOMPILED.pop(shader, None)
+        if made and (made.lifetime.device, made.flags) == (lifetime.device, flags[shader]):
+            lifetime.on_release(made.release)
+            handles[shader] = made.handle
+            if progress:
+                progress(len(handles), len(counts))
     # The largest go first, so that no thread is left alone with one at the end.
     shaders = sorted((it for it in counts if it not in handles), key=lambda it: -len(it.spirv))
     known = PipelineCache(lifetime, shaders) if cache and shaders else None

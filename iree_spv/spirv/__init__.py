@@ -1,6 +1,6 @@
 """From a kernel to SPIR-V: legalise, place, emit assembly, then assemble and validate it."""
 
-from iree_spv.spirv.emitter import Module, emit
+from iree_spv.spirv.emitter import Module, comment, emit
 from iree_spv.spirv.tools import (
     INSTALL_TOOLS,
     assemble,
@@ -14,6 +14,7 @@ __all__ = [
     "INSTALL_TOOLS",
     "Module",
     "assemble",
+    "comment",
     "emit",
     "supports_cooperative_matrix",
     "tool_digests",

@@ -69,6 +69,7 @@ class Declarations:
         self.views: dict[View, str] = {}
         self.inputs: list[str] = []
         self.push_constants: dict[int, int] = {}  # The member for each run-time size.
+        self.sizes_storage = "StorageBuffer" if kernel.is_family else "PushConstant"
         self.atomic: set[str] = set()  # The buffers that atomic operations touch.
 
     def define(self, name: str, definition: str) -> str:
@@ -153,8 +154,8 @@ class Declarations:
             self.decorations += [
                 f"OpMemberDecorate {block} {k} Offset {4 * k}" for k in range(count)
             ]
-            pointer = self.pointer("PushConstant", block)
-            self.variables["%sizes"] = f"OpVariable {pointer} PushConstant"
+            pointer = self.pointer(self.sizes_storage, block)
+            self.variables["%sizes"] = f"OpVariable {pointer} {self.sizes_storage}"
 
     def cell(self, view: View) -> str:
         return self.type(view.dtype, (view.width,) if view.width > 1 else ())
@@ -198,6 +199,9 @@ class Declarations:
                 decorations += ["NonReadable"] * (buffer.name not in self.atomic)
                 decorations += ["Aliased"] * (len(names) > 1)
             lines += [f"OpDecorate {name} {each}" for name in names for each in decorations]
+        if self.kernel.is_family and self.push_constants:
+            decorations = ["DescriptorSet 0", f"Binding {len(self.kernel.buffers)}", "NonWritable"]
+            lines += [f"OpDecorate %sizes {each}" for each in decorations]
         return lines
 
     def sections(self) -> dict[str, list[str]]:

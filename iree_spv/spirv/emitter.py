@@ -39,6 +39,7 @@ class Module:
     features: frozenset[str]
     matrix_shapes: tuple[MatrixShape, ...]
     push_constants: tuple[int, ...] = ()  # Word `k` must be this run-time size, modulo 2**32.
+    arguments: tuple[int, ...] = ()  # Likewise for a family's kernel, in its last binding.
 
 
 def emit(kernel: Kernel, target: Target) -> Module:
@@ -54,7 +55,10 @@ def emit(kernel: Kernel, target: Target) -> Module:
             f"kernel {kernel.name} needs {', '.join(missing)}, which target {target.name} lacks: "
             "choose another launch configuration or another device"
         )
-    if len(pushed := tuple(emitter.declare.push_constants)) > _MAX_PUSH_CONSTANTS:
+    pushed = tuple(emitter.declare.push_constants)
+    if kernel.is_family:
+        return Module(assembly, features, shapes, arguments=pushed)
+    if len(pushed) > _MAX_PUSH_CONSTANTS:
         raise LimitError(
             f"kernel {kernel.name} needs {len(pushed)} run-time sizes, but a device may take only "
             f"{_MAX_PUSH_CONSTANTS}: give fewer axes a range"
@@ -97,7 +101,7 @@ class _Emitter:
         ]
         sections |= self.declare.globals()
         sections["The kernel"] = [*start, *self.lines, "  OpReturn", "OpFunctionEnd"]
-        text = [_comment(line) for line in self.kernel.comment or (self.kernel.name,)]
+        text = [comment(line) for line in self.kernel.comment or (self.kernel.name,)]
         for title, lines in sections.items():
             text += ["", f"; {title}", *lines] if lines else []
         return "\n".join(text) + "\n"
@@ -183,7 +187,7 @@ class _Emitter:
         entry, initials = self.label, [self.id(value.initial) for value in loop.carried]
         self.write(f"OpBranch {head}")
         limits = f"{loop.start}, {loop.counter.extent}, {loop.step}"
-        self.write(_comment(f"for {loop.counter} in range({limits})"))
+        self.write(comment(f"for {loop.counter} in range({limits})"))
         self.begin(head)
         phis_at = len(self.lines)
         for value in loop.carried:
@@ -384,9 +388,9 @@ class _Emitter:
 
     def push_constant(self, size: int) -> str:
         scalar, number = self.declare.type(DType.i32), self.declare.push_constant(size)
-        pointer = self.declare.pointer("PushConstant", scalar)
+        pointer = self.declare.pointer(self.declare.sizes_storage, scalar)
         address = self.result("at", f"OpAccessChain {pointer} %sizes {number}")
-        return self.result("size", f"OpLoad {scalar} {address} {_comment(str(size))}")
+        return self.result("size", f"OpLoad {scalar} {address} {comment(str(size))}")
 
     def subgroup(self, value: Expr) -> str:
         if value.op == "subgroup_broadcast":
@@ -405,6 +409,6 @@ def _identifier(name: str) -> str:
     return re.sub(r"\W", "_", name, flags=re.ASCII)
 
 
-def _comment(text: str) -> str:
+def comment(text: str) -> str:
     """One line, whatever the text holds: line ends and other unprintables are escaped."""
     return ("; " + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)).rstrip()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
@@ -10,6 +11,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from subprocess import PIPE
 
 from iree_spv.errors import ToolError
 
@@ -106,10 +108,23 @@ def _run(name: str, *arguments: str, data: bytes = b"") -> bytes:
     if path is None:
         raise ToolError(f"{name} was not found; {INSTALL_TOOLS}")
     try:
-        done = subprocess.run([path, *arguments], input=data, capture_output=True, check=False)
+        done = _piped([path, *arguments], data)
     except OSError as error:
         raise ToolError(f"{path} does not start ({error.strerror}); {INSTALL_TOOLS}") from error
     if done.returncode:
         reason = (done.stderr or done.stdout).decode(errors="replace").strip()[:2000]
         raise ToolError(f"{name} rejected the shader: {reason or f'status {done.returncode}'}")
     return done.stdout
+
+
+def _piped(command: list[str], data: bytes) -> subprocess.CompletedProcess[bytes]:
+    """As `subprocess.run`, which would wait its turn in Python again after every 4 kB of input.
+
+    The tools read all of their input before they write anything.
+    """
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as process:
+        assert process.stdin
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(data)
+        output, errors = process.communicate(b"")
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)

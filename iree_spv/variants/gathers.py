@@ -54,7 +54,10 @@ def gathers_of(bundle: Bundle, launches: Sequence[Launch], target: Target) -> It
     """For every constant that the dispatches bind. `bundle` is the linked launches."""
     done = set()
     for launch, dispatch in zip(launches, bundle.dispatches, strict=True):
-        for source, binding in zip(launch.lowered.sources, dispatch.bindings, strict=True):
+        for it in dispatch.bindings[len(launch.sources) :]:  # A family's arguments.
+            words = np.ravel(bundle.buffers[it.buffer].data)[it.offset // 4 :]
+            yield from _copies(it.buffer, it.offset, words[: it.size // 4])
+        for source, binding in zip(launch.sources, dispatch.bindings, strict=False):
             packing = source if isinstance(source, Packing) else None
             slot = launch.dispatch.slots[source if isinstance(source, int) else source.slot]
             storage, buffer = slot.storage, binding.buffer

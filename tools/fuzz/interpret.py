@@ -36,7 +36,7 @@ def interpret_plan(plan: Plan, inputs: Sequence[Array]) -> list[Array]:
         return memory[storage][size(slot.start) : size(slot.start + slot.size)]
 
     for step in plan.launches:
-        slots, sources = step.dispatch.slots, step.lowered.sources
+        slots, sources = step.dispatch.slots, step.sources
         arrays = [
             window(slots[source])
             if isinstance(source, int)
