@@ -18,6 +18,8 @@ from iree_spv.schedule.tiling import cuts, holds_windows
 from iree_spv.schedule.verify import extent, is_reduction
 from iree_spv.target import Target
 
+_UNKNOWN_SIZES = 1.03  # A factor on the time of a kernel that loads and multiplies its strides.
+
 
 @dataclass(frozen=True, eq=False)
 class Member:
@@ -31,7 +33,7 @@ def families(members: Sequence[Member], target: Target) -> Iterator[list[Member]
     left = [it for it in members if _is_plain(it)]
     own = {it: _times(it, it.schedule, target) for it in left}
     savings = {
-        (leader, it): sum(own[it]) - _times(it, leader.schedule, target)[0]
+        (leader, it): sum(own[it]) - _times(it, leader.schedule, target)[0] * _UNKNOWN_SIZES
         for leader in left
         for it in left
         if it is not leader and _can_follow(it, leader)
@@ -67,8 +69,8 @@ def _can_follow(member: Member, leader: Member) -> bool:
 
     def loops(dispatch: Dispatch) -> object:
         """One member's overhang or second trip would cost all a guard or a loop."""
-        sides = [(extent(dispatch, it), it.tile) for it in other.axes if is_reduction(dispatch, it)]
-        return [(n % tile == 0, n > tile) for n, tile in sides]
+        sides = [(extent(dispatch, it), it.tile, is_reduction(dispatch, it)) for it in other.axes]
+        return [(n % tile == 0, reduces and n > tile) for n, tile, reduces in sides]
 
     return (
         form(own) == form(other)

@@ -11,6 +11,7 @@ proves holds for each member. Numbers that are proportional share a symbol, whic
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -84,7 +85,11 @@ def generalise(members: Sequence[Dispatch]) -> tuple[Dispatch, list[dict[str, in
         for own in zip(*(it.stages for it in members), strict=True)
     ]
     new: dict[Expr, Expr] = {}
-    for nodes in zip(*map(_nodes, members), strict=True):
+    places = list(zip(*map(_nodes, members), strict=True))
+    for nodes in places:
+        for name in nodes[0].index.variables if nodes[0].op == "within" else ():
+            symbols.bounds.setdefault(name, []).append(tuple(e.attr[1] for e in nodes))
+    for nodes in places:
         e = nodes[0]
         new[e] = (
             expr.rebuild(e, tuple(map(new.__getitem__, e.args))) if e.args else symbols.leaf(nodes)
@@ -123,6 +128,8 @@ class _Symbols:
 
     def __init__(self, members: int) -> None:
         self.values: list[dict[str, int]] = [{} for _ in range(members)]
+        self.bounds: dict[str, list[Column]] = {}  # Those that guards put on each variable.
+        self.spans: dict[Index, dict[Column, int]] = {}  # Each stride of an index times its extent.
         self._known: dict[Column, int] = {}  # By columns without a common divisor.
 
     def size(self, stem: str, column: Column) -> int:
@@ -162,18 +169,33 @@ class _Symbols:
         return tuple(map(self.index, zip(*accesses, strict=True)))
 
     def index(self, indices: Sequence[Index]) -> Index:
-        """A stride that spans the axis before it is their product, so that the two can be fused."""
+        """A stride that spans the axis before it is their product, and padding is whole strides.
+
+        So axes can be fused, and accesses proved in range, as they can for each member.
+        """
         spans: dict[Column, int] = {}
-        parts = []
+        parts, strides = [], {}
         places = zip(*(it.terms for it in indices), strict=True)
         for terms in sorted(places, key=lambda terms: abs(terms[0][1])):
             atoms, column = zip(*terms, strict=True)
-            stride = spans[column] if column in spans else self.size("STRIDE", column)
-            parts.append((self._atom(atoms), stride))
+            strides[column] = spans[column] if column in spans else self.size("STRIDE", column)
+            parts.append((self._atom(atoms), strides[column]))
             if isinstance(atoms[0], Variable):
-                extent = self.size("EXTENT", tuple(it.extent for it in atoms))
-                spans[tuple(it.extent * c for it, c in terms)] = stride * extent
-        return weighted_sum(parts, self.size("OFFSET", tuple(it.constant for it in indices)))
+                for extents in (
+                    *self.bounds.get(atoms[0].name, ()),
+                    tuple(it.extent for it in atoms),
+                ):
+                    span = tuple(map(operator.mul, column, extents))
+                    spans[span] = strides[column] * self.size("EXTENT", extents)
+        constant, rest = 0, tuple(it.constant for it in indices)
+        for column, stride in reversed(strides.items()):
+            count, *others = {int(n / c) for n, c in zip(rest, column, strict=True)}
+            if not others:
+                constant += count * stride
+                rest = tuple(n - count * c for n, c in zip(rest, column, strict=True))
+        index = weighted_sum(parts, constant + self.size("OFFSET", rest))
+        self.spans[index] = spans
+        return index
 
     def _atom(self, atoms: Sequence[Any]) -> Index:
         match first := atoms[0]:
@@ -189,22 +211,25 @@ class _Symbols:
 
 
 def _slot(family: Dispatch, number: int, members: Sequence[Dispatch], symbols: _Symbols) -> Slot:
-    """It ends with the last element that is accessed, if every member's slot holds that one.
+    """Its size is in terms of its accesses where it can be, so that few of them need a clamp.
 
-    The lowering can then prove the accesses in range, and need not clamp them.
+    It may end with the last element that is accessed, if every member's slot holds that one.
     """
     column = tuple(it.slots[number].size for it in members)
-    found = [expr.index_of(e.args[0]) for e in reads(family.loop_expressions) if e.attr == number]
-    found += [write.offset for write in family.writes if write.slot == number]
-    ends = {it and it.high + 1 for it in found}
+
+    def offsets(roots: Sequence[Expr]) -> list[Index | None]:
+        return [expr.index_of(e.args[0]) for e in reads(roots) if e.attr == number]
+
+    written = [write.offset for write in family.writes if write.slot == number]
+    ends = {it and it.high + 1 for it in (*offsets(family.loop_expressions), *written)}
     size = ends.pop() if len(ends) == 1 else None
     pairs = zip(symbols.values, column, strict=True)
-    if (
-        size is None
-        or not sizes.at_most(1, size)
-        or any(sizes.evaluate(size, it) > n for it, n in pairs)
+    if size is None or not (
+        sizes.at_most(1, size) and all(sizes.evaluate(size, values) <= n for values, n in pairs)
     ):
-        size = symbols.size("LENGTH", column)
+        spans = [symbols.spans.get(it, {}) for it in offsets(_roots(family)) if it]
+        size = next((it[column] for it in spans if column in it), None)
+    size = symbols.size("LENGTH", column) if size is None else size
     slot = family.slots[number]
     return Slot(replace(slot.storage, shape=(size,), data=None), slot.start, size)
 

@@ -29,6 +29,7 @@ def counter_variable(counter: Variable, step: int = 0) -> Expr:
 
 class Indices:
     def __init__(self, kernel: Kernel) -> None:
+        self.is_family = kernel.is_family
         self.depths: dict[str, int] = {}
         self.sums: dict[tuple[tuple[Atom, int], ...], Expr] = {}
         self._measure(kernel.body, 1)
@@ -63,7 +64,13 @@ class Indices:
                 _add, map(groups.__getitem__, sorted(groups)), _integer(0)
             )
         total, constant = self.sums[index.terms], index.constant
-        if isinstance(constant, Size):
+        if self.is_family:  # Rows, then columns: one addition each, and no offsets to keep.
+            for size, coefficient in monomials(constant):
+                total, constant = (
+                    _add(total, _integer(size * coefficient)),
+                    constant - size * coefficient,
+                )
+        elif isinstance(constant, Size):
             total, constant = _add(total, _integer(constant - constant.constant)), constant.constant
         return _add(total, _integer(constant))
 
