@@ -65,7 +65,7 @@ def _can_follow(member: Member, leader: Member) -> bool:
 
     def form(schedule: Schedule) -> object:
         lanes = [(it.loops, it.size(Role.INVOCATION)) for it in schedule.axes]
-        return lanes, replace(schedule, axes=())
+        return lanes, schedule.has(Role.SERIAL), replace(schedule, axes=())
 
     def loops(dispatch: Dispatch) -> object:
         """One member's overhang or second trip would cost all a guard or a loop."""

@@ -144,7 +144,7 @@ def _image(b: Builder, most: int = 9) -> Tensor:
     if b.tensors and len(b.tensors[-1].shape) == 4 and b.tensors[-1].size:
         return b.tensors[-1]
     sides = [b.sometimes_open(b.random.randint(1, most)) for _ in range(2)]
-    shape = (b.random.choice((1, 1, 2)), b.random.choice(_CHANNELS), *sides)
+    shape = (b.random.choice((1, 1, 2)), b.stretched(b.random.choice(_CHANNELS)), *sides)
     return b.leaf(shape, b.random.choice(b.dtypes), constants=0)
 
 
@@ -188,7 +188,7 @@ def _convolution(
         for h, k, n, a in zip(high, taps, image.shape[2:], low, strict=True)
     ]
     padded = build.pad(image, [0, 0, *low], [0, 0, *high], build.splat(expr.const(0, image.dtype)))
-    features = features or b.random.choice(_CHANNELS)
+    features = features or b.stretched(b.random.choice(_CHANNELS))
     weights = b.leaf((features, image.shape[1], *taps), image.dtype, constants=0.8)
     sides = [n - k + 1 for n, k in zip(padded.shape[2:], taps, strict=True)]
     start = b.start((image.shape[0], features, *sides), WIDER.get(image.dtype, image.dtype))

@@ -6,7 +6,7 @@ Every float stays a small whole number, an infinity or NaN, and every sum is exa
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
 
 import numpy as np
@@ -33,6 +33,7 @@ class Builder:
         self.special = special  # Whether the data has infinities and NaNs.
         self.size = size  # About the most elements of a new shape.
         self.tensors: list[Tensor] = []
+        self.ends: list[Tensor] = []  # The last tensor of each member.
         self.values: dict[Tensor, Array] = {}
         self._numbers = np.random.default_rng(random.getrandbits(32))
 
@@ -45,6 +46,15 @@ class Builder:
     def sometimes_open(self, extent: int) -> int:
         """A builder of ranges may give a run-time size instead."""
         return extent
+
+    def stretched(self, extent: int) -> int:
+        """A builder of families gives each member another."""
+        return extent
+
+    def members(self) -> Iterator[None]:
+        """Yields once for each time that the program is to be drawn."""
+        yield
+        self.ends.append(self.tensors[-1])
 
     def shape(self, rank: int) -> tuple[int, ...]:
         while True:

@@ -13,6 +13,7 @@ from iree_spv.errors import RangeError
 from iree_spv.ir.graph import Graph, Input, Port, Tensor, producers
 from tools.fuzz import blocks, makers, stages
 from tools.fuzz.builder import Builder, largest
+from tools.fuzz.families import FamilyBuilder
 from tools.fuzz.ranges import RangedBuilder
 from tools.fuzz.schedules import RandomSchedules
 
@@ -33,6 +34,7 @@ _EVERY_STAGED = 7  # One in so many is a block from `stages`.
 _STAGED_ERRORS = {"f32": 2e-5, "f16": 5e-3}  # As parts of the largest result.
 _FIRST_HEAVY_SEED = 1_000_000  # From here on: longer programs, larger tensors, tighter limits.
 FIRST_RANGED_SEED = 2_000_000  # From here on: programs of the first kind, with run-time sizes.
+FIRST_FAMILY_SEED = 3_000_000  # From here on: short ones, three times each, with other fixed sizes.
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ class Case:
 
 def make_case(seed: int) -> Case:
     random, scale = Random(seed), 3 if _FIRST_HEAVY_SEED <= seed < FIRST_RANGED_SEED else 1
-    kind = RangedBuilder if seed >= FIRST_RANGED_SEED else Builder
+    is_family = seed >= FIRST_FAMILY_SEED
+    kind = FamilyBuilder if is_family else RangedBuilder if seed >= FIRST_RANGED_SEED else Builder
     winograd = random.choice(("f2", "f2", "f4", "f4", "f6")) if random.random() < 0.025 else "off"
     precision = "f16" if random.random() < 0.1 else "f32"
     changes = {
@@ -91,11 +94,14 @@ def make_case(seed: int) -> Case:
     else:
         builder = kind(random, [DType.f32], False, size)
         recipe = [(makers.winograd_convolution,), *[makers.CONTINUOUS] * random.randint(0, 2)]
-    for choices in recipe:
-        while not _grow(builder, random.choice(choices)):
-            if random.random() < 0.1:  # The latest tensor may suit none of the choices.
-                builder.tensors[-1:] = []
-    results = [builder.tensors[-1]]
+    for _ in builder.members():
+        for choices in recipe[: 2 if is_family else None]:
+            while not _grow(builder, random.choice(choices)):
+                if random.random() < 0.1:  # The latest tensor may suit none of the choices.
+                    builder.tensors[-1:] = []
+    if is_family:  # Only the rules for software drivers share kernels.
+        changes.pop("rules", None)
+    results = list(builder.ends)
     needed = {tensor for op in producers(results) for tensor in op.tensors}
     results += [t for t in builder.tensors if random.random() < (0.1 if t in needed else 0.3)]
     results += [t for t in builder.values if isinstance(t, Input) and random.random() < 0.01]
@@ -109,7 +115,7 @@ def make_case(seed: int) -> Case:
     return Case(
         graph_of(random.sample(results, len(results)), anchors),
         runs[0],
-        RandomSchedules(seed) if random.random() < 0.6 else None,
+        RandomSchedules(seed) if random.random() < 0.6 and not is_family else None,
         changes,
         winograd,
         precision,
