@@ -221,7 +221,7 @@ def _slot(family: Dispatch, number: int, members: Sequence[Dispatch], symbols: _
         return [expr.index_of(e.args[0]) for e in reads(roots) if e.attr == number]
 
     written = [write.offset for write in family.writes if write.slot == number]
-    ends = {it and it.high + 1 for it in (*offsets(family.loop_expressions), *written)}
+    ends = {it.high + 1 if it else None for it in (*offsets(family.loop_expressions), *written)}
     size = ends.pop() if len(ends) == 1 else None
     pairs = zip(symbols.values, column, strict=True)
     if size is None or not (

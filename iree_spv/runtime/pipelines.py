@@ -85,10 +85,10 @@ def create_pipelines(
     layouts = {it: create_layouts(lifetime, *it) for it in set(counts.values())}
     handles = dict(compiled or {})
     for shader in counts:
-        made = PRECOMPILED.pop(shader, None)
-        if made and (made.lifetime.device, made.flags) == (lifetime.device, flags[shader]):
-            lifetime.on_release(made.release)
-            handles[shader] = made.handle
+        early = PRECOMPILED.pop(shader, None)
+        if early and (early.lifetime.device, early.flags) == (lifetime.device, flags[shader]):
+            lifetime.on_release(early.release)
+            handles[shader] = early.handle
             if progress:
                 progress(len(handles), len(counts))
     # The largest go first, so that no thread is left alone with one at the end.

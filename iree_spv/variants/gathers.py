@@ -55,7 +55,7 @@ def gathers_of(bundle: Bundle, launches: Sequence[Launch], target: Target) -> It
     done = set()
     for launch, dispatch in zip(launches, bundle.dispatches, strict=True):
         for it in dispatch.bindings[len(launch.sources) :]:  # A family's arguments.
-            words = np.ravel(bundle.buffers[it.buffer].data)[it.offset // 4 :]
+            words = np.asarray(bundle.buffers[it.buffer].data)[it.offset // 4 :]
             yield from _copies(it.buffer, it.offset, words[: it.size // 4])
         for source, binding in zip(launch.sources, dispatch.bindings, strict=False):
             packing = source if isinstance(source, Packing) else None
