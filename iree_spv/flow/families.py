@@ -211,17 +211,16 @@ class _Symbols:
 
 
 def _slot(family: Dispatch, number: int, members: Sequence[Dispatch], symbols: _Symbols) -> Slot:
-    """Its size is in terms of its accesses where it can be, so that few of them need a clamp.
+    """Its size is in terms of its reads where it can be, so that few of them need a clamp.
 
-    It may end with the last element that is accessed, if every member's slot holds that one.
+    It may end with the last element that is read, if every member's slot holds that one.
     """
     column = tuple(it.slots[number].size for it in members)
 
     def offsets(roots: Sequence[Expr]) -> list[Index | None]:
         return [expr.index_of(e.args[0]) for e in reads(roots) if e.attr == number]
 
-    written = [write.offset for write in family.writes if write.slot == number]
-    ends = {it.high + 1 if it else None for it in (*offsets(family.loop_expressions), *written)}
+    ends = {it.high + 1 if it else None for it in offsets(family.loop_expressions)}
     size = ends.pop() if len(ends) == 1 else None
     pairs = zip(symbols.values, column, strict=True)
     if size is None or not (

@@ -196,8 +196,8 @@ def test_the_drivers_pipeline_cache_is_passed_and_kept(swiftshader, monkeypatch,
     monkeypatch.setattr(pipeline_cache, "_contents", lambda *it: contents(*it) + bytes(len(used)))
     for _ in range(2):
         used.clear()
-        iree_spv.compile(elementwise("2"), device=swiftshader, cache=enabled)(
-            *np.ones((2, 2), "f4")
-        )
+        # With a named target, as for a GPU, no pipeline is made before the program is loaded.
+        settings = {"target": swiftshader.target, "device": swiftshader, "cache": enabled}
+        iree_spv.compile(elementwise("2"), **settings)(*np.ones((2, 2), "f4"))
         assert [it is not None for it in used] == [enabled]
     assert [size > 0 for size in sizes] == [False, False, False, True] * enabled
