@@ -38,7 +38,7 @@ def interpret_plan(plan: Plan, inputs: Sequence[Array]) -> list[Array]:
     for step in plan.launches:
         slots, sources = step.dispatch.slots, step.sources
         arrays = [
-            window(slots[source])
+            window(slots[source])[: size(buffer.size)]  # A family's may end at its last read.
             if isinstance(source, int)
             else source.apply(window(slots[source.slot])).reshape(-1)
             for source, buffer in zip(sources, step.kernel.buffers, strict=True)
