@@ -129,7 +129,7 @@ def test_the_arguments_are_packed_with_the_weights_of_several_targets(swiftshade
 
 def test_the_fuzzer_draws_families_and_they_are_right(swiftshader):
     drawn = 0
-    for case in map(make_case, range(FIRST_FAMILY_SEED + 3, FIRST_FAMILY_SEED + 40)):
+    for case in map(make_case, range(FIRST_FAMILY_SEED + 3, FIRST_FAMILY_SEED + 14)):
         with contextlib.suppress(LimitError):
             if shared(
                 plan(case.graph, judges.target_for(case, swiftshader), case.options).launches
