@@ -339,7 +339,7 @@ def test_a_slope_and_a_residual_fuse_with_four_bindings(swiftshader, precision):
     constants = {"w": normal(6, 6, 3, 3), "b": normal(6), "slope": normal(6, 1, 1)}
     # Half of this number's bits read as a signalling NaN in f16.
     constants["b"][0] = np.array(0x3F807C01, "u4").view("f4")
-    inputs = {"x": (1, 6, 7, 7), "skip": (1, 6, 7, 7)}
+    inputs = {"x": (1, 6, 23, 23), "skip": (1, 6, 23, 23)}
     proto = model([*nodes, node("Add", "p,skip")], inputs, constants)
     (launch,) = checked(proto, BASELINE, precision=precision)
     assert launch.schedule.pack
