@@ -127,7 +127,7 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
         raise Failure("it did not load the model")
     if lacking := [it.type for it in net.layers() if not it.support_vulkan]:
         raise Failure(f"it has no Vulkan kernel for {lacking[0]}")
-    images = workload.image.astype(np.float32)
+    images = workload.image.astype(np.float32, order="C")  # A Mat ignores strides.
     (first,), (last,) = net.input_names(), net.output_names()
 
     def call() -> Array:

@@ -51,4 +51,4 @@ def picture_of_text(shape: tuple[int, ...]) -> Array:
     for top in range(2, page.height, _LINE_HEIGHT):
         draw.text((2, top), (_SENTENCE * (width // 100 + 2))[top % 20 :], 20, font)
     pixels = np.asarray(page).repeat(_ENLARGEMENT, 0).repeat(_ENLARGEMENT, 1)[:height, :width]
-    return np.broadcast_to(pixels / 127.5 - 1, shape).astype(np.float32)
+    return np.broadcast_to(pixels / 127.5 - 1, shape).astype(np.float32, order="C")
