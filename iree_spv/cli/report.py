@@ -30,16 +30,16 @@ Cells = dict[str, str]  # By heading, as `print_table` takes it.
 
 def print_report(plan: compiler.Plan, bundle: Bundle, device: Device | None) -> None:
     """`bundle` is the linked plan. With a device, its driver's own figures are added."""
-    kernels: dict[object, Cells] = {}  # By shader: layers of one shape share it.
+    kernels: dict[object, Cells] = {}  # Layers of one shape share their cells.
     rows = []
     for launch, dispatch in zip(plan.launches, bundle.dispatches, strict=True):
-        if dispatch.shader not in kernels:
-            kernels[dispatch.shader] = _kernel_cells(launch, plan.target)
-            kernels[dispatch.shader] |= _driver_cells(dispatch, device) if device else {}
+        if (key := (dispatch.shader, dispatch.signature)) not in kernels:
+            kernels[key] = _kernel_cells(launch, plan.target)
+            kernels[key] |= _driver_cells(dispatch, device) if device else {}
         more = ["..."] * (len(dispatch.layers) > _MOST_LAYERS)
         rows.append(
             {"kernel": dispatch.name, "layers": ", ".join([*dispatch.layers[:_MOST_LAYERS], *more])}
-            | kernels[dispatch.shader]
+            | kernels[key]
             | {">moved": decimal(_moved(dispatch, bundle)), "source": launch.source}
         )
     if rows:

@@ -9,7 +9,8 @@ import pytest
 import iree_spv
 from iree_spv import ops, planner
 from iree_spv.bundle import storage
-from iree_spv.compiler import Options, compile_graph, plan
+from iree_spv.cli import report
+from iree_spv.compiler import Options, compile_graph, linked, plan
 from iree_spv.errors import LimitError
 from iree_spv.ir import expr
 from iree_spv.kernel import ir
@@ -138,3 +139,15 @@ def test_the_fuzzer_draws_families_and_they_are_right(swiftshader):
                 assert not verdict.is_fault, verdict.detail
                 drawn += verdict.outcome == "right"
     assert drawn >= 3
+
+
+def test_the_report_gives_each_member_its_own_workgroups(one_tile, monkeypatch):
+    graph, tables = graph_of(*family(1)), []
+    done = plan(graph, load_target("swiftshader"))
+    bundle = linked(graph, done, Options())
+    monkeypatch.setattr(report.common, "print_table", lambda *table: tables.append(table))
+    report.print_report(done, bundle, None)
+    ((headings, rows),) = tables
+    counts = [int(row[headings.index(">workgroups")]) for row in rows]
+    assert counts == [np.prod(it.workgroup_count) for it in bundle.dispatches]
+    assert len(set(counts)) > len(bundle.shaders)
