@@ -25,6 +25,7 @@ Workload: TypeAlias = Layer | Model
 
 OURS = "iree_spv"
 _TIMED_SECONDS = 0.01  # Of device time between two timestamps.
+_NCNN_VIEWS = {"Squeeze"}  # Its converter writes these, though they lack a kernel.
 IREE_FLAGS = ("--iree-hal-target-device=vulkan",)
 
 
@@ -125,8 +126,10 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
     net.set_vulkan_device(names.index(settings.device))
     if net.load_param(str(scratch / "net.param")) or net.load_model(str(scratch / "net.bin")):
         raise Failure("it did not load the model")
-    if lacking := [it.type for it in net.layers() if not it.support_vulkan]:
-        raise Failure(f"it has no Vulkan kernel for {lacking[0]}")
+    lacking = {it.type for it in net.layers() if not it.support_vulkan}
+    if computing := lacking - _NCNN_VIEWS:
+        raise Failure(f"it has no Vulkan kernel for {min(computing)}")
+    note = "; ".join(f"{name} runs on the processor" for name in sorted(lacking))
     images = workload.image.astype(np.float32, order="C")  # A Mat ignores strides.
     (first,), (last,) = net.input_names(), net.output_names()
 
@@ -142,7 +145,7 @@ def prepare_ncnn(workload: Workload, settings: Settings, scratch: Path) -> Ready
                 np.array(result.numpy(batch_index=0)) if len(images) > 1 else np.array(result)[None]
             )
 
-    return Ready(call, lambda result: result, converted_at=converted_at)
+    return Ready(call, lambda result: result, note=note, converted_at=converted_at)
 
 
 def prepare_litert(workload: Workload, settings: Settings, scratch: Path) -> Ready:
