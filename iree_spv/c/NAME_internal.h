@@ -195,6 +195,33 @@ struct NAME_binding {
 extern "C" {
 #endif
 
+/* The linker sees what the library's files share. These names keep clear of an application's. */
+#define NAME_add_features NAME_internal_add_features
+#define NAME_allocate NAME_internal_allocate
+#define NAME_allocate_buffer NAME_internal_allocate_buffer
+#define NAME_allocate_local NAME_internal_allocate_local
+#define NAME_allocate_set NAME_internal_allocate_set
+#define NAME_apply NAME_internal_apply
+#define NAME_check_images NAME_internal_check_images
+#define NAME_create NAME_internal_create
+#define NAME_create_pool NAME_internal_create_pool
+#define NAME_describe NAME_internal_describe
+#define NAME_evaluate NAME_internal_evaluate
+#define NAME_fail NAME_internal_fail
+#define NAME_free NAME_internal_free
+#define NAME_get_package NAME_internal_get_package
+#define NAME_measure NAME_internal_measure
+#define NAME_out_of_host_memory NAME_internal_out_of_host_memory
+#define NAME_record_barrier NAME_internal_record_barrier
+#define NAME_record_copies NAME_internal_record_copies
+#define NAME_release NAME_internal_release
+#define NAME_release_images NAME_internal_release_images
+#define NAME_select NAME_internal_select
+#define NAME_status_of NAME_internal_status_of
+#define NAME_take_image NAME_internal_take_image
+#define NAME_tensor_of NAME_internal_tensor_of
+#define NAME_write_descriptor NAME_internal_write_descriptor
+
 const struct NAME_package *NAME_get_package(void);
 
 /* Writes the message, and returns `status`. */
