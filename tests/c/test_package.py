@@ -148,7 +148,7 @@ def test_the_library_has_only_named_functions_and_needs_only_libc(project):
     symbols = [(row[0], row[2], row[-1]) for row in rows if len(row) == 7]
     exported = [name for name, kind, _ in symbols if kind.isupper() and kind != "U"]
     assert "net_record" in exported and all(name.startswith("net_") for name in exported)
-    declared = re.findall(r"(\w+)\(", (library.parents[1] / "net.h").read_text())
+    declared = re.findall(r"(\w+)\(", next(library.parents[1].rglob("net.h")).read_text())
     assert all(name in declared or name.startswith("net_internal_") for name in exported)
     assert not [
         name for name, _, section in symbols if re.match(r"\.bss|\.data(?!\.rel\.ro)", section)
