@@ -95,7 +95,7 @@ def in_words(separate: Sequence[Store]) -> Iterator[Store]:
         else:
             words[len(words)] = {0: store}
     for word in words.values():
-        if len(word) > 1 and len(word) * word[0].buffer.dtype.itemsize == 4:
+        if len(word) > 1 and 0 in word and len(word) * word[0].buffer.dtype.itemsize == 4:
             yield replace(word[0], value=ir.vector([word[lane].value for lane in sorted(word)]))
         else:
             yield from word.values()

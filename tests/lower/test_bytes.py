@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from iree_spv import ops
 from iree_spv.schedule.model import Schedule, axis
-from tests.support.kernels import check, steps
+from tests.support.kernels import check, graph_of, steps
 from tests.support.onnx_models import model, node, specialize
 
 
@@ -48,3 +49,8 @@ def test_emulated_matrices_take_only_small_products_of_bytes(side, uses_matrices
     graph = convolution(random_bytes(1, side, side, 32), random_bytes(32, 32, 3, 3))
     (launch,) = steps(graph, target="lavapipe-26")
     assert ("fragment" in str(launch.schedule)) == uses_matrices
+
+
+def test_bytes_that_fill_only_the_end_of_a_word_are_stored_singly(swiftshader):
+    graph = graph_of(ops.permute(ops.input((2, 3), "i8"), (1, 0)))
+    check(swiftshader, graph, Schedule((axis("d0", register=3), axis("d1", register=2))))
