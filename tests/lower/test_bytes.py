@@ -52,5 +52,5 @@ def test_emulated_matrices_take_only_small_products_of_bytes(side, uses_matrices
 
 
 def test_bytes_that_fill_only_the_end_of_a_word_are_stored_singly(swiftshader):
-    graph = graph_of(ops.permute(ops.input((2, 3), "i8"), (1, 0)))
-    check(swiftshader, graph, Schedule((axis("d0", register=3), axis("d1", register=2))))
+    graph = graph_of(ops.permute(ops.input((2, 7), "i8"), (1, 0)))
+    check(swiftshader, graph, Schedule((axis("d0", register=2), axis("d1", register=2))))
