@@ -147,7 +147,7 @@ def test_what_cannot_be_remote_is_refused_by_name(agent, swiftshader, tmp_path):
     refusals = {
         "is remote": lambda: program(x, x, on_device=True),
         "no DeviceArray": lambda: iree_spv.DeviceArray.from_numpy(program.device, x),
-        "only tuning takes several": lambda: iree_spv.open_device(remote=[remote, remote]),
+        "only tuning takes several": lambda: iree_spv.open_device(remote=[remote, "true"]),
         "not both": lambda: iree_spv.open_device(swiftshader, remote=remote),
         "no device matches": lambda: iree_spv.open_device("Mali", remote=remote),
         "was expected": lambda: iree_spv.open_device(remote=" "),
