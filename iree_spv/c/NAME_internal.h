@@ -250,7 +250,7 @@ iree_spv_status NAME_create(const struct NAME_package *package, const char *targ
 iree_spv_status NAME_tensor_of(const struct NAME_tables *tables, uint32_t index,
                                const uint32_t *sizes, iree_spv_tensor *tensor, iree_spv_error *error);
 
-/* An operation from ROW_ADD on. */
+/* An operation of the table that takes two operands. */
 int64_t NAME_apply(uint32_t operation, int64_t a, int64_t b);
 /* Checks `sizes`. The caller frees `values`, even after a failure. */
 iree_spv_status NAME_evaluate(const struct NAME_tables *tables, const uint32_t *sizes,
