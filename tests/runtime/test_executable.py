@@ -1,5 +1,6 @@
 import gc
 import re
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -180,6 +181,7 @@ def test_calls_and_cycles_leave_memory_flat():
         for _ in range(3):
             for _ in range(10):
                 Executable(device, chain()).run(inputs, on_device=True)
+            sys._clear_type_cache()  # It keeps up to 4,096 names that were looked up.
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
