@@ -181,7 +181,9 @@ def test_calls_and_cycles_leave_memory_flat():
         for _ in range(3):
             for _ in range(10):
                 Executable(device, chain()).run(inputs, on_device=True)
-            sys._clear_type_cache()  # It keeps up to 4,096 names that were looked up.
+            # Two caches of bounded size, which fill more or less by what ran before.
+            sys._clear_type_cache()
+            lifetime._submission.cache_clear()
             gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
