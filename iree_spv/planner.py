@@ -80,19 +80,19 @@ class Planner:
     _ruled: dict[tuple[object, ...], Schedule] = field(default_factory=dict)
     _lowered: dict[tuple[object, ...], Lowered] = field(default_factory=dict)
     # Also by `Dispatch.code`: the layers that it might share a kernel with, and a launch that does.
-    _kin: dict[tuple[object, ...], list[list[Dispatch]]] = field(default_factory=dict)
+    _similar: dict[tuple[object, ...], list[list[Dispatch]]] = field(default_factory=dict)
     _shared: dict[tuple[object, ...], Launch] = field(default_factory=dict)
 
     def expect(self, dispatches: Iterable[Dispatch]) -> None:
         """Lets the rules for software drivers, which compile slowly, share kernels among these."""
-        kin: dict[object, dict[tuple[object, ...], list[Dispatch]]] = {}
+        similar: dict[object, dict[tuple[object, ...], list[Dispatch]]] = {}
         for it in () if has_gpu_rules(self.target) else dispatches:
             is_plain = len(it.passes) == 1 and not isinstance(it.root.op, Selection)
             is_whole = it.typical is it and not exceeds_buffer_range(it, self.target)
             if is_plain and is_whole and not (self.tuned and any(self.tuned.offers(it))):
-                kin.setdefault(outline(it), {}).setdefault(it.code, []).append(it)
-        for own in kin.values():
-            self._kin |= {code: [*own.values()] for code in own if len(own) > 1}
+                similar.setdefault(outline(it), {}).setdefault(it.code, []).append(it)
+        for own in similar.values():
+            self._similar |= {code: [*own.values()] for code in own if len(own) > 1}
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
         is_whole = isinstance(dispatch.root.op, Selection)
@@ -142,8 +142,8 @@ class Planner:
             ]
         if len(dispatch.passes) > 1:
             return self._stages_by_rule(dispatch)
-        if dispatch.code in self._kin:
-            self._share(self._kin[dispatch.code])
+        if dispatch.code in self._similar:
+            self._share(self._similar[dispatch.code])
         if launch := self._shared.get(dispatch.code):
             return [replace(launch, dispatch=dispatch, chosen_for=dispatch)]
         known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
@@ -166,11 +166,11 @@ class Planner:
                 f"{dispatch.title} does not fit: {error}; make the op smaller"
             ) from None
 
-    def _share(self, kin: list[list[Dispatch]]) -> None:
+    def _share(self, similar: list[list[Dispatch]]) -> None:
         """Lowers a kernel for each family among them. If it is illegal, each keeps its own."""
         members = []
-        for first, *others in kin:
-            del self._kin[first.code]
+        for first, *others in similar:
+            del self._similar[first.code]
             if best := next(rule_schedules(first, self.target), None):
                 self._ruled[first.code] = best
                 members.append(Member(first, 1 + len(others), best))
