@@ -46,6 +46,12 @@ def test_random_programs_are_right_and_draw_no_validation_message(name):
     assert sum(found.outcome == "right" for found in findings) >= len(seeds) / 2
 
 
+def test_a_corrected_quotient_survives_a_loop_with_a_barrier(device):
+    """lavapipe 22 got it wrong where the divisor was 1, though seldom in a program's first call."""
+    case = make_case(FIRST_RANGED_SEED + 455)
+    assert [judge(case, device).outcome for _ in range(2)] == ["right", "right"]
+
+
 def first_fault(machine):
     cases = (make_case(seed) for seed in range(300))
     plain = (case for case in cases if case.winograd == "off" and len(case.graph.ops) > 4)

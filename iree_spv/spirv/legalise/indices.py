@@ -123,11 +123,9 @@ def _divided(value: Expr, atom: Quotient | Remainder) -> tuple[Expr, Expr]:
     rest = apply("subi", value, apply("muli", quotient, divisor))
     if rounds_up:
         return quotient, rest
-    is_right = compare("ult", rest, divisor)
-    return (
-        select(is_right, quotient, _add(quotient, _integer(1))),
-        select(is_right, rest, apply("subi", rest, divisor)),
-    )
+    # Not a select of two quotients: lavapipe 22 has miscompiled that in a loop with a barrier.
+    carry = select(compare("ult", rest, divisor), _integer(0), _integer(1))
+    return _add(quotient, carry), apply("minui", rest, apply("subi", rest, divisor))
 
 
 def _require(index: Index, low: int, end: int) -> Index:
