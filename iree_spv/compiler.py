@@ -62,6 +62,7 @@ class Plan:
     target: Target
     flow: Flow
     launches: tuple[Launch, ...]
+    once: int = 0  # So many, the first, run once for each size.
 
 
 @contextmanager
@@ -89,7 +90,7 @@ def linked(
 ) -> Bundle:
     ports = done.flow.inputs + done.flow.outputs
     bundle = link(
-        graph.name, ports, done.launches, done.target, options.progress, assembler=assembler
+        graph.name, ports, done.launches, done.target, options.progress, None, assembler, done.once
     )
     if options.observer:
         for shader in bundle.shaders:
@@ -130,8 +131,10 @@ def _plan(
     )
     planner.expect(flow.dispatches)
     launches: list[Launch] = []
-    for dispatch in flow.dispatches:
+    once = 0
+    for number, dispatch in enumerate(flow.dispatches):
         for launch in planner.launches(dispatch):
+            once += number < flow.once
             _verify("lowering", verify_kernel, launch.lowered.kernel)
             if assembler:
                 assembler.add(launch, len(launches))
@@ -142,7 +145,7 @@ def _plan(
     if options.observer:
         for launch in launches:
             _show(launch, target, options.observer)
-    return Plan(target, flow, tuple(launches))
+    return Plan(target, flow, tuple(launches), once)
 
 
 def rewrite(

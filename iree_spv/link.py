@@ -42,8 +42,9 @@ def link(
     progress: Callable[[int, int], None] | None = None,
     known: MutableMapping[object, Shader] | None = None,
     assembler: Assembler | None = None,
+    once: int = 0,
 ) -> Bundle:
-    """`ports` are the arguments and results, in order.
+    """`ports` are the arguments and results, in order. The first `once` launches read only sizes.
 
     `known` keeps shaders for later links on this target. They keep their first names and comments.
     An `assembler` may have begun with the launches already.
@@ -58,7 +59,7 @@ def link(
     ]
     lives = memory.lifetimes([slot.storage for slot in own] for own in slots)
     is_fixed = all(sizes.is_fixed(*it.shape) for it in ports)
-    buffers, places = _allocate(ports, lives, target, is_fixed)
+    buffers, places = _allocate(ports, lives, target, is_fixed, once)
     dispatches = []
     for number, (launch, own) in enumerate(zip(launches, slots, strict=True)):
         shader, push_constants, _ = shaders[launch.lowered]
@@ -82,7 +83,7 @@ def link(
         )
     bundle = Bundle(function, target.name, tuple(buffers), tuple(dispatches))
     if not is_fixed:
-        return _with_ranges(bundle, slots, places, lives)
+        return _with_ranges(bundle, slots, places, lives, once)
     touches = [
         [Touch(it.buffer, it.offset, it.offset + it.size, it.writes) for it in each.bindings]
         for each in dispatches
@@ -100,6 +101,7 @@ def _with_ranges(
     slots: Sequence[Sequence[Slot]],
     places: Mapping[Storage, ArenaOffset],
     lives: Mapping[Storage, memory.Lifetime],
+    once: int,
 ) -> Bundle:
     """Puts the bundle's sizes in a table, where its temporaries also get their offsets."""
     dims, symbols = dims_of([it.shape for it in bundle.inputs])
@@ -136,7 +138,7 @@ def _with_ranges(
             )
         launches.append(model.DispatchRows.of(dispatch, table, offsets))
         touches.append(touched)
-    ranges = Ranges(tuple(dims), tuple(table.rows), tuple(shapes), tuple(launches))
+    ranges = Ranges(tuple(dims), tuple(table.rows), tuple(shapes), tuple(launches), once)
     typical = evaluate(ranges.rows, [it.typical for it in symbols])
     return _with_barriers(replace(bundle, ranges=ranges).filled(typical), touches)
 
@@ -171,22 +173,24 @@ def _allocate(
     lives: Mapping[Storage, memory.Lifetime],
     target: Target,
     is_fixed: bool,
+    once: int,
 ) -> tuple[list[Buffer], dict[Storage, ArenaOffset]]:
     """The bundle's buffers, and each storage's place in them.
 
-    Each port is a buffer. The constants of one type share an arena, and so do all temporaries.
+    Each port is a buffer. The constants of one type share an arena, and so do the temporaries.
+    Those of the first `once` launches have another, so that no call overwrites them.
     """
     rooms = {storage: _largest_room(storage, target) for storage in (*ports, *lives)}
     buffers = [Buffer(it.name, it.kind, it.dtype, it.shape, it.unsigned, it.layout) for it in ports]
     places = {storage: ArenaOffset(number, 0) for number, storage in enumerate(ports)}
-    groups: dict[DType | None, dict[Storage, int]] = {}
+    groups: dict[DType | bool, dict[Storage, int]] = {}
     for storage in lives:
         if storage not in places:
-            key = storage.dtype if storage.kind == "constant" else None
+            key = storage.dtype if storage.kind == "constant" else lives[storage].start < once
             groups.setdefault(key, {})[storage] = rooms[storage]
     capacity = min(target.max_allocation, _PORTABLE_ALLOCATION)
     for key, group in groups.items():
-        if key is None:
+        if isinstance(key, bool):
             placed = {} if is_fixed else _placed_for_typical(group, lives, capacity)
             placed = placed or memory.place_by_lifetime(group, lives, capacity)
         else:

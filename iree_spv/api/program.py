@@ -133,7 +133,7 @@ class Program:
         given = arguments.in_order(self.name, self._accepted, inputs, named)
         with self._lock:
             executable, arrays = self._prepare(given)
-            return list(executable.profile(arrays))
+            return list(executable.profile(arrays))[executable.bundle.once :]
 
     @property
     def device(self) -> runtime.Device:
@@ -146,8 +146,12 @@ class Program:
 
     @property
     def dispatches(self) -> tuple[DispatchCommand, ...]:
-        """The kernel launches in order; with dynamic shapes, those of the latest call."""
-        return self._variant.dispatches
+        """The kernel launches of a call, in order; with dynamic shapes, of the latest.
+
+        Those that depend on the sizes alone run before a size's first call, and are not among them.
+        """
+        variant = self._variant
+        return variant.dispatches[variant.once :]
 
     @property
     def target(self) -> str:

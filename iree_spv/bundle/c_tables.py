@@ -148,6 +148,7 @@ class Tables(NamedTuple):
     weights_crc32: int
     step_cores: int
     step_work: int
+    once: int
     needs: Needs
     matrices: list[MatrixRow]
     buffers: list[BufferRow]
@@ -270,6 +271,7 @@ def _tables(
         crc32,
         _CORES,
         _STEP_WORK,
+        0 if patching else bundle.once,  # With patches, bindings of all sizes share their memory.
         Needs(
             sum(1 << FEATURE_BITS.index(it) for it in features),
             needs.subgroup_size or 0,
@@ -324,7 +326,11 @@ def _coded(bundle: Bundle) -> tuple[Bundle, list[int], list[Numbers], list[Numbe
         return table.round_up(table.apply("max", exact, table.const(1)), SIZE_ALIGNMENT)
 
     if not bundle.patching:  # With patches, all bindings share memory for the largest.
-        sizes = [code(table.apply("max", *map(bytes_of, group))) for group in groups]
+        # A row makes a buffer the binding's own, as a kept one must be even if its size is fixed.
+        kept, own = bundle.kept, [table.apply("max", *map(bytes_of, group)) for group in groups]
+        sizes = [
+            ~it if group[0] in kept else code(it) for group, it in zip(groups, own, strict=True)
+        ]
     shapes = (
         it for it, buffer in zip(ranges.shapes, largest, strict=True) if buffer.kind == "input"
     )

@@ -314,6 +314,7 @@ def _ranges(entry: Json) -> Ranges:
         frozen(entry["rows"]),
         frozen(entry["shapes"]),
         tuple(DispatchRows(**{k: frozen(v) for k, v in it.items()}) for it in entry["launches"]),
+        entry["once"],
     )
 
 

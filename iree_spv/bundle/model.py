@@ -191,6 +191,7 @@ class Ranges:
     rows: tuple[table.Row, ...]
     shapes: tuple[tuple[int, ...], ...]  # The rows of each buffer's extents.
     launches: tuple[DispatchRows, ...]  # For each of `all_dispatches`.
+    once: int = 0  # So many dispatches, the first, need to run only once for each size.
 
     @cached_property
     def bounds(self) -> list[table.Bounds]:
@@ -276,6 +277,17 @@ class Bundle:
     def largest(self) -> Bundle:
         """Each number at its upper bound, for comparing with limits."""
         return self.filled([high for _, high in self.ranges.bounds]) if self.ranges else self
+
+    @property
+    def once(self) -> int:
+        """How many of the dispatches, from the first on, depend on nothing but the sizes."""
+        return self.ranges.once if self.ranges else 0
+
+    @property
+    def kept(self) -> set[int]:
+        """The buffers that those write. They last from call to call."""
+        bindings = (it for each in self.dispatches[: self.once] for it in each.bindings)
+        return {it.buffer for it in bindings if it.writes}
 
     @property
     def all_dispatches(self) -> tuple[DispatchCommand, ...]:

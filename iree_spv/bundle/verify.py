@@ -98,6 +98,23 @@ def verify_memory(bundle: Bundle) -> None:
             aligned = it.offset % OFFSET_ALIGNMENT == 0
             _require(aligned, f"{what} does not start at a multiple of {OFFSET_ALIGNMENT} bytes")
     _verify_barriers(bundle)
+    _verify_once(bundle)
+
+
+def _verify_once(bundle: Bundle) -> None:
+    """What a call leaves out gives the same in every call, and no call overwrites it."""
+    kept, buffers, once = bundle.kept, bundle.buffers, bundle.once
+    read = {it.buffer for each in bundle.dispatches[:once] for it in each.bindings} - kept
+    later = {
+        it.buffer for each in bundle.all_dispatches[once:] for it in each.bindings if it.writes
+    }
+    _require(
+        once < max(len(bundle.dispatches), 1)
+        and all(buffers[k].kind == "constant" for k in read)
+        and all(buffers[k].kind == "temporary" and buffers[k].pool is None for k in kept)
+        and kept.isdisjoint(later),
+        f"its first {once} dispatches cannot run once for all calls",
+    )
 
 
 def _verify_ranges(bundle: Bundle, ranges: Ranges) -> None:

@@ -3,6 +3,7 @@
  *   NAME_enable             before vkCreateDevice
  *   NAME_create_from_file   once, then NAME_record_upload
  *   NAME_bind               once for each size and set of buffers, such as each frame in flight
+ *   NAME_record_prepare     once for each binding, to make its runs shorter
  *   NAME_record             into any command buffer, as often as needed
  *
  * Nothing here submits or waits. The queue must support compute, and all of a model's commands go
@@ -75,6 +76,13 @@ void NAME_release_upload(NAME_model *model);
  * for NAME_tensor. */
 iree_spv_status NAME_bind(const NAME_model *model, const iree_spv_buffer *buffers, uint32_t count,
                           const uint32_t *sizes, NAME_binding **binding, iree_spv_error *error);
+
+/* Records what depends only on the binding's sizes, such as a detector's grid of anchors. Its results
+ * stay in the binding's own memory. Runs that are recorded afterwards have fewer steps, and must
+ * execute after it. Without this call, each run does that work itself. With fixed sizes or patches
+ * it records nothing. It changes the bound pipeline as a run does. */
+iree_spv_status NAME_record_prepare(NAME_binding *binding, VkCommandBuffer commands,
+                                    iree_spv_error *error);
 
 /* Records a run, outside a render pass. Barriers order it after earlier compute and transfer
  * commands, and before later ones and the host's reads; other stages need your own. It changes the

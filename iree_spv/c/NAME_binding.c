@@ -167,15 +167,17 @@ static iree_spv_status build(NAME_binding *binding, const iree_spv_buffer *buffe
     uint32_t sections = sections_of(binding, i);
     if (sections > binding->sections) binding->sections = sections;
     binding->step_count += cut(binding, i, NULL);
+    if (i < tables->once) binding->once_count = binding->step_count;
     sets += sections;
     descriptors += sections * tables->shaders[tables->dispatches[i].shader].binding_count;
   }
   binding->sets = (VkDescriptorSet *)calloc((size_t)tables->dispatch_count * binding->sections + 1,
                                             sizeof *binding->sets);
-  binding->steps = (struct NAME_step *)calloc((size_t)binding->step_count + 1, sizeof *binding->steps);
+  binding->steps = binding->all_steps =
+    (struct NAME_step *)calloc((size_t)binding->step_count + 1, sizeof *binding->steps);
   if (!binding->sets || !binding->steps) return NAME_out_of_host_memory(error);
   for (uint32_t i = 0, first = 0; i < tables->dispatch_count; i++)
-    first += cut(binding, i, &binding->steps[first]);
+    first += cut(binding, i, &binding->all_steps[first]);
   TRY(NAME_create_pool(model, sets, descriptors, &binding->pool, error));
   for (uint32_t i = 0; i < tables->dispatch_count; i++) {
     for (uint32_t section = 0; section < sections_of(binding, i); section++) {
@@ -219,7 +221,7 @@ void NAME_unbind(NAME_binding *binding) {
   NAME_release_images(binding);
   NAME_release(model, &binding->temporaries);
   free(binding->values);
-  free(binding->steps);
+  free(binding->all_steps);
   free(binding->sets);
   free(binding);
 }

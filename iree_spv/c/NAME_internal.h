@@ -76,7 +76,7 @@ struct NAME_port_row {
 };
 
 /* The application's buffer for `port`, or with NONE one that the model allocates, or each binding
- * if its size varies. The weights file holds the first `weights_bytes` of each buffer in turn. Or
+ * if `bytes` names a row. The weights file holds the first `weights_bytes` of each buffer in turn. Or
  * the set-up fills it, as its port `setup_port`. */
 struct NAME_buffer_row { NAME_number bytes; uint64_t weights_bytes; uint32_t port, setup_port; };
 
@@ -117,6 +117,7 @@ struct NAME_tables {
   uint32_t section_bytes, weights_crc32;
   uint32_t step_cores; /* A step has at most `step_work` for a device with so few. */
   uint64_t step_work;
+  uint32_t once; /* So many dispatches, the first, depend only on a binding's sizes. */
   struct NAME_needs needs;
   uint32_t matrix_count;   const struct NAME_matrix_row *matrices;
   uint32_t buffer_count;   const struct NAME_buffer_row *buffers;
@@ -182,8 +183,9 @@ struct NAME_binding {
   iree_spv_buffer *buffers; /* By port. */
   int64_t *values;          /* By row of the table of sizes. */
   struct NAME_allocation *temporaries; /* By row of the table of buffers. */
-  struct NAME_step *steps;             /* Of one patch. */
-  uint32_t step_count;
+  struct NAME_step *all_steps;         /* Of one patch. The first `once_count` prepare the binding. */
+  const struct NAME_step *steps;       /* Those of a run: without the first, once it is prepared. */
+  uint32_t once_count, step_count;
   VkDescriptorPool pool;
   uint32_t sections;     /* The most of any dispatch. */
   VkDescriptorSet *sets; /* By dispatch and section; null beyond the dispatch's own. */

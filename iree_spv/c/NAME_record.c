@@ -82,6 +82,26 @@ uint64_t NAME_steps_within(const NAME_binding *binding, uint64_t first, uint64_t
   return end - first;
 }
 
+static iree_spv_status check_upload(const NAME_model *model, iree_spv_error *error) {
+  if (model->is_uploaded) return IREE_SPV_OK;
+  return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
+                   "the weights are not on the device: call NAME_record_upload first");
+}
+
+iree_spv_status NAME_record_prepare(NAME_binding *binding, VkCommandBuffer commands,
+                                    iree_spv_error *error) {
+  if (!binding || !commands) return NAME_fail(error, IREE_SPV_BAD_ARGUMENT, "give a binding and a command buffer");
+  TRY(check_upload(binding->model, error));
+  for (uint32_t i = 0; i < binding->once_count; i++) {
+    if (!i) NAME_record_barrier(binding->model, commands);
+    else if (binding->all_steps[i].barrier) barrier(binding->model, commands, 1);
+    launch(binding, commands, &binding->all_steps[i]);
+  }
+  if (binding->steps == binding->all_steps) binding->step_count -= binding->once_count;
+  binding->steps = binding->all_steps + binding->once_count;
+  return IREE_SPV_OK;
+}
+
 iree_spv_status NAME_record_images_range(const NAME_binding *binding, VkCommandBuffer commands,
                                          const iree_spv_image *images, uint64_t first,
                                          uint64_t count, iree_spv_error *error) {
@@ -91,9 +111,7 @@ iree_spv_status NAME_record_images_range(const NAME_binding *binding, VkCommandB
                      "give a binding, a command buffer, and a range within its %llu steps",
                      (unsigned long long)steps);
   const NAME_model *model = binding->model;
-  if (!model->is_uploaded)
-    return NAME_fail(error, IREE_SPV_BAD_ARGUMENT,
-                     "the weights are not on the device: call NAME_record_upload first");
+  TRY(check_upload(model, error));
   TRY(NAME_check_images(binding, images, error));
   if (count && first == 0) NAME_record_copies(binding, commands, images, 1);
   NAME_record_barrier(model, commands);

@@ -31,14 +31,15 @@ Cells = dict[str, str]  # By heading, as `print_table` takes it.
 def print_report(plan: compiler.Plan, bundle: Bundle, device: Device | None) -> None:
     """`bundle` is the linked plan. With a device, its driver's own figures are added."""
     kernels: dict[object, Cells] = {}  # Layers of one shape share their cells.
-    rows = []
+    rows: list[Cells] = []
     for launch, dispatch in zip(plan.launches, bundle.dispatches, strict=True):
         if (key := (dispatch.shader, dispatch.signature)) not in kernels:
             kernels[key] = _kernel_cells(launch, plan.target)
             kernels[key] |= _driver_cells(dispatch, device) if device else {}
         more = ["..."] * (len(dispatch.layers) > _MOST_LAYERS)
+        name = dispatch.name + " (once)" * (len(rows) < bundle.once)
         rows.append(
-            {"kernel": dispatch.name, "layers": ", ".join([*dispatch.layers[:_MOST_LAYERS], *more])}
+            {"kernel": name, "layers": ", ".join([*dispatch.layers[:_MOST_LAYERS], *more])}
             | kernels[key]
             | {">moved": decimal(_moved(dispatch, bundle)), "source": launch.source}
         )
@@ -113,9 +114,11 @@ def _totals(bundle: Bundle) -> str:
         sizes = (max(it.size_bytes for it in group) for group in groups if group[0].kind == kind)
         return decimal(sum(sizes))
 
-    moved = sum(_moved(dispatch, bundle) for dispatch in bundle.dispatches)
+    in_a_call = bundle.dispatches[bundle.once :]
+    moved = sum(_moved(dispatch, bundle) for dispatch in in_a_call)
+    once = f" (and {bundle.once} once for each size)" * bool(bundle.once)
     return (
-        f"Total: dispatches {len(bundle.dispatches)}, shaders {len(bundle.shaders)}, "
+        f"Total: dispatches {len(in_a_call)}{once}, shaders {len(bundle.shaders)}, "
         f"weights {allocated('constant')}, temporaries {allocated('temporary')}, "
         f"moved {decimal(moved)}"
     )

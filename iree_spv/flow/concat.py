@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from iree_spv.flow.group import has_reduction
 from iree_spv.ir import build, expr
-from iree_spv.ir.graph import Access, Graph, Result, StructuredOp, Tensor
+from iree_spv.ir.graph import KEEP, Access, Graph, Result, StructuredOp, Tensor
 
 _IN_PLACE = "__in_place"  # The axis, on a concat whose parts are stored in place.
 _MAX_SELECTED = 4  # Up to so many arguments or constants are concatenated by a select per element.
@@ -129,7 +129,12 @@ def _as_slice(tensor: Tensor, axis: int) -> tuple[Tensor, int]:
             start = indices[axis].constant if len(indices) == len(here) else 0
             shifted = tuple(index + start * (k == axis) for k, index in enumerate(here))
             pairs = enumerate(zip(source.shape, tensor.shape, strict=False))
-            if indices == shifted and all(k == axis or n == m for k, (n, m) in pairs):
+            is_kept = isinstance(source, Result) and KEEP in source.op.attributes
+            if (
+                indices == shifted
+                and not is_kept
+                and all(k == axis or n == m for k, (n, m) in pairs)
+            ):
                 return source, start
     return tensor, 0
 

@@ -25,6 +25,7 @@ class Flow:
     inputs: tuple[Storage, ...]
     outputs: tuple[Storage, ...]
     dispatches: tuple[Dispatch, ...]
+    once: int = 0  # So many, the first, run once for each size.
 
 
 def form_dispatches(graph: Graph, target: Target) -> Flow:
@@ -34,6 +35,7 @@ def form_dispatches(graph: Graph, target: Target) -> Flow:
         tuple(places[port.tensor].storage for port in graph.inputs),
         tuple(places[number].storage for number in range(len(graph.results))),
         tuple(_dispatch(group, places, fused) for group in fused.groups),
+        fused.once,
     )
 
 

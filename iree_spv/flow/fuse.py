@@ -30,10 +30,12 @@ from iree_spv.flow.group import (
 from iree_spv.flow.half import half_tensors, is_half_product, is_rounding
 from iree_spv.flow.joining import constant_sets, temporary_sets
 from iree_spv.flow.merge import merge_groups
+from iree_spv.flow.once import from_sizes, keep_costly, split_groups
 from iree_spv.index import linearize
 from iree_spv.ir import build, expr
 from iree_spv.ir.graph import (
     INLINE,
+    KEEP,
     MAX_ELEMENTS,
     STRATEGY,
     Access,
@@ -48,7 +50,6 @@ from iree_spv.sizes import blaming, largest, typical
 from iree_spv.target import Target
 
 FUSE_PRODUCERS = "__fuse_producers"  # An op with this attribute recomputes what it reads.
-_KEEP = "__keep"  # An op with this attribute gets a buffer.
 
 _MAX_COMPLEXITY = 600  # Keeps a kernel's size, and the cost of fusing, bounded.
 # A group beyond that still takes an op that adds at most _SMALL_GROWTH, such as a pad or a bias,
@@ -70,7 +71,9 @@ class Fused:
     half: frozenset[Tensor]  # and the f32 ones that are stored in f16.
     reused: frozenset[Tensor]  # What several ops read.
     shown: frozenset[Tensor]  # The graph's results.
+    sized: frozenset[Tensor]  # What follows from run-time sizes alone.
     target: Target
+    once: int = 0  # So many of the groups, the first, run once for each size.
 
     def whole(self, tensor: Tensor) -> Tensor:
         return self.parts[tensor].whole if tensor in self.parts else tensor
@@ -110,7 +113,7 @@ class Fused:
             t
             for t in read
             if largest(t.size) <= most
-            and not (t in self.parts or t in self.shown or is_in_place(t.op))
+            and not (t in self.parts or t in self.shown or t in self.sized or is_in_place(t.op))
         ]
         return temporary_sets(group, free, self.stored_type)
 
@@ -123,26 +126,31 @@ class Fused:
 
 def fuse(graph: Graph, target: Target) -> Fused:
     """Group the ops of a normalized graph."""
-    graph = mark_concats(graph).rewrite(lambda op: _fit_bindings(op, target))
+    graph = mark_concats(keep_costly(graph, target))
+    graph = graph.rewrite(lambda op: _fit_bindings(op, target))
     parts = find_parts(graph.ops)
     uses = Counter(tensor for op in graph.ops for tensor in set(op.tensors))
     reused, shown = (
         frozenset(t for t in uses if uses[t] > 1),
         frozenset(it.tensor for it in graph.results),
     )
-    fused = Fused((), parts, {}, half_tensors(graph, parts), reused, shown, target)
+    sized = from_sizes(graph, target)
+    fused = Fused((), parts, {}, half_tensors(graph, parts), reused, shown, sized, target)
     groups, results = _without_result_copies(_form_groups(graph, fused), graph, parts)
+    once, groups = split_groups(groups, sized.difference(results), fused.whole)
 
     def fits(group: Dispatch) -> bool:
         return not fused.lacking(group) and group.complexity <= _MAX_COMPLEXITY
 
+    once = merge_groups(once, parts, results, fits, groups)
     groups, needed = _without_idle_stores(merge_groups(groups, parts, results, fits), results)
+    once, needed = _without_idle_stores(once, needed)
     if target.rules == "gpu":  # Software drivers are slow at barriers, and quick at launches.
         groups = chain_groups(groups, {*parts, *results}, lambda it: not fused.lacking(it))
-    fused = replace(fused, groups=groups, results=results)
+    fused = replace(fused, groups=[*once, *groups], results=results, once=len(once))
     # A concat that nothing reads any more needs no memory: its parts get their own.
     apart = replace(fused, parts=find_parts([op for op in graph.ops if op.results[0] in needed]))
-    return fused if any(map(apart.lacking, groups)) else apart
+    return fused if any(map(apart.lacking, fused.groups)) else apart
 
 
 def _without_idle_stores(
@@ -236,7 +244,7 @@ def _join(
     half: frozenset[Tensor],
 ) -> list[Dispatch] | None:
     """The readers with the op fused in, where that is possible and pays."""
-    if op.attributes.get(_KEEP):
+    if op.attributes.get(KEEP):
         return None
     if has_reduction(op):
         only = rooted(readers[0], op) if len(readers) == 1 else None
@@ -421,7 +429,7 @@ def _fit_bindings(op: StructuredOp, target: Target) -> Sequence[Tensor] | None:
             return op.results
         joined = build.concat([build.reshape(part, [part.size]) for part in parts], 0)
         assert isinstance(joined, Result)
-        joined = replace(joined.op, attributes={_KEEP: True}, label=op.label).result
+        joined = replace(joined.op, attributes={KEEP: True}, label=op.label).result
         starts = {part: sum(p.size for p in parts[:k]) for k, part in enumerate(parts)}
         accesses = [
             Access(joined, (linearize(a.indices, a.tensor.shape) + starts[a.tensor],))

@@ -46,13 +46,17 @@ def merge_groups(
     parts: Mapping[Tensor, ConcatPart],
     results: Container[Tensor],
     fits: Callable[[Dispatch], bool],
+    later: Sequence[Dispatch] = (),
 ) -> list[Dispatch]:
-    """`groups` are in running order. A merged group runs where its producer did."""
+    """`groups` are in running order. A merged group runs where its producer did.
+
+    The `later` groups stay apart from these, and may read what they store.
+    """
     done: list[Dispatch] = []
     writers: dict[Tensor, set[int]] = {}  # The groups that store the tensor,
     latest: dict[Tensor, int] = {}  # and the last so far that stores a part of a concat.
     copiers: dict[object, int] = {}
-    readers = Counter(tensor for group in groups for tensor in group.sites)
+    readers = Counter(tensor for group in (*groups, *later) for tensor in group.sites)
     waiting = readers.copy()  # The readers that have not become part of the tensor's producer.
 
     def last_writer(tensor: Tensor) -> int:

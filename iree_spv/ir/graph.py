@@ -31,6 +31,7 @@ AMPLIFIED = "__amplified"  # That of an op whose last digit matters; see rewrite
 INEXACT = "__inexact"  # That of an op whose operands have an arbitrary last digit.
 SMOOTH = "__smooth"  # That of an op that is no amplifier, though it compares or rounds.
 INLINE = "__inline"  # That of an op that is computed wherever it is read, whatever that repeats.
+KEEP = "__keep"  # That of an op that gets a buffer.
 BARRIER = "util.optimization_barrier"  # The name of a copy that no constant is folded through.
 
 

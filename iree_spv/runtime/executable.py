@@ -170,9 +170,12 @@ class Executable:
         return tuple([it.shape for it in arrays])
 
     def _checked(self, given: Sequence[Argument]) -> list[Argument]:
-        """The inputs as arrays. Their size becomes the latest."""
+        """The inputs as arrays. Their size becomes the latest, and is prepared."""
         arrays = checked_inputs(self.bundle.function, self._inputs, self.device, given)
         self._select(self._shapes_of_a_run(arrays))
+        if not (latest := self._latest).is_prepared:
+            self._lifetime.submit(latest.preparation())
+            latest.is_prepared = True
         return arrays
 
     def _run(self, arrays: Sequence[Argument], on_device: bool) -> list[Any]:

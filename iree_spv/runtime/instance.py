@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from iree_spv.bundle.model import Buffer, Bundle, Shader
 from iree_spv.runtime.array import Recycler
@@ -12,7 +12,7 @@ from iree_spv.runtime.commands import Recording, TimedRecording
 from iree_spv.runtime.device import Device
 from iree_spv.runtime.lifetime import Lifetime
 from iree_spv.runtime.memory import DeviceBuffer, Use
-from iree_spv.runtime.pipelines import Pipeline, bind
+from iree_spv.runtime.pipelines import BoundDispatch, Pipeline, bind
 
 _POISON = 0x7FF77FF7  # Not a number, in every floating-point type.
 
@@ -53,6 +53,7 @@ class Instance:
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self.size_bytes = 0
+        self.is_prepared = not bundle.once  # Whether `preparation` has run, and its results last.
         self._lifetime = Lifetime(device, self)
         self._repetitions: dict[int, TimedRecording] = {}  # By their number of runs.
         try:
@@ -74,7 +75,13 @@ class Instance:
     @functools.cached_property
     def commands(self) -> Recording:
         with self._lifetime, self._lifetime.record(keep=True) as commands:
-            self._record_runs(commands, 1)
+            _record(commands, self.launches[self.bundle.once :])
+        return commands
+
+    def preparation(self) -> Recording:
+        """The dispatches that depend on the sizes alone, which a run leaves out."""
+        with self._lifetime, self._lifetime.record() as commands:
+            _record(commands, self.launches[: self.bundle.once])
         return commands
 
     @functools.cached_property
@@ -92,12 +99,14 @@ class Instance:
         """One lap of that many runs."""
         if repeats not in self._repetitions:
             with self._lifetime, self._lifetime.record_timed(laps=1) as commands:
-                self._record_runs(commands, repeats)
+                for _ in range(repeats):
+                    _record(commands, self.launches[self.bundle.once :])
                 commands.end_lap()
             self._repetitions[repeats] = commands
         return self._repetitions[repeats]
 
     def poisoning(self) -> Recording:
+        self.is_prepared = not self.bundle.once
         placed = zip(self.memory, self.bundle.buffers, strict=True)
         written = {memory for memory, buffer in placed if buffer.kind in ("output", "temporary")}
         with self._lifetime, self._lifetime.record() as commands:
@@ -127,8 +136,9 @@ class Instance:
                 ports.append(Port(number, it, memory, host, Recycler(self.device)))
         return ports
 
-    def _record_runs(self, commands: Recording, repeats: int) -> None:
-        for number, launch in [*enumerate(self.launches)] * repeats:
-            if number == 0 or launch.dispatch.barrier:
-                commands.barrier()
-            launch.record(commands)
+
+def _record(commands: Recording, launches: Sequence[BoundDispatch]) -> None:
+    for number, launch in enumerate(launches):
+        if number == 0 or launch.dispatch.barrier:
+            commands.barrier()
+        launch.record(commands)

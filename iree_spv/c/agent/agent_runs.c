@@ -16,6 +16,12 @@ void unbind_model(struct agent *agent, struct object *object) {
   object->tensors = NULL;
 }
 
+/* Ends the commands that have begun with those that depend only on the sizes, and runs them. */
+static iree_spv_status prepare(struct agent *agent, NAME_binding *binding, iree_spv_error *error) {
+  TRY(NAME_record_prepare(binding, agent->commands, error));
+  return submit_and_wait(agent, error);
+}
+
 static iree_spv_status bind(struct agent *agent, struct object *object, const uint32_t *sizes,
                             const int64_t *values, iree_spv_buffer *buffers, iree_spv_error *error) {
   const struct NAME_tables *tables = &object->tables;
@@ -30,7 +36,10 @@ static iree_spv_status bind(struct agent *agent, struct object *object, const ui
     TRY(NAME_allocate_local(agent->allocator, buffers[i].size, &object->ports[i], error));
     buffers[i].buffer = object->ports[i].buffer;
   }
-  return NAME_bind(object->model, buffers, tables->port_count, sizes, &object->binding, error);
+  TRY(NAME_bind(object->model, buffers, tables->port_count, sizes, &object->binding, error));
+  if (!tables->once) return IREE_SPV_OK;
+  TRY(begin_commands(agent, error));
+  return prepare(agent, object->binding, error);
 }
 
 /* Takes the sizes, as NAME_bind does; or none. */
@@ -123,7 +132,7 @@ iree_spv_status poison_model(struct agent *agent, struct request *request, struc
                                         : object->model->buffers[i].buffer;
     if (buffer) agent->vk.CmdFillBuffer(agent->commands, buffer, 0, VK_WHOLE_SIZE, POISON);
   }
-  return submit_and_wait(agent, error);
+  return prepare(agent, object->binding, error);
 }
 
 static void stamp(struct agent *agent, uint32_t number) {

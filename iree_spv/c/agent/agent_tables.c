@@ -237,6 +237,7 @@ static iree_spv_status check_patches(const struct NAME_tables *tables, iree_spv_
 
 static iree_spv_status check_dispatches(const struct NAME_tables *tables, iree_spv_error *error) {
   REQUIRE(tables->step_cores && tables->step_cores <= 1024 && tables->step_work >= 1 << 20);
+  REQUIRE(!tables->once || (tables->once < tables->dispatch_count && !tables->info.patch_rank));
   for (uint32_t i = 0; i < tables->number_count; i++) REQUIRE(is_number(tables, tables->numbers[i]));
   for (uint32_t i = 0; i < tables->shader_count; i++)
     REQUIRE(tables->shaders[i].binding_count <= tables->needs.bindings);
@@ -265,6 +266,7 @@ iree_spv_status take_tables(struct request *request, struct arena **arena,
   tables->weights_crc32 = take32(request);
   tables->step_cores = take32(request);
   tables->step_work = take_size(request);
+  tables->once = take32(request);
   take_needs(request, &tables->needs);
   TAKE_ROWS(struct NAME_matrix_row, matrix_count, matrices, take_matrix(request, arena, row));
   TAKE_ROWS(struct NAME_buffer_row, buffer_count, buffers, take_buffer(request, row));
