@@ -45,7 +45,7 @@ class Strategy(Protocol):
 
 @dataclass(frozen=True)
 class Options:
-    configs: Any = None  # Configuration files; False leaves out even the shipped entries.
+    configs: Any = None  # Configuration files, if any.
     strategy: CodegenStrategy | Strategy | None = None
     winograd: rewrites.WinogradMode = "annotated"
     precision: str = "f32"

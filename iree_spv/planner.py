@@ -84,12 +84,15 @@ class Planner:
     _shared: dict[tuple[object, ...], Launch] = field(default_factory=dict)
 
     def expect(self, dispatches: Iterable[Dispatch]) -> None:
-        """Lets the rules for software drivers, which compile slowly, share kernels among these."""
+        """Lets the rules for software drivers, which compile slowly, share kernels among these.
+
+        Entries have no say in the families, so each changes no kernel but its own.
+        """
         similar: dict[object, dict[tuple[object, ...], list[Dispatch]]] = {}
         for it in () if has_gpu_rules(self.target) else dispatches:
             is_plain = len(it.passes) == 1 and not isinstance(it.root.op, Selection)
             is_whole = it.typical is it and not exceeds_buffer_range(it, self.target)
-            if is_plain and is_whole and not (self.tuned and any(self.tuned.offers(it))):
+            if is_plain and is_whole:
                 similar.setdefault(outline(it), {}).setdefault(it.code, []).append(it)
         for own in similar.values():
             self._similar |= {code: [*own.values()] for code in own if len(own) > 1}
@@ -212,7 +215,7 @@ class Planner:
         for offer in tuned.offers(dispatch):
             try:
                 schedule = offer.entry.schedule_for(dispatch.typical)
-                launches = self._apply_loosely(dispatch, schedule, offer.source)
+                launches = self._apply_loosely(dispatch, schedule, "configs")
             except ConfigError as error:
                 if offer.is_binding:
                     raise ConfigError(

@@ -79,7 +79,7 @@ def compile(
     images: an `Image` for each input or result that is one, by name or as "input" and "output".
     first, last: the ONNX tensors at which to begin and end.
     parameters: .irpa or .safetensors files, each perhaps as "SCOPE=FILE", with MLIR's weights.
-    tuned: False ignores the shipped configurations, so that the rules alone decide.
+    tuned: False refuses `configs`, so that the rules alone decide.
     patch: compile for one patch of this size, and run larger images patch by patch.
     cache: False neither reads nor writes the cache on disk.
     example_inputs: the tensors to export a PyTorch module with, as a tuple or by name.

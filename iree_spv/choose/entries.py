@@ -83,13 +83,12 @@ class ConfigFile:
     entries: tuple[Entry, ...]
 
 
-def read_file(path: str | os.PathLike[str], is_shipped: bool = False) -> ConfigFile:
-    """The tests check shipped files against the schema, so a compilation need not."""
+def read_file(path: str | os.PathLike[str]) -> ConfigFile:
     name = os.fspath(path)
     try:
         with open(name, "rb") as file:
             data = json.loads(file.read(_MOST_BYTES), object_pairs_hook=_without_repeats)
-        return ConfigFile(name, _entries(data, is_shipped))
+        return ConfigFile(name, _entries(data))
     except OSError as error:
         raise ConfigError(f"cannot read the configurations {name!r}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
@@ -114,8 +113,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _entries(data: Any, is_shipped: bool) -> tuple[Entry, ...]:
-    if not is_shipped and (fault := first_fault(data, _SCHEMA)):
+def _entries(data: Any) -> tuple[Entry, ...]:
+    if fault := first_fault(data, _SCHEMA):
         raise ConfigError(fault)
     entries = []
     for number, item in enumerate(data["entries"]):

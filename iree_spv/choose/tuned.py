@@ -1,18 +1,17 @@
-"""Which entry serves a dispatch or a convolution: a user's first, then a shipped one.
+"""Which entry serves a dispatch or a convolution.
 
-Among the entries of one kind for a signature and a target, the one measured on this very device
+Among the entries for a signature and a target, the one measured on this very device
 wins, then one that names no device, then one from another device; among equals, the last.
 
-A signature changes with its dispatch's layouts and fused ops. So a user's entry whose signature
+A signature changes with its dispatch's layouts and fused ops. So an entry whose signature
 the program no longer has, an orphan, serves the dispatches with its op and loop extents.
 """
 
 from __future__ import annotations
 
-import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,14 +24,13 @@ from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import Input, StructuredOp, producers
 from iree_spv.rewrites import ConvolutionShape
 from iree_spv.sizes import largest, typical
-from iree_spv.target import Target, launch_configs_directory
+from iree_spv.target import Target
 
 
 @dataclass(frozen=True)
 class Offer:
     """An entry that may serve a dispatch."""
 
-    source: str  # As bundles record it: "configs" or "shipped".
     place: str  # Its file and position, for messages.
     entry: Entry
     is_binding: bool  # Made for this very dispatch and device, so an illegal schedule is an error.
@@ -49,7 +47,6 @@ class Tuned:
 
     def __post_init__(self) -> None:
         self.files = user_files(self.configs)
-        self.shipped = () if self.configs is False else _shipped_files(self.target.name)
         self.device = self.target.device
 
     def expect(self, dispatches: Iterable[Dispatch]) -> None:
@@ -60,17 +57,13 @@ class Tuned:
     def offers(self, dispatch: Dispatch) -> Iterator[Offer]:
         """The entries to try for a dispatch, in order. Tell `accept` of the one that is used."""
         dispatch = dispatch.typical
-        for place, entry in self.matches(dispatch.signature, self.files):
+        for place, entry in self.matches(dispatch.signature):
             is_foreign = self.device and entry.device not in ("", self.device)
-            yield Offer("configs", place, entry, not is_foreign)
-        orphans = self._ranked(
-            self.files, lambda e: e.signature not in self._present and e.describes(dispatch)
-        )
+            yield Offer(place, entry, not is_foreign)
+        orphans = self._ranked(lambda e: e.signature not in self._present and e.describes(dispatch))
         orphans.sort(key=lambda pair: set(dispatch.layers).isdisjoint(pair[1].layers))
         for place, entry in orphans:
-            yield Offer("configs", place, entry, False)
-        for place, entry in self.matches(dispatch.signature, self.shipped):
-            yield Offer("shipped", place, entry, False)
+            yield Offer(place, entry, False)
 
     def accept(self, offer: Offer) -> None:
         self._adopted.add(offer.entry.signature)
@@ -88,20 +81,18 @@ class Tuned:
         return tile if elements * max(op.result.dtype.itemsize, 4) <= limit else None
 
     def _fastest_tile(self, op: StructuredOp, shape: ConvolutionShape) -> int | None:
-        signature = convolution_signature(op, shape)
-        for files in (self.files, self.shipped):
-            for _, entry in self.matches(signature, files):
-                if entry.winograd is not None:
-                    return entry.winograd if isinstance(entry.winograd, int) else None
+        for _, entry in self.matches(convolution_signature(op, shape)):
+            if entry.winograd is not None:
+                return entry.winograd if isinstance(entry.winograd, int) else None
         return winograd_tile(op, shape, self.target)
 
-    def matches(self, signature: str, files: Sequence[ConfigFile]) -> list[tuple[str, Entry]]:
+    def matches(self, signature: str) -> list[tuple[str, Entry]]:
         """The entries for a signature on this target, the best first, each with its place."""
         self._present.add(signature)
-        return self._ranked(files, lambda entry: entry.signature == signature)
+        return self._ranked(lambda entry: entry.signature == signature)
 
     def warn_of_idle_entries(self) -> None:
-        """Count the entries of each user's file that served nothing."""
+        """Count the entries of each file that served nothing."""
         applied = self._present | self._adopted
         for file in self.files:
             own = [entry for entry in file.entries if entry.target == self.target.name]
@@ -126,12 +117,10 @@ class Tuned:
                     "if they were meant for this program, run spv-tune again"
                 )
 
-    def _ranked(
-        self, files: Sequence[ConfigFile], test: Callable[[Entry], bool]
-    ) -> list[tuple[str, Entry]]:
+    def _ranked(self, test: Callable[[Entry], bool]) -> list[tuple[str, Entry]]:
         found = [
             (f"{file.name!r}, entries[{number}]", entry)
-            for file in files
+            for file in self.files
             for number, entry in enumerate(file.entries)
             if entry.target == self.target.name and test(entry)
         ]
@@ -159,13 +148,6 @@ def convolution_signature(op: StructuredOp, shape: ConvolutionShape) -> str:
     kind = "variable" if any(isinstance(tensor, Input) for tensor in sources) else "constant"
     sizes = (shape.batch, shape.height, shape.width, shape.input_channels, shape.output_channels)
     return f"conv-{'x'.join(map(str, sizes))}-{weights.dtype}-{kind}"
-
-
-@functools.cache
-def _shipped_files(target: str) -> tuple[ConfigFile, ...]:
-    """Each target has the file of its name, so a compilation reads no other."""
-    paths = (launch_configs_directory() / "tuned").glob("*.json")
-    return tuple(read_file(path, is_shipped=True) for path in paths if path.stem == target)
 
 
 def _warn(message: str) -> None:

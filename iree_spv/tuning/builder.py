@@ -8,7 +8,8 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from iree_spv import compiler
 from iree_spv.api import COMPILER_LOCK
@@ -34,6 +35,7 @@ class Form:
 
     flow: Flow
     pieces: list[Dispatch]  # What entries serve: the dispatches, cut to fit the buffer range.
+    planner: Planner  # It knows which of them share kernels.
     planned: dict[tuple[Dispatch, Schedule | None], list[Launch]] = field(default_factory=dict)
 
 
@@ -54,15 +56,11 @@ class Linker:
         seeded = enumerate(bundle.inputs)
         return Subject(bundle, [draw(k, it.numpy_dtype, it.shape, is_positive) for k, it in seeded])
 
-    def alone(
-        self, case: KernelTest, schedule: Schedule | None = None, name: str = "candidate"
-    ) -> Subject:
-        """Under a schedule, or else the one in force. A ConfigError if it is illegal."""
-        planner, it = Planner(self.tuned.target, self.tuned), case.dispatch
+    def alone(self, case: KernelTest, schedule: Schedule, name: str = "candidate") -> Subject:
+        """A ConfigError if the schedule is illegal."""
         with COMPILER_LOCK:
-            launches = planner.apply(it, schedule, "configs") if schedule else planner.launches(it)
-            name = name if schedule else "baseline"
-            return self.link(name, case.ports, list(launches), case.is_positive)
+            steps = Planner(self.tuned.target, self.tuned).apply(case.dispatch, schedule, "configs")
+            return self.link(name, case.ports, steps, case.is_positive)
 
 
 class Builder:
@@ -74,9 +72,14 @@ class Builder:
         self._forms: dict[frozenset[tuple[str, object]], Form] = {}  # The first and the latest.
 
     def with_entries(self, entries: Sequence[Entry]) -> Tuned:
-        tuned = Tuned([*self.linker.tuned.files, ConfigFile("", tuple(entries))], self.target)
-        tuned.shipped = self.linker.tuned.shipped
-        return tuned
+        return Tuned([*self.linker.tuned.files, ConfigFile("", tuple(entries))], self.target)
+
+    def in_force(self, case: KernelTest) -> Subject:
+        """With the kernel that it has in the program, which it may share with other layers."""
+        planner = replace(self.form().planner, tuned=self.linker.tuned)
+        with COMPILER_LOCK:
+            launches = list(planner.launches(case.dispatch))
+            return self.linker.link("baseline", case.ports, launches, case.is_positive)
 
     def form(self, entries: Sequence[Entry] = ()) -> Form:
         variants, stage = [entry for entry in entries if entry.winograd], self._budget.compile
@@ -90,15 +93,16 @@ class Builder:
             flow = stage(lambda: form_dispatches(graph, self.target))
             cut = (it for whole in flow.dispatches for it in fit_buffer_range(whole, self.target))
             pieces = stage(lambda: [it for it in cut if it.signature])  # Hashing takes long too.
+            stage(partial((planner := Planner(self.target)).expect, flow.dispatches))
             self._forms = {own: form for own, form in self._forms.items() if not own}
-            self._forms[key] = Form(flow, pieces)
+            self._forms[key] = Form(flow, pieces, planner)
         return self._forms[key]
 
     def build(self, entries: Sequence[Entry] = ()) -> tuple[Subject, list[list[Launch]]]:
         """The program, and the launches of each of its pieces."""
         form, stage = self.form(entries), self._budget.compile
         tuned = self.with_entries(entries) if entries else self.linker.tuned
-        planner = Planner(self.target, tuned)
+        planner = replace(form.planner, tuned=tuned)
         schedules = {entry.signature: entry.schedule for entry in entries}
 
         def plan(piece: Dispatch) -> list[Launch]:

@@ -32,7 +32,7 @@ class DispatchResult:
     before: float | None  # None if the budget did not reach it.
     after: float | None
     best: float | None  # Where the search ended; slower than `before` only with `from_default`.
-    source: str  # Of the schedule before tuning: "configs", "shipped", "rule" or "default".
+    source: str  # Of the schedule before tuning: "configs", "rule" or "default".
     schedule: str  # The one in force now.
     trials: tuple[Trial, ...]
     note: str = ""

@@ -111,8 +111,7 @@ class Search:
         if self.source:
             return
         self.source, self.in_force, tuned = source, schedule, self.context.builder.linker.tuned
-        files = {"configs": tuned.files, "shipped": tuned.shipped}.get(source, ())
-        entries = tuned.matches(self.dispatch.signature, files)
+        entries = tuned.matches(self.dispatch.signature) if source == "configs" else []
         self._speedup = next((entry.speedup or 1.0 for _, entry in entries), 1.0)
         for entry in self._past:
             with contextlib.suppress(ConfigError):
@@ -121,7 +120,7 @@ class Search:
         self.candidates.settled.add(schedule)
         if not self.context.from_default:
             self.candidates.ratios[schedule] = 1.0
-            self.candidates.winner = schedule if files else None
+            self.candidates.winner = schedule if source == "configs" else None
 
     def open(self, bench: Bench) -> bool:
         """Cuts the dispatch out of the program. If it fails to run alone, the search is over."""
@@ -209,7 +208,7 @@ class Search:
     def _alone(self, bench: Bench, dispatch: Dispatch) -> tuple[KernelTest, Subject]:
         for is_positive in (False, True):
             case = KernelTest.of(dispatch, is_positive)
-            subject = self.context.builder.linker.alone(case)
+            subject = self.context.builder.in_force(case)
             if not any(np.isnan(it).any() for it in bench.ask(subject, "results")):
                 break
         subject.patience = PATIENCE * (1 + bench.load(subject))

@@ -115,7 +115,6 @@ def tune(
             return TuningResult(function or "", target.device, path, clock.elapsed)
         read_seconds, store = time.monotonic() - start, EntryStore(output)
         entries = Tuned([*files, store.found], target)
-        entries.shipped = entries.shipped if tuned else ()
         builder, limits = Builder(graph, options, entries, clock), (max_unrolled, max_compile)
         session = _Session(Context(builder, pool, store, clock, from_default, *limits), progress)
         try:

@@ -13,11 +13,11 @@ import pytest
 
 import iree_spv
 from iree_spv import api, compiler, ops
-from iree_spv.choose import entries, tuned
+from iree_spv.choose import entries
 from iree_spv.choose.entries import Entry, format_file, read_file
 from iree_spv.errors import CompileWarning, ConfigError
 from iree_spv.schedule.model import Schedule, axis
-from iree_spv.target import launch_configs_directory, load_target
+from iree_spv.target import load_target
 from tests.support.kernels import Fixed
 from tests.support.programs import MATMULS, elementwise
 from tools.bench.layers import Layer
@@ -67,13 +67,6 @@ def write(tmp_path):
     return write_file
 
 
-@pytest.fixture
-def ship(monkeypatch, write):
-    return lambda *listed: monkeypatch.setattr(
-        tuned, "_shipped_files", lambda target: (read_file(write(*listed)),)
-    )
-
-
 @pytest.mark.filterwarnings("ignore:.* no longer apply")  # Each program uses a part of the file.
 @pytest.mark.parametrize("name", PINNED)
 def test_a_released_file_still_applies(name):
@@ -83,14 +76,9 @@ def test_a_released_file_still_applies(name):
     assert any("winograd" in step.dispatch.name for step in found) == (winograd == "auto")
 
 
-@pytest.mark.parametrize(
-    "path", [RELEASED, *launch_configs_directory().glob("tuned/*")], ids=lambda path: path.name
-)
-def test_files_keep_the_schema_and_are_written_back_alike(path):
-    SCHEMA.validate(json.loads(path.read_bytes()))
-    found = read_file(path).entries
-    assert format_file(found) == path.read_text()
-    assert path == RELEASED or {entry.target for entry in found} <= {path.stem}
+def test_a_released_file_keeps_the_schema_and_is_written_back_alike():
+    SCHEMA.validate(json.loads(RELEASED.read_bytes()))
+    assert format_file(read_file(RELEASED).entries) == RELEASED.read_text()
 
 
 def test_the_schema_knows_every_field_of_a_schedule():
@@ -102,7 +90,7 @@ def test_loops_map_by_position(write):
     assert step.schedule == Schedule((axis(step.dispatch.loops[1].name, invocation=2),))
 
 
-def test_precedence(write, ship):
+def test_precedence(write):
     class Strategy:
         def rewrite(self, graph):
             return graph
@@ -110,11 +98,9 @@ def test_precedence(write, ship):
         def schedule(self, dispatch, target):
             return Schedule()
 
-    ship(entry(3))
     assert chosen(configs=write(entry(2)), strategy=Strategy()) == ("strategy", 1)
     assert chosen(configs=write(entry(2))) == ("configs", 2)
-    assert chosen() == ("shipped", 3)
-    assert chosen(configs=False)[0] in ("rule", "default")
+    assert chosen()[0] in ("rule", "default")
 
 
 def test_duplicates_resolve_by_device_and_then_by_order(write):
@@ -131,8 +117,7 @@ def test_an_illegal_entry_is_refused_with_its_place_and_the_limit(write):
         steps(configs=path)
 
 
-def test_an_entry_made_for_other_limits_yields(write, ship):
-    ship(entry(512))
+def test_an_entry_made_for_other_limits_yields(write):
     assert chosen(configs=write(entry(512, device="another")))[0] in ("rule", "default")
 
 

@@ -187,6 +187,30 @@ def test_the_program_that_is_timed_is_the_one_that_compile_makes(
         assert describe(made[0].bundle.dispatches) == describe(program.dispatches)
 
 
+def test_a_layer_that_shares_its_kernel_is_raced_against_that_one_and_leaves_alone(
+    plan, finish, output, swiftshader, monkeypatch
+):
+    def kernels(dispatches):
+        return [it.spirv for it in dispatches]
+
+    linked, link = [], builder.Linker.link
+    monkeypatch.setattr(builder.Linker, "link", lambda *it: linked.append(link(*it)) or linked[-1])
+    plan(ratio=0.5)
+    monkeypatch.setattr(session, "ROUND", 1)
+    weights = np.ones((16, 8, 3, 3), np.float32)
+    source = tuple(ops.conv2d(ops.input((1, 8, n, 6)), weights) for n in (6, 10, 14))
+    assert finish(source).installed == 1
+    untuned, tuned = (
+        kernels(iree_spv.compile(source, device=swiftshader, configs=it).dispatches)
+        for it in (None, output)
+    )
+    (changed,) = (old for old, new in zip(untuned, tuned, strict=True) if old != new)
+    assert untuned.count(changed) > 1
+    timed = [(it.bundle.function, kernels(it.bundle.dispatches)) for it in linked]
+    assert timed[:2] == [("program", untuned), ("baseline", [changed])]
+    assert timed[-1] == ("program", tuned)
+
+
 def test_a_pytorch_module_is_tuned_for_its_patch(plan, finish, output, swiftshader):
     torch = needs.module("torch")
     plan(ratio=0.5)

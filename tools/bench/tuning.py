@@ -31,7 +31,7 @@ from iree_spv.tuning.bench import Bench
 from iree_spv.tuning.candidates import Candidates
 from iree_spv.tuning.comparison import in_turns
 from iree_spv.tuning.results import TuningResult
-from tools.bench import report
+from tools.bench import layers, report
 from tools.bench.networks import NETWORKS, Builder, Network
 
 _LEAST_TURNS = 15
@@ -66,7 +66,7 @@ def itself(folder: Path, tries: int, drift: float) -> None:
     """Tune a layer whose every candidate is the kernel in force, compiled anew."""
     weights = np.ones((96, 48, 1, 1), np.float32)
     layer = ops.conv2d(ops.input((1, 48, 16, 16)), weights)
-    program = iree_spv.compile(layer, tuned=False, cache=False)
+    program = iree_spv.compile(layer, cache=False)
     in_force = Schedule.from_json(dict(program.dispatches[0].config))
     binary, stamps = program.dispatches[0].spirv, itertools.count(1)
     # Factors of 1 make a schedule new, and leave its kernel as it is.
@@ -103,7 +103,7 @@ def itself(folder: Path, tries: int, drift: float) -> None:
         mock.patch.object(session, "CONFIRMING", math.inf),  # Each winner is confirmed at once.
     ):
         output = folder / "configs.json"
-        result = iree_spv.tune(layer, output=output, budget=5 * tries, tuned=False, progress=note)
+        result = iree_spv.tune(layer, output=output, budget=5 * tries, progress=note)
     note(result)
     trials = result.dispatches[0].trials
     if sum(copies) <= len(trials):
@@ -118,7 +118,6 @@ def itself(folder: Path, tries: int, drift: float) -> None:
 @click.option("--seconds", default=4.0, help="Of the fresh timing.")
 @click.option("--winograd", default="annotated")
 @click.option("--precision", default="f32")
-@click.option("--no-tuned", "tuned", flag_value=False, default=True)
 @common.remote_option
 @click.pass_obj
 def claims(
@@ -173,16 +172,29 @@ def _seconds(call: Callable[[], object]) -> float:
 
 
 @main.command()
+@click.argument("names", nargs=-1)
+@click.option("--budget", default=60.0)
+@click.pass_obj
+def near(folder: Path, names: tuple[str, ...], budget: float) -> None:
+    """Search the benchmark's layers from the default schedule: how near the rule does that come?"""
+    for layer in (it for it in layers.load(layers.MAIN) if it.name in names or not names):
+        output = folder / f"{layer.name}.json"
+        result = iree_spv.tune(layer.mlir(), output=output, budget=budget, from_default=True)
+        found = sum((it.best or math.inf) * it.launches_before for it in result.dispatches)
+        click.echo(f"{layer.name:24} {found / (result.before or math.nan):5.2f} times the rule's")
+
+
+@main.command()
 @click.argument("budgets", nargs=-1, required=True, type=float)
-@click.option("--layers", default=3000)
+@click.option("--layers", "depth", default=3000)
 @click.option("--winograd", default="annotated")
 @click.pass_obj
-def deep(folder: Path, budgets: tuple[float, ...], layers: int, winograd: str) -> None:
+def deep(folder: Path, budgets: tuple[float, ...], depth: int, winograd: str) -> None:
     """Time the command spv-tune, from its start to its exit, on a long chain of convolutions."""
 
     def chain(net: Builder) -> str:
         x = "image"
-        for number in range(layers):
+        for number in range(depth):
             x = net.conv(x, (8, 12, 16)[number % 3], (3, 1)[number % 2])
         return x
 
