@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 from iree_spv import rewrites
 from iree_spv.assembler import Assembler, Listener
 from iree_spv.bundle.model import Bundle
-from iree_spv.choose.tuned import Tuned
+from iree_spv.choose.tuned import Tuned, user_files
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
@@ -22,6 +22,7 @@ from iree_spv.ir.graph import Graph
 from iree_spv.kernel.verify import verify_kernel
 from iree_spv.link import link
 from iree_spv.planner import Launch, Planner
+from iree_spv.rewrites.winograd_selection import parse_mode
 from iree_spv.schedule.model import Schedule
 from iree_spv.schedule.nest import distribute, fold
 from iree_spv.target import Target
@@ -148,12 +149,21 @@ def _plan(
     return Plan(target, flow, tuple(launches), once)
 
 
+def check_options(options: Options, labels: Iterable[str]) -> None:
+    """Refuse what is wrong whatever the shapes, for a model whose layers have these labels."""
+    rewrites.check_precision(labels, options.precision, options.keep_f32)
+    parse_mode(options.winograd)
+    user_files(options.configs)
+    if not isinstance(options.strategy, Strategy | None):
+        _run_of(options.strategy)
+
+
 def rewrite(
     graph: Graph, options: Options, tuned: Tuned, strategy: Strategy | None = None
 ) -> Graph:
     """The graph passes. Winograd is selected before it is applied, and sees folded weights."""
     precision, kept = options.precision, options.keep_f32
-    rewrites.check_precision(graph, precision, kept)
+    rewrites.check_precision((op.label for op in graph.ops), precision, kept)
     choose_tile = tuned.winograd_tile
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("read", lambda g: g),

@@ -214,7 +214,10 @@ def compile_model(
 ) -> Program:
     from iree_spv.api import cached
     from iree_spv.choose.tuned import user_files
+    from iree_spv.compiler import check_options
 
+    if not model.is_static:  # Or a mistake would wait for the first call.
+        check_options(options, model.layers)
     opened = iree_spv.open_device(device) if target is None else None
     device = opened or device
     chosen = choose_targets(target, device)

@@ -158,15 +158,18 @@ def with_shapes(parameters: Sequence[Parameter], shapes: Shapes) -> tuple[Parame
     """The parameters with their open dimensions set, by name or by position."""
     if not isinstance(shapes, Mapping | Sequence):
         raise InputError("shapes must be a list with a shape per input, or a dict by name")
-    names = [parameter.name for parameter in parameters]
-    result = list(parameters)
+    names: list[object] = [parameter.name for parameter in parameters]
+    result, given = list(parameters), set()
     for key, shape in shapes.items() if isinstance(shapes, Mapping) else enumerate(shapes):
-        position = names.index(key) if key in names else key
+        position = names.index(key) if names.count(key) == 1 else key
         if not isinstance(position, int) or not 0 <= position < len(names):
             raise InputError(f"a shape is given for input {key!r}, but the inputs are {names}")
         if shape is None:
             continue
         parameter = parameters[position]
+        if position in given:
+            raise InputError(f"two shapes are given for {describe(position, parameter)}: drop one")
+        given.add(position)
         if not isinstance(shape, Sequence) or not all(
             isinstance(it, Dim) or (isinstance(it, numbers.Integral) and it >= 0) for it in shape
         ):

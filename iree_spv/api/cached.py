@@ -72,12 +72,15 @@ def read(source: frontend.Source, *request: Any) -> Model:
         if not isinstance(model.specialize, KnownSource):  # The file changed while it was read.
             return None
         parameters = [asdict(it) | {"dtype": it.dtype.value} for it in model.parameters]
-        return {_SIGNATURE: [json.dumps([model.name, parameters]).encode()]}
+        return {
+            _SIGNATURE: [json.dumps([model.name, parameters, model.results, model.layers]).encode()]
+        }
 
     def decode(parts: Mapping[str, bytes]) -> Model:
-        name, entries = json.loads(parts[_SIGNATURE])
+        name, entries, results, layers = json.loads(parts[_SIGNATURE])
         typed = [it | {"dtype": DType(it["dtype"]), "shape": tuple(it["shape"])} for it in entries]
-        return Model(name, tuple(Parameter(**it) for it in typed), KnownSource(key, parse))
+        parameters = tuple(Parameter(**it) for it in typed)
+        return Model(name, parameters, KnownSource(key, parse), tuple(results), tuple(layers))
 
     def read_now() -> Model:
         model = frontend.read(source, *request)

@@ -22,7 +22,7 @@ _MOST_EXACT = 2**23  # Then f32 holds the values, and their differences.
 
 
 def with_images(model: Model, images: Mapping[str, Image], signless: bool) -> Model:
-    """A name that is no input's is taken for a result's, which only a graph can confirm.
+    """A name that is no input's is taken for a result's.
 
     Where the source's integers are `signless`, an image's values tell whether they have a sign.
     """
@@ -31,6 +31,8 @@ def with_images(model: Model, images: Mapping[str, Image], signless: bool) -> Mo
     parameters, names = list(model.parameters), [it.name for it in model.parameters]
     outputs = {name: it for name, it in images.items() if name not in (*names, "input")}
     inputs = _by_position({k: images[k] for k in images if k not in outputs}, names, "input")
+    if model.results:
+        _by_position(outputs, model.results, "output", names)
     for position, image in inputs.items():
         own, what = parameters[position], arguments.describe(position, parameters[position])
         if own.decides_shapes:

@@ -123,6 +123,8 @@ def _parse_shapes(
                 f"{text!r} is not like 1x3x224x224 or NAME=1x3x224x224, where an extent may be a "
                 "range MIN..MAX[:STEP][@TYPICAL]"
             )
+        if name in shapes:
+            raise click.BadParameter(f"{name!r} is given twice: give it once")
         try:
             shapes[name or position] = tuple(_extent(*it) for it in re.findall(_EXTENT, found[1]))
         except Error as error:

@@ -33,11 +33,14 @@ class Model:
 
     `specialize` takes a shape per parameter, and the contents, by position, of the parameters
     that decide shapes and perhaps of others. The graph has an input for every parameter, in order.
+    The names are for checking options while the shapes are open, when there is no graph yet.
     """
 
     name: str
     parameters: tuple[Parameter, ...]
     specialize: Callable[[Sequence[Shape], Mapping[int, Array]], Graph]
+    results: tuple[str, ...] = ()  # Their names; none, if only a graph can tell.
+    layers: tuple[str, ...] = ()  # Every label that an op may get.
 
     @property
     def has_ranges(self) -> bool:

@@ -12,7 +12,7 @@ image of 2,000 pixels would be off by half a pixel.
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -37,11 +37,11 @@ _LEAST_FAST = 2.0**-7  # Below this, products with the weights lose digits in f1
 _WINOGRAD_GROWTH = 2  # The transforms of F(2,3) give at most 2**2 times their largest input.
 
 
-def check_precision(graph: Graph, precision: str, keep_f32: Collection[str]) -> None:
+def check_precision(labels: Iterable[str], precision: str, keep_f32: Collection[str]) -> None:
     """Refuse an unknown precision, and a name that is no layer's."""
     if precision not in PRECISIONS:
         raise InputError(f"precision must be f32, f16 or f16-fast, not {precision!r}")
-    layers = list(dict.fromkeys(op.label for op in graph.ops if op.label))
+    layers = list(dict.fromkeys(filter(None, labels)))
     for name in keep_f32:
         if name not in layers:
             close = difflib.get_close_matches(str(name), layers)

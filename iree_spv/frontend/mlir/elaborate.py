@@ -37,10 +37,14 @@ def make_model(program: EntryPoint, archives: Archives) -> Model:
             decides = number in deciding and not declared.dtype.is_float
             shape = declared.shape or ()
             parameters.append(Parameter(name, declared.dtype, shape, declared.unsigned, decides))
+    has_memrefs = any(value.type.is_memref for value in body.arguments)  # Written ones are results.
+    labels = (op.label for own in program.bodies.values() for op in own.walk())
     return Model(
         entry.name.removesuffix("$async"),
         tuple(parameters),
         partial(_specialize, program, archives, parameters),
+        () if has_memrefs else tuple(_result_name(program, k) for k in range(len(body.yielded))),
+        tuple(dict.fromkeys(filter(None, labels))),
     )
 
 
@@ -81,7 +85,7 @@ def _specialize(
         raise body.end.error(f"{entry.name!r} returns nothing and writes to none of its memrefs")
     results = tuple(
         Port(
-            _port_name(entry.result_attributes, number, f"result{number}"),
+            _result_name(program, number),
             as_tensor(contents(binding)),
             _tensor_type(value, program).unsigned,
         )
@@ -120,6 +124,10 @@ def _tensor_type(value: Value, program: EntryPoint) -> Type:
                 if end.type.shape is not None and end.type.element not in (BUFFER_VIEW, FENCE):
                     return end.type
     raise program.entry.place.error(f"expected a hal.tensor.import or export of {value.name!r}")
+
+
+def _result_name(program: EntryPoint, number: int) -> str:
+    return _port_name(program.entry.result_attributes, number, f"result{number}")
 
 
 def _port_name(attributes: Any, number: int, default: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -69,6 +69,13 @@ class Body:
         given = dict(zip(self.arguments, arguments, strict=True))
         varying = [*call.varying, *(given if trips > 1 else ())]
         return self.convert({**call.values, **given}, call.trips * trips, varying)
+
+    def labels(self) -> Iterator[str]:
+        """Of its nodes, and of those in their subgraphs."""
+        for node in self.nodes:
+            yield node.label
+            for inner in (it for it in node.attributes.values() if isinstance(it, Body)):
+                yield from inner.labels()
 
     def only(self, results: Sequence[str]) -> tuple[Body, set[str]]:
         """The part that leads to these results, and the tensors that it uses."""

@@ -90,7 +90,8 @@ class _Source:
             is_count = name in counts and not given.dtype.is_float and set(given.shape) <= {1}
             parameters.append(replace(given, decides_shapes=name in static or is_count))
         network = _Network(text(graph.name) or "main", self.origin, tuple(parameters), body)
-        return Model(network.name, network.parameters, network.specialize)
+        labels = tuple(dict.fromkeys(body.labels()))
+        return Model(network.name, network.parameters, network.specialize, tuple(results), labels)
 
     def _compiles(self, first: Sequence[str], last: Sequence[str]) -> bool:
         """Whether the part is read, and converted if its shapes are known, without its data."""
