@@ -102,3 +102,14 @@ def test_a_bad_range_is_refused(arguments):
 def test_whole_tiles_of_an_area_hold_few_more_than_it(area):
     covered = -(-32 * area // 128) * 128
     assert sizes.largest((covered - 1) // area) <= 32 + 128 // 12
+
+
+@pytest.mark.parametrize("part", [lambda n: n * 7 // 10, lambda n: n * 3 // 4 - n // 4])
+def test_a_product_of_extents_has_the_bounds_of_its_factors(part):
+    """As after a resize by 0.7, or a crop to the middle."""
+    height = H - sum((H + k) // 10 for k in (3, 6, 9))
+    width = part(symbol("w", Dim(4, 50)))
+    low, high = (
+        math.prod(ends) for ends in zip(*map(sizes.bounds, (N, height, width)), strict=True)
+    )
+    assert sizes.bounds(N * height * width) == (low, high) and low > 0

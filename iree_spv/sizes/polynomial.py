@@ -1,75 +1,28 @@
-"""Sizes that are known only at run time: polynomials over symbols, which know their bounds.
-
-A `Size` stands wherever an int does, and arithmetic that leaves no symbol gives a plain int. So
-most code need not know of it. What has no one answer over the whole range is a `RangeError`:
-
-    w = symbol("w", Dim(32, 1280, step=32))
-    w % 8           0
-    w // 2 * 2 == w True. `==` asks whether two sizes are the same expression
-    w >= 32         True
-    w > 64          RangeError, as are int(w), range(w), w / 2 and min(w, 64)
-
-Ask `at_most` for a proof, `typical` for a matter of speed, and `largest` for a limit.
-"""
+"""`Size` and its arithmetic, which keeps one normal form, so that equal sizes look alike."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from iree_spv.errors import InputError, RangeError
+from iree_spv.errors import RangeError
+from iree_spv.sizes.bounding import least
+from iree_spv.sizes.dim import Dim
 
 KEY_MARK = "{"  # Every size's key has it, and no other key of an index.
-_MAX_LISTED = 2**22  # A symbol with more values is bounded by intervals alone.
-
-
-@dataclass(frozen=True)
-class Dim:
-    """The sizes min, min + step, ... up to max. Kernels are chosen for `typical`.
-
-    By default that is the middle of the range.
-    """
-
-    min: int
-    max: int
-    _: KW_ONLY
-    step: int = 1
-    typical: int | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in list(vars(self).items()):
-            if isinstance(value, int | np.integer) and not isinstance(value, bool) and value >= 1:
-                object.__setattr__(self, name, int(value))
-            elif name != "typical" or value is not None:
-                raise InputError(f"a range's {name} is {value!r}; give a whole number from 1 on")
-        if not self.min <= self.max < 2**31:
-            raise InputError(f"a range's max is {self.max}; give one from {self.min} to 2**31 - 1")
-        if self.typical is not None and self.typical not in self.values:
-            raise InputError(f"the typical size {self.typical} is not among {self.description}")
-
-    @property
-    def values(self) -> range:
-        return range(self.min, self.max + 1, self.step)
-
-    @property
-    def description(self) -> str:
-        return f"{self.min} to {self.values[-1]}" + f" in steps of {self.step}" * (self.step > 1)
 
 
 class Atom:
     """A factor that arithmetic cannot open further, with inclusive bounds."""
 
-    def __init__(self, key: str, low: int, high: int, symbols: frozenset[Symbol]) -> None:
+    def __init__(self, key: str, low: int, high: int) -> None:
         self.key = key  # Spells the atom out, ranges included: gives equality and a stable order.
-        self.low, self.high, self.symbols = low, high, symbols
+        self.low, self.high = low, high
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -79,6 +32,15 @@ class Atom:
 
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
+
+    @property
+    def factor(self) -> int:
+        """The size that is just this atom."""
+        return self.low if self.low == self.high else _size((((self,), 1),), 0)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        raise NotImplementedError
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         raise NotImplementedError
@@ -91,11 +53,15 @@ class Symbol(Atom):
         self.name, self.dim = name, dim
         self.typical = dim.typical or dim.values[(len(dim.values) - 1) // 2]
         self.key = f"{name!r}{dim.min}..{dim.values[-1]}:{dim.step}@{self.typical}"
-        super().__init__(self.key, dim.min // dim.step, dim.values[-1] // dim.step, frozenset())
+        super().__init__(self.key, dim.min // dim.step, dim.values[-1] // dim.step)
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset((self,))
 
     @cached_property
     def size(self) -> int:
-        return _single(self) * self.dim.step + self.dim.min % self.dim.step
+        return self.factor * self.dim.step + self.dim.min % self.dim.step
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         return values[self.name] // self.dim.step
@@ -114,7 +80,11 @@ class Operation(Atom):
         key, high = f"{kind}({left:d},{right:d})", max(corners)
         if kind == "div" and not is_fixed(right) and (above := _unrounded(left, right)) != left:
             high = min(high, largest(above // right))  # As for whole tiles of h * w, over w.
-        super().__init__(key, min(corners), high, frozenset(symbols(left, right)))
+        super().__init__(key, min(corners), high)
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset(symbols(self.left, self.right))
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         left, right = evaluate(self.left, values), evaluate(self.right, values)
@@ -153,7 +123,7 @@ class Size(_Integer):
 
     @cached_property
     def low(self) -> int:
-        return _least(self.terms) + self.constant
+        return least(_size(self.terms, 0)) + self.constant
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self.key == other.key
@@ -255,20 +225,10 @@ class Size(_Integer):
         __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __and__ = __or__ = _refuse
 
 
-def symbol(name: str, dim: Dim) -> int:
-    """A size that takes any value of `dim`. The name is any text, unique within a program."""
-    return Symbol(name, dim).size if len(dim.values) > 1 else dim.min
-
-
 def symbols(*sizes: int) -> list[Symbol]:
     """Those that the sizes depend on, in a stable order."""
     atoms = [a for size in sizes if isinstance(size, Size) for m, _ in size.terms for a in m]
-    return sorted({it for atom in atoms for it in _symbols_of(atom)})
-
-
-def integer(value: Any) -> int:
-    """A size as it is, and NumPy's integers as Python's."""
-    return value if type(value) is Size else int(value)
+    return sorted({it for atom in atoms for it in atom.symbols})
 
 
 def is_fixed(*sizes: int) -> bool:
@@ -281,26 +241,6 @@ def evaluate(size: int, values: Mapping[str, Any]) -> Any:
         return size
     products = (math.prod((a.evaluate(values) for a in m), start=c) for m, c in size.terms)
     return sum(products, size.constant)
-
-
-def read_off(shapes: Iterable[Iterable[int]], given: Iterable[Iterable[int]]) -> dict[str, int]:
-    """The value of each symbol, from the first axis of `shapes` that is just that symbol."""
-    values: dict[str, int] = {}
-    for shape, actual in zip(shapes, given, strict=False):
-        for size, n in zip(shape, actual, strict=False):
-            for it in symbols(size):
-                if it.size == size and values.setdefault(it.name, n) not in it.dim.values:
-                    raise InputError(f"{it.name} is {n}, not {it.dim.description}")
-    return values
-
-
-def at(values: Mapping[str, int] | None) -> Callable[[int], int]:
-    """`evaluate` for these values, or `typical`."""
-    return typical if values is None else lambda size: evaluate(size, values)
-
-
-def typical(size: int) -> int:
-    return _typical(size) if isinstance(size, Size) else size
 
 
 def bounds(size: int) -> tuple[int, int]:
@@ -322,30 +262,12 @@ def at_most(left: int, right: int) -> bool:
     return (room.low if type(room) is Size else room) >= 0
 
 
-def same(left: int, right: int) -> bool:
-    """Whether two sizes are equal, for an op that fails if they are not.
-
-    If they may be, the `RangeError` lets frontend/fitting.py keep only the sizes where they are.
-    """
-    if left == right or (at_most(left, right) and at_most(right, left)):
-        return True
-    if at_most(left + 1, right) or at_most(right + 1, left):
-        return False
-    error = RangeError(f"it needs {left} to equal {right}")
-    error.question = left, "==", right
-    raise error
-
-
-def same_shape(left: Sequence[int], right: Sequence[int]) -> bool:
-    return len(left) == len(right) and all(map(same, left, right))
-
-
 def minimum(left: int, right: int) -> int:
     if at_most(left, right):
         return left
     if at_most(right, left):
         return right
-    return _single(Operation("min", *sorted((left, right), key="{:d}".format)))
+    return Operation("min", *sorted((left, right), key="{:d}".format)).factor
 
 
 def maximum(left: int, right: int) -> int:
@@ -357,16 +279,6 @@ def divisor(*sizes: int) -> int:
     if is_fixed(*sizes):
         return math.gcd(*sizes)
     return math.gcd(*[c for size in sizes for _, c in _items(size)])
-
-
-def gcd(left: int, right: int) -> int:
-    """A common divisor of two sizes, of which `left` is positive; of plain ints, the greatest."""
-    if is_fixed(left, right):
-        return math.gcd(left, right)
-    left_part, right_part = left // divisor(left), right // (divisor(right) or 1)
-    shared = [it for it in (left_part, right_part) if at_most(1, it)]
-    shared = [it for it in shared if left_part % it == 0 == right_part % it]
-    return divisor(left, right) * (shared[0] if shared else 1)
 
 
 def monomials(size: int) -> list[tuple[int, int]]:
@@ -389,25 +301,11 @@ def split(size: Size) -> Symbol | tuple[str, int, int]:
     if coefficient != 1:
         return "mul", _size(((monomial, 1),), 0), coefficient
     if len(monomial) > 1:
-        return "mul", _size(((monomial[1:], 1),), 0), _single(atom)
+        return "mul", _size(((monomial[1:], 1),), 0), atom.factor
     if isinstance(atom, Symbol):
         return "div", atom.size, atom.dim.step
     assert isinstance(atom, Operation)
     return atom.kind, atom.left, atom.right
-
-
-@contextmanager
-def blaming(op: object) -> Iterator[None]:
-    """Name `op` as the cause of a `RangeError` that has none yet."""
-    try:
-        yield
-    except RangeError as error:
-        error.op = error.op or str(op)
-        raise
-
-
-def _symbols_of(atom: Atom) -> frozenset[Symbol]:
-    return frozenset((atom,)) if isinstance(atom, Symbol) else atom.symbols
 
 
 def _size(terms: _Terms, constant: int) -> int:
@@ -416,10 +314,6 @@ def _size(terms: _Terms, constant: int) -> int:
     size = Size()
     size.terms, size.constant = terms, constant
     return size
-
-
-def _single(atom: Atom) -> int:
-    return atom.low if atom.low == atom.high else _size((((atom,), 1),), 0)
 
 
 def _operand(value: Any) -> int:
@@ -468,7 +362,7 @@ def _quotient(left: int, right: int) -> int:
         if at_most(carry * right, rest) and at_most(rest + 1, (carry + 1) * right):
             return whole + carry
     if isinstance(right, Size):
-        return whole + _single(Operation("div", rest, right))
+        return whole + Operation("div", rest, right).factor
     if not isinstance(rest, Size):
         return whole + rest // right
     if rest.terms[0][1] < 0:  # So `-(-x // 2)` and `(x + 1) // 2` are the same atom.
@@ -481,9 +375,9 @@ def _quotient(left: int, right: int) -> int:
         # One division for two, so that `x // a // b` and `x // (a * b)` are the same atom.
         inner = monomial[0] if len(monomial) == c == 1 else None
         if isinstance(inner, Operation) and inner.kind == "div" and is_fixed(inner.right):
-            shifted = inner.left + (rest - _single(inner)) * inner.right
+            shifted = inner.left + (rest - inner.factor) * inner.right
             return whole + shifted // (inner.right * right)
-    return whole + _single(Operation("div", rest, right))
+    return whole + Operation("div", rest, right).factor
 
 
 def _unrounded(size: int, kept: int) -> int:
@@ -494,7 +388,7 @@ def _unrounded(size: int, kept: int) -> int:
         if not isinstance(atom, Operation) or atom.kind != "div" or atom in excepted:
             continue
         if is_fixed(atom.right) and c % atom.right == 0:
-            size += c // atom.right * atom.left - c * _single(atom)
+            size += c // atom.right * atom.left - c * atom.factor
     return size
 
 
@@ -508,60 +402,3 @@ def _decide(left: int, right: int) -> bool:
     error = RangeError(f"it must know while compiling whether {left} <= {right}")
     error.question = left, "<=", right
     raise error
-
-
-@lru_cache(maxsize=8192)
-def _typical(size: Size) -> int:
-    return int(evaluate(size, {it.name: it.typical for it in symbols(size)}))
-
-
-@lru_cache(maxsize=8192)
-def _least(terms: _Terms) -> int:
-    """A lower bound. Each symbol in turn is tried at all its values, so `w - w // 2 * 2` gets 0."""
-    by_excess = _by_excess(terms, None)
-    falling = [(c, m) for m, c in by_excess.items() if c < 0 and m]
-    best: int = by_excess[()] + sum(c * math.prod(a.high - a.low for a in m) for c, m in falling)
-    mixed = [(m[0], c) for m, c in terms if len(m) == 1 < len(m[0].symbols) and len(terms) > 1]
-    for atom, c in sorted(mixed, key=lambda term: -len(term[0].key)):  # The outermost first.
-        assert isinstance(atom, Operation)
-        if (opened := _least_opened(atom, c, _size(terms, 0) - _single(atom) * c)) is not None:
-            return max(best, opened)
-    alone = {_symbols_of(atom) for monomial, _ in terms for atom in monomial}
-    for (one,) in (it for it in alone if len(it) == 1 and falling):
-        if len(one.dim.values) <= _MAX_LISTED:
-            least = [(m, int(np.min(c))) for m, c in _by_excess(terms, one).items()]
-            rest = sum(c * math.prod(_single(a) - a.low for a in m) for m, c in least)
-            best = max(best, smallest(rest))
-    return best
-
-
-def _least_opened(atom: Operation, c: int, others: int) -> int | None:
-    """A lower bound of `c * atom + others`, from the atom's operands."""
-    if atom.kind == "min":
-        sides = [smallest(c * side + others) for side in (atom.left, atom.right)]
-        return min(sides) if c > 0 else max(sides)
-    if not is_fixed(d := atom.right):
-        return None
-    # x // d is from (x - d + 1) / d to x / d.
-    return -(-smallest(c * (atom.left - (d - 1) * (c > 0)) + others * d) // d)
-
-
-def _by_excess(terms: _Terms, listed: Symbol | None) -> dict[Monomial, Any]:
-    """The coefficients once each atom stands for its excess over its bound, which is not negative.
-
-    The atoms of `listed` alone go into the coefficients, which become arrays over its values.
-    """
-    values = {}
-    if listed:
-        values[listed.name] = np.arange(listed.dim.min, listed.dim.max + 1, listed.dim.step)
-    found: dict[Monomial, Any] = {(): 0}
-    for monomial, coefficient in terms:
-        others = [atom for atom in monomial if _symbols_of(atom) != {listed}]
-        own = math.prod(
-            (a.evaluate(values) for a in monomial if a not in others), start=coefficient
-        )
-        for keeps in itertools.product((False, True), repeat=len(others)):
-            kept = tuple(itertools.compress(others, keeps))
-            lows = math.prod(atom.low for atom, keep in zip(others, keeps, strict=True) if not keep)
-            found[kept] = found.get(kept, 0) + own * lows
-    return found
