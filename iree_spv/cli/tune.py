@@ -77,7 +77,8 @@ def main(file: Path, budget: float, report: Path | None, **choices: Any) -> None
     """
     if report and not report.parent.is_dir():
         raise click.UsageError(f"there is no directory {str(report.parent)!r} for the report")
-    others = map(os.path.realpath, (file, choices["output"], *choices["configs"]))
+    output = os.path.realpath(choices["output"])
+    others = map(os.path.realpath, (file, output, f"{output}.trials", *choices["configs"]))
     if report and os.path.realpath(report) in others:
         raise click.UsageError("the report needs a file of its own")
     began = time.monotonic()

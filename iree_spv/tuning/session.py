@@ -98,6 +98,8 @@ def tune(
         raise InputError(f"max_unrolled must be a positive whole number, not {max_unrolled!r}")
     if not (isinstance(max_compile, int | float) and max_compile > 0):
         raise InputError(f"max_compile must be a positive number, not {max_compile!r}")
+    if max_error is not None and winograd != "auto":
+        raise InputError('max_error limits only what winograd="auto" selects: give both or neither')
     clock = Budget(budget)
     options = api.make_options(None, True, keep_f32, winograd=winograd, precision=precision)
     with Pool() as pool:

@@ -27,10 +27,10 @@ class EntryStore:
         if not self.path.parent.is_dir() or (self.path.exists() and not self.path.is_file()):
             raise ConfigError(f"cannot write {os.fspath(output)!r}: name a file in a directory")
         self.journal = self.path.with_name(f"{self.path.name}.trials")
-        with self._locked():
-            if not self.path.exists() or not self.path.stat().st_size:
-                self._write([])
-            self.found: ConfigFile = read_file(self.path)
+        if not self._read():
+            with self._locked():
+                self._write([*self._read()])
+        self.found = ConfigFile(str(self.path), self._read())
         self._own: list[Entry] = []  # This run's entries in the file,
         self._displaced: list[Entry] = []  # and those whose place they took.
         self._known = list(self.found.entries)  # What this run has measured against.
@@ -73,7 +73,8 @@ class EntryStore:
                 yield Entry.from_json(fields["entry"]), str(fields["verdict"])
 
     def _read(self) -> tuple[Entry, ...]:
-        return read_file(self.path).entries if self.path.exists() else ()
+        is_empty = not (self.path.exists() and self.path.stat().st_size)
+        return () if is_empty else read_file(self.path).entries
 
     def _write(self, entries: list[Entry]) -> None:
         draft = self.path.with_name(f".{self.path.name}.draft")

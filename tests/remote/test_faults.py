@@ -27,7 +27,7 @@ def test_a_banner_is_passed_over(agent, tmp_path):
     ("text", "message"),
     [
         ("echo 'no route to the board' >&2; exit 255", "status 255: no route to the board"),
-        ("echo 'device offline'", "status 0: device offline"),
+        ("echo 'device offline'", "started no spv-agent, .*status 0: device offline"),
         ("yes", "prints much"),
         ("sleep 600", "gave no answer"),
         (r"printf '\0spv-agent 0123\n'; cat", "version '0123', not .*--write-agent"),
@@ -52,8 +52,11 @@ def test_no_shell_sees_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(iree_spv.Error, match=r"status 0: \$HOME ; touch a > b two  words"):
         iree_spv.open_device(remote="echo $HOME ; touch a > b 'two  words'")
-    with pytest.raises(iree_spv.Error, match="cannot start 'no-such-program x'"):
-        iree_spv.list_devices(remote="no-such-program x")
+    with pytest.raises(iree_spv.Error, match="cannot start `no-such-program 'x y'`.*check"):
+        iree_spv.list_devices(remote="no-such-program 'x y'")
+    for command in ("~/spv-agent", "$HOME/spv-agent", "A=1 spv-agent"):
+        with pytest.raises(iree_spv.Error, match="no shell reads it"):
+            iree_spv.list_devices(remote=command)
     assert not list(tmp_path.iterdir())
 
 
@@ -80,6 +83,14 @@ def test_the_project_replaces_only_an_agents_files(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text("mine")
     done = CliRunner().invoke(run.main, ["--write-agent", str(tmp_path)])
     assert done.exit_code == 1 and (tmp_path / "CMakeLists.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("other", ["a.onnx", "--check", "--device=0", "--target=all", "--no-cache"])
+def test_a_flag_that_stops_refuses_what_it_would_ignore(tmp_path, other):
+    for flag in (f"--write-agent={tmp_path}", "--list-devices"):
+        done = CliRunner().invoke(run.main, [flag, other])
+        assert done.exit_code == 2 and "does not take" in done.stderr
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_agent_links_to_libc_alone_and_takes_no_socket_from_it(agent):

@@ -318,6 +318,13 @@ def test_the_command_ends_with_its_budget_a_table_and_a_report(tmp_path, output)
     read_file(output)
 
 
+@pytest.mark.parametrize("name", ["a.mlir", "c.json", "c.json.trials"])
+def test_the_report_overwrites_none_of_the_tuners_files(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    done = CliRunner().invoke(command.main, ["a.mlir", "-o", "c.json", "--report", name])
+    assert done.exit_code == 2 and "a file of its own" in done.stderr
+
+
 def test_a_worker_that_cannot_start_is_an_error(monkeypatch, output, swiftshader):
     monkeypatch.setattr(worker, "COMMAND", (sys.executable, "-c", "raise SystemExit('no luck')"))
     with pytest.raises(iree_spv.Error, match="no luck"):
@@ -330,6 +337,12 @@ def test_a_worker_that_cannot_start_is_an_error(monkeypatch, output, swiftshader
 def test_bad_numbers_are_refused(bad, output):
     with pytest.raises(iree_spv.Error, match=next(iter(bad))):
         iree_spv.tune(MATMULS, output=output, **bad)
+
+
+@pytest.mark.parametrize("winograd", ["annotated", "f6"])
+def test_an_error_limit_that_would_bind_nothing_is_refused(winograd, output):
+    with pytest.raises(iree_spv.Error, match=r"max_error .*auto"):
+        iree_spv.tune(MATMULS, output=output, winograd=winograd, max_error=1e-6)
 
 
 def test_the_report_plots_every_candidate_and_keeps_names_as_text(plan, tune):

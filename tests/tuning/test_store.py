@@ -62,6 +62,7 @@ def test_another_kind_of_file_is_not_overwritten(tmp_path):
     with pytest.raises(ConfigError, match="no configuration file"):
         EntryStore(tmp_path / "layer.mlir")
     assert (tmp_path / "layer.mlir").read_text() == "func.func @main() {}"
+    assert [it.name for it in tmp_path.iterdir()] == ["layer.mlir"]
 
 
 @pytest.mark.parametrize("name", [".", "missing/c.json"])

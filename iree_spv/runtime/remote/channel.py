@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import shlex
 import signal
 import struct
 import subprocess
@@ -30,6 +31,7 @@ DONE, REFUSED, ENDED = range(3)  # The kinds of reply. After the last, the proce
 START_SECONDS, PATIENCE = 30.0, 600.0
 MOST_BYTES = 2**31 - 1
 _MOST_BANNER = 2**16
+_NO_SHELL = "no shell reads it, so write paths in full, and put `env` before NAME=VALUE"
 _HEADER = struct.Struct("<4I")  # Kind, seconds allowed, the body's size and CRC; then its own CRC.
 
 
@@ -96,7 +98,7 @@ class Channel:
         self, words: Sequence[str], version: str, environment: Mapping[str, str] | None = None
     ) -> None:
         self.patience, self.cutoff = PATIENCE, math.inf
-        self._name, self._version, self._heard = repr(" ".join(words)), version, bytearray()
+        self._name, self._version, self._heard = f"`{shlex.join(words)}`", version, bytearray()
         self._has_greeted = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (It lives as long as the process.)
         try:
@@ -111,7 +113,10 @@ class Channel:
             )
         except (OSError, ValueError) as error:
             self._log.close()
-            raise DeviceError(f"cannot start {self._name}: {error}; check the command") from None
+            needs_shell = not set(words[0]).isdisjoint("~$=")
+            remedy = _NO_SHELL if needs_shell else "check the command"
+            cause = getattr(error, "strerror", None) or error
+            raise DeviceError(f"cannot start {self._name}: {cause}; {remedy}") from None
         self._owner = os.getpid()
         self._end = weakref.finalize(self, _end, self.process, self._log, self._owner)
 
@@ -180,6 +185,8 @@ class Channel:
             self.stop()
             raise
         last_words = self.stop() or _last_line(bytes(self._heard))
+        if self._version and not self._has_greeted:
+            what = f"started no spv-agent, and {what}"
         raise Fault(verdict, f"{self._name} {what}" + f": {last_words}" * bool(last_words))
 
 
