@@ -52,7 +52,7 @@ def test_no_shell_sees_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(iree_spv.Error, match=r"status 0: \$HOME ; touch a > b two  words"):
         iree_spv.open_device(remote="echo $HOME ; touch a > b 'two  words'")
-    with pytest.raises(iree_spv.Error, match="cannot start `no-such-program 'x y'`.*check"):
+    with pytest.raises(iree_spv.Error, match=r"cannot start `no-such-program 'x y'`.*check"):
         iree_spv.list_devices(remote="no-such-program 'x y'")
     for command in ("~/spv-agent", "$HOME/spv-agent", "A=1 spv-agent"):
         with pytest.raises(iree_spv.Error, match="no shell reads it"):
