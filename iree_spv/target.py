@@ -48,6 +48,7 @@ QUIRKS = frozenset(
         "scalar_moves",  # vectors are loaded and stored scalar by scalar, so wide ones are faster
         "slow_integers",  # shifts go lane by lane, and integers multiply more slowly than floats
         "branching_stores",  # each store is a branch per lane, and is slow to compile
+        "quick_private_arrays",  # at constant places they cost no more than spilled registers
         "costly_loads",  # each load from a buffer keeps several registers while it is in flight
         "paired_waves",  # f16 runs at twice the rate only in double waves, with half the registers
         "cached_shared_memory",  # it is ordinary memory behind the cache, so staging gains nothing
@@ -58,7 +59,7 @@ QUIRKS = frozenset(
 _SOFTWARE_QUIRKS = frozenset(("serial_subgroups", "few_registers", "inlined_matrices"))
 _USUAL_QUIRKS = {
     "gpu": frozenset(),
-    "swiftshader": _SOFTWARE_QUIRKS | {"slow_integers", "branching_stores"},
+    "swiftshader": _SOFTWARE_QUIRKS | {"slow_integers", "branching_stores", "quick_private_arrays"},
     "lavapipe": _SOFTWARE_QUIRKS | {"scalar_moves"},
 }
 SCHEMA_PATH = Path(__file__).with_name("target.schema.json")

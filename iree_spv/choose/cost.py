@@ -15,7 +15,15 @@ import numpy as np
 from iree_spv.flow.footprint import AccessPattern, Footprint
 from iree_spv.index import ceil_div
 from iree_spv.schedule.model import Schedule
-from iree_spv.schedule.tiling import QUAD, Cut, Number, can_swap, distinct, epilogue_trips
+from iree_spv.schedule.tiling import (
+    QUAD,
+    Cut,
+    Number,
+    can_swap,
+    distinct,
+    epilogue_trips,
+    is_stationary,
+)
 from iree_spv.target import Target
 
 
@@ -48,6 +56,7 @@ class Work:
 class Estimate:
     trip: Work  # One trip of the innermost loop,
     trips: Number
+    speed: Number  # a factor on their time,
     rest: Work  # and all that is outside it.
     visits: Number  # Of the epilogue.
     workgroups: Number
@@ -79,6 +88,9 @@ _CACHE_EDGE = 20  # The larger, the more abruptly code slows down as it outgrows
 _MATRIX_SPEEDUP = 4
 _SWAP = 1.5  # In place of a broadcast, as arithmetic: three of four lanes need one, and a spill.
 _NEXT_VISIT = 0.2  # A further trip of a loop over results, as a share of a launch.
+_PARTIAL_STORE = 3  # Another dispatch loads a part, and stores the sum.
+_STATIONARY = 0.6  # A factor on trips that use each kept element once, as nothing then spills.
+STATIONARY_SUMS = 10  # It holds for so many sums.
 _UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
 _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
 
@@ -91,7 +103,7 @@ def run_time(found: Estimate, target: Target) -> Number:
         kernel = loop + found.rest.priced(_CODE_BYTES) / found.visits
         loop = np.where(found.trips > found.visits, loop, kernel)
         trip, rest = trip * _fetching(loop / cache), rest * _fetching(kernel / cache)
-    total = found.trips * trip + rest
+    total = found.trips * trip * found.speed + rest
     return total / found.workgroups * np.ceil(found.workgroups / target.cores)
 
 
@@ -141,13 +153,14 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     trip = Work(arithmetic=steps * max(volume / size / _MATRIX_SPEEDUP, 1))
     trip.carried = (1 - visits / trips) * outputs * footprint.accumulators
     accesses: Number = 0
+    speed: Number = 1
     rolled = epilogue_trips(footprint, axes, target)
     for write in footprint.writes:
         width = _vector(footprint, write, parallel, False)
         stores = results / _per_word(write, width)
         if f"storage{8 * write.itemsize}" not in target.features:
             stores = stores * np.where(width * write.itemsize < 4, _ATOMIC_STORE, 1)
-        work.stored = work.stored + visits * stores * (2 if parts > 1 else 1)
+        work.stored = work.stored + visits * stores * np.where(parts > 1, _PARTIAL_STORE, 1)
         work.addresses = work.addresses + visits * results / width
         accesses = accesses + stores / rolled
     for number, operand in enumerate(footprint.operands):
@@ -183,7 +196,15 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
         _add_loads(place, operand, times * loads, width, is_uniform)
         stays = (trips == visits) & (visits > launches) & (math.prod(c.serial for c in own) == 1)
         trip, work = trip.plus(fetching, 1 - stays), work.plus(fetching, stays * launches)
-        accesses = accesses + np.where(stays, needed / per_word, loads) * operand.loads
+        loads = np.where(stays, needed / per_word, loads)
+        if np.any(is_kept := is_stationary(footprint, number, axes, options, target)):
+            elements = math.prod(cut.unrolled for cut in own)
+            work.stored = work.stored + is_kept * launches * elements
+            work = work.plus(fetching, is_kept * launches * (elements / needed - 1))
+            loads = np.where(is_kept, 2 * math.prod(cut.vector for cut in own), loads)
+            is_tight = (elements == steps) & (outputs <= STATIONARY_SUMS) & bool(options.broadcast)
+            speed = np.where(is_kept & is_tight, _STATIONARY, speed)
+        accesses = accesses + loads * operand.loads
     for other in footprint.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
         loads = math.prod(cut.unrolled for cut in own)
@@ -195,7 +216,7 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     selects = results * (rolled - 1) / rolled
     work.arithmetic = work.arithmetic + visits * rolled * selects
     instructions = steps + results * footprint.result_work / rolled + selects
-    return Estimate(trip, trips, work, visits, workgroups, accesses, instructions)
+    return Estimate(trip, trips, speed, work, visits, workgroups, accesses, instructions)
 
 
 def _vector(

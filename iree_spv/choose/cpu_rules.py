@@ -3,7 +3,8 @@
 A workgroup is little more than one subgroup. Its lanes go along one axis, what they share is
 loaded once and broadcast, and each holds as large a register tile as repays the driver's compile.
 A short reduction may instead be unrolled whole, inside a loop over results: the weights are then
-loaded once for all of that loop, and no sums are carried.
+loaded once for all of that loop, and no sums are carried. Where private arrays can keep either
+factor of a product, that is the best form for long reductions too, which are then cut into parts.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import numpy as np
 
 from iree_spv.choose import cost
 from iree_spv.flow.dispatch import Dispatch
-from iree_spv.flow.footprint import Footprint, footprint_of
+from iree_spv.flow.footprint import AccessPattern, Footprint, footprint_of
 from iree_spv.index import ceil_div, round_up
 from iree_spv.schedule.model import Axis, Schedule, axis
 from iree_spv.schedule.tiling import QUAD, Cut, Number, can_swap
@@ -34,6 +35,9 @@ _LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut i
 _MAX_PARTS = 65535
 _SHORT_REDUCTION = 128  # Steps that may be unrolled whole.
 _MAX_SERIAL = 64  # Trips of a loop over results: its part of the image should stay in the cache.
+_STATIONARY_STEPS = 512  # In one part, at most.
+_STATIONARY_SERIAL = 1024  # Copying the factor takes as long as twenty trips.
+_DISPATCH = 1e5  # Nanoseconds to add up parts, beside the work: a launch, and a share of a compile.
 _WORKGROUPS_PER_CORE = 8  # With fewer, cores wait for each other at the end.
 
 Loops = tuple[str, ...]
@@ -54,7 +58,7 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
     found = [
         ranked
         for lanes in choices
-        for looped in _looped_axes(footprint, parallel, lanes)
+        for looped in _looped_axes(footprint, parallel, lanes, target)
         for ranked in _tiles(
             footprint, parallel, reductions, lanes, looped, target, is_free, per_layout
         )
@@ -70,14 +74,42 @@ def _reduction_axes(footprint: Footprint) -> list[Loops]:
     return [footprint.reductions] if others > _LONG_REDUCTION or are_many else runs
 
 
-def _looped_axes(footprint: Footprint, parallel: list[Loops], lanes: Loops) -> list[Loops]:
-    """No axis, and the longest along which a short product's weights stay the same."""
+def _looped_axes(
+    footprint: Footprint, parallel: list[Loops], lanes: Loops, target: Target
+) -> list[list[Loops]]:
+    """No axis, and those along which a factor of a product with weights stays the same."""
     weights = [operand for operand in footprint.operands if operand.can_pack]
-    is_short = footprint.extent(footprint.reductions) <= _SHORT_REDUCTION
-    if not (weights and is_short and lanes in parallel and not footprint.pinned):
-        return [()]
-    runs = [run for run in parallel if all(it.loops.isdisjoint(run) for it in weights)]
-    return [(), *sorted(runs, key=lambda run: -footprint.extent(run))[:1]]
+    if not (weights and lanes in parallel and not footprint.pinned):
+        return [[]]
+    found: list[list[Loops]] = [[]]
+    if kept := _stationary(footprint, lanes, target):
+        found.append([run for run in parallel[::-1] if kept.loops.isdisjoint(run)])
+    elif footprint.extent(footprint.reductions) <= _SHORT_REDUCTION:
+        runs = [run for run in parallel if all(it.loops.isdisjoint(run) for it in weights)]
+        found.append(sorted(runs, key=lambda run: -footprint.extent(run))[:1])
+    return found if found[-1] else [[]]
+
+
+def _stationary(footprint: Footprint, lanes: Loops, target: Target) -> AccessPattern | None:
+    """The factor that lanes do not share, if they share the other and arrays can keep it."""
+    factors = [footprint.operands[number] for number in footprint.factors]
+    own = [it for it in factors if not it.loops.isdisjoint(lanes)]
+    is_possible = target.has_quirk("quick_private_arrays") and footprint.reductions
+    return own[0] if is_possible and len(own) == 1 < len(factors) else None
+
+
+def _shares_loads(footprint: Footprint, run: Loops) -> bool:
+    return any(footprint.operands[number].loops.isdisjoint(run) for number in footprint.factors)
+
+
+def _part_sizes(footprint: Footprint, run: Loops) -> list[int]:
+    """The steps along an axis that one part might take, with all other reductions whole."""
+    extent = footprint.extent(run)
+    fewest = ceil_div(footprint.extent(footprint.reductions), _STATIONARY_STEPS)
+    shares = [ceil_div(extent, parts) for parts in range(fewest, 4 * fewest + 1)]
+    if len(even := [n for n in shares if extent % n == 0]) > 1:
+        shares = shares[:1]
+    return sorted({*even, *(round_up(n, k) for n in shares for k in (QUAD, 4 * QUAD))})
 
 
 def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Target) -> Number:
@@ -85,7 +117,8 @@ def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Tar
     found = cost.count(footprint, cuts, options, target)
     compile_time = cost.compile_time(found, target)
     over = np.maximum(compile_time / _MAX_COMPILE[target.rules], 1) ** 2
-    return (cost.run_time(found, target) + compile_time / CALLS) * over
+    adding = _DISPATCH * (math.prod(cut.parts for cut in cuts) > 1)
+    return (cost.run_time(found, target) + adding + compile_time / CALLS) * over
 
 
 def _tiles(
@@ -93,14 +126,14 @@ def _tiles(
     parallel: list[Loops],
     reductions: list[Loops],
     lanes: Loops,
-    looped: Loops,
+    looped: list[Loops],
     target: Target,
     is_free: bool,
     most: int,
 ) -> Iterator[tuple[float, Schedule]]:
     """The `most` best schedules with the lanes along one axis, each with its score.
 
-    With a `looped` axis, a workgroup loops along that, around the whole reduction.
+    A workgroup loops along the `looped` axes, around a reduction that is unrolled whole.
     """
     runs = [run for run in parallel if run != lanes] + [lanes] * (lanes in parallel) + reductions
     tiled = _worth_tiling(footprint, parallel, lanes)
@@ -108,6 +141,15 @@ def _tiles(
     choices = [_unrolls(footprint, run, spread[run], run in tiled + reductions) for run in runs]
     if looped:
         choices[len(parallel) :] = [[footprint.extent(run)] for run in reductions]
+    longest = runs.index(max(reductions, key=footprint.extent, default=lanes)) if runs else 0
+    if is_kept := bool(looped and _stationary(footprint, lanes, target)):
+        for number, (run, own) in enumerate(zip(runs[: len(parallel)], choices, strict=False)):
+            most_sums = (
+                cost.STATIONARY_SUMS if _shares_loads(footprint, run) and run not in looped else 1
+            )
+            choices[number] = [n for n in own if n <= most_sums] or own[:1]
+        if is_free:
+            choices[longest] = _part_sizes(footprint, runs[longest])
     options = _options(footprint, lanes, target)
     grid = np.meshgrid(*choices, indexing="ij", sparse=True)
     cuts = [
@@ -118,16 +160,15 @@ def _tiles(
         unrolled, vector = cuts[-1].unrolled, cuts[-1].vector
         vector = np.where(unrolled % QUAD, vector, np.gcd(unrolled // QUAD, vector))
         cuts[-1] = replace(cuts[-1], vector=vector)
-    if looped:
-        number = runs.index(looped)
-        serial = _serial_trips(footprint, cuts[number], cuts[: len(parallel)], target)
-        cuts[number] = replace(cuts[number], serial=serial)
     if is_free and reductions:
-        longest = runs.index(max(reductions, key=footprint.extent))
         parts = ceil_div(
             footprint.extent(footprint.reductions), _LONG_REDUCTION * cuts[longest].lanes
         )
-        cuts[longest] = replace(cuts[longest], parts=min(parts, _MAX_PARTS))
+        parts = _tile_count(footprint, cuts[longest]) if is_kept else min(parts, _MAX_PARTS)
+        cuts[longest] = replace(cuts[longest], parts=parts)
+    for number in map(runs.index, looped):
+        serial = _serial_trips(footprint, cuts[number], cuts, is_kept, target)
+        cuts[number] = replace(cuts[number], serial=serial)
     total = _score(footprint, cuts, options, target)
     if lanes[-1] not in footprint.parallel[-1:]:
         total = total * _scattering(footprint, cuts)
@@ -143,27 +184,35 @@ def _tiles(
 
 def _picked(cut: Cut, shape: Sequence[int], place: tuple[Number, ...]) -> Cut:
     """The cut at one place in the grid of tiles."""
-    sizes = (cut.unrolled, cut.vector, cut.serial)
-    unrolled, vector, serial = (int(np.broadcast_to(it, shape)[place]) for it in sizes)
-    return replace(cut, unrolled=unrolled, vector=vector, serial=serial)
+    sizes = (cut.unrolled, cut.vector, cut.serial, cut.parts)
+    unrolled, vector, serial, parts = (int(np.broadcast_to(it, shape)[place]) for it in sizes)
+    return replace(cut, unrolled=unrolled, vector=vector, serial=serial, parts=parts)
 
 
 def _tile_count(footprint: Footprint, cut: Cut) -> Number:
     return ceil_div(footprint.extent(cut.loops), cut.span)
 
 
-def _serial_trips(footprint: Footprint, cut: Cut, parallel: list[Cut], target: Target) -> Number:
+def _serial_trips(
+    footprint: Footprint, cut: Cut, cuts: list[Cut], is_kept: bool, target: Target
+) -> Number:
     """Even shares of an axis's tiles, as long as leave enough workgroups."""
     own = _tile_count(footprint, cut)
-    others = math.prod(_tile_count(footprint, it) for it in parallel if it is not cut)
-    wanted = ceil_div(_WORKGROUPS_PER_CORE * target.cores, others)
-    return ceil_div(own, np.maximum(ceil_div(own, _MAX_SERIAL), wanted))
+    others = math.prod(
+        _tile_count(footprint, it) if it.loops[0] in footprint.parallel else it.parts
+        for it in cuts
+        if it is not cut and it.loops
+    )
+    wanted = ceil_div((2 if is_kept else _WORKGROUPS_PER_CORE) * target.cores, others)
+    most = (_STATIONARY_SERIAL if is_kept else _MAX_SERIAL) // math.prod(it.serial for it in cuts)
+    return ceil_div(own, np.maximum(ceil_div(own, np.maximum(most, 1)), wanted))
 
 
 def _scattering(footprint: Footprint, cuts: list[Cut]) -> Number:
     """A factor for lanes whose results lie apart. The counts do not show the cache lines that
     they waste, which are most where an invocation has only one or two adjacent elements."""
-    runs = [(cut.unrolled, cut.loops) for cut in cuts if cut.loops[-1:] == footprint.parallel[-1:]]
+    last = footprint.parallel[-1:]
+    runs = [(cut.unrolled * cut.serial, cut.loops) for cut in cuts if cut.loops[-1:] == last]
     waste = sum((n < footprint.extent(loops)) * 0.5 / n**2 for n, loops in runs)
     return 1 + np.maximum(waste, 0.05)
 

@@ -74,6 +74,7 @@ class Footprint:
     step_work: int  # Instructions per point of the reduction.
     result_work: int  # Instructions per point of the parallel loops.
     is_f32_product: bool  # Whether it multiplies and adds in f32.
+    factors: frozenset[int]  # The operands that such a product multiplies as they are.
 
     @property
     def windows(self) -> list[SlidingAxis]:
@@ -153,6 +154,7 @@ def _measure(dispatch: Dispatch) -> Footprint:
     stored = [(write, write.value.dtype.itemsize) for write in own or dispatch.writes]
     pinned = _pinned(dispatch, _selectors(updates) & wide)
     product = dispatch.product
+    is_f32 = bool(product and product.dtype is DType.f32 and not product.half_runs)
     return Footprint(
         dispatch.extents,
         in_storage_order(dispatch),
@@ -167,7 +169,8 @@ def _measure(dispatch: Dispatch) -> Footprint:
         len(dispatch.accumulators),
         1 if product or pinned else _work(updates),
         _work(results),
-        bool(product and product.dtype is DType.f32 and not product.half_runs),
+        is_f32,
+        frozenset(it.attr for it in product.plain_operands) if product and is_f32 else frozenset(),
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -123,6 +124,8 @@ class _Workgroup:
     ) -> None:
         self.kernel = kernel
         self.memory = storage | {buffer: _Memory(buffer) for buffer in kernel.shared}
+        for it in kernel.private:  # The invocations' copies lie end to end.
+            self.memory[it] = _Memory(replace(it, size=it.size * kernel.workgroup_size))
         self.indices: dict[str, Any] = lockstep.ids(kernel, ids)
         self.who = np.arange(kernel.workgroup_size) + number * kernel.workgroup_size
         self.values: dict[Expr, Array] = {}
@@ -219,6 +222,10 @@ class _Workgroup:
     ) -> tuple[Array, Array]:
         pattern = np.arange(value.shape[0]) if value.shape else np.array(0)
         offsets = self.each(offset)[active]
+        if buffer.space is Space.PRIVATE:
+            is_outside = (offsets < 0) | (offsets >= buffer.size)
+            self.memory[buffer].check(is_outside, offsets, "is out of range")
+            offsets = offsets + self.who[active] % len(self.who) * buffer.size
         return self.memory[buffer].locate(offsets, pattern, pattern.size, self.who[active])
 
     def matrix(

@@ -2,7 +2,7 @@
 
 Expressions have no effects. Each is evaluated once, before the first statement that needs it, and
 as far outside the loops as its operands allow; a `Let` fixes an order. The exception is a read of
-shared or scratch memory, which is evaluated where it is first needed and never moved.
+memory that the kernel writes, which is evaluated where it is first needed and never moved.
 
 Offsets count elements. Every access that is evaluated must be in range: the lowering clamps what
 it cannot prove. The index variables are those of enclosing loops and the built-ins below.
@@ -33,6 +33,7 @@ class Space(enum.Enum):
     OUTPUT = "output"  # A storage buffer that is only written.
     SCRATCH = "scratch"  # A storage buffer in which an invocation reads only what it wrote itself.
     SHARED = "shared"
+    PRIVATE = "private"  # Each invocation has its own, and reads and writes it as scalars of f32.
 
 
 class MatrixUse(enum.IntEnum):
@@ -156,6 +157,11 @@ class Kernel:
     is_amplified: bool = False  # Whether the last digit of what it stores matters.
     is_inexact: bool = False  # Whether that of all its dividends is arbitrary.
     is_family: bool = False  # Its sizes come in one more binding, and not as push constants.
+    private: tuple[FlatArray, ...] = ()
+
+    @property
+    def arrays(self) -> tuple[FlatArray, ...]:
+        return self.buffers + self.shared + self.private
 
 
 def statements(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -14,9 +14,7 @@ def format_kernel(kernel: Kernel) -> str:
     grid = " x ".join(map(str, kernel.workgroup_count))
     lines = [f"// {line}" for text in kernel.comment for line in text.splitlines()]
     lines.append(f"kernel {kernel.name}: {grid} workgroups of {kernel.workgroup_size}{subgroups}")
-    lines += [
-        f"  {b.space.value} {b}: {b.size} x {b.dtype}" for b in kernel.buffers + kernel.shared
-    ]
+    lines += [f"  {b.space.value} {b}: {b.size} x {b.dtype}" for b in kernel.arrays]
     return "\n".join([*lines, *_Printer().block(place(kernel).body)]) + "\n"
 
 

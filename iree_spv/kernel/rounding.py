@@ -66,7 +66,7 @@ def settle_rounding(kernel: Kernel) -> Kernel:
 
 
 class _Sources:
-    """Where values come from: operands, a loop's earlier trips, and stores to shared memory."""
+    """Where values come from: operands, a loop's earlier trips, and the kernel's own arrays."""
 
     def __init__(self, statements: Sequence[ir.Statement], mappings: Sequence[Expr]) -> None:
         self.results: list[Expr] = []
@@ -77,8 +77,8 @@ class _Sources:
                 self._given[element].append(mapping.args[element.attr])
         for statement in statements:
             if isinstance(statement, Store | MatrixStore):
-                is_shared = statement.buffer.space is Space.SHARED
-                values = self._given[statement.buffer] if is_shared else self.results
+                is_read = statement.buffer.space in (Space.SHARED, Space.PRIVATE)
+                values = self._given[statement.buffer] if is_read else self.results
                 values.append(statement.value)
             elif isinstance(statement, For):
                 for value in statement.carried:

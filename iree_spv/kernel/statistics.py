@@ -130,7 +130,7 @@ class _Survey:
     ) -> Counter[str]:
         counts: Counter[str] = Counter()
         offsets = _evaluate(offset, self.indices)
-        if offsets is None:
+        if offsets is None or buffer.space is Space.PRIVATE:
             return counts
         holds = None if guard is None else _evaluate(guard, self.indices)
         active = np.broadcast_to(

@@ -17,9 +17,9 @@ def verify_kernel(kernel: Kernel, stage: Stage = Stage.KERNEL) -> None:
     carried = [value for loop in loops for value in loop.carried]
     ids = [*ir.WORKGROUP_IDS, ir.INVOCATION_ID]
     ids += [ir.SUBGROUP_ID, ir.LANE_ID] if kernel.subgroup_size else []
-    spaces = {array.name: array.space for array in kernel.buffers + kernel.shared}
+    spaces = {array.name: array.space for array in kernel.arrays}
     with inside(f"kernel {kernel.name}"):
-        expect(len(spaces) == len(kernel.buffers + kernel.shared), "two arrays have one name")
+        expect(len(spaces) == len(kernel.arrays), "two arrays have one name")
         nodes = verify_expressions([e for s in statements for e in expressions(s)], stage)
         verify_variables(nodes, [x.start for x in loops], ids + [x.counter.name for x in loops])
         variables = {value.variable for value in carried}

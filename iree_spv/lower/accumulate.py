@@ -12,7 +12,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.product import Multiplicand, Product
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Let, Statement
-from iree_spv.lower import float_runs, halves, rolled, swaps
+from iree_spv.lower import float_runs, halves, rolled, stationary, swaps
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
 from iree_spv.lower.operands import OperandReader
@@ -21,6 +21,7 @@ from iree_spv.lower.scope import Scope
 from iree_spv.lower.template import Point, Source, points
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import UNROLLED, Subloop
+from iree_spv.schedule.tiling import QUAD
 
 
 class Accumulation(Protocol):
@@ -55,6 +56,12 @@ class RegisterTile:
         self.operands: dict[Expr, Source] = {
             expr.arg(k, operand.value.dtype): reader.element
             for k, (operand, reader) in enumerate(zip(dispatch.operands, readers, strict=True))
+        }
+        kept = stationary.operands_of(scope)
+        self.stationary = {
+            side: stationary.keep(scope, side.plain.attr, self._factor(side, narrow=False))
+            for side in (self.product.sides if self.product else ())
+            if side.plain and side.plain.attr in kept
         }
 
     def start(self) -> list[Expr]:
@@ -138,7 +145,10 @@ class RegisterTile:
             factors = [self._factor(side, narrow=True) for side in product.sides]
             return float_runs.add_float_runs(factors, self.groups, list(points(self.steps)), values)
         dotted = self._dotted_subloop(product)
-        left, right = (self._factor(side, narrow=dotted is not None) for side in product.sides)
+        kept = [it.element for it in self.stationary.values()]  # First: a product overwrites it.
+        moving = [side for side in product.sides if side not in self.stationary]
+        factors = kept + [self._factor(side, narrow=dotted is not None) for side in moving]
+        left, right = factors[0], factors[-1]
         quad = list(points([dotted] if dotted else []))
         made = []
         for number, step in self._order(
@@ -159,10 +169,12 @@ class RegisterTile:
         """Each group with each unrolled step of the reduction, in the order of the code."""
         numbers, steps = range(len(self.groups)), list[Point](points(subloops))
         if swapped := swaps.swapped_subloop(self.scope):
+            steps = swaps.by_load(swapped, steps) if self.stationary else steps
             steps = [swaps.in_lane_order(self.scope, swapped, step) for step in steps]
-        if self.scope.schedule.chain:
-            return [(number, step) for number in numbers for step in steps]
-        return [(number, step) for step in steps for number in numbers]
+        # Beside a stationary factor, short chains leave all that they need in registers.
+        length = 1 if not self.scope.schedule.chain else QUAD if self.stationary else len(steps)
+        chains = [steps[first : first + length] for first in range(0, len(steps), length)]
+        return [(number, step) for chain in chains for number in numbers for step in chain]
 
     def _factor(self, factor: Multiplicand, narrow: bool) -> Source:
         """A factor that is zero in the overhang. Both must be, since 0 * inf is not 0."""

@@ -63,5 +63,6 @@ def lower(dispatch: Dispatch, schedules: Sequence[Schedule], target: Target) -> 
         dispatch.is_amplified,
         dispatch.is_inexact,
         dispatch.is_family,
+        tuple(scope.arrays.private),
     )
     return Lowered(kernel, tuple(source for source, _ in bound), shared_bytes, trips)

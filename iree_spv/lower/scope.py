@@ -29,6 +29,7 @@ class Arrays:
 
     bound: dict[int | Packing, FlatArray] = field(default_factory=dict)
     shared: dict[str, FlatArray] = field(default_factory=dict)
+    private: list[FlatArray] = field(default_factory=list)
     numbers: itertools.count[int] = field(default_factory=itertools.count)
 
 

@@ -21,7 +21,7 @@ from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.kernel.ir import Barrier, For, If, Let, Statement
-from iree_spv.lower import loops, rolled
+from iree_spv.lower import loops, rolled, stationary
 from iree_spv.lower.accumulate import RegisterTile
 from iree_spv.lower.halves import with_quick_exponentials, with_quick_rounding
 from iree_spv.lower.interior import interior
@@ -66,10 +66,13 @@ class Passes:
         others = [it for k, it in enumerate(self.scopes) if k != self.number]
         trips = self.nest.loop_trips + repeats * sum(it.nest.loop_trips for it in others)
         for scope in self.scopes:
+            tiles = math.prod([repeats, *(it.trips for it in scope.nest.parallel)])
+            serial = [d.size for it in scope.nest.parallel for d in it.with_role(Role.SERIAL)]
             if (rows := rolled.trips_of(scope)) > 1:
-                serial = [d.size for it in scope.nest.parallel for d in it.with_role(Role.SERIAL)]
-                visits = math.prod([repeats, *serial, *(it.trips for it in scope.nest.parallel)])
-                trips += visits * (rows + 1)
+                trips += tiles * math.prod(serial) * (rows + 1)
+            copies = tiles * (1 if self._is_plain(scope) else math.prod(serial))
+            for number in stationary.operands_of(scope):
+                trips += copies * stationary.copying_trips(scope, number)
         return trips
 
     def body(self) -> list[Statement]:
@@ -89,6 +92,10 @@ class Passes:
     def _is_shared(self, axis: TiledAxis) -> bool:
         names = {loop.name for loop in self.dispatch.shared_loops}
         return names.issuperset(axis.moving or [axis.loops[0].name])
+
+    def _is_plain(self, scope: Scope) -> bool:
+        """Whether a pass has no parallel loops of its own."""
+        return all(map(self._is_shared, scope.nest.parallel))
 
     def _scope(self, view: Dispatch, schedule: Schedule, target: Target) -> Scope:
         """The pass, with its workgroup at the root's place along the loops that both have."""
@@ -144,13 +151,18 @@ class Passes:
             own, scopes = scopes[: len(region.passes)], scopes[len(region.passes) :]
             shared = [axis for axis in own[0].nest.parallel if self._is_shared(axis)]
             is_root = region.has_root_of(self.dispatch)
-            work = _inside(loops.serial_loops_of(shared), self._passes(own, per_block * is_root))
+            copies, work = self._passes(own, per_block * is_root)
+            work = copies + _inside(loops.serial_loops_of(shared), work)
             is_inside = not is_root and not blocks.isdisjoint(region.extents)
             (per_block if is_inside else statements).extend([*work, Barrier()])
         is_repeated = len(self.dispatch.regions) > 1 and any(axis.is_loop for axis in self.shared)
         return statements if is_repeated else statements[:-1]
 
-    def _passes(self, scopes: Sequence[Scope], per_block: list[Statement]) -> list[Statement]:
+    def _passes(
+        self, scopes: Sequence[Scope], per_block: list[Statement]
+    ) -> tuple[list[Statement], list[Statement]]:
+        """What is done before the serial loops that the passes share, and in each trip."""
+        before: list[Statement] = []
         statements: list[Statement] = []
         totals: dict[Expr, Source] = {}
         values: list[Expr] = []
@@ -171,8 +183,14 @@ class Passes:
                 finishing, sources = tile.totals(values)
                 work, totals = work + finishing, totals | sources
             own = [axis for axis in scope.nest.parallel if not self._is_shared(axis)]
-            statements += _inside(loops.tile_loops_of(own) + loops.serial_loops_of(own), work)
-        return statements
+            kept = tile.stationary.values() if isinstance(tile, RegisterTile) else ()
+            copies = [statement for it in kept for statement in it.copy]
+            if own:
+                work = copies + _inside(loops.serial_loops_of(own), work)
+            else:
+                before += copies
+            statements += _inside(loops.tile_loops_of(own), work)
+        return before, statements
 
     def _by_blocks(
         self,

@@ -26,6 +26,7 @@ Number: TypeAlias = Any  # A number, or an array of them.
 QUAD = 4  # The lanes among which a swap moves values.
 
 _ROLLED_STEPS = _ROLLED_RESULTS = 64  # The least that a rolled epilogue needs of each.
+_STATIONARY_ELEMENTS = 32  # Fewer stay loose values.
 _TRIPS = (4, 5, 6, 7, 3, 2)
 _HELD = (Role.REGISTER, Role.VECTOR, Role.FRAGMENT)  # The results of one invocation or subgroup.
 _CUT_ROLES = (
@@ -187,6 +188,24 @@ def can_swap(footprint: Footprint, loops: Sequence[str], options: Schedule, targ
     shared = (footprint.operands[number].loops for number in options.broadcast)
     is_used = any(not it.isdisjoint(loops) for it in shared)
     return is_used and footprint.is_f32_product and target.has_quad_subgroups
+
+
+def is_stationary(
+    footprint: Footprint, number: int, axes: Sequence[Cut], options: Schedule, target: Target
+) -> Number:
+    """Whether an operand waits in a private array for a loop's trips. See lower/stationary.py."""
+    is_own = number not in options.broadcast + options.stage + options.halo
+    if not (is_own and number in footprint.factors and target.has_quirk("quick_private_arrays")):
+        return False
+    loops = footprint.operands[number].loops
+    reduction = [cut for cut in axes if cut.loops[0] in footprint.reductions]
+    own = [cut for cut in axes if cut in reduction or not loops.isdisjoint(cut.loops)]
+    is_still = greatest(cut.serial for cut in own) == 1
+    for cut in reduction:
+        is_still = is_still & (cut.width * cut.parts >= footprint.extent(cut.loops))
+    is_still = is_still & set(footprint.reductions).issubset(n for c in reduction for n in c.loops)
+    is_reused = greatest(cut.serial for cut in axes) > 1
+    return is_still & is_reused & (math.prod(cut.unrolled for cut in own) >= _STATIONARY_ELEMENTS)
 
 
 def epilogue_trips(footprint: Footprint, axes: Sequence[Cut], target: Target) -> Number:

@@ -13,6 +13,8 @@ from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Kernel, MatrixUse, Space
 from iree_spv.spirv.machine import View
 
+# Of a kernel's own arrays. The others are storage buffers.
+STORAGE_CLASSES = {Space.SHARED: "Workgroup", Space.PRIVATE: "Private"}
 # Feature of the target -> (capabilities, extensions).
 _FEATURES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "storage8": (("StorageBuffer8BitAccess",), ("SPV_KHR_8bit_storage",)),
@@ -167,11 +169,12 @@ class Declarations:
         cell, shared = self.cell(view), view.space is Space.SHARED
         if view.dtype.bits < 32:
             self.features.add(f"{'int' if shared else 'storage'}{view.dtype.bits}")
-        if shared:
+        storage = STORAGE_CLASSES.get(view.space, "StorageBuffer")
+        if view.space in STORAGE_CLASSES:
             definition = f"OpTypeArray {cell} {self.integer(view.size)}"
-            storage, whole = "Workgroup", self.define(f"%array_{view.size}x{cell[1:]}", definition)
+            whole = self.define(f"%array_{view.size}x{cell[1:]}", definition)
         else:
-            storage, whole = "StorageBuffer", self._block(cell, view.width * view.dtype.itemsize)
+            whole = self._block(cell, view.width * view.dtype.itemsize)
         name = self.views[view] = f"%{view.name}_as_{cell[1:]}"
         self.variables[name] = f"OpVariable {self.pointer(storage, whole)} {storage}"
         return name

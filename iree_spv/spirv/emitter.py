@@ -16,6 +16,7 @@ from iree_spv.spirv.declarations import (
     DEVICE,
     FLOAT_CONTROLS,
     QUEUE_FAMILY,
+    STORAGE_CLASSES,
     SUBGROUP,
     WORKGROUP,
     Declarations,
@@ -219,10 +220,8 @@ class _Emitter:
             pointee, path = self.declare.type(view.dtype), " ".join(map(self.id, offset.args))
         else:
             pointee, path = self.declare.cell(view), self.id(offset)
-        if view.space is Space.SHARED:
-            pointer = self.declare.pointer("Workgroup", pointee)
-        else:
-            pointer = self.declare.pointer("StorageBuffer", pointee)
+        pointer = self.declare.pointer(STORAGE_CLASSES.get(view.space, "StorageBuffer"), pointee)
+        if view.space not in STORAGE_CLASSES:
             path = f"{self.declare.integer(0)} {path}"
         return self.result("at", f"OpAccessChain {pointer} {self.declare.buffer(view)} {path}")
 
