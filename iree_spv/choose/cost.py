@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -56,12 +56,12 @@ class Work:
 class Estimate:
     trip: Work  # One trip of the innermost loop,
     trips: Number
-    speed: Number  # a factor on their time,
     rest: Work  # and all that is outside it.
     visits: Number  # Of the epilogue.
     workgroups: Number
     accesses: Number  # Loads and stores in the code.
     instructions: Number  # Arithmetic in the code.
+    is_tight: Number  # Whether a trip uses each stationary element once, and spills little.
 
 
 # Nanoseconds on SwiftShader and on lavapipe, and bytes of SwiftShader's machine code. They are from
@@ -89,8 +89,8 @@ _MATRIX_SPEEDUP = 4
 _SWAP = 1.5  # In place of a broadcast, as arithmetic: three of four lanes need one, and a spill.
 _NEXT_VISIT = 0.2  # A further trip of a loop over results, as a share of a launch.
 _PARTIAL_STORE = 3  # Another dispatch loads a part, and stores the sum.
-_STATIONARY = 0.6  # A factor on trips that use each kept element once, as nothing then spills.
-STATIONARY_SUMS = 10  # It holds for so many sums.
+_TIGHT = 0.6  # A factor on the loads and arithmetic of a tight trip,
+TIGHT_SUMS = 10  # which has at most so many sums.
 _UNPACK = 4  # Instructions that take a narrow element out of its word and widen it.
 _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
 
@@ -98,12 +98,14 @@ _ATOMIC_STORE = 3  # A store of less than a word may need two atomics.
 def run_time(found: Estimate, target: Target) -> Number:
     prices = PRICES[target.rules]
     trip, rest = found.trip.priced(prices), found.rest.priced(prices)
+    eased = replace(found.trip, guards=0, broadcasts=0).priced(prices)
+    trip = trip - found.is_tight * (1 - _TIGHT) * eased
     if cache := target.instruction_cache:
         loop = found.trip.priced(_CODE_BYTES)
         kernel = loop + found.rest.priced(_CODE_BYTES) / found.visits
         loop = np.where(found.trips > found.visits, loop, kernel)
         trip, rest = trip * _fetching(loop / cache), rest * _fetching(kernel / cache)
-    total = found.trips * trip * found.speed + rest
+    total = found.trips * trip + rest
     return total / found.workgroups * np.ceil(found.workgroups / target.cores)
 
 
@@ -153,7 +155,7 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     trip = Work(arithmetic=steps * max(volume / size / _MATRIX_SPEEDUP, 1))
     trip.carried = (1 - visits / trips) * outputs * footprint.accumulators
     accesses: Number = 0
-    speed: Number = 1
+    is_tight: Number = False
     rolled = epilogue_trips(footprint, axes, target)
     for write in footprint.writes:
         width = _vector(footprint, write, parallel, False)
@@ -202,8 +204,8 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
             work.stored = work.stored + is_kept * launches * elements
             work = work.plus(fetching, is_kept * launches * (elements / needed - 1))
             loads = np.where(is_kept, 2 * math.prod(cut.vector for cut in own), loads)
-            is_tight = (elements == steps) & (outputs <= STATIONARY_SUMS) & bool(options.broadcast)
-            speed = np.where(is_kept & is_tight, _STATIONARY, speed)
+            is_few = (elements == steps) & (outputs <= TIGHT_SUMS) & bool(options.broadcast)
+            is_tight = is_tight | (is_kept & is_few)
         accesses = accesses + loads * operand.loads
     for other in footprint.others:
         own = [cut for cut in parallel if not other.loops.isdisjoint(cut.loops)]
@@ -216,7 +218,7 @@ def count(footprint: Footprint, axes: Sequence[Cut], options: Schedule, target: 
     selects = results * (rolled - 1) / rolled
     work.arithmetic = work.arithmetic + visits * rolled * selects
     instructions = steps + results * footprint.result_work / rolled + selects
-    return Estimate(trip, trips, speed, work, visits, workgroups, accesses, instructions)
+    return Estimate(trip, trips, work, visits, workgroups, accesses, instructions, is_tight)
 
 
 def _vector(

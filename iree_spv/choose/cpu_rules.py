@@ -35,7 +35,7 @@ _LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut i
 _MAX_PARTS = 65535
 _SHORT_REDUCTION = 128  # Steps that may be unrolled whole.
 _MAX_SERIAL = 64  # Trips of a loop over results: its part of the image should stay in the cache.
-_STATIONARY_STEPS = 512  # In one part, at most.
+_STATIONARY_STEPS = 256  # In one part, at most.
 _STATIONARY_SERIAL = 1024  # Copying the factor takes as long as twenty trips.
 _DISPATCH = 1e5  # Nanoseconds to add up parts, beside the work: a launch, and a share of a compile.
 _WORKGROUPS_PER_CORE = 8  # With fewer, cores wait for each other at the end.
@@ -59,9 +59,7 @@ def schedules(dispatch: Dispatch, target: Target, per_layout: int) -> list[Sched
         ranked
         for lanes in choices
         for looped in _looped_axes(footprint, parallel, lanes, target)
-        for ranked in _tiles(
-            footprint, parallel, reductions, lanes, looped, target, is_free, per_layout
-        )
+        for ranked in _tiles(dispatch, parallel, reductions, lanes, looped, target, per_layout)
     ]
     return [schedule for _, schedule in sorted(found, key=lambda ranked: ranked[0])]
 
@@ -122,19 +120,19 @@ def _score(footprint: Footprint, cuts: list[Cut], options: Schedule, target: Tar
 
 
 def _tiles(
-    footprint: Footprint,
+    dispatch: Dispatch,
     parallel: list[Loops],
     reductions: list[Loops],
     lanes: Loops,
     looped: list[Loops],
     target: Target,
-    is_free: bool,
     most: int,
 ) -> Iterator[tuple[float, Schedule]]:
     """The `most` best schedules with the lanes along one axis, each with its score.
 
     A workgroup loops along the `looped` axes, around a reduction that is unrolled whole.
     """
+    footprint, is_free = footprint_of(dispatch), dispatch.reductions is not None
     runs = [run for run in parallel if run != lanes] + [lanes] * (lanes in parallel) + reductions
     tiled = _worth_tiling(footprint, parallel, lanes)
     spread = dict.fromkeys(runs, 1) | {lanes: target.subgroup_size or 1}
@@ -145,11 +143,13 @@ def _tiles(
     if is_kept := bool(looped and _stationary(footprint, lanes, target)):
         for number, (run, own) in enumerate(zip(runs[: len(parallel)], choices, strict=False)):
             most_sums = (
-                cost.STATIONARY_SUMS if _shares_loads(footprint, run) and run not in looped else 1
+                cost.TIGHT_SUMS if _shares_loads(footprint, run) and run not in looped else 1
             )
             choices[number] = [n for n in own if n <= most_sums] or own[:1]
-        if is_free:
-            choices[longest] = _part_sizes(footprint, runs[longest])
+        sizes = _part_sizes(footprint, runs[longest])
+        if not (is_free and len(dispatch.passes) == 1):  # Parts would take the passes apart.
+            sizes = [n for n in sizes if n >= choices[longest][0]] or choices[longest]
+        choices[longest] = sizes
     options = _options(footprint, lanes, target)
     grid = np.meshgrid(*choices, indexing="ij", sparse=True)
     cuts = [

@@ -22,8 +22,9 @@ from iree_spv.target import Target
 
 _TILES_PER_LAYOUT = 40
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
-_WINOGRAD_COSTS = {"swiftshader": (28, 1.7, 8), "lavapipe": (30, 1.1, 12), "gpu": (80, 1.1, 40)}
-_CACHED_WINOGRAD_COSTS = (28, 1.4, 4)  # Products gain most from fitting an instruction cache.
+_WINOGRAD_COSTS = {"swiftshader": (26, 1.0, 8), "lavapipe": (30, 1.1, 12), "gpu": (80, 1.1, 40)}
+_PHASE_LOAD = 20  # On software drivers, of an input element for one tap of a phase.
+_CACHED_WINOGRAD_COSTS = (26, 1.0, 4)  # Products gain most from fitting an instruction cache.
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
@@ -50,7 +51,9 @@ def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> 
     taps = 9 * remaining_work(op)  # Fewer after upsampling, where the direct kernel goes by phases.
     pixels = shape.batch * shape.height * shape.width
     # Phases have two taps a side, and share hardly more loads than a plain product.
-    costs: dict[int | None, float] = {None: 0.9 * pixels * taps * pairs * product ** (taps < 9)}
+    loads = 0 if has_gpu_rules(target) else _PHASE_LOAD * shape.input_channels
+    per_tap = pairs * product + loads if taps < 9 else pairs
+    costs: dict[int | None, float] = {None: 0.9 * pixels * taps * per_tap}
     # Winograd needs the upsampled image in memory, which costs a store and a load per element.
     spreading = 2 * transform * pixels * shape.input_channels if taps < 9 else 0
     for m in (2, 4):

@@ -22,6 +22,7 @@ from iree_spv.schedule.verify import extent, is_reduction, verify
 from iree_spv.target import Target
 
 _RULES_TRIED = 64
+_MAX_LOSS = 1.5  # A tile that suits the last sum may suit an earlier one far less.
 _MAX_GROWTH = 2.25  # A sweep may unroll this much more: a 3x3 window against a 2x2 one.
 # One dispatch is preferred to a split reduction up to so many cores per workgroup, and for a
 # reduction of so few trips, which takes about as long as a launch.
@@ -36,14 +37,15 @@ def rules_with_sweeps(dispatch: Dispatch, target: Target) -> list[Schedule]:
     first = first or [default_schedule(dispatch, target)]
     alike = [it for it in first if it.has(Role.FRAGMENT) == first[0].has(Role.FRAGMENT)]
     found = list(dict.fromkeys(filter(None, (_without_parts(dispatch, s, target) for s in alike))))
-    if not has_gpu_rules(target):  # Those rules weigh compile time too: keep their order.
-        return found
     costs = np.array(estimates(dispatch, found, target))
     for number in range(len(dispatch.earlier)):
         sweep = dispatch.sweep(number)
         variants = [_variants(dispatch, sweep, schedule, target) for schedule in found]
         prices = iter(estimates(sweep, [it for own in variants for it in own], target))
         costs += [min(itertools.islice(prices, len(own)), default=np.inf) for own in variants]
+    if not has_gpu_rules(target):  # Those rules weigh compile time too: keep their order.
+        most = _MAX_LOSS * min(costs, default=0)
+        return [it for it, cost in zip(found, costs, strict=True) if cost <= most]
     return [found[k] for k in np.argsort(costs, kind="stable") if costs[k] < np.inf]
 
 

@@ -119,7 +119,7 @@ class For:
     body: tuple[Statement, ...]
     carried: tuple[Carried, ...] = ()
     stop: Expr | None = None  # Once it is legalised: the counter's extent.
-    end: Expr | None = None  # A carried i32. The loop also ends once the counter reaches it.
+    end: Expr | None = None  # An index or a carried i32. The loop also ends once it is reached.
 
 
 @dataclass(frozen=True)

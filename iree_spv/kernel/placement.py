@@ -71,9 +71,10 @@ class _Placer:
                 self.evaluate(condition)
                 arms = [self.block(arm, _Level(floor=depth)) for arm in (then, otherwise)]
                 statement = If(condition, *arms)
-            case For(counter=counter, carried=carried, stop=stop):
-                self.evaluate(*[value.initial for value in carried], *filter(None, [stop]))
+            case For(counter=counter, carried=carried, stop=stop, end=end):
                 variables = [value.variable for value in carried]
+                bounds = [it for it in (stop, end) if it and it not in variables]
+                self.evaluate(*[value.initial for value in carried], *bounds)
                 self.depths.update(dict.fromkeys(variables, depth))
                 self.counter_depths[counter.name] = depth
                 inner = _Level(level.floor, values=variables.copy())

@@ -95,7 +95,7 @@ class _Survey:
             match statement:
                 case Let(value) if value.op in ("load", "matrix_load"):
                     buffer = value.attr[0]
-                    counts["loads"] += times
+                    counts["loads"] += times * (buffer.space is not Space.PRIVATE)
                     counts["elements"] += (
                         times * self.scalars(value) * (buffer.space is Space.INPUT)
                     )

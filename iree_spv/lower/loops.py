@@ -17,6 +17,7 @@ from iree_spv.lower.accumulate import Accumulation
 from iree_spv.lower.scope import Scope
 from iree_spv.schedule.model import Role
 from iree_spv.schedule.nest import TiledAxis
+from iree_spv.sizes import is_fixed
 
 LoopBody = Callable[[list[Expr]], tuple[list[Statement], list[Expr]]]
 
@@ -32,7 +33,7 @@ def reduce(
     tile_loops = tile_loops_of(nest.reduction)
     begins = blocks.block_start(scope)
     innermost = partial(blocks.step, accumulation, begins) if begins else accumulation.step
-    compute = looped(scope, serial_loops_of(nest.reduction), innermost)
+    compute = looped(scope, serial_loops_of(scope, nest.reduction), innermost)
 
     def copy(counters: dict[str, Index]) -> list[ir.Store]:
         return [store for stage in stages for store in staging.copy(scope, stage, counters)]
@@ -79,6 +80,15 @@ def tile_loops_of(axes: Sequence[TiledAxis]) -> list[For]:
     return [For(Variable(a.counter.name, a.tiles), a.first, a.step, ()) for a in axes if a.is_loop]
 
 
-def serial_loops_of(axes: Sequence[TiledAxis]) -> list[For]:
-    subloops = [subloop for axis in axes for subloop in axis.with_role(Role.SERIAL)]
-    return [For(Variable(subloop.name, subloop.size), Index(), 1, ()) for subloop in subloops]
+def serial_loops_of(scope: Scope, axes: Sequence[TiledAxis]) -> list[For]:
+    """A loop over results ends with a run-time extent, or small sizes would pay for it whole."""
+    loops = []
+    for axis in axes:
+        for subloop in axis.with_role(Role.SERIAL):
+            end = None
+            if subloop in axis.outer_subloops[:1] and not is_fixed(axis.extent):
+                step = axis.span // subloop.size
+                left = scope.place(axis.place - axis.coordinate) + axis.extent
+                end = expr.position((left + step - 1) // step)
+            loops.append(For(Variable(subloop.name, subloop.size), Index(), 1, (), end=end))
+    return loops

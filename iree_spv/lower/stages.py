@@ -152,7 +152,7 @@ class Passes:
             shared = [axis for axis in own[0].nest.parallel if self._is_shared(axis)]
             is_root = region.has_root_of(self.dispatch)
             copies, work = self._passes(own, per_block * is_root)
-            work = copies + _inside(loops.serial_loops_of(shared), work)
+            work = copies + _inside(loops.serial_loops_of(own[0], shared), work)
             is_inside = not is_root and not blocks.isdisjoint(region.extents)
             (per_block if is_inside else statements).extend([*work, Barrier()])
         is_repeated = len(self.dispatch.regions) > 1 and any(axis.is_loop for axis in self.shared)
@@ -186,7 +186,7 @@ class Passes:
             kept = tile.stationary.values() if isinstance(tile, RegisterTile) else ()
             copies = [statement for it in kept for statement in it.copy]
             if own:
-                work = copies + _inside(loops.serial_loops_of(own), work)
+                work = copies + _inside(loops.serial_loops_of(scope, own), work)
             else:
                 before += copies
             statements += _inside(loops.tile_loops_of(own), work)

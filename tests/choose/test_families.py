@@ -79,7 +79,7 @@ def test_layers_that_differ_in_a_literal_alone_share_a_kernel(swiftshader):
 
 def test_a_layer_takes_another_s_tile_only_if_that_costs_less_than_its_compilation():
     def ruled(*sizes):
-        return steps(graph_of(*(layer(*it) for it in sizes)))
+        return steps(graph_of(*(layer(*it) for it in sizes)), target="lavapipe-26")
 
     small = [(7, 7, 576, 160), (7, 7, 960, 320)]
     alone = [ruled(it)[0].schedule for it in small]

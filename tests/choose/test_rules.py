@@ -290,7 +290,8 @@ def test_f32_stays_f32_unless_the_user_opts_in():
     + [lambda: layer((53, 47), cin=3, cout=130)],
 )
 def test_every_form_of_convolution_is_register_tiled_on_software_drivers(target, graph):
-    (step,) = steps(graph(), target=target)
+    step, *others = steps(graph(), target=target)
+    assert len(others) == (step.schedule.size(Role.WORKGROUP) > 1)
     found = statistics(step.kernel)
     # Either many sums stay in registers, or the weights do.
     assert found.live_accumulators >= 32 or found.loads_per_multiply_add < 0.05

@@ -93,6 +93,5 @@ def test_a_rolled_epilogue_takes_a_range_and_a_residual(swiftshader):
 def test_the_rules_load_a_shallow_layers_weights_once(target):
     (launch,) = steps(pointwise((56, 56), cin=16, cout=96), target=target)
     found = statistics(launch.kernel)
-    (results,) = loops(launch.kernel.body)
-    assert not results.carried
+    assert {bool(it.carried) for it in loops(launch.kernel.body)} == {False}
     assert found.multiply_adds_per_global_element > 8

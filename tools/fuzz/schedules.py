@@ -11,10 +11,12 @@ from iree_spv.choose.sides import sides_of
 from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack
+from iree_spv.index import ceil_div, round_up
 from iree_spv.ir.expr import index_variables
 from iree_spv.ir.graph import Graph, Loop
 from iree_spv.planner import Planner
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
+from iree_spv.sizes import largest
 from iree_spv.target import Target
 
 _ATTEMPTS = 30
@@ -76,11 +78,28 @@ def draw(random: Random, dispatch: Dispatch, target: Target) -> Schedule:
         deal(Role.WORKGROUP, random.randint(1, 3), list(range(len(parallel))))
     if free and random.random() < 0.2:
         deal(Role.WORKGROUP, random.randint(2, 3), list(range(len(parallel), len(groups))))
+    if target.has_quirk("quick_private_arrays") and dispatch.product and random.random() < 0.5:
+        _make_stationary(random, dispatch, groups, sizes)
     axes = [_axis(random, *pair) for pair in zip(groups, sizes, strict=True)]
     schedule = Schedule(tuple(axes), peel=random.random() < 0.2, chain=random.random() < 0.3)
     wants_matrices = target.matrix_shapes and dispatch.product and random.random() < 0.7
     with_fragments = _with_fragments(random, dispatch, target) if wants_matrices else None
     return with_fragments or _with_operand_choices(random, dispatch, schedule)
+
+
+def _make_stationary(
+    random: Random, dispatch: Dispatch, groups: list[tuple[str, ...]], sizes: list[dict[Role, int]]
+) -> None:
+    """A loop over results, around a reduction that is unrolled whole, and so overhangs."""
+    count = sum(group[0] in {x.name for x in dispatch.parallel_loops} for group in groups)
+    for own in sizes:
+        own.pop(Role.SERIAL, None)
+    for own in random.sample(sizes[:count], min(count, 1)):
+        own[Role.SERIAL] = random.randint(2, 5)
+    for group, own in zip(groups[count:], sizes[count:], strict=True):
+        extent = largest(math.prod(dispatch.extents[name] for name in group))
+        rest = math.prod(size for role, size in own.items() if role is not Role.REGISTER)
+        own[Role.REGISTER] = round_up(min(ceil_div(extent, rest), 12), random.choice((1, 4)))
 
 
 def _fuse(random: Random, loops: list[Loop], shuffle: bool) -> list[tuple[str, ...]]:

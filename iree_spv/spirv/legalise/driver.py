@@ -84,7 +84,8 @@ class _Legaliser:
             parts = [registers.carried_parts(self.legal(each), self.native64) for each in whole]
             carried += [Carried(*map(self.legal, part)) for part in zip(*parts, strict=True)]
         stop = self.legal(position(loop.counter.extent))
-        return replace(loop, body=body, carried=tuple(carried), stop=stop)
+        end = loop.end and self.legal(loop.end)
+        return replace(loop, body=body, carried=tuple(carried), stop=stop, end=end)
 
     def legal(self, root: Expr) -> Expr:
         """Recurses only into replacements, which are shallow; long chains use the stack."""
