@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from iree_spv import spirv
 from iree_spv.bundle.model import Shader
 from iree_spv.errors import LimitError, ToolError
+from iree_spv.ir import expr
 from iree_spv.lower import Lowered
 from iree_spv.planner import Launch
 from iree_spv.schedule.model import Role
@@ -62,6 +63,7 @@ class Assembler:
             module = spirv.emit(replace(launch.lowered.kernel, name=name), self._target)
         except LimitError as error:
             raise LimitError(f"{launch.dispatch.title}: {error}") from None
+        expr.release()
         self._pending[launch.lowered] = self._pool.submit(self._check, name, module, launch.lowered)
 
     def finish(

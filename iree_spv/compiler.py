@@ -17,7 +17,7 @@ from iree_spv.errors import ConfigError
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.form import Flow, form_dispatches
 from iree_spv.flow.verify import verify_dispatches
-from iree_spv.ir import verify
+from iree_spv.ir import expr, verify
 from iree_spv.ir.graph import Graph
 from iree_spv.kernel.verify import verify_kernel
 from iree_spv.link import link
@@ -74,6 +74,7 @@ def without_collections() -> Iterator[None]:
     try:
         yield
     finally:
+        expr.release()
         if was_enabled:
             gc.enable()
 
@@ -99,6 +100,7 @@ def linked(
     return replace(bundle, counts=graph.counts)
 
 
+@without_collections()
 def plan(
     graph: Graph, target: Target, options: Options | None = None, assembler: Assembler | None = None
 ) -> Plan:

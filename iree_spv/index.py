@@ -20,6 +20,8 @@ import numpy as np
 from iree_spv import sizes
 from iree_spv.sizes import Size, at_most, integer, largest, typical
 
+_NONE: frozenset[str] = frozenset()
+
 
 class Atom:
     """A term that the algebra cannot open further, with inclusive bounds."""
@@ -106,11 +108,14 @@ class Pick(Atom):
 class Index:
     """`constant + sum(coefficient * atom)`. Build one with `variable`, `as_index` and operators."""
 
+    __slots__ = ("_sum", "constant", "high", "key", "low", "terms", "variables")
+
     def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), constant: int = 0) -> None:
         self.terms = terms
         self.constant = low = high = constant
-        key = ""
+        key, variables = "", _NONE
         for atom, coefficient in terms:
+            variables = variables | atom.variables if variables else atom.variables
             if type(coefficient) is Size:  # Its sign may differ from size to size.
                 falling = sizes.minimum(coefficient, 0) * (atom.high - atom.low)
                 low += coefficient * atom.low + falling
@@ -122,6 +127,8 @@ class Index:
                 key += f"{coefficient}*{atom.key}+"
         self.low = low
         self.high = high
+        self.variables: frozenset[str] = variables
+        self._sum = key
         self.key = key + (constant.key if type(constant) is Size else str(constant))
 
     def __eq__(self, other: object) -> bool:
@@ -148,10 +155,6 @@ class Index:
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
     @property
-    def variables(self) -> frozenset[str]:
-        return frozenset().union(*[atom.variables for atom, _ in self.terms])
-
-    @property
     def divisor(self) -> int:
         """A number that divides every value of `self - self.constant`; 0 for a constant."""
         return sizes.divisor(*[coefficient for _, coefficient in self.terms])
@@ -163,10 +166,10 @@ class Index:
     @property
     def name(self) -> str | None:
         """The variable's name, if the index is a bare variable."""
-        match self.terms, self.constant:
-            case ((Variable() as atom, 1),), 0:
-                return atom.name
-        return None
+        if len(self.terms) != 1 or self.constant != 0:
+            return None
+        ((atom, coefficient),) = self.terms
+        return atom.name if type(atom) is Variable and coefficient == 1 else None
 
     def coefficient(self, name: str) -> int:
         """The coefficient of a variable's linear term."""
@@ -177,6 +180,8 @@ class Index:
 
         This serves choices, and so is that of the typical size.
         """
+        if name not in self.variables:
+            return 0
         origin, index = dict.fromkeys(self.variables, 0), self.resized(typical)
         return abs(int(index.evaluate(origin | {name: 1}) - index.evaluate(origin)))
 
@@ -187,7 +192,15 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, Index):
             return weighted_sum(((self, 1), (other, 1)))
-        return Index(self.terms, self.constant + integer(other)) if other != 0 else self
+        if other == 0:
+            return self
+        # Unrolling shifts one sum by many numbers, so its bounds and its key are not found anew.
+        new, other = object.__new__(Index), integer(other)
+        new.terms, new.variables, new._sum = self.terms, self.variables, self._sum
+        new.constant = constant = self.constant + other
+        new.low, new.high = self.low + other, self.high + other
+        new.key = self._sum + (constant.key if type(constant) is Size else str(constant))
+        return new
 
     __radd__ = __add__
 
@@ -209,8 +222,12 @@ class Index:
         return -self + other
 
     def __floordiv__(self, divisor: int) -> Index:
-        if divisor == 1:
-            return self
+        return self if divisor == 1 else _divided(self, divisor)
+
+    def __mod__(self, divisor: int) -> Index:
+        return _reduced(self, divisor)
+
+    def _quotient(self, divisor: int) -> Index:
         whole, rest = self._split(divisor)
         if not rest.terms or at_most(rest.high + 1, divisor):
             return whole
@@ -234,7 +251,7 @@ class Index:
                 return whole + inner.operand // divisor % (inner.divisor // divisor)
         return whole + _single(Quotient(rest, divisor))
 
-    def __mod__(self, divisor: int) -> Index:
+    def _remainder(self, divisor: int) -> Index:
         _, rest = self._split(divisor)
         if not rest.terms or at_most(rest.high + 1, divisor):
             return rest
@@ -274,19 +291,20 @@ class Index:
 
     def substitute(self, values: Mapping[str, Index]) -> Index:
         """Replace variables by name, all at once, and simplify again."""
+        if self.variables.isdisjoint(values):
+            return self
         kept, parts, constant = [], [], self.constant
         for term in self.terms:
             atom, coefficient = term
             if atom.variables.isdisjoint(values):
                 kept.append(term)
-            elif (value := _substitute(atom, values)).terms:
+                continue
+            value = values[atom.name] if type(atom) is Variable else _substitute(atom, values)
+            if value.terms:
                 parts.append((value, coefficient))
             else:
                 constant += value.constant * coefficient
-        if len(kept) == len(self.terms):
-            return self
-        rest = Index(tuple(kept), constant)
-        return weighted_sum([(rest, 1), *parts]) if parts else rest
+        return _sum(kept, parts, constant) if parts else Index(tuple(kept), constant)
 
     @property
     def is_fixed(self) -> bool:
@@ -303,6 +321,11 @@ class Index:
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for integers, or for NumPy arrays that broadcast together."""
         return sum((c * _evaluate(atom, values) for atom, c in self.terms), self.constant)
+
+
+# Layers, tiles and the points of a tile divide the same few indices over and over.
+_divided = lru_cache(maxsize=2048, typed=True)(Index._quotient)
+_reduced = lru_cache(maxsize=2048, typed=True)(Index._remainder)
 
 
 @lru_cache(maxsize=1024)
@@ -351,13 +374,20 @@ def pick(selector: Index, values: Sequence[int]) -> Index:
 
 def weighted_sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
     """`constant + sum(index * weight)`, with quotients and remainders joined where they meet."""
-    terms: dict[Atom, int] = {}
+    return _sum((), parts, constant)
+
+
+def _sum(
+    start: Iterable[tuple[Atom, int]], parts: Iterable[tuple[Index, int]], constant: int
+) -> Index:
+    terms = {term[0].key: term for term in start}
     for index, weight in parts:
         constant += index.constant * weight
         for atom, coefficient in index.terms:
-            terms[atom] = terms.get(atom, 0) + coefficient * weight
-    ordered = sorted([term for term in terms.items() if term[1] != 0], key=lambda term: term[0].key)
-    return _join_digits(Index(tuple(ordered), constant))
+            known = terms.get(atom.key)
+            terms[atom.key] = atom, coefficient * weight + (known[1] if known else 0)
+    total = Index(tuple([terms[key] for key in sorted(terms) if terms[key][1] != 0]), constant)
+    return _join_digits(total) if "%" in total.key else total
 
 
 def ceil_div(number: int, divisor: int) -> int:
@@ -417,8 +447,6 @@ def _join_digits(index: Index) -> Index:
 
 def _substitute(atom: Atom, values: Mapping[str, Index]) -> Index:
     match atom:
-        case Variable():
-            return values[atom.name]
         case Quotient():
             return atom.operand.substitute(values) // atom.divisor
         case Remainder():

@@ -160,11 +160,11 @@ class Stage:
     is_root: bool = False  # Needed only where the root is not the last reduction.
     op: StructuredOp | None = field(default=None, compare=False)  # The reduction that it is from.
 
-    @property
+    @cached_property
     def parallel_loops(self) -> tuple[Loop, ...]:
         return tuple(loop for loop in self.loops if not loop.is_reduction)
 
-    @property
+    @cached_property
     def reduction_loops(self) -> tuple[Loop, ...]:
         return tuple(loop for loop in self.loops if loop.is_reduction)
 

@@ -6,6 +6,7 @@ builders here fold only what is exact. `operations` lists what `op` and `attr` c
 
 from __future__ import annotations
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -74,6 +75,11 @@ class _Entry(weakref.ref[Expr]):
             _interned[self.key] = found
 
 
+# Most nodes die young, and a weak entry costs more than its node. So the recent ones are held
+# strongly, and only those that outlive a `release` get one.
+_MAX_RECENT = 1 << 16
+_recent: dict[tuple[Any, ...], Expr] = {}
+_released: list[weakref.ref[Expr]] = []  # Empty, unless a `release` is unfinished.
 _interned: dict[tuple[Any, ...], _Entry] = {}
 _interning = threading.Lock()  # Two threads must not each make their own copy of one node.
 free_after_forks(_interning)
@@ -88,36 +94,50 @@ def node(
 ) -> Expr:
     """The one expression with these fields, unchecked and unfolded."""
     key = (op, dtype, args, attr, shape)
-    entry = _interned.get(key)
-    if entry is not None and (found := entry()) is not None:
+    found = _recent.get(key)
+    if found is not None:
         return found
-    new = Expr()
-    new.op, new.dtype, new.args, new.attr, new.shape = key
-    own = _Entry(new, _Entry.forget)
-    own.key = key
     with _interning:
-        entry = _interned.setdefault(key, own)
-        if entry is not own:
-            if (found := entry()) is not None:
-                return found
-            _interned[key] = own
-    return new
+        if _released or len(_recent) > _MAX_RECENT:
+            _release()
+        entry = _interned.get(key)
+        if entry is None or (found := entry()) is None:
+            found = Expr()
+            found.op, found.dtype, found.args, found.attr, found.shape = key
+        return _recent.setdefault(key, found)
+
+
+def release() -> None:
+    """Free the nodes that nothing uses now, and with them the tensors that they name."""
+    with _interning:
+        _release()
+
+
+def _release() -> None:
+    _released.extend(map(weakref.ref, _recent.values()))
+    _recent.clear()
+    for e in filter(None, map(operator.call, _released)):
+        entry = _Entry(e, _Entry.forget)
+        entry.key = (e.op, e.dtype, e.args, e.attr, e.shape)
+        _interned[entry.key] = entry
+    _released.clear()
 
 
 def const(value: Any, dtype: DType) -> Expr:
     """A literal. Floats round to the type; integers wrap, so either sign may be given."""
+    is_plain = type(value) is int or (type(value) is float and value)  # As keys, 0.0 == -0.0.
+    return (_known_const if is_plain else _const)(value, dtype)
+
+
+def _const(value: Any, dtype: DType) -> Expr:
     if not dtype.is_float:
         return from_bits(int(value) % (1 << dtype.bits), dtype)
-    is_plain = type(value) in (int, float) and value  # As keys, 0.0 and -0.0 would be equal.
-    return from_bits((_known_bits if is_plain else _float_bits)(value, dtype), dtype)
-
-
-def _float_bits(value: Any, dtype: DType) -> int:
     with np.errstate(all="ignore"):
-        return int(np.asarray(value).astype(dtype.numpy).view(dtype.unsigned_numpy))
+        bits = np.asarray(value).astype(dtype.numpy).view(dtype.unsigned_numpy)
+    return from_bits(int(bits), dtype)
 
 
-_known_bits = lru_cache(maxsize=1024, typed=True)(_float_bits)
+_known_const = lru_cache(maxsize=1024, typed=True)(_const)
 
 
 def from_bits(bits: int, dtype: DType) -> Expr:
@@ -146,6 +166,7 @@ def index_of(value: Expr) -> Index | None:
     return value.index if value.op == "position" else None
 
 
+@lru_cache(maxsize=1024, typed=True)
 def within(index: Index, extent: int) -> Expr:
     """Whether `0 <= index < extent`. Guards that differ only inside a known step are equal."""
     if index.is_within(extent):
@@ -177,12 +198,13 @@ def apply(op: str, *args: Expr) -> Expr:
     if last.dtype is not dtype or (len(args) == 3 and args[1].dtype is not dtype):
         raise TypeError(f"{op} needs operands of one type, not {[str(a.dtype) for a in args]}")
     if first.op == "const" or last.op == "const":
-        if all(a.op == "const" for a in args):
+        if first.op == last.op and args[len(args) // 2].op == "const":
             return _fold(op, dtype, args)
-        for known, other in ((last, first), (first, last))[: 2 if op in _COMMUTATIVE else 1]:
+        known, other = (last, first) if last.op == "const" else (first, last)
+        if known is last or op in _COMMUTATIVE:
             if known is _neutral(op, dtype):
                 return other
-            if known.op == "const" and op in ("andi", "muli") and known.attr == 0:
+            if known.attr == 0 and op in ("andi", "muli"):
                 return known
     if first is last and op in ("andi", "ori"):
         return first
@@ -266,25 +288,29 @@ def rebuild(old: Expr, args: tuple[Expr, ...]) -> Expr:
 def walk(roots: Iterable[Expr], skip: Container[Expr] = ()) -> Iterator[Expr]:
     """Each node once, operands first, not entering `skip`. Uses no recursion: chains get long."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in roots][::-1]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        current, expanded = stack.pop()
-        if expanded:
-            yield current
-        elif current not in seen and current not in skip:
-            seen.add(current)
-            stack.append((current, True))
-            for operand in reversed(current.args):
-                if operand not in seen:
-                    stack.append((operand, False))
+        user, operands = stack[-1]
+        for e in operands:
+            if e not in seen and e not in skip:
+                seen.add(e)
+                if e.args:
+                    stack.append((e, iter(e.args)))
+                    break
+                yield e
+        else:
+            del stack[-1]
+            if user is not None:
+                yield user
 
 
 def transform(roots: Sequence[Expr], change: Callable[[Expr], Expr | None]) -> tuple[Expr, ...]:
     """Rewrite bottom up. `change` sees each node with its operands done; None keeps the node."""
     done: dict[Expr, Expr] = {}
     for old in walk(roots):
-        new = rebuild(old, tuple([done[a] for a in old.args]))
-        folded = bool(old.args) and (new.op != old.op or any(new is done[a] for a in old.args))
+        args = tuple(map(done.__getitem__, old.args))
+        new = rebuild(old, args)
+        folded = new is not old and (new.op != old.op or new in args)
         done[old] = new if folded else change(new) or new
     return tuple(done[root] for root in roots)
 
@@ -292,9 +318,9 @@ def transform(roots: Sequence[Expr], change: Callable[[Expr], Expr | None]) -> t
 def substitute_index(leaf: Expr, indices: Mapping[str, Index]) -> Expr:
     """Replace the index variables of a `position` or `within`; other nodes stay."""
     if leaf.op == "position":
-        return position(leaf.index.substitute(indices))
+        return position(leaf.attr.substitute(indices))
     if leaf.op == "within":
-        return within(leaf.index.substitute(indices), leaf.attr[1])
+        return within(leaf.attr[0].substitute(indices), leaf.attr[1])
     return leaf
 
 
@@ -307,7 +333,7 @@ def substitute(
     done = dict(values or {})
     for old in walk(roots, done):
         if old.args:
-            done[old] = rebuild(old, tuple([done[a] for a in old.args]))
+            done[old] = rebuild(old, tuple(map(done.__getitem__, old.args)))
         else:
             done[old] = substitute_index(old, indices) if indices else old
     return tuple(done[root] for root in roots)

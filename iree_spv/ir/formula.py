@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Self
 
 from iree_spv.dtypes import DType
@@ -32,12 +31,13 @@ def spell(op: str, dtype: DType, unsigned: bool) -> str:
     return _SPELLINGS[op][kind] if op in _SPELLINGS else op
 
 
-@dataclass(frozen=True, eq=False)
 class Formula:
     """An expression and its sign. A number beside it takes its type; integer `/` truncates."""
 
-    expr: Expr
-    unsigned: bool = False
+    __slots__ = ("expr", "unsigned")
+
+    def __init__(self, value: Expr, unsigned: bool = False) -> None:
+        self.expr, self.unsigned = value, unsigned
 
     @property
     def dtype(self) -> DType:
@@ -47,12 +47,12 @@ class Formula:
         """`other`; a number becomes a literal of this type."""
         if isinstance(other, Formula):
             return other
-        return type(self)(expr.const(other, self.dtype), self.unsigned)
+        return type(self)(expr.const(other, self.expr.dtype), self.unsigned)
 
     def call(self, op: str, *others: Self | float) -> Self:
         """Apply an operation of `semantics`, or one that `spell` knows."""
         operands = [self.like(other).expr for other in others]
-        name = spell(op, self.dtype, self.unsigned)
+        name = spell(op, self.expr.dtype, self.unsigned)
         return type(self)(expr.apply(name, self.expr, *operands), self.unsigned)
 
     def compare(self, relation: str, other: Self | float) -> Self:

@@ -35,6 +35,8 @@ class Space(enum.Enum):
     SHARED = "shared"
     PRIVATE = "private"  # Each invocation has its own, and reads and writes it as scalars of f32.
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and every load hashes one.
+
 
 class MatrixUse(enum.IntEnum):
     """The part that a cooperative matrix plays, numbered as in SPIR-V."""

@@ -44,8 +44,8 @@ class Template:
         self._subloops: dict[Expr, tuple[str, ...]] = {}
         names = [subloop.name for subloop in subloops]
         for e in expr.walk([root]):
-            if e in self._sources:
-                used = set(names)
+            if source := self._sources.get(e):
+                used = set(source.subloops if isinstance(source, Template) else names)
             elif e.args:
                 used = {name for operand in e.args for name in self._subloops[operand]}
             else:

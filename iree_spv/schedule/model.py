@@ -63,10 +63,14 @@ class Axis:
         return self.limit or self.span
 
     def size(self, *roles: Role) -> int:
-        return math.prod([factor.size for factor in self.factors if factor.role in roles])
+        size = 1
+        for factor in self.factors:
+            if factor.role in roles:
+                size = size * factor.size
+        return size
 
     def has(self, role: Role) -> bool:
-        return any(factor.role is role for factor in self.factors)
+        return role in [factor.role for factor in self.factors]
 
     def __str__(self) -> str:
         parts = [*map(str, self.factors), *[f"limit={self.limit}"] * (self.limit is not None)]

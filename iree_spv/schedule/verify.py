@@ -35,7 +35,7 @@ def verify(dispatch: Dispatch, schedule: Schedule, target: Target) -> None:
 
 
 def is_reduction(dispatch: Dispatch, axis: Axis) -> bool:
-    return any(loop.name == axis.loops[0] for loop in dispatch.reduction_loops)
+    return axis.loops[0] in [loop.name for loop in dispatch.reduction_loops]
 
 
 def extent(dispatch: Dispatch, axis: Axis) -> int:

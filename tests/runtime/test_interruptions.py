@@ -138,11 +138,11 @@ def compile():
     graph = ops.input((4,)) * float(np.random.rand())  # Never one that is cached.
     return iree_spv.compile(graph, device=sys.argv[2], target="swiftshader")
 
-expr._interned = type("Table", (dict,), {})(expr._interned)  # Whose methods can be replaced.
+expr._recent = type("Table", (dict,), {})(expr._recent)  # Whose methods can be replaced.
 program = compile()
 work, owner, name = {
     "compile": (compile, compiler, "plan"),
-    "build": (lambda: expr.const(np.random.rand(), DType.f32).dtype, expr._interned, "setdefault"),
+    "build": (lambda: expr.const(np.random.rand(), DType.f32).dtype, expr._recent, "setdefault"),
     "call": (lambda: program(np.ones(4, "f")), Executable, "run"),
 }[sys.argv[1]]
 inside, forking, step = threading.Event(), threading.Event(), getattr(owner, name)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self, TypeAlias
 
 from iree_spv.dtypes import DType
@@ -15,11 +14,13 @@ from iree_spv.kernel.ir import element
 from iree_spv.spirv import machine
 
 
-@dataclass(frozen=True, eq=False)
 class Term(Formula):
     """A formula on the device's words. Integers compare and shift unsigned."""
 
-    unsigned: bool = True
+    __slots__ = ()
+
+    def __init__(self, value: Expr, unsigned: bool = True) -> None:
+        self.expr, self.unsigned = value, unsigned
 
     apply = Formula.call
 
