@@ -83,7 +83,7 @@ def without_collections() -> Iterator[None]:
 def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
     options = options or Options()
     with Assembler(target, listener=options.listener) as assembler:
-        done = plan(graph, target, options, options.listener and assembler)
+        done = plan(graph, target, options, assembler)
         return linked(graph, done, options, assembler)
 
 
@@ -100,7 +100,6 @@ def linked(
     return replace(bundle, counts=graph.counts)
 
 
-@without_collections()
 def plan(
     graph: Graph, target: Target, options: Options | None = None, assembler: Assembler | None = None
 ) -> Plan:
@@ -135,13 +134,14 @@ def _plan(
     planner.expect(flow.dispatches)
     launches: list[Launch] = []
     once = 0
-    for number, dispatch in enumerate(flow.dispatches):
-        for launch in planner.launches(dispatch):
-            once += number < flow.once
-            _verify("lowering", verify_kernel, launch.lowered.kernel)
-            if assembler:
-                assembler.add(launch, len(launches))
-            launches.append(launch)
+    with planner.looking_ahead(flow.dispatches):
+        for number, dispatch in enumerate(flow.dispatches):
+            for launch in planner.launches(dispatch):
+                once += number < flow.once
+                _verify("lowering", verify_kernel, launch.lowered.kernel)
+                if assembler:
+                    assembler.add(launch, len(launches))
+                launches.append(launch)
     _verify("splitting", verify_dispatches, [launch.dispatch for launch in launches])
     tuned.expect(launch.chosen_for for launch in launches)
     tuned.warn_of_idle_entries()

@@ -108,7 +108,7 @@ class Pick(Atom):
 class Index:
     """`constant + sum(coefficient * atom)`. Build one with `variable`, `as_index` and operators."""
 
-    __slots__ = ("_sum", "constant", "high", "key", "low", "terms", "variables")
+    __slots__ = ("_sum", "constant", "high", "key", "low", "name", "terms", "variables")
 
     def __init__(self, terms: tuple[tuple[Atom, int], ...] = (), constant: int = 0) -> None:
         self.terms = terms
@@ -129,6 +129,7 @@ class Index:
         self.high = high
         self.variables: frozenset[str] = variables
         self._sum = key
+        self.name = None if constant != 0 else _name(terms)  # The variable's, if it is a bare one.
         self.key = key + (constant.key if type(constant) is Size else str(constant))
 
     def __eq__(self, other: object) -> bool:
@@ -163,17 +164,13 @@ class Index:
     def is_linear(self) -> bool:
         return all(isinstance(atom, Variable) for atom, _ in self.terms)
 
-    @property
-    def name(self) -> str | None:
-        """The variable's name, if the index is a bare variable."""
-        if len(self.terms) != 1 or self.constant != 0:
-            return None
-        ((atom, coefficient),) = self.terms
-        return atom.name if type(atom) is Variable and coefficient == 1 else None
-
     def coefficient(self, name: str) -> int:
         """The coefficient of a variable's linear term."""
-        return sum(c for atom, c in self.terms if isinstance(atom, Variable) and atom.name == name)
+        total = 0
+        for atom, coefficient in self.terms:
+            if type(atom) is Variable and atom.name == name:
+                total += coefficient
+        return total
 
     def stride(self, name: str) -> int:
         """How far the index moves when one variable goes from 0 to 1, the others being 0.
@@ -182,6 +179,8 @@ class Index:
         """
         if name not in self.variables:
             return 0
+        if self.is_linear:
+            return abs(typical(self.coefficient(name)))
         origin, index = dict.fromkeys(self.variables, 0), self.resized(typical)
         return abs(int(index.evaluate(origin | {name: 1}) - index.evaluate(origin)))
 
@@ -198,6 +197,7 @@ class Index:
         new, other = object.__new__(Index), integer(other)
         new.terms, new.variables, new._sum = self.terms, self.variables, self._sum
         new.constant = constant = self.constant + other
+        new.name = None if constant != 0 else _name(self.terms)
         new.low, new.high = self.low + other, self.high + other
         new.key = self._sum + (constant.key if type(constant) is Size else str(constant))
         return new
@@ -206,8 +206,8 @@ class Index:
 
     def __mul__(self, factor: int) -> Index:
         factor = integer(factor)
-        if factor == 0:
-            return Index()
+        if factor in (0, 1):
+            return self if factor == 1 else Index()
         return Index(tuple((atom, c * factor) for atom, c in self.terms), self.constant * factor)
 
     __rmul__ = __mul__
@@ -416,6 +416,13 @@ def delinearize(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
         flat // stride if axis == first else flat // stride % extent
         for axis, (extent, stride) in enumerate(zip(shape, strides(shape), strict=True))
     )
+
+
+def _name(terms: tuple[tuple[Atom, int], ...]) -> str | None:
+    if len(terms) != 1:
+        return None
+    ((atom, coefficient),) = terms
+    return atom.name if type(atom) is Variable and coefficient == 1 else None
 
 
 def _single(atom: Atom) -> Index:

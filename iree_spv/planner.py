@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from iree_spv.flow.families import generalise, outline
 from iree_spv.flow.footprint import can_pack
 from iree_spv.flow.split import halvable_loops, halve, share_reduction
 from iree_spv.flow.unfuse import around_root, take_apart
+from iree_spv.forks import Ahead, idle_cores
 from iree_spv.ir.graph import Selection
 from iree_spv.kernel.ir import Kernel
 from iree_spv.kernel.traversal import resized
@@ -35,6 +36,7 @@ from iree_spv.sizes import blaming, evaluate, largest
 from iree_spv.target import Target
 
 _MAX_PIECES = 256  # Dispatches into which one is cut to keep a cap on loop trips; each is compiled.
+_WORTH_A_FORK = 8  # Distinct dispatches.
 _ATTEMPTS = 16  # Schedules that are tried for a dispatch of several passes.
 
 
@@ -82,6 +84,7 @@ class Planner:
     # Also by `Dispatch.code`: the layers that it might share a kernel with, and a launch that does.
     _similar: dict[tuple[object, ...], list[list[Dispatch]]] = field(default_factory=dict)
     _shared: dict[tuple[object, ...], Launch] = field(default_factory=dict)
+    _ahead: Ahead[Dispatch, Schedule | None] = field(default_factory=Ahead)
 
     def expect(self, dispatches: Iterable[Dispatch]) -> None:
         """Lets the rules for software drivers, which compile slowly, share kernels among these.
@@ -96,6 +99,18 @@ class Planner:
                 similar.setdefault(outline(it), {}).setdefault(it.code, []).append(it)
         for own in similar.values():
             self._similar |= {code: [*own.values()] for code in own if len(own) > 1}
+
+    @contextlib.contextmanager
+    def looking_ahead(self, dispatches: Sequence[Dispatch]) -> Iterator[None]:
+        """Meanwhile, forks find the best rule for each of these, from the last back."""
+        by_code = {it.code: it for it in reversed(dispatches)}
+        firsts = [it for it in reversed(dispatches) if by_code[it.code] is it]
+        try:
+            if has_gpu_rules(self.target) and len(firsts) >= _WORTH_A_FORK:
+                self._ahead.start(lambda it: next(self._rules(it), None), firsts, idle_cores())
+            yield
+        finally:
+            self._ahead.end()
 
     def launches(self, dispatch: Dispatch) -> Iterator[Launch]:
         is_whole = isinstance(dispatch.root.op, Selection)
@@ -143,18 +158,23 @@ class Planner:
             return [
                 Launch(bound, default_schedule(dispatch, self.target), "rule", lowered, dispatch)
             ]
-        if len(dispatch.passes) > 1:
-            return self._stages_by_rule(dispatch)
         if dispatch.code in self._similar:
             self._share(self._similar[dispatch.code])
         if launch := self._shared.get(dispatch.code):
             return [replace(launch, dispatch=dispatch, chosen_for=dispatch)]
         known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
-        for schedule in itertools.chain(known, rule_schedules(dispatch, self.target)):
+        if best := self._ahead.get(dispatch):
+            self._ahead.end()  # The forks have come as far back as this.
+            known.append(best)
+        for schedule in itertools.chain(known, self._rules(dispatch)):
             with contextlib.suppress(ConfigError):
                 launches = self.apply(dispatch, schedule, "rule")
                 self._ruled[dispatch.code] = schedule
+                if launches[0].dispatch is dispatch:
+                    self._shared[dispatch.code] = launches[0]
                 return launches
+        if len(dispatch.passes) > 1:
+            return [launch for piece in take_apart(dispatch) for launch in self.launches(piece)]
         schedule = default_schedule(dispatch, self.target)
         nest, cap = self._nest(dispatch, schedule), self.target.max_loop_trips
         if cap is not None and cap < nest.loop_trips <= cap * _MAX_PIECES:
@@ -187,16 +207,11 @@ class Planner:
                 for it, own in zip(dispatches, values, strict=True):
                     self._shared[it.code] = Launch(it, schedule, "rule", lowered, it, own)
 
-    def _stages_by_rule(self, dispatch: Dispatch) -> list[Launch]:
-        """By one of the best rules that keep the stages together, and else apart."""
-        known = [self._ruled[dispatch.code]] if dispatch.code in self._ruled else []
-        rules = itertools.islice(rules_with_stages(dispatch, self.target), _ATTEMPTS)
-        for schedule in itertools.chain(known, rules):
-            with contextlib.suppress(ConfigError):
-                launches = self.apply(dispatch, schedule, "rule")
-                self._ruled[dispatch.code] = schedule
-                return launches
-        return [launch for piece in take_apart(dispatch) for launch in self.launches(piece)]
+    def _rules(self, dispatch: Dispatch) -> Iterator[Schedule]:
+        """The best first. For several passes, only a few that keep the stages together."""
+        if len(dispatch.passes) == 1:
+            return rule_schedules(dispatch, self.target)
+        return itertools.islice(rules_with_stages(dispatch, self.target), _ATTEMPTS)
 
     def _choose(self, dispatch: Dispatch) -> list[Launch]:
         if self.strategy and (schedule := self.strategy(dispatch)) is not None:

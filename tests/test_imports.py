@@ -12,7 +12,8 @@ from tests.support.programs import elementwise
 
 PACKAGE = Path(iree_spv.__file__).parent
 TIERS = [
-    *("errors", "cache", "counts", "dtypes", "sizes", "index", "locks", "schemas", "target"),
+    *("errors", "cache", "counts", "dtypes", "sizes", "index", "locks", "forks", "schemas"),
+    "target",
     *("ir", "reference", "frontend", "ops", "rewrites"),
     *("flow", "kernel", "schedule", "lower", "spirv", "choose", "planner", "strategy"),
     *(

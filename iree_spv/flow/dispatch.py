@@ -286,22 +286,31 @@ class Dispatch:
     def later(self) -> tuple[Stage, ...]:
         return self.stages[len(self.earlier) + 1 :]
 
-    @cached_property
+    @property
     def passes(self) -> tuple[Dispatch, ...]:
         """Each stage that has loops of its own, with those that only finish its results."""
+        return self._passes or (self,)
+
+    @property
+    def regions(self) -> tuple[Dispatch, ...]:
+        """The runs of stages between barriers."""
+        return self._regions or (self,)
+
+    @cached_property
+    def _passes(self) -> tuple[Dispatch, ...]:
         return self._divided(lambda first, it: it.after_barrier or it.loops != first.parallel_loops)
 
     @cached_property
-    def regions(self) -> tuple[Dispatch, ...]:
-        """The runs of stages between barriers."""
+    def _regions(self) -> tuple[Dispatch, ...]:
         return self._divided(lambda _, stage: stage.after_barrier)
 
     def _divided(self, begins: Callable[[Stage, Stage], bool]) -> tuple[Dispatch, ...]:
+        """None if it stays whole: a dispatch that held itself would be freed late."""
         runs = [[self.stages[0]]]
         for stage in self.stages[1:]:
             runs += [[]] if begins(runs[-1][0], stage) else []
             runs[-1].append(stage)
-        return tuple(replace(self, stages=tuple(run)) for run in runs)
+        return tuple(replace(self, stages=tuple(run)) for run in runs) if runs[1:] else ()
 
     @property
     def typical(self) -> Dispatch:

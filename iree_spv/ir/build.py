@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.index import Index, delinearize, linearize
+from iree_spv.index import Index, delinearize, linearize, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Access, Constant, Empty, Loop, StructuredOp, Tensor, data_shape
@@ -39,7 +39,7 @@ def parallel_loops(shape: Sequence[int]) -> tuple[Loop, ...]:
 
 def point(shape: Sequence[int]) -> Point:
     """The indices of the loops that `parallel_loops` and `compute` make for a shape."""
-    return tuple(loop.index for loop in parallel_loops(shape))
+    return tuple([variable(f"d{axis}", extent) for axis, extent in enumerate(shape)])
 
 
 def compute(

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, reduce
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,9 @@ class Expr:
     @property
     def value(self) -> Any:
         """The value of a `const`, as a Python float, signed int or bool."""
-        return self.array.item()
+        if self.dtype.is_float or self.dtype is DType.i1:
+            return self.array.item()
+        return self.attr - (self.attr >> (self.dtype.bits - 1) << self.dtype.bits)
 
     def __repr__(self) -> str:
         return "; ".join(describe([self]))
@@ -76,10 +79,10 @@ class _Entry(weakref.ref[Expr]):
 
 
 # Most nodes die young, and a weak entry costs more than its node. So the recent ones are held
-# strongly, and only those that outlive a `release` get one.
-_MAX_RECENT = 1 << 16
+# strongly, and only those that outlive a release get one.
+_MAX_RECENT = 1 << 18
 _recent: dict[tuple[Any, ...], Expr] = {}
-_released: list[weakref.ref[Expr]] = []  # Empty, unless a `release` is unfinished.
+_released: list[weakref.ref[Expr]] = []  # Empty, unless a release is unfinished.
 _interned: dict[tuple[Any, ...], _Entry] = {}
 _interning = threading.Lock()  # Two threads must not each make their own copy of one node.
 free_after_forks(_interning)
@@ -97,25 +100,31 @@ def node(
     found = _recent.get(key)
     if found is not None:
         return found
+    new = Expr()
+    new.op, new.dtype, new.args, new.attr, new.shape = key
     with _interning:
         if _released or len(_recent) > _MAX_RECENT:
-            _release()
+            _release(len(_recent))
         entry = _interned.get(key)
-        if entry is None or (found := entry()) is None:
-            found = Expr()
-            found.op, found.dtype, found.args, found.attr, found.shape = key
-        return _recent.setdefault(key, found)
+        return _recent.setdefault(key, (entry and entry()) or new)
 
 
-def release() -> None:
+def mark() -> int:
+    """Stands for the nodes so far, which a `release` may then pass over."""
+    return len(_recent)
+
+
+def release(since: int = 0) -> None:
     """Free the nodes that nothing uses now, and with them the tensors that they name."""
     with _interning:
-        _release()
+        _release(max(len(_recent) - since, 0))
 
 
-def _release() -> None:
-    _released.extend(map(weakref.ref, _recent.values()))
-    _recent.clear()
+def _release(count: int) -> None:
+    """Hold the latest nodes only weakly. Wherever this is interrupted, none is lost."""
+    _released.extend(map(weakref.ref, islice(reversed(_recent.values()), count)))
+    for _ in range(count):
+        _recent.popitem()
     for e in filter(None, map(operator.call, _released)):
         entry = _Entry(e, _Entry.forget)
         entry.key = (e.op, e.dtype, e.args, e.attr, e.shape)

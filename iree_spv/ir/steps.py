@@ -16,7 +16,9 @@ APPROXIMATE = semantics.FLOAT_OPS.keys() - _EXACT  # exp, sqrt and the like.
 
 def steps_among(nodes: Sequence[Expr], roots: Sequence[Expr]) -> list[Expr]:
     """The steps and the comparisons, except those at which the result is continuous."""
-    used = [*roots, *(x for e in nodes if not _is_continuous_select(e) for x in e.args)]
+    comparisons = {e for e in nodes if e.op == "cmpf"}
+    users = [e for e in nodes if not comparisons.isdisjoint(e.args)]
+    used = [*roots, *(x for e in users if not _is_continuous_select(e) for x in e.args)]
     return [e for e in nodes if e.op in _STEPS] + [e for e in used if e.op == "cmpf"]
 
 

@@ -13,7 +13,7 @@ Indices, loops, storage buffers and the workgroup count may have run-time sizes.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -166,15 +166,16 @@ class Kernel:
         return self.buffers + self.shared + self.private
 
 
-def statements(body: Sequence[Statement]) -> Iterator[Statement]:
+def statements(body: Sequence[Statement]) -> list[Statement]:
     """Every statement, nested ones included."""
+    found: list[Statement] = []
     for statement in body:
-        yield statement
-        match statement:
-            case For():
-                yield from statements(statement.body)
-            case If():
-                yield from statements(statement.then + statement.otherwise)
+        found.append(statement)
+        if type(statement) is For:
+            found += statements(statement.body)
+        elif type(statement) is If:
+            found += statements(statement.then + statement.otherwise)
+    return found
 
 
 def shared_bytes(arrays: Sequence[FlatArray]) -> int:

@@ -24,30 +24,37 @@ from iree_spv.kernel.ir import For, Kernel, MatrixStore, Space, Store
 from iree_spv.kernel.traversal import expressions, map_expressions
 
 _SUMS = ("addf", "subf")
+_CORRECTED = ("divf", "sqrt", "fma")
+_SETTLED = {*ir.RELAXABLE, *_CORRECTED}
 
 
 def settle_rounding(kernel: Kernel) -> Kernel:
-    statements = list(ir.statements(kernel.body))
+    statements = ir.statements(kernel.body)
     roots = [root for statement in statements for root in expressions(statement)]
     nodes = list(walk(roots))
     mappings = [e for e in nodes if isinstance(e.attr, Expr)]  # A scalar body over matrices.
     if mappings:
         nodes = list(walk([*(e.attr for e in mappings), *roots]))
-    if not any(e.op in ir.RELAXABLE or e.op in ("divf", "sqrt", "fma") for e in nodes):
+    ops = {e.op for e in nodes}
+    if ops.isdisjoint(_SETTLED):
         return kernel
     sources = _Sources(statements, mappings)
     amplified = sources.results if kernel.is_amplified else []
     strict = sources.behind([*amplified, *steps_among(nodes, roots), *_cancelling(nodes)])
     # The caller may take a step on what is stored, unless that is approximate anyway.
-    stored = sources.behind(sources.results, stops=APPROXIMATE)
-    stored_as_is = sources.behind(sources.results, stops=semantics.FLOAT_OPS.keys() - {"sqrt"})
+    results = [] if ops.isdisjoint(_CORRECTED) else sources.results
+    stored = sources.behind(results, stops=APPROXIMATE)
+    stored_as_is = sources.behind(results, stops=semantics.FLOAT_OPS.keys() - {"sqrt"})
     approximate: set[Expr] = set()
-    done: dict[Expr, Expr] = {}
+    done: dict[Expr, Expr] = {}  # Only those that change.
     for old in nodes:
         if old.op in APPROXIMATE or not approximate.isdisjoint(old.args):
             approximate.add(old)
-        args = tuple([done[operand] for operand in old.args])
-        attr = done[old.attr] if isinstance(old.attr, Expr) else old.attr
+        is_mapping = isinstance(old.attr, Expr)
+        if old.op not in _SETTLED and not is_mapping and done.keys().isdisjoint(old.args):
+            continue
+        args = tuple(map(done.get, old.args, old.args))
+        attr = done.get(old.attr, old.attr) if is_mapping else old.attr
         is_same = args == old.args and attr is old.attr
         new = old if is_same else node(old.op, old.dtype, args, attr, old.shape)
         matters = old in strict or (old in stored and old not in approximate)
@@ -61,8 +68,9 @@ def settle_rounding(kernel: Kernel) -> Kernel:
                 new = rounded_root(*args)
         elif old.op in ir.RELAXABLE and old not in strict and not any(map(_is_special, args)):
             new = ir.relaxed(new)
-        done[old] = new
-    return replace(kernel, body=map_expressions(kernel.body, done.__getitem__))
+        if new is not old:
+            done[old] = new
+    return replace(kernel, body=map_expressions(kernel.body, lambda e: done.get(e, e)))
 
 
 class _Sources:
@@ -111,6 +119,8 @@ def _cancelling(nodes: Sequence[Expr]) -> list[Expr]:
         return any(operand.op == "const" for operand in value.args)
 
     for e in nodes:
+        if e.op not in _SETTLED and e.op != "negf":
+            continue
         products = [operand for operand in e.args if operand.op == "mulf"]
         if e.op == "negf":
             terms[e] = terms_of(e.args[0])

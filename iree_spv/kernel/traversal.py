@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from iree_spv.index import Variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
-from iree_spv.kernel.ir import Carried, For, If, Kernel, MatrixStore, Statement, Store, statements
+from iree_spv.kernel.ir import (
+    Carried,
+    For,
+    If,
+    Kernel,
+    Let,
+    MatrixStore,
+    Statement,
+    Store,
+    statements,
+)
 
 Part = TypeVar("Part", bound=Statement | Carried)
 
 
-def expressions(statement: Statement) -> Iterator[Expr]:
+def expressions(statement: Statement) -> list[Expr]:
     """Those of the statement itself, and not of its body."""
+    if isinstance(statement, Let):
+        return [statement.value]
     carried = statement.carried if isinstance(statement, For) else ()
-    for part in (statement, *carried):
-        yield from (field for field in vars(part).values() if isinstance(field, Expr))
+    parts = (statement, *carried)
+    return [field for part in parts for field in vars(part).values() if isinstance(field, Expr)]
 
 
 def resized(kernel: Kernel, size: Callable[[int], int]) -> Kernel:
@@ -63,4 +75,9 @@ def map_expressions(body: Sequence[Part], change: Callable[[Expr], Expr]) -> tup
             return map_expressions(field, change)
         return change(field) if isinstance(field, Expr) else field
 
-    return tuple(type(it)(**{k: changed(k, v) for k, v in vars(it).items()}) for it in body)
+    def mapped(it: Any) -> Any:
+        if isinstance(it, Let) and change(it.value) is it.value:
+            return it
+        return type(it)(**{k: changed(k, v) for k, v in vars(it).items()})
+
+    return tuple(map(mapped, body))

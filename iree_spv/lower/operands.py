@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
@@ -51,7 +52,11 @@ def with_negative_zeros(dispatch: Dispatch) -> Dispatch:
         replace(operand, value=negated(operand.value)) if number in factors else operand
         for number, operand in enumerate(dispatch.operands)
     ]
-    return dispatch.with_root(operands=tuple(operands))
+    return (
+        dispatch
+        if (new := tuple(operands)) == dispatch.operands
+        else dispatch.with_root(operands=new)
+    )
 
 
 def read_operand(scope: Scope, number: int) -> OperandReader:
@@ -95,6 +100,8 @@ def read_operand(scope: Scope, number: int) -> OperandReader:
         element = swaps.swapping(scope, swapped, element)
     elif is_shared:
         element = _share_among_lanes(scope, template, key)
+    if template.subloops:  # Most points differ only in the others.
+        element = _once(element, itemgetter(*template.subloops))
     fetched = scope.bound(value) if scope.dispatch.reads_local(value) else value
     return OperandReader(element, fetched, zeroed)
 
@@ -143,9 +150,7 @@ def _once(source: Source, key: Key) -> Source:
 
     def element(point: Point) -> Expr:
         own = key(point)
-        if own not in found:
-            found[own] = source(point)
-        return found[own]
+        return found.get(own) or found.setdefault(own, source(point))
 
     return element
 

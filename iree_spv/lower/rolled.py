@@ -20,7 +20,8 @@ from iree_spv.schedule.tiling import cuts, epilogue_trips, trips_through
 
 
 def trips_of(scope: Scope) -> int:
-    if scope.totals:  # Those of earlier passes have no such selection.
+    # The totals of earlier passes have no such selection.
+    if scope.totals or not scope.target.has_quirk("branching_stores"):
         return 1
     return int(epilogue_trips(footprint_of(scope.dispatch), cuts(scope.schedule), scope.target))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 from iree_spv.index import Index
 from iree_spv.ir import build, expr
@@ -14,6 +15,8 @@ from iree_spv.ir.product import Product, product_of
 from iree_spv.ir.reduction import match_reduction
 
 Replacement: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why there are none.
+
+_ELEMENTWISE: WeakKeyDictionary[StructuredOp, bool] = WeakKeyDictionary()  # Every pass asks.
 
 
 def rewrite_where_possible(graph: Graph, rule: Callable[[StructuredOp], Replacement]) -> Graph:
@@ -64,11 +67,13 @@ def is_permutation(access: Access, loops: Sequence[Loop]) -> bool:
 
 def is_elementwise(op: StructuredOp) -> bool:
     """Whether each element of each result is written exactly once."""
-    points = [loop.name for loop in op.loops if loop.extent != 1]
-    return all(
-        is_permutation(access, op.loops) and {i.name for i in access.indices}.issuperset(points)
-        for access in op.outputs
-    )
+    if (known := _ELEMENTWISE.get(op)) is None:
+        points = [loop.name for loop in op.loops if loop.extent != 1]
+        known = _ELEMENTWISE[op] = all(
+            is_permutation(access, op.loops) and {i.name for i in access.indices}.issuperset(points)
+            for access in op.outputs
+        )
+    return known
 
 
 def contraction(op: StructuredOp) -> Product | None:

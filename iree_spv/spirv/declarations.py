@@ -69,6 +69,7 @@ class Declarations:
         self.definitions: dict[str, str] = {}  # Types and constants, each after what it uses.
         self.variables: dict[str, str] = {}
         self.views: dict[View, str] = {}
+        self.integers: dict[int, str] = {}
         self.inputs: list[str] = []
         self.push_constants: dict[int, int] = {}  # The member for each run-time size.
         self.sizes_storage = "StorageBuffer" if kernel.is_family else "PushConstant"
@@ -114,7 +115,9 @@ class Declarations:
         return self.define(name, f"OpTypeCooperativeMatrixKHR {element} {numbers}")
 
     def integer(self, value: int) -> str:
-        return self.constant(const(value, DType.i32))
+        if value not in self.integers:
+            self.integers[value] = self.constant(const(value, DType.i32))
+        return self.integers[value]
 
     def constant(self, value: Expr, signed_type: str | None = None) -> str:
         type_id = signed_type or self.type(value.dtype)
@@ -124,7 +127,8 @@ class Declarations:
         if value.dtype.is_float:
             label, literal = _float_literal(value)
         else:
-            label, literal = str(value.value), str(value.value if signed_type else value.attr)
+            label = str(value.value)
+            literal = label if signed_type else str(value.attr)
         label = label.replace("-", "m").replace("+", "").replace(".", "_")
         return self.define(f"{type_id}_{label}", f"OpConstant {type_id} {literal}")
 

@@ -257,7 +257,7 @@ class _Emitter:
             )
         if op in ("sitofp", "fptosi") or (op == "glsl" and attr in ("SMax", "SMin")):
             return self.signed(value)
-        operands = " ".join([self.id(operand) for operand in value.args])
+        operands = " ".join(map(self.id, value.args))
         match op:
             case "multiply_add":  # Even on software drivers, no slower than two instructions.
                 return self.result("fma", f"OpExtInst {kind} %glsl Fma {operands}")

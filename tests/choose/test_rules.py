@@ -26,7 +26,7 @@ from iree_spv.schedule.model import Role, Schedule, axis
 from iree_spv.schedule.resources import Resources
 from iree_spv.schedule.tiling import Tiling
 from iree_spv.schedule.verify import is_reduction
-from iree_spv.spirv import supports_cooperative_matrix
+from iree_spv.spirv import assemble, supports_cooperative_matrix
 from iree_spv.target import load_target, target_names
 from tests.support import needs
 from tests.support.kernels import (
@@ -264,6 +264,12 @@ def test_odd_narrow_convolutions_use_matrix_units_on_lavapipe(lavapipe, name):
 
 
 def test_old_spirv_tools_refuse_only_what_would_use_matrix_units(monkeypatch):
+    def old_assemble(text):
+        if "CooperativeMatrixKHR" in text:
+            raise ToolError("spirv-as rejected the shader")
+        return assemble(text)
+
+    monkeypatch.setattr("iree_spv.spirv.assemble", old_assemble)
     monkeypatch.setattr("iree_spv.spirv.supports_cooperative_matrix", lambda: False)
     layer = ops.conv2d(ops.input((1, 32, 16, 16)), np.ones((32, 32, 3, 3), np.float32))
     with pytest.raises(ToolError, match=r"matrix units of nvidia-ampere.*install spirv-tools"):

@@ -1,6 +1,7 @@
 import itertools
 import math
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -88,3 +89,15 @@ def test_threads_that_make_one_expression_at_once_get_one_object(monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(lambda _: expr.arg(987, f32), range(2))
     assert first is second
+
+
+def test_a_release_frees_unused_nodes_and_keeps_the_others_unique():
+    x = expr.arg(0, DType.f32)
+    used = expr.apply("exp", expr.apply("mulf", x, expr.arg(71, DType.f32)))
+    unused = weakref.ref(expr.apply("sin", used))
+    expr.release()
+    assert unused() is None
+    assert expr.apply("exp", expr.apply("mulf", x, expr.arg(71, DType.f32))) is used
+    expr.release()
+    used = weakref.ref(used)
+    assert used() is None

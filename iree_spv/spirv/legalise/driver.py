@@ -27,6 +27,9 @@ from iree_spv.spirv.legalise.memory import MemoryLegaliser
 from iree_spv.spirv.machine import View
 from iree_spv.target import Target
 
+_LOADS = ("load", "matrix_load")
+_ALWAYS_LEGAL = {"const", "held", "vector", "glsl", "reinterpret", *_LOADS}  # But for their type.
+_ON_WORDS = {"addi", "subi", "muli", "andi", "ori", "xori", "shli", "shrui", "shrsi"}
 _MOVES = ("select", "variable", "subgroup_broadcast", "subgroup_shuffle_xor")
 _VECTOR_ARITHMETIC = ("addf", "mulf", "addi", "muli", "multiply_add")
 
@@ -51,7 +54,7 @@ class _Legaliser:
         self.done: dict[Expr, Expr] = {}
 
     def block(self, body: Sequence[Statement]) -> tuple[Statement, ...]:
-        return tuple(legal for statement in body for legal in self.statement(statement))
+        return tuple([legal for statement in body for legal in self.statement(statement)])
 
     def statement(self, statement: Statement) -> Iterator[Statement]:
         legal = self.legal
@@ -97,7 +100,7 @@ class _Legaliser:
             old = stack.pop()
             if old in done:
                 continue
-            if old.op in ("load", "matrix_load") and not isinstance(old.attr[0], View):
+            if old.op in _LOADS and not isinstance(old.attr[0], View):
                 # Before its operand, while the index algebra can still divide the offset.
                 done[old] = self.legal(self.memory.load(old))
                 continue
@@ -106,8 +109,8 @@ class _Legaliser:
                 stack += (old, *filterfalse(done.__contains__, old.args))
                 continue
             new = old if args == old.args else node(old.op, old.dtype, args, old.attr, old.shape)
-            replacement = self.rule(new)
-            if replacement is not None:
+            is_legal = new.op in _ALWAYS_LEGAL and new.dtype is not DType.f64
+            if not is_legal and (replacement := self.rule(new)) is not None:
                 new = self.legal(replacement)
             done[old] = done[new] = new
         return done[root]
@@ -125,13 +128,13 @@ class _Legaliser:
             return registers.half_multiply_add(value)
         if op == "multiply_add" or len(value.shape) == 3:
             return None
+        if op in _ON_WORDS and value.dtype is DType.i32:
+            return None
         if op in ("position", "within"):
             return self.indices.rule(value)
         if op == "element":
             source = value.args[0]
             return ir.element(source, value.attr) if source.op == "vector" else None
-        if op == "const":
-            return None
         if op == "narrow":
             return registers.narrow(value.args[0])
         if op == "quick_exp":
