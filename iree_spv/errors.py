@@ -14,12 +14,11 @@ class RangeError(SourceError):
 
     op = ""  # As messages name it; see `sizes.blaming`.
     question: tuple[int, str, int] | None = None  # A relation that holds at only some sizes.
+    remedy = "give that axis a fixed size"
 
     def __str__(self) -> str:
-        return (
-            f"{self.op or 'the program'} cannot take a range of sizes: {self.args[0]}; "
-            "give that axis a fixed size"
-        )
+        op = self.op or "the program"
+        return f"{op} cannot take a range of sizes: {self.args[0]}; {self.remedy}"
 
 
 class InputError(Error):

@@ -296,8 +296,13 @@ def graph_of(
     from iree_spv.frontend.fitting import fit
 
     given = arguments.fixed_shapes(model.parameters) if shapes is None else shapes
-    with COMPILER_LOCK:
-        return fit(model, given, contents or {})
+    try:
+        with COMPILER_LOCK:
+            return fit(model, given, contents or {})
+    except RangeError as error:
+        if left := [it.name for it in model.parameters if None in it.shape]:
+            error.remedy += f". The axes left open in {left} are fixed by a call: give them ranges"
+        raise
 
 
 def for_patch(model: Model, patch: Sequence[int] | int) -> PatchedModel:

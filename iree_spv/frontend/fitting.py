@@ -75,7 +75,9 @@ class _Question:
         # Later inputs follow earlier ones, and a default typical size gives way to a stated one.
         ordered = [it for it in reversed(_symbols(shapes)) if it in used]
         ordered.sort(key=lambda it: it.dim.typical is not None)
-        pairs = itertools.chain(self._solutions(ordered), _twins(ordered, shapes))
+        # A mask's length follows from a cache's and a query's: a difference could be negative.
+        solutions = sorted(self._solutions(ordered), key=lambda it: _may_vanish(it[1]))
+        pairs = itertools.chain(solutions, _twins(ordered, shapes))
         for own, size in pairs if len(used) > 1 else ():
             if new := _replacing(own, size):
                 return new
@@ -121,10 +123,8 @@ class _Search:
             return self.graph(self._checked(shapes, usual, refusal))
         if own.dim.typical is None and self._is_useless(usual):
             return self.graph(self._checked(shapes, other, refusal))
-        raise _reworded(
-            refusal,
-            f"{refusal.args[0]}, which is settled for {own.name} from {dims[0].description}",
-        )
+        remedy = f"keep {own.name} within {dims[0].description}, or give it a fixed size"
+        raise _reworded(refusal, refusal.args[0], remedy)
 
     def _converted(self, shapes: Shapes) -> Graph:
         try:
@@ -143,7 +143,7 @@ class _Search:
                 refusal = RangeError(
                     f"at the largest size, {tensor} has over {MAX_ELEMENTS} elements"
                 )
-                refusal.op = str(place)
+                refusal.op, refusal.remedy = str(place), "lower the largest sizes"
                 refusal.question = (tensor.size, "<=", MAX_ELEMENTS) if self.is_lenient else None
                 raise refusal
         return graph
@@ -225,6 +225,11 @@ def _symbols(shapes: Sequence[Shape]) -> list[Symbol]:
     return list(dict.fromkeys(it for shape in shapes for n in shape for it in sizes.symbols(n)))
 
 
+def _may_vanish(size: int) -> bool:
+    """Whether it may fall below 1, in a way that narrowing one range cannot prevent."""
+    return len(sizes.symbols(size)) > 1 and not sizes.at_most(1, size)
+
+
 def _usual(symbol: Symbol) -> int:
     first = symbol.dim.values[:_MAX_PERIODS]
     return symbol.dim.typical or max(first, key=lambda size: math.gcd(size, _ROUND))
@@ -287,7 +292,7 @@ def _among(symbol: Symbol, allowed: Array) -> Dim | None:
     return Dim(chosen[0], chosen[-1], step=chosen.step, typical=typical)
 
 
-def _reworded(error: RangeError, reason: str) -> RangeError:
+def _reworded(error: RangeError, reason: str, remedy: str = RangeError.remedy) -> RangeError:
     new = RangeError(reason)
-    new.op = error.op
+    new.op, new.remedy = error.op, remedy
     return new

@@ -22,6 +22,7 @@ from iree_spv.ir.graph import NO_KEY
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Barrier, Carried, FlatArray, For, Kernel, Space, Statement, Store
 from iree_spv.lower.kernel import Lowered
+from iree_spv.sizes import largest, typical
 from iree_spv.target import Target
 
 _SIDES = (8, 16, 32)  # A workgroup is a square, whose best is found along one side, then the other.
@@ -47,8 +48,10 @@ def lower_selection(dispatch: Dispatch, target: Target) -> tuple[Dispatch, Lower
         for space in [spaces.get(k, Space.INPUT)]
     ]
     counts = (*shape[:-2], 1, 1, 1)[:3]
-    too_many = any(n > most for n, most in zip(counts, target.max_workgroup_count, strict=True))
-    if too_many or max(it.size_bytes for it in buffers) > target.max_buffer_range:
+    too_many = any(
+        largest(n) > most for n, most in zip(counts, target.max_workgroup_count, strict=True)
+    )
+    if too_many or max(largest(it.size_bytes) for it in buffers) > target.max_buffer_range:
         raise LimitError(f"{dispatch.title} is too large for {target.name}: use a smaller batch")
     ids = {
         x.name: variable(name, x.extent) for x, name in zip(rows, ir.WORKGROUP_IDS, strict=False)
@@ -71,8 +74,8 @@ def lower_selection(dispatch: Dispatch, target: Target) -> tuple[Dispatch, Lower
 
     # A candidate is always stored at the list's end, which moves on only if it stays.
     first, listed = variable("first", share) * size + me, _carried("listed")
-    own = _at(first).call("min", candidates.extent - 1)
-    stays = (_at(first) < candidates.extent) & judged(0, own, own).compare("ne", NO_KEY)
+    own = _at(first).call("min", _at(candidates.extent - 1))
+    stays = (_at(first) < _at(candidates.extent)) & judged(0, own, own).compare("ne", NO_KEY)
     listing = _loop(
         Variable("first", share),
         [Store(buffers[-1], entry(listed), own.expr)],
@@ -105,16 +108,16 @@ def lower_selection(dispatch: Dispatch, target: Target) -> tuple[Dispatch, Lower
         Variable("pick", picks.extent),
         [sifting, *within_row, *across_rows, stored(pick, chosen, _at(me) < 1)],
         {
-            limit: (picks.extent, limit.where(chosen >= 0, 0)),
+            limit: (_at(picks.extent), limit.where(chosen >= 0, 0)),
             picked: (-1, chosen),
             length: (listed, kept),
-            longest: (share, most),
+            longest: (_at(share), most),
             made: (0, made + 1),
         },
         limit,
     )
     rest = variable("rest", ceil_div(picks.extent, size)) * size + me
-    is_unused = (_at(rest) >= made) & (_at(rest) < picks.extent)
+    is_unused = (_at(rest) >= made) & (_at(rest) < _at(picks.extent))
     marking = _loop(
         Variable("rest", ceil_div(picks.extent, size)), [stored(rest, _at(-1), is_unused)], {}
     )
@@ -140,16 +143,19 @@ def _side(dispatch: Dispatch, picks: int, candidates: int, target: Target) -> tu
     ]
     for side in fitting:
         share = ceil_div(candidates, side * side)
-        trips = (picks + 2) * (share + 2)
+        trips = (largest(picks) + 2) * (largest(share) + 2)
         is_wide = (
-            target.rules != "gpu" or share <= _SHARE or side in fitting[-1:] or side > _SIDES[0]
+            target.rules != "gpu"
+            or typical(share) <= _SHARE
+            or side in fitting[-1:]
+            or side > _SIDES[0]
         )
         if is_wide and trips <= (target.max_loop_trips or trips):
             return side, trips
     raise LimitError(
-        f"{dispatch.title} may pick {picks:,} of {candidates:,} candidates, which takes more loop "
-        f"trips or invocations than {target.name} allows: lower max_output_boxes_per_class, or use "
-        "a newer driver"
+        f"{dispatch.title} may pick {largest(picks):,} of {largest(candidates):,} candidates, "
+        f"which takes more loop trips or invocations than {target.name} allows: lower "
+        "max_output_boxes_per_class, or use a newer driver"
     )
 
 

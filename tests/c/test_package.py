@@ -15,7 +15,7 @@ from iree_spv.bundle.c_package import SOURCES, named
 from iree_spv.errors import BundleError
 from iree_spv.target import FEATURES, load_target
 from tests.support import c_programs, needs
-from tests.support.detectors import HEADS, frames
+from tests.support.detectors import frames, head
 from tests.support.fully_convolutional import Net, denoiser, image, rgba, upscaler
 from tests.support.onnx_models import onnx, run_onnxruntime
 
@@ -174,16 +174,25 @@ def test_a_name_that_would_not_build_is_refused(tmp_path, name):
     assert not (tmp_path / "out").exists()
 
 
-def test_the_example_reads_the_counts_of_a_detector(project):
+@pytest.mark.parametrize(
+    ("boxes", "count", "classes"),
+    [
+        (200, 200, 5),
+        (Dim(1, 500), 33, 5),
+        pytest.param(8400, 8400, 80, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_example_reads_the_counts_of_a_detector(project, boxes, count, classes):
     """The boxes are counted along their first axis, and NonZero's positions along their second."""
-    proto = onnx.load(HEADS / "head_torchscript.onnx")
+    proto, shapes = head("head_torchscript", boxes, classes)
+    flags = ["--shape", f"{count}x4", "--shape", f"{count}x{classes}"] * (boxes != count)
     proto.graph.node.append(onnx.helper.make_node("NonZero", [proto.graph.input[1].name], ["at"]))
     proto.graph.output.append(onnx.ValueInfoProto(name="at"))
-    folder = project(proto)
-    for boxes, scores, features in frames(proto):
-        inputs = [boxes, scores * (scores > 0.5), features]
+    folder = project(proto, shapes=shapes)
+    for corners, scores, features in frames(proto, count):
+        inputs = [corners, scores * (scores > 0.5), features]
         expected = run_onnxruntime(proto, inputs)
-        done, files = example(folder, inputs, outputs=len(expected))
+        done, files = example(folder, inputs, *flags, outputs=len(expected))
         assert done.returncode == 0, done.stderr
         for file, wanted in zip(files, expected, strict=True):
             got = np.fromfile(file, wanted.dtype).reshape(wanted.shape)

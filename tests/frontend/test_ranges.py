@@ -14,6 +14,7 @@ from tests.patching import test_plan, test_proof
 from tests.patching.test_proof import branch, length, resized, scaled_length
 from tests.support.fully_convolutional import Net, denoiser, image
 from tests.support.onnx_models import run_onnxruntime
+from tests.support.onnx_text import parsed
 from tests.support.ranges import assert_agrees, at_fixed_sizes, fitted, ranges_of
 
 
@@ -158,12 +159,11 @@ def test_two_images_that_meet_late_have_one_size():
 @pytest.mark.parametrize(
     ("layers", "words"),
     [
-        (lambda n: branch(n, n.op("Greater", length(n), [32])), "If 'if2' .* from 33 to 70"),
-        (lambda n: n.op("Squeeze", n.pool("x", size=12, stride=12)), "Squeeze .* from 24 to 70"),
+        (lambda n: branch(n, n.op("Greater", length(n), [32])), "If 'if2' .* within 33 to 70"),
+        (lambda n: n.op("Squeeze", n.pool("x", size=12, stride=12)), "Squeeze .* within 24 to 70"),
         (lambda n: n.op("MatMul", "x", image(40, 3)), r"MatMul .* x.shape\[2\] to be 40"),
         (lambda n: n.resize("x", 0.7071068), "Resize"),
-        (lambda n: n.op("NonZero", "x"), "NonZero .* depends on the data"),
-        (lambda n: n.op("Expand", "x", [2**26, 1, 1]), "'expand0' .* at the largest size"),
+        (lambda n: n.op("Expand", "x", [2**26, 1, 1]), "'expand0' .* at the largest size.*; lower"),
         (
             lambda n: n.op("RNN", transposed(n), image(1, 3, 2), image(1, 3, 3), layout=1),
             "RNN 'rnn1' .* unrolled",
@@ -272,3 +272,33 @@ def test_ops_refuse_at_once():
         x + image(3, 1)
     with pytest.raises(InputError, match="an input which the result does not read"):
         frontend.read(ops.pad(ops.input(3), (0, x.shape[1]))).specialize([], {})
+
+
+@pytest.mark.parametrize("is_one_op", [False, True])
+def test_attention_with_a_cache_of_any_length(is_one_op):
+    """The mask's length is a sum, which must not be solved for one of its terms."""
+    new, past = (1, 2, "l", 4), (1, 2, "p", 4)
+    inputs = {"q": new, "k": new, "v": new, "mask": ("l", "t"), "pk": past, "pv": past}
+    spelt = """a = Concat <axis = 2> (pk, q)  b = Concat <axis = 2> (pv, q)
+        t = Transpose <perm = [0, 1, 3, 2]> (a)  s = MatMul (q, t)  m = Add (s, mask)
+        w = Softmax (m)  y = MatMul (w, b)"""
+    proto = parsed("y, a, b = Attention (q, k, v, , pk, pv)" if is_one_op else spelt, inputs)
+    proto.opset_import[0].version = 23
+    new, past = (1, 2, Dim(1, 5), 4), (1, 2, Dim(1, 9), 4)
+    graph = check(proto, new, new, new, (Dim(1, 5), Dim(2, 14)), past, past)
+    assert ranges_of(graph)["pk.shape[2]"] == range(1, 10)
+
+
+def test_sorting_and_scattering_as_many_as_a_size_says():
+    nodes = """n = Shape (x)  half = Div (n, two)  best, at = TopK (x, half)
+        all, order = TopK (x, n)  places = Div (order, two)
+        y = ScatterElements <reduction = "add"> (x, places, all)"""
+    proto = parsed(nodes, {"x": ("n",)}, {"two": np.int64([2])}, "y,best,at")
+    assert ranges_of(check(proto, (Dim(2, 2500),), count=4))["x.shape[0]"] == range(2, 2501)
+
+
+def test_a_range_that_meets_an_open_axis_is_refused_with_its_remedy(swiftshader):
+    proto = parsed("y = Add (x, z)", {"x": ("n",), "z": ("n",)})
+    program = iree_spv.compile(proto, device=swiftshader, shapes={"x": (Dim(1, 9),)})
+    with pytest.raises(RangeError, match=r"left open in \['z'\] .* give them ranges"):
+        program(image(5), image(5))

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.support.onnx_models import onnx
+
 HEADS = Path(__file__).parents[1] / "frontend" / "onnx" / "detectors"
 
 
@@ -27,15 +29,28 @@ def candidates(count, classes, batch=1, side=30):
     return boxes, random.random((batch, classes, count), np.float32)
 
 
-def frames(proto):
+def _declared(proto):
+    return [[dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in proto.graph.input]
+
+
+def head(name, count, classes=5):
+    """The head with an open number of boxes, and the shapes for so many, or for a `Dim`."""
+    proto = onnx.load(HEADS / f"{name}.onnx")
+    del proto.graph.value_info[:]
+    for dims in (x.type.tensor_type.shape.dim for x in proto.graph.input):
+        if len(dims) == 2:
+            dims[0].dim_param, dims[1].dim_value = "n", {4: 4, 5: classes}[dims[1].dim_value]
+    return proto, [[n or count for n in shape] for shape in _declared(proto)]
+
+
+def frames(proto, count=200):
     """With many boxes above the heads' thresholds, with one, and with none."""
-    (boxes,), (scores,) = candidates(200, 5)
+    shapes = [tuple(n or count for n in shape) for shape in _declared(proto)]
+    classes = max(shape[1] for shape in shapes if len(shape) == 2)
+    (boxes,), (scores,) = candidates(count, classes)
     features = np.random.default_rng(1).random((1, 3, 16, 16), np.float32)
     one = scores.T * 0.1
-    one[7, 0] = 0.95
+    one[7 % count, 0] = 0.95
     for own in (scores.T.copy(), one, scores.T * 0.1):
         by_size = {x.shape: x for x in (boxes, own, features)}
-        shapes = [
-            [dim.dim_value for dim in x.type.tensor_type.shape.dim] for x in proto.graph.input
-        ]
-        yield [by_size[tuple(shape)] for shape in shapes]
+        yield [by_size[shape] for shape in shapes]

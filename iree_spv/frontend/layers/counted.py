@@ -2,25 +2,24 @@
 
 Such a value has its largest size, and a count on the device says how much of it is meant. Ops run
 over the whole, and what they make of the rest is arbitrary. `carry` finds from their accesses
-where the count goes.
+where the count goes. The largest size may itself be a run-time size.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from iree_spv.dtypes import DType
-from iree_spv.errors import InputError, RangeError
+from iree_spv.errors import InputError
 from iree_spv.frontend.layers import lookup, movement
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, require
+from iree_spv.frontend.layers.value import Value, apply, of_sizes, require
 from iree_spv.index import Index
-from iree_spv.ir import build, expr
+from iree_spv.ir import expr
 from iree_spv.ir.graph import Loop, Result, StructuredOp, Tensor, producers
-from iree_spv.sizes import is_fixed
+from iree_spv.sizes import at_most, gcd, maximum
 
 _UNSUPPORTED = "it cannot work so along an axis whose size depends on the data"
 
@@ -37,27 +36,23 @@ class Counted(Value):
         return self.shape[self.along]
 
 
-def check_fixed(*values: Value | None) -> None:
-    if not all(is_fixed(*x.shape) for x in values if x):
-        raise RangeError("the size of its result also depends on the data")
-
-
 def counted(x: Value, axis: int, count: Value) -> Value:
-    check_fixed(x)
     if not x.shape[axis]:
         return x
-    x = extended(x, axis, max(x.shape[axis], 2))  # An axis of one element would broadcast.
+    if x.shape[axis] == 1:  # It would broadcast.
+        x = extended(x, axis, 2)
     return Counted(x.tensor, x.unsigned, along=axis, count=count)
 
 
 def count_along(x: Value, axis: int) -> Value:
     if isinstance(x, Counted) and x.along == axis:
         return x.count
-    return Value(build.splat(expr.const(x.shape[axis], DType.i32)))
+    return of_sizes([x.shape[axis]], (), DType.i32)
 
 
-def capped(count: Value, most: int) -> Value:
-    return apply(lambda n: n.call("min", most), count)
+def capped(count: Value, most: int, cap: int) -> Value:
+    """The lesser of `cap` and a count of at most `most`."""
+    return count if at_most(most, cap) else apply(lambda n: n.call("min", cap), count)
 
 
 def is_same(a: Tensor, b: Tensor) -> bool:
@@ -99,7 +94,7 @@ def either(condition: Value, a: Value, b: Value) -> Value:
     if not axes:
         return a.holding(apply(Scalar.where, a, condition, b).tensor)
     (axis,) = axes
-    padded = [extended(x, axis, max(a.shape[axis], b.shape[axis])) for x in (a, b)]
+    padded = [extended(x, axis, maximum(a.shape[axis], b.shape[axis])) for x in (a, b)]
     count = either(condition, count_along(a, axis), count_along(b, axis))
     return counted(either(condition, *padded), axis, count)
 
@@ -111,7 +106,6 @@ def carry(
 
     A reduction leaves out what is not meant, if it may; a mean, for one, would still be wrong.
     """
-    check_fixed(*results)
     found = {x.tensor: x for x in inputs if isinstance(x, Counted)}
     new: dict[Tensor, Tensor] = {}
     for old in producers([x.tensor for x in results]):
@@ -166,9 +160,9 @@ def _loop_along(op: StructuredOp, index: Index, x: Counted) -> tuple[Loop, Value
     """
     index = index.substitute({loop.name: Index() for loop in op.loops if loop.extent == 1})
     for loop in op.loops:
-        common = math.gcd(loop.extent, x.most)
+        common = gcd(loop.extent, x.most)
         trips, places = loop.extent // common, x.most // common
-        may_differ = op.name == "tensor.reshape" and common > 1
+        may_differ = op.name == "tensor.reshape" and common != 1
         if (trips == places or may_differ) and index // places == loop.index // trips:
             break
     else:

@@ -200,7 +200,7 @@ def _scan_segments(places: Value, updates: Value, combine: Combiner) -> Value:
     After a pass with distance `d`, an element holds the last `4 * d` of its segment.
     """
     number, column = build.point(updates.shape)
-    for level in range(0, (places.shape[0] - 1).bit_length(), 2):
+    for level in range(0, largest(places.shape[0] - 1).bit_length(), 2):
 
         def element(place: Table, update: Table, distance: int = 1 << level) -> list[Scalar]:
             total = update[number, column]

@@ -88,4 +88,4 @@ def _laid_end_to_end(lengths: Value, most: int) -> tuple[Value, Value, Value]:
     place = at(build.point([most])[0])
     owners = sorting.bisect([most], 0, runs - 1, lambda k, table: table[k,] <= place, starts)
     (ranks,) = generate([most], lambda run, table: [place - table[run,]], [owners], [starts])
-    return owners, ranks, movement.reshape(movement.take(starts, {0: range(runs, runs + 1)}), ())
+    return owners, ranks, movement.reshape(movement.take(starts, {0: movement.Span(runs, 1)}), ())

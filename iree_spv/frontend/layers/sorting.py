@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from iree_spv import sizes
 from iree_spv.dtypes import DType
-from iree_spv.errors import RangeError
 from iree_spv.frontend.layers import algebra, movement
 from iree_spv.frontend.layers.lookup import Table, at, generate, iota, take_along
 from iree_spv.frontend.layers.scalar import Scalar
@@ -47,15 +47,14 @@ def top_k(x: Value, k: int, axis: int, largest: bool = True) -> tuple[Value, Val
 def sort(keys: Value, k: int) -> tuple[Value, Value]:
     """The `k` least of each row of a matrix of signed integers, and their positions as i32."""
     rows, extent = keys.shape
-    if not is_fixed(k):
-        raise RangeError(f"it would sort out {k} elements")
     shortest, longest = _RUN_LENGTHS
     length = min(
         max(_MAX_COMPARISONS // typical(keys.tensor.size), shortest), longest, largest(extent)
     )
-    keys, positions = _sorted_runs(_blocks(keys, length), min(k, length))
+    keys, positions = _sorted_runs(_blocks(keys, length), sizes.minimum(k, length))
     while largest(keys.shape[1]) > 1:
-        keys, positions = _merged_runs(keys, positions, min(k, 2 * keys.shape[2]))
+        length *= 2
+        keys, positions = _merged_runs(keys, positions, sizes.minimum(k, length))
     return movement.reshape(keys, [rows, k]), movement.reshape(positions, [rows, k])
 
 
@@ -72,7 +71,7 @@ def bisect(
     long to compile it unrolled.
     """
     (start,) = generate(shape, lambda: [at(low)])
-    bits = max((as_index(high).high - as_index(low).low).bit_length(), 1)
+    bits = max(largest(as_index(high).high - as_index(low).low).bit_length(), 1)
     step, found = Loop("step", bits, is_reduction=True), Scalar(expr.arg(0, DType.i32))
     tried = found + at(1 << bits - 1).call("shrui", at(step.index))
     is_better = tried.compare("le", at(high)).call("andi", holds(tried, Table(0, keys)))
@@ -113,7 +112,7 @@ def _blocks(keys: Value, length: int) -> Value:
 def _positions_of_least(keys: Value, k: int) -> Value:
     """The `k` least keys lie in the `k` blocks with the least minima, so only those are sorted."""
     rows, extent = keys.shape
-    length = math.isqrt(typical(extent) // k)
+    length = math.isqrt(typical(extent) // k) if is_fixed(k) else 0
     if (
         typical(keys.tensor.size) < _MIN_PRUNED
         or length < _MIN_BLOCK

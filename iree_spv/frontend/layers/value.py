@@ -145,10 +145,16 @@ def decided(x: Value) -> Array | None:
     return np.fromiter(numbers, object).reshape(x.shape)
 
 
-def of_sizes(numbers: Sequence[int], shape: Sequence[int]) -> Value:
-    """An i64 tensor of numbers that may be run-time sizes."""
-    measures = [extents.as_expr(number, DType.i64) for number in numbers]
-    return Value(extents.from_elements(measures, shape, DType.i64))
+def of_sizes(numbers: Sequence[int], shape: Sequence[int], dtype: DType = DType.i64) -> Value:
+    """A tensor of integers that may be run-time sizes."""
+    measures = [extents.as_expr(number, dtype) for number in numbers]
+    return Value(extents.from_elements(measures, shape, dtype))
+
+
+def with_sizes_folded(x: Value) -> Value:
+    """If small ops compute it from constants and sizes, the value as `decided` can read it."""
+    found = extents.elements(x.tensor)
+    return x.holding(extents.from_elements(found, x.shape, x.dtype)) if found else x
 
 
 def is_known(x: Value) -> bool:

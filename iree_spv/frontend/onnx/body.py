@@ -12,7 +12,7 @@ from iree_spv.errors import SourceError
 from iree_spv.frontend import extents
 from iree_spv.frontend.layers import stepping
 from iree_spv.frontend.layers.counted import Counted
-from iree_spv.frontend.layers.value import Value, is_known, known
+from iree_spv.frontend.layers.value import Value, is_known, known, with_sizes_folded
 from iree_spv.frontend.onnx import bounded, protos, topology
 from iree_spv.frontend.onnx.measures import Measure
 from iree_spv.frontend.onnx.node import Call, Datum, Node, find_schema, label, read_node
@@ -156,7 +156,7 @@ class Reader:
         results = [text(output.name) for output in graph.output]
         ordered = topology.in_order(graph, {*topology.captured(graph), *stored, *arguments})
         chosen, used = topology.select(ordered, (), results)
-        if listed := list_unsupported(chosen, self.opset):
+        if listed := list_unsupported(chosen, self.opset, is_inner=True):
             return Body({}, [], results, arguments, lambda: listed + remedies())
         nodes = [self.node(proto, remedies) for proto in chosen]
         return Body(self.constants(graph, used), nodes, results, arguments)
@@ -183,13 +183,7 @@ def _with_sizes_folded(call: Call, results: dict[str, Datum]) -> dict[str, Datum
     others = [x for x in inputs if not extents.holds_sizes(x.tensor)]
     if len(others) == len(inputs) or not (call.op == "CastLike" or all(map(is_known, others))):
         return results
-
-    def folded(x: Datum) -> Datum:
-        if isinstance(x, Value) and (found := extents.elements(x.tensor)):
-            return x.holding(extents.from_elements(found, x.shape, x.dtype))
-        return x
-
-    return {name: folded(x) for name, x in results.items()}
+    return {k: with_sizes_folded(x) if isinstance(x, Value) else x for k, x in results.items()}
 
 
 def _finished(value: Value, node: Node, done: dict[Tensor, Tensor]) -> Value:

@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from iree_spv.frontend.layers import algebra, lookup, movement
 from iree_spv.frontend.layers.counted import (
     Counted,
@@ -27,12 +25,13 @@ from iree_spv.frontend.layers.counted import (
     whole,
 )
 from iree_spv.frontend.layers.scalar import Scalar
-from iree_spv.frontend.layers.value import Value, apply, require
+from iree_spv.frontend.layers.value import Value, apply, of_sizes, require
 from iree_spv.frontend.onnx import measures
 from iree_spv.frontend.onnx.measures import Measure, fixed, measure, slopes
 from iree_spv.frontend.onnx.node import Call, Datum
 from iree_spv.index import ceil_div
 from iree_spv.ir import build
+from iree_spv.sizes import at_most, is_fixed, maximum, minimum
 
 # They may reduce over what is meant of an axis,
 _REDUCING = {"ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd", "ReduceL1", "ReduceL2", "ArgMax"}
@@ -94,7 +93,8 @@ def _broadcast(call: Call, *inputs: Value) -> list[Value]:
         for y in met:
             if not (isinstance(y, Counted) and y.along == y.rank - back):
                 return repeating(x, y.shape[-back])
-        return counted(extended(x, x.along, max(y.shape[-back] for y in met)), x.along, x.count)
+        most = reduce(maximum, [y.shape[-back] for y in met])
+        return counted(extended(x, x.along, most), x.along, x.count)
 
     operands = list(map(fitted, inputs))
     has_count = any(isinstance(x, Counted) for x in operands)
@@ -104,11 +104,13 @@ def _broadcast(call: Call, *inputs: Value) -> list[Value]:
 def _shape(call: Call, x: Value) -> list[Value] | None:
     if not isinstance(x, Counted):
         return None
-    shape, slope = np.array(x.shape, np.int64), np.eye(x.rank, dtype=np.int64)[x.along]
     if call.op == "Size":
-        return [measure(np.zeros((), np.int64), shape.prod() // shape[x.along], x.count, x.most)]
-    part = slice(call.get("start"), call.get("end"))
-    return [measure((shape * (1 - slope))[part], slope[part], x.count, x.most)]
+        others = math.prod(n for k, n in enumerate(x.shape) if k != x.along)
+        return [measure(of_sizes([0], ()), of_sizes([others], ()), x.count, x.most)]
+    axes = range(x.rank)[call.get("start") : call.get("end")]
+    base = of_sizes([x.shape[k] * (k != x.along) for k in axes], [len(axes)])
+    slope = of_sizes([int(k == x.along) for k in axes], [len(axes)])
+    return [measure(base, slope, x.count, x.most)]
 
 
 def _reshape(call: Call, x: Value, shape: Value) -> list[Value] | None:
@@ -139,7 +141,7 @@ def _spread(call: Call, *inputs: Value) -> list[Value] | None:
         largest = call.on(fixed(inputs))
         (start,), steps = largest.integers("start"), largest.integers("delta")
         require(steps == [1] and not slopes(inputs[0]) and not slopes(inputs[2]), _UNSUPPORTED)
-        count = apply(lambda n: (n - start).call("max", 0), count) if start else count
+        count = apply(lambda n: (n - start).call("max", 0), count) if start != 0 else count
     if not isinstance(inputs[0], Counted):
         return [counted(made, axis, count)]
     marker = counted(made.filled(0, made.shape), axis, count)
@@ -186,26 +188,30 @@ def _slice(call: Call, x: Value, *bounds: Value | None) -> list[Value] | None:
     _along(x, axis)
     require(not moving and step > 0 and not any(map(slopes, bounds[2:])), _UNSUPPORTED)
     extent, step = x.shape[axis], min(step, _FAR)
-    start, end = (max(min(own[k], _FAR), -_FAR) for own in (starts, ends))
+    start, end = (maximum(minimum(own[k], _FAR), -_FAR) for own in (starts, ends))
     # The other axes are cut as ever, and this one is left whole.
     starts[k], ends[k], steps[k] = 0, extent, 1
     rest = movement.take(whole(x), movement.clamped_ranges(x, axes, starts, ends, steps))
     size, (is_start_open, is_end_open) = count_along(x, axis), (k in slopes(own) for own in given)
     if (start, step) == (0, 1) and end >= 0 and not (is_start_open or is_end_open):
-        kept = movement.take(rest, {axis: range(min(end, extent))})
-        return [counted(kept, axis, size if end >= extent else capped(size, end))]
+        kept = movement.take(rest, {axis: movement.Span(0, minimum(end, extent))})
+        return [counted(kept, axis, capped(size, extent, end))]
 
     def place(own: Value | None, number: int) -> Value:
-        stated = own.element(k) if isinstance(own, Measure) else size.filled(number)
+        stated = own.element(k) if isinstance(own, Measure) else of_sizes([number], (), size.dtype)
         return apply(lambda p, n: (p + n).where(p < 0, p).clamp(0, n), stated, size)
 
     first = place(given[0] if is_start_open else None, start)
     last = place(given[1] if is_end_open else None, end)
     count = apply(lambda a, b: ((b - a).call("max", 0) + (step - 1)) / step, first, last)
     stop = given[1]
-    grows = not isinstance(stop, Measure) or min(stop.base.flat[k], stop.slope.flat[k]) >= 0
-    room = min(end, extent) if end >= 0 and grows else extent
-    room = room if is_start_open else max(room - start, 0) if start >= 0 else min(room, -start)
+    grows = not isinstance(stop, Measure) or at_most(
+        0, minimum(stop.base.flat[k], stop.slope.flat[k])
+    )
+    room = minimum(end, extent) if at_most(0, end) and grows else extent
+    if not is_start_open:
+        room = room - start if start >= 0 else minimum(room, -start)
+    room = maximum(room, int(not is_fixed(room)))  # A range must not reach 0.
     places = apply(lambda i, a: i * step + a, lookup.iota([ceil_div(room, step)], 0), first)
     return [counted(movement.gather(rest, places, axis), axis, count)]
 
@@ -222,7 +228,7 @@ def _concat(call: Call, *parts: Value) -> list[Value] | None:
             def skipping(
                 k: Scalar, n: Scalar, start: int = end, most: int = part.shape[axis]
             ) -> Scalar:
-                return k.where(k < n + start, k + (most - n))
+                return k.where(k < n + start, k - n + most)
 
             places = apply(skipping, places, count_along(part, axis))
         end += part.shape[axis]
@@ -238,11 +244,11 @@ def _pad(call: Call, x: Value, *inputs: Value | None) -> list[Value] | None:
         return None
     amounts, k = largest.integers("pads", count=2 * len(axes)), axes.index(x.along)
     before, after = amounts[k :: len(axes)]
-    if not (before or after or slopes(pads)):
+    if before == after == 0 and not slopes(pads):
         return None
     fills_up = isinstance(pads, Measure) and is_same(pads.count.tensor, x.count.tensor)
     fills_up = fills_up and slopes(pads) == {k + len(axes): -1}
-    fits = fills_up or (not slopes(pads) and min(before, after) >= 0)
+    fits = fills_up or (not slopes(pads) and at_most(0, minimum(before, after)))
     require(fits and call.get("mode") == "constant", _UNSUPPORTED)
     given = (*inputs, None, None)[1]
     filler = movement.reshape(given, ()) if given else x.filled(call.get("value", 0))

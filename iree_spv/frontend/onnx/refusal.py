@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -15,20 +16,19 @@ from iree_spv.frontend.onnx.node import Node, find_schema, label
 _NAMES_SHOWN = 5
 _MAX_FLAGS = 8
 _SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceErase")
-_REASONS = {
-    "Unique": "the size of its result depends on the data",
-    **dict.fromkeys(
-        (
-            *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-            *("Bernoulli", "Multinomial"),
-        ),
-        "it is random: cut the model there, and pass its values as an input",
-    ),
-}
+_RANDOM_LIKE = ("RandomNormalLike", "RandomUniformLike", "Bernoulli")  # Shaped like their input.
+_RANDOM = (*_RANDOM_LIKE, "RandomNormal", "RandomUniform", "Multinomial")
 
 
-def list_unsupported(nodes: Sequence[onnx.NodeProto], opset: int) -> str:
+def list_unsupported(nodes: Sequence[onnx.NodeProto], opset: int, is_inner: bool = False) -> str:
     """A line for each op that is not supported, under a heading; empty if there is none."""
+    supply = (  # No cut can lie inside a subgraph.
+        "export the model with its values as an input"
+        if is_inner
+        else "cut the model there, and pass its values as an input"
+    )
+    reasons = dict.fromkeys(_RANDOM, f"it is random: {supply}")
+    reasons["Unique"] = "the size of its result depends on the data"
     unsupported: dict[str, list[str]] = {}
     for proto in nodes:
         if isinstance(op := find_schema(proto, opset), str):
@@ -36,7 +36,7 @@ def list_unsupported(nodes: Sequence[onnx.NodeProto], opset: int) -> str:
     lines = ["these ops are not supported:"] * bool(unsupported)
     for op, names in unsupported.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
-        reason = f" ({_REASONS[op]})" if op in _REASONS else ""
+        reason = f" ({reasons[op]})" if op in reasons else ""
         lines.append(f"  {repr(op)[1:-1]}: {', '.join(names[:_NAMES_SHOWN])}{more}{reason}")
     return "\n".join(lines)
 
@@ -125,7 +125,13 @@ def without_randomness(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """The nodes, with each random op that is shaped like its input replaced by a cast of that."""
     result = list(nodes)
     for number, proto in enumerate(nodes):
-        if proto.op_type in ("RandomNormalLike", "RandomUniformLike", "Bernoulli"):
+        if any(it.HasField("g") for it in proto.attribute):
+            result[number] = copy.deepcopy(proto)
+            for graph in (it.g for it in result[number].attribute if it.HasField("g")):
+                inner = without_randomness(graph.node)
+                del graph.node[:]
+                graph.node.extend(inner)
+        elif proto.op_type in _RANDOM_LIKE:
             types = [make_attribute("to", it.i) for it in proto.attribute if it.name == "dtype"]
             op = "Cast" if types else "Identity"
             result[number] = make_node(op, proto.input, proto.output)

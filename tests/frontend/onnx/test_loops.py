@@ -120,3 +120,17 @@ def test_the_trips_of_nested_loops_count_together():
     }""")
     with pytest.raises(SourceError, match="counting those of the loops around it"):
         iree_spv.compile(proto, target="swiftshader")
+
+
+def test_the_advice_for_a_random_op_in_a_loop_cuts_around_the_loop():
+    proto = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 19]>
+    g (float[3] x) => (float[3] y) <int64 n = {3}, bool yes = {1}> {
+      r = Relu (x)
+      l = Loop (n, yes, r) <body = b (int64 i, bool c, float[3] h) => (bool d, float[3] k) {
+        d = Identity (c)  e = RandomNormalLike (h)  k = Add (h, e)
+      }>
+      y = Neg (l)
+    }""")
+    with pytest.raises(iree_spv.Error, match=r"export .*\n.*--last r\n.*--first l$"):
+        iree_spv.compile(proto, target="swiftshader")
+    assert iree_spv.compile(proto, target="swiftshader", first="l").dispatches

@@ -1,4 +1,4 @@
-"""Whole networks: the onnx package's light models, and ResNet-18."""
+"""Whole networks: the onnx package's light models, ResNet-18, and the voice detector Silero VAD."""
 
 import math
 from pathlib import Path
@@ -10,6 +10,7 @@ import iree_spv
 from iree_spv import reference
 from tests.support import needs
 from tests.support.onnx_models import onnx, run_onnxruntime, specialize
+from tools.bench import wheels
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 NAMES = ["bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50", "shufflenet"]
@@ -76,3 +77,32 @@ def test_trained_resnet18_matches_onnxruntime(device):
     with iree_spv.compile(proto, device=device) as program:
         assert reference.relative_error(program(IMAGE), *run_onnxruntime(proto, [IMAGE])) < 1e-4
         assert len(program.dispatches) <= 25
+
+
+@pytest.mark.exhaustive
+def test_the_voice_detector_keeps_its_state_on_the_device(device):
+    path = wheels.unpacked("silero-vad==6.3") / "silero_vad" / "data" / "silero_vad.onnx"
+    shapes = {"input": (1, 576), "state": (2, 1, 128)}
+    program = iree_spv.compile(path, device=device, constants={"sr": 16000}, shapes=shapes)
+    assert len(program.dispatches) <= 12
+    # Vowels of a gliding pitch, with pauses. A chunk repeats 64 samples of the one before.
+    time = np.arange(100 * 512 + 64) / 16000
+    phase = 2 * np.pi * np.cumsum(130 + 30 * np.sin(5 * time)) / 16000
+    formants = [700 + 200 * np.sin(9 * time), 1400 + 400 * np.cos(7 * time), 2600]
+    sound = sum(
+        np.sin(k * phase) / (1 + ((130 * k - it) / 90) ** 2)
+        for k in range(1, 30)
+        for it in formants
+    )
+    sound = (0.1 * sound * np.maximum(np.sin(6 * time), 0)).astype(np.float32)
+    session = needs.module("onnxruntime").InferenceSession(path)
+    theirs = ours = np.zeros(shapes["state"], np.float32)
+    seen = []
+    for start in range(0, 100 * 512, 512):
+        chunk = sound[None, start : start + 576]
+        wanted, theirs = session.run(None, {"input": chunk, "state": theirs, "sr": np.array(16000)})
+        got, ours = program(chunk, ours, on_device=True)
+        np.testing.assert_allclose(got.numpy(), wanted, atol=1e-4)
+        seen.append(wanted.item())
+    assert max(seen) - min(seen) > 0.5
+    assert reference.relative_error(ours.numpy(), theirs) < 1e-4

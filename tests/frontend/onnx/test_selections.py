@@ -7,13 +7,13 @@ import pytest
 from click.testing import CliRunner
 
 import iree_spv
-from iree_spv import compiler
+from iree_spv import Dim, compiler, frontend, reference
 from iree_spv.cli import opt, run
 from iree_spv.counts import trimmed
 from iree_spv.errors import LimitError
 from iree_spv.target import load_target
 from tests.support import cases
-from tests.support.detectors import HEADS, candidates, frames
+from tests.support.detectors import HEADS, candidates, frames, head
 from tests.support.onnx_models import (
     assert_matches_onnxruntime,
     one_node,
@@ -22,6 +22,8 @@ from tests.support.onnx_models import (
     run_reference,
     specialize,
 )
+from tests.support.onnx_text import parsed
+from tests.support.ranges import assert_agrees, fitted
 from tools.fuzz.interpret import interpret_plan
 
 
@@ -38,6 +40,36 @@ def test_exported_heads_through_the_reference(name):
     proto = onnx.load(HEADS / f"{name}.onnx")
     for arrays in frames(proto):
         assert_matches_onnxruntime(proto, arrays)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in HEADS.glob("*.onnx")))
+def test_exported_heads_for_any_number_of_boxes(name):
+    proto, shapes = head(name, Dim(1, 2000))
+    graph = fitted(frontend.read(proto), *shapes)
+    for arrays in (*frames(proto, 1), next(frames(proto, 1500))):
+        at_size = graph.at_shapes([it.shape for it in arrays])
+        check(lambda *given, own=at_size: tuple(reference.evaluate(own, given)), proto, arrays)
+
+
+@pytest.mark.parametrize("name", ["head_dynamo", "padded_torchscript"])
+def test_one_program_takes_any_number_of_boxes(name, lavapipe):
+    proto, shapes = head(name, Dim(1, 2000, typical=200))
+    program = iree_spv.compile(proto, device=lavapipe, shapes=shapes)
+    program(*next(frames(proto, 2)))
+    for arrays in (it for count in (1, 2000, 65) for it in frames(proto, count)):
+        program._latest.executable.poison()
+        check(program, proto, arrays)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", sorted(path.stem for path in HEADS.glob("*.onnx")))
+@pytest.mark.parametrize("driver", ["swiftshader", "lavapipe"])
+def test_exported_heads_with_8400_candidates_in_80_classes(name, driver, open_driver, tmp_path):
+    (proto, shapes), device = head(name, 8400, 80), open_driver(driver)
+    iree_spv.compile(proto, device=device, shapes=shapes).save(tmp_path)
+    program = iree_spv.load(tmp_path, device)
+    for arrays in frames(proto, 8400):
+        check(program, proto, arrays)
 
 
 @pytest.mark.parametrize("name", ["batched_torchscript", "head_dynamo"])
@@ -80,6 +112,17 @@ def test_the_kernel_has_no_race_and_stays_in_range(count, target):
     graph = specialize(proto, arrays)
     made = interpret_plan(compiler.plan(graph, load_target(target)), arrays)
     np.testing.assert_array_equal(trimmed(made, graph.counts), run_onnxruntime(proto, arrays))
+
+
+def test_the_kernel_for_a_range_has_no_race_and_stays_in_range():
+    inputs = {"boxes": ("b", "n", 4), "scores": ("b", 2, "n")}
+    proto = parsed("y = NonMaxSuppression (boxes, scores, most)", inputs, {"most": np.int64(9)})
+    batch, count = Dim(1, 2), Dim(1, 500)
+    graph = fitted(frontend.read(proto), (batch, count, 4), (batch, 2, count))
+    plan = compiler.plan(graph, load_target("nvidia-ampere"))
+    for arrays in (candidates(1, 2), candidates(70, 2, batch=2, side=100)):
+        (got,) = trimmed(interpret_plan(plan, arrays), graph.counts)
+        np.testing.assert_array_equal(got, *run_onnxruntime(proto, arrays))
 
 
 def test_the_kernels_loops_end_when_the_data_does():
@@ -152,8 +195,29 @@ def rows(positive):
     ],
 )
 def test_what_follows(text):
+    proto = after_compress(text)
     for positive in (1, 4, 5):
-        assert_matches_onnxruntime(after_compress(text), [rows(positive)])
+        assert_matches_onnxruntime(proto, [rows(positive)])
+    proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
+    graph = fitted(frontend.read(proto), (Dim(1, 40), 4))
+    for x in (rows(6)[:1], rows(4), np.tile(rows(2), (6, 1))):
+        (got,) = reference.evaluate(graph.at_shapes([x.shape]), [x])
+        assert reference.compare(got, *run_onnxruntime(proto, [x])) is None
+
+
+def test_masks_of_any_size_for_the_boxes_that_are_kept():
+    """As in a segmentation head, the count and the image's sizes make one shape."""
+    proto = parsed(
+        """m = Greater (key, none)  kept = Compress <axis = 0> (weights, m)
+        flat = Flatten (x)  sums = MatMul (kept, flat)
+        n = Shape <end = 1> (kept)  sides = Shape <start = 1> (x)  s = Concat <axis = 0> (n, sides)
+        masks = Reshape (sums, s)  again = Shape (masks)  y = Expand (masks, again)""",
+        {"key": ("n",), "weights": ("n", 3), "x": (3, "h", "w")},
+        {"none": 0.0},
+    )
+    side = Dim(1, 9)
+    graph = fitted(frontend.read(proto), (side,), (side, 3), (3, side, side))
+    assert_agrees(graph, lambda arrays: run_onnxruntime(proto, arrays))
 
 
 def test_results_stay_on_the_device_at_their_true_sizes(swiftshader):

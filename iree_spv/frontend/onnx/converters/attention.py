@@ -29,6 +29,7 @@ def attention(
     require(not (past_key and lengths), "nonpad_kv_seqlen cannot be given with past_key")
     q = _by_head(query, call.get("q_num_heads"))
     k, v = (_by_head(x, call.get("kv_num_heads")) for x in (key, value))
+    require(same_shape(k.shape[:3], v.shape[:3]), f"K and V do not fit together: {k} and {v}")
     if past_key and past_value:
         k, v = movement.concat([past_key, k], 2), movement.concat([past_value, v], 2)
     (batch, heads, queries, size), (_, groups, _, _) = q.shape, k.shape
