@@ -22,10 +22,8 @@ class Budget:
     """Its moments are those of `time.monotonic`."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.began = time.monotonic()
-        self.end = self.began + seconds
-        self.cutoff = self.began + seconds * _GRACE
+        self.seconds, self.began = seconds, time.monotonic()
+        self.end, self.cutoff = self.began + seconds, self.began + seconds * _GRACE
         self.deadline = self.end  # Of the present phase: no work begins after it.
 
     @property

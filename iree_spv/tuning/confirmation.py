@@ -17,7 +17,7 @@ from iree_spv.tuning.search import PATIENCE, Context
 
 _MOST_PROFILES = 21
 _PROFILE_SHARE = 0.02  # Of the budget: what the first profile takes, if it has had one run.
-_WANTED_TURNS, _MOST_SHARE = 40, 0.2  # Of a precise confirmation, and of the budget for one.
+_TURNS, _MOST_SHARE = 40, 0.2  # Of a precise confirmation, and of the budget for one.
 _LEAST_TURN_SECONDS = 0.04
 _SETUP_RUNS = 4  # Moving and warming up the two programs takes about so many runs.
 
@@ -51,10 +51,8 @@ class Confirmer:
         """The seconds to hold back for confirming these; with none, the least that it can take."""
         fixed = self._rebuild + _SETUP_RUNS * self._setup
         fixed += self._compiling * any(it.winograd for it in entries)
-        wanted = min(
-            2 * fixed + _WANTED_TURNS * self._turn, _MOST_SHARE * self.context.budget.seconds
-        )
-        return max(fixed + LEAST_TURNS * self._turn, wanted if entries else 0)
+        most = _MOST_SHARE * self.context.budget.seconds if entries else 0
+        return max(fixed + LEAST_TURNS * self._turn, min(2 * fixed + _TURNS * self._turn, most))
 
     def confirm(self, bench: Bench, entries: list[Entry], until: float) -> Verdict:
         """`until` is a moment of `time.monotonic`."""

@@ -1,7 +1,8 @@
 """Which candidates to measure next: the cost model, corrected by what has been measured.
 
-A ridge regression learns the model's error in log time from a schedule's sizes and switches. Where
-the model suits the device this adds little. Where it does not, the search gains far more with it.
+A Gaussian process learns the model's error in log time from a schedule's sizes and switches, also
+from similar layers, whose errors are partly the same. Candidates go by expected improvement for
+their effort, so one that is like none tried comes before one that only respells the fastest.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,12 +21,17 @@ from iree_spv.flow.footprint import footprint_of
 from iree_spv.schedule.model import Role, Schedule
 from iree_spv.schedule.nest import UNROLLED
 from iree_spv.schedule.tiling import cuts
+from iree_spv.schedule.verify import extent, is_reduction
 from iree_spv.target import Target
 
 T = TypeVar("T")
+Measured: TypeAlias = Sequence[tuple["Prospect", float]]  # A layer's times, the least first.
 
-_PENALTY = 2.0  # On the squares of the regression's weights.
-_EFFORT_WEIGHT = 0.15  # Twice the time to compile counts as 2**0.15 times the time to run.
+# Deviations in log time: of a measurement; of the error per unit of a feature; of the error that
+# only schedules within about `_REACH` in their features share.
+_NOISE, _TREND, _LOCAL, _REACH = 0.05, 0.03, 0.15, 5.0
+_SURPRISE = 0.4  # A greater error counts as this much: a cliff or a hiccup sets no trend.
+_SHARED = 0.6  # The part of the variance that similar layers have in common.
 _LEAST_EFFORT, _SECONDS_PER_POINT = 0.3, 2e-4
 _MATRIX_POINTS = 8  # An unrolled matrix product makes about as much code as so many points.
 
@@ -40,21 +46,23 @@ class Prospect:
 
     @staticmethod
     def of(dispatch: Dispatch, schedule: Schedule, target: Target) -> Prospect:
-        estimate = math.log(max(rules.estimate(dispatch, schedule, target), 1e-9))
-        features: dict[object, float] = defaultdict(float, {"estimate": 3 * estimate})
+        doubt = 1 + rules.has_gpu_rules(target)  # That model was fitted to no hardware.
+        estimate = math.log(max(rules.estimate(dispatch, schedule, target), 1e-9)) / doubt
+        features: dict[object, float] = defaultdict(float)
         # These only group the same code differently; a processor runs subgroups one by one.
-        minor = [Role.SERIAL] + [Role.SUBGROUP] * target.has_quirk("serial_subgroups")
+        minor = [Role.SERIAL, Role.VECTOR] + [Role.SUBGROUP] * target.has_quirk("serial_subgroups")
         for place, axis in enumerate(schedule.axes):
-            features["place", axis.loops[-1]] = place / 3
-            features["fused", axis.loops[-1]] = len(axis.loops) / 2
-            for depth, factor in enumerate(axis.factors):
-                weight = 0.3 if factor.role in minor else 1
-                features[axis.loops[-1], factor.role] += weight * math.log2(factor.size)
-                features[factor.role] += weight * math.log2(factor.size) / 2
-                features["depth", factor.role] += weight * depth / 4
+            name, reduces = axis.loops[-1], is_reduction(dispatch, axis)
+            features["place", name], features["fused", name] = place / 3, len(axis.loops) / 2
+            # Where one tile covers an axis, the guards along it are known as it is compiled.
+            features["whole", name] = 3 * (not reduces and axis.tile >= extent(dispatch, axis))
+            for role in dict.fromkeys([Role.REGISTER, *(it.role for it in axis.factors)]):
+                size = axis.size(*UNROLLED) if role is Role.REGISTER else axis.size(role)
+                features[name, role] = (0.3 if role in minor else 1) * math.log2(size)
+                features[reduces, role] += features[name, role]
         for name, value in schedule.to_json().items():
-            if name != "axes":
-                features.update({(name, it): 1.5 for it in ([True] if value is True else value)})
+            for operand in () if name == "axes" else [None] if value is True else value:
+                features[name, operand] = 1.5 * doubt
         if rules.has_gpu_rules(target):  # Those compilers take about linear time.
             unrolled = schedule.size(*UNROLLED) * _MATRIX_POINTS ** schedule.has(Role.FRAGMENT)
             seconds = _SECONDS_PER_POINT * unrolled
@@ -64,18 +72,30 @@ class Prospect:
         return Prospect(estimate, features, _LEAST_EFFORT + seconds * (1 + schedule.peel))
 
 
-def rank(pool: Mapping[T, Prospect], measured: Sequence[tuple[Prospect, float]]) -> list[T]:
-    """The most promising first. `measured` has schedules with their times."""
-    names = list(dict.fromkeys(name for it in pool.values() for name in it.features))
-    rows = [[it.features.get(name, 0) for name in names] for it, _ in measured]
-    points = np.array(rows or [[0] * len(names)])
-    points = points - points.mean(0)  # The unit of time is of no account.
-    errors = [math.log(time) - it.estimate for it, time in measured] or [0]
-    gram = points.T @ points + _PENALTY * np.eye(len(names))
-    weights = dict(zip(names, np.linalg.solve(gram, points.T @ errors), strict=True))
-
-    def score(it: Prospect) -> float:
-        error = sum(weights[name] * value for name, value in it.features.items())
-        return it.estimate + error + _EFFORT_WEIGHT * math.log(it.effort)
-
-    return sorted(pool, key=lambda key: score(pool[key]))
+def choose(pool: Mapping[T, Prospect], layers: Sequence[Measured], count: int) -> list[T]:
+    """The most promising for the first of the layers. Each of those has a measurement."""
+    rows = [(k, *it) for k, own in enumerate(layers) for it in own]
+    prospects, known = [it for _, it, _ in rows] + [*pool.values()], [*range(len(rows))]
+    layer = np.array([k for k, *_ in rows] + [0] * len(pool))
+    origin = np.searchsorted(layer[known], layer)  # A layer counts from its fastest schedule.
+    names = list(dict.fromkeys(name for it in prospects for name in it.features))
+    points = np.array([[it.features.get(name, 0) for name in names] for it in prospects])
+    estimates, efforts = np.array([(it.estimate, it.effort) for it in prospects]).T
+    times, estimates = np.log([time for *_, time in rows]), estimates - estimates[origin]
+    times = np.minimum(times - times[origin[known]], np.maximum(estimates[known], 0) + _SURPRISE)
+    errors, lengths = [*(times - estimates[known])], (points**2).sum(1)
+    trends = np.c_[_TREND * (points - points[origin]), estimates / 4]  # It may exaggerate, too.
+    while len(known) < min(len(rows) + count, len(prospects)):
+        squares = np.maximum(lengths[:, None] + lengths[known] - 2 * points @ points[known].T, 0)
+        cross = _LOCAL**2 * np.exp(-squares / _REACH**2) + trends @ trends[known].T
+        cross = np.where(layer[:, None] == layer[known], 1 + cross, _SHARED * cross)
+        weights = cross @ np.linalg.inv(cross[known] + _NOISE**2 * np.eye(len(known)))
+        spread = np.sqrt(np.abs(1 + _LOCAL**2 + (trends**2).sum(1) - (weights * cross).sum(1)))
+        times = estimates + weights @ errors
+        lead = times[known][layer[known] == 0].min() - times
+        # Softplus has the shape of the expected improvement under a normal distribution.
+        worth = spread * np.logaddexp(0, 1.7 * lead / spread) / efforts
+        worth[known] = -1
+        known.append(int(worth.argmax()))  # Taken to run as expected, so the next is unlike it.
+        errors.append(weights[known[-1]] @ errors)
+    return [[*pool][number - len(rows)] for number in known[len(rows) :]]

@@ -100,10 +100,8 @@ def _plot(
 
     parts = [f'<text x="{_LEFT - 8}" y="12" class="end">ms</text>']
     for tick in (np.geomspace if marks else np.linspace)(low, high, 5):
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{right}"/>')
-        parts.append(
-            f'<text x="{_LEFT - 8}" y="{y(tick)}" dy="4" class="end">{tick * 1e3:.3g}</text>'
-        )
+        label = f'<text x="{_LEFT - 8}" y="{y(tick)}" dy="4" class="end">{tick * 1e3:.3g}</text>'
+        parts += [f'<path class="grid" d="M{_LEFT} {y(tick)}H{right}"/>', label]
     for at in np.linspace(0, end, 5):
         parts.append(f'<text x="{x(at)}" y="{floor + 16}">{at:.3g}</text>')
     parts.append(f'<text x="{x(end / 2)}" y="{floor + 32}">seconds of tuning</text>')

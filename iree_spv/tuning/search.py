@@ -92,8 +92,7 @@ class Search:
         self.winner: Candidate | None = None
         self.installed: Candidate | None = None
         self.spent = float(len(past))  # Seconds; about one for each candidate of earlier runs.
-        self.is_over = False
-        self.note = self.source = ""
+        self.is_over, self.note, self.source = False, "", ""
         self.in_force: Schedule | None = None
         self._speedup = 1.0  # Of the entry in force.
         self._kernels: dict[int, object] = {}  # Each with the first schedule that gave them.
@@ -103,9 +102,8 @@ class Search:
     def ratio(self) -> float:
         return self.winner.ratio if self.winner else 1.0
 
-    @property
-    def fastest(self) -> Subject:
-        return self.winner.subjects[0] if self.winner else self.base
+    def time_fastest(self, bench: Bench) -> float:
+        return bench.time(self.winner.subjects[0] if self.winner else self.base)
 
     def note_in_force(self, schedule: Schedule, source: str) -> None:
         if self.source:

@@ -94,10 +94,9 @@ def tune(
         raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
     if not (max_error is None or (isinstance(max_error, int | float) and max_error >= 0)):
         raise InputError(f"max_error must be a number, 0 or more, not {max_error!r}")
-    if not (isinstance(max_unrolled, int) and max_unrolled > 0):
-        raise InputError(f"max_unrolled must be a positive whole number, not {max_unrolled!r}")
-    if not (isinstance(max_compile, int | float) and max_compile > 0):
-        raise InputError(f"max_compile must be a positive number, not {max_compile!r}")
+    for name, limit in {"max_unrolled": max_unrolled, "max_compile": max_compile}.items():
+        if not (isinstance(limit, int | float) and limit > 0):
+            raise InputError(f"{name} must be a positive number, not {limit!r}")
     if max_error is not None and winograd != "auto":
         raise InputError('max_error limits only what winograd="auto" selects: give both or neither')
     clock = Budget(budget)
@@ -143,16 +142,12 @@ def _specialized(model: Model, patch: Sequence[int] | int | None) -> Graph:
 def allocate(launches: Counter[Search], count: int) -> Counter[Search]:
     """The candidates of one round, so that each search's time follows that of its dispatches."""
     counts: Counter[Search] = Counter()
-
-    def claim(it: Search) -> float:
-        luck = _GUESS if it in guessing and not counts[it] else 1
-        return luck * launches[it] * it.seconds * it.ratio / (it.spent + counts[it] + 1)
-
-    unfinished = [it for it in launches if not it.is_over]
+    stakes = {it: n * it.seconds * it.ratio for it, n in launches.items() if not it.is_over}
     with api.COMPILER_LOCK:
-        guessing = {it for it in unfinished if it.candidates.guesses()}
-    for _ in range(count if unfinished else 0):
-        counts[max(unfinished, key=claim)] += 1
+        delays = {it: (it.spent + 1) / (_GUESS if it.candidates.guesses() else 1) for it in stakes}
+    for _ in range(count if stakes else 0):
+        counts[chosen := max(stakes, key=lambda it: stakes[it] / delays[it])] += 1
+        delays[chosen] = chosen.spent + counts[chosen] + 1
     return counts
 
 

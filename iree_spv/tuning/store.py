@@ -27,10 +27,10 @@ class EntryStore:
         if not self.path.parent.is_dir() or (self.path.exists() and not self.path.is_file()):
             raise ConfigError(f"cannot write {os.fspath(output)!r}: name a file in a directory")
         self.journal = self.path.with_name(f"{self.path.name}.trials")
-        if not self._read():
-            with self._locked():
-                self._write([*self._read()])
         self.found = ConfigFile(str(self.path), self._read())
+        if not self.found.entries:
+            with self._locked():  # Another tuner may have written since.
+                self._write([*self._read()])
         self._own: list[Entry] = []  # This run's entries in the file,
         self._displaced: list[Entry] = []  # and those whose place they took.
         self._known = list(self.found.entries)  # What this run has measured against.

@@ -37,12 +37,11 @@ def conclusion(result: TuningResult) -> list[str]:
     lines, (low, high) = list(result.notes), result.spread
     if result.turns:
         times = f"{milliseconds(result.before)} -> {milliseconds(result.after)} ms"
+        early, late = result.first_result
         lines += [
             f"the whole program: {times}, {speedup(result.before, result.after)} "
             f"({low:.2f}x to {high:.2f}x over {result.turns} turns)",
-            "the first result, with no cache: about {:.1f} -> {:.1f} s".format(
-                *result.first_result
-            ),
+            f"the first result, with no cache: about {early:.1f} -> {late:.1f} s",
         ]
     count = f"{result.installed} {'entry is' if result.installed == 1 else 'entries are'}"
     written = f"{count} in {result.output}" if result.installed else "nothing was installed"

@@ -52,9 +52,8 @@ class KernelTest:
             slots.append(Slot.whole(new))
         stages = tuple(replace(it, op=it.op and _bare(it.op)) for it in dispatch.stages)
         fused = tuple(map(_bare, dispatch.fused))
-        return KernelTest(
-            replace(dispatch, stages=stages, fused=fused, slots=tuple(slots)), is_positive
-        )
+        dispatch = replace(dispatch, stages=stages, fused=fused, slots=tuple(slots))
+        return KernelTest(dispatch, is_positive)
 
     @property
     def ports(self) -> list[Storage]:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial, reduce
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -19,7 +20,6 @@ from iree_spv.choose.default import default_schedule
 from iree_spv.choose.entries import DIRECT, VARIANTS, Entry
 from iree_spv.choose.tuned import convolution_signature
 from iree_spv.errors import LimitError
-from iree_spv.flow.dispatch import Dispatch
 from iree_spv.ir.classify import classify_loops
 from iree_spv.ir.graph import AMPLIFIED, Access, Empty, Graph, Input, Port, StructuredOp, Tensor
 from iree_spv.reference import evaluate, relative_error
@@ -27,8 +27,6 @@ from iree_spv.rewrites import lower_quantized, mark_amplified
 from iree_spv.rewrites.common import with_loops
 from iree_spv.rewrites.constants import known_value
 from iree_spv.rewrites.winograd import ANNOTATION, annotate, convolution_shape, default_tile
-from iree_spv.schedule.model import Schedule
-from iree_spv.target import Target
 from iree_spv.tuning.bench import Bench, Subject
 from iree_spv.tuning.comparison import compare
 from iree_spv.tuning.results import WinogradResult
@@ -39,6 +37,7 @@ Variant = int | str
 _MAX_ERROR, _MAX_HALF_ERROR = 2e-5, 4e-4
 _SAMPLE = 12  # Rows, columns and output channels on which the error is measured.
 _REACH = 1.5  # About the most that tuning gained on a layer. A variant further behind is dropped.
+_PLAIN = SimpleNamespace(rewrite=lambda it: it, schedule=default_schedule)  # Quickest to compile.
 
 
 class Choice:
@@ -89,7 +88,7 @@ class Choice:
         """Compares each variant that is new, or has a new winner, with the one that leads."""
 
         def seconds(launches: Counter[Search]) -> float:
-            return sum(bench.time(search.fastest) * count for search, count in launches.items())
+            return sum(search.time_fastest(bench) * count for search, count in launches.items())
 
         for variant, own in self.launches.items():
             leader, state = self.launches[self.current], [it.ratio for it in own]
@@ -140,16 +139,6 @@ def find_choices(context: Context) -> list[Choice]:
     return [choices[signature] for signature, _ in work.most_common()]
 
 
-class _Plain:
-    """The strategy whose kernels a driver compiles fastest."""
-
-    def rewrite(self, graph: Graph) -> Graph:
-        return graph
-
-    def schedule(self, dispatch: Dispatch, target: Target) -> Schedule:
-        return default_schedule(dispatch, target)
-
-
 def _errors(op: StructuredOp, context: Context, precision: str) -> dict[Variant, float]:
     """How much further from float64 each variant is than direct convolution, on the device."""
     target, random = context.builder.target, np.random.default_rng(0)
@@ -159,7 +148,7 @@ def _errors(op: StructuredOp, context: Context, precision: str) -> dict[Variant,
     (expected,), errors = evaluate(graph, arrays, precise=True), {}
     for variant in VARIANTS:
         mode = "off" if variant == DIRECT else f"f{variant}"
-        options = compiler.Options(False, _Plain(), mode, precision)
+        options = compiler.Options(None, _PLAIN, mode, precision)
         bundle = context.budget.compile(partial(compiler.compile_graph, graph, target, options))
         (result,) = context.pool.run(Bench.ask, Subject(bundle, arrays), "results")
         errors[variant] = relative_error(result, expected)

@@ -14,7 +14,7 @@ from iree_spv.schedule.verify import verify
 from iree_spv.target import load_target
 from iree_spv.tuning.candidates import Candidates
 from iree_spv.tuning.moves import neighbours
-from iree_spv.tuning.ranking import Prospect, rank
+from iree_spv.tuning.ranking import Prospect, choose
 from iree_spv.tuning.test_case import KernelTest, mismatch
 from tools.bench.layers import Layer
 
@@ -133,17 +133,37 @@ def test_a_winner_is_refitted_for_a_similar_layer_and_tried_there_first(size, fi
     assert str(layer.propose(2, math.inf)[0]).startswith(wanted)
 
 
+def test_a_winner_that_the_cost_model_condemns_for_a_similar_layer_is_no_guess():
+    launches, families = (planned(12, 16, 32), planned(8, 16, 32)), {}
+    donor, layer = (Candidates(it.chosen_for, TARGET, 8192) for it in launches)
+    donor.join(families), layer.join(families)
+    layer.ratios[launches[1].schedule] = 1.0
+    donor.winner = launches[0].schedule
+    assert layer.guesses()
+    donor.winner = Schedule((axis("oc", invocation=4),))
+    assert not layer.guesses()
+
+
 def test_measurements_overrule_a_wrong_cost_model():
     """The model prefers small sizes, but large ones are faster."""
-    pool = {size: Prospect(0.03 * size, {"size": size}, 1.0) for size in range(3, 9)}
-    assert rank(pool, [])[0] == 3
-    measured = [(Prospect(0.03 * n, {"size": n}, 1.0), math.exp(-0.1 * n)) for n in range(3)]
-    assert rank(pool, measured)[0] == 8
+    pool = {n: Prospect(0.02 * n, {"size": 3 * n}, 1.0) for n in (-5, 5)}
+    measured = [(Prospect(n / 50, {"size": 3 * n}, 1.0), math.exp(-n / 20)) for n in range(-4, 5)]
+    measured.reverse()
+    start = [measured[4]]
+    assert choose(pool, [start], 1) == [-5]
+    assert choose(pool, [measured], 1) == [5]
+    assert choose(pool, [start, measured], 1) == [5]  # Those of a similar layer do too.
+
+
+def test_a_schedule_unlike_any_tried_goes_before_a_twin_of_the_fastest():
+    fastest, other = Prospect(0, {"lanes": 0}, 1), Prospect(0.05, {"lanes": 4}, 1)
+    pool = {"twin": replace(fastest, features={"serial": 0.3}), "other": other, "its twin": other}
+    assert choose(pool, [[(fastest, 1.0)]], 2) == ["other", "twin"]
 
 
 def test_of_two_equals_the_one_that_compiles_faster_goes_first():
     known, slow = Prospect(0, {"a": 0}, 1), Prospect(0, {"a": 1}, 9)
-    assert rank({"slow": slow, "fast": replace(slow, effort=1)}, [(known, 1.0)])[0] == "fast"
+    assert choose({"slow": slow, "fast": replace(slow, effort=1)}, [[(known, 1.0)]], 1) == ["fast"]
 
 
 def test_a_test_case_keeps_the_signature_but_not_the_weights(dispatch):

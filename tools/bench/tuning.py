@@ -35,6 +35,14 @@ from tools.bench import layers, report
 from tools.bench.networks import NETWORKS, Builder, Network
 
 _LEAST_TURNS = 15
+_TUNE_AND_SAVE = """
+import sys, iree_spv
+source, budget, number = sys.argv[1:]
+result = iree_spv.tune(source, output=f"{source}-{number}.json", budget=float(budget))
+iree_spv.compile(source).save(f"{source}-{number}-untuned")
+iree_spv.compile(source, configs=result.output).save(f"{source}-{number}-tuned")
+print(sum(len(it.trials) for it in result.dispatches))
+"""
 
 
 @click.group(help=__doc__)
@@ -127,8 +135,6 @@ def claims(
     for number, request in enumerate(requests):
         name, _, asked = request.partition("=")
         model = NETWORKS[name].build([int(side) for side in asked.split("x") if side])
-        shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
-        image = np.random.default_rng(0).standard_normal(shape, np.float32)
         output = folder / f"{number}.json"
         result = iree_spv.tune(model, output=output, budget=budget, **options)
         low, high = result.spread
@@ -141,7 +147,12 @@ def claims(
         for line in result.notes:
             click.echo(f"  {line}")
         if result.installed:
-            _time_afresh(model, image, output, seconds, options)
+            _time_afresh(model, _image_for(model), output, seconds, options)
+
+
+def _image_for(model: onnx.ModelProto) -> Any:
+    shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
 def _time_afresh(
@@ -169,6 +180,48 @@ def _seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
+
+
+@main.command()
+@click.argument("checkout", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("names", nargs=-1, required=True, type=click.Choice(list(NETWORKS)))
+@click.option("--budget", default=60.0)
+@click.option("--seconds", default=12.0, help="Of the timing.")
+@click.pass_obj
+def against(
+    folder: Path, checkout: Path, names: tuple[str, ...], budget: float, seconds: float
+) -> None:
+    """Tune networks with another checkout and with this one, and time all four programs in turns.
+
+    The two may start from different programs, so their gains alone do not say which finds more.
+    """
+    for name in names:
+        model, tried, calls = NETWORKS[name].build([]), [], []
+        onnx.save(model, source := folder / f"{name}.onnx")
+        for number, root in enumerate((checkout, Path(iree_spv.__file__).parents[1])):
+            words = [sys.executable, "-P", "-c", _TUNE_AND_SAVE, source, budget, number]
+            settings = os.environ | {"PYTHONPATH": str(root.resolve())}
+            tried.append(int(subprocess.check_output(list(map(str, words)), env=settings)))
+        for ending in ("0-untuned", "0-tuned", "1-untuned", "1-tuned"):
+            calls.append(partial(iree_spv.load(f"{source}-{ending}"), _image_for(model)))
+            calls[-1]()
+        turns, end = [], time.perf_counter() + seconds
+        for order in itertools.cycle(itertools.permutations(range(len(calls)))):
+            times = {number: _seconds(calls[number]) for number in order}
+            turns.append([times[number] for number in range(len(calls))])
+            if len(turns) >= _LEAST_TURNS and time.perf_counter() > end:
+                break
+        other_before, other_after, own_before, own_after = 1e3 * np.array(turns).T
+        for label, count, before, after in (
+            ("that checkout", tried[0], other_before, other_after),
+            ("this one", tried[1], own_before, own_after),
+        ):
+            click.echo(
+                f"{name}, {label}: {count} tried, {np.median(before):.1f} -> "
+                f"{np.median(after):.1f} ms, {np.median(before / after):.3f}x"
+            )
+        lead = np.median(other_after / own_after)
+        click.echo(f"  tuned, this one is {lead:.3f}x as fast, over {len(turns)} turns")
 
 
 @main.command()
