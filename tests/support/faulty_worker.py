@@ -59,12 +59,15 @@ def run(self, arrays):
 
 
 def seconds(bundle):
-    if bundle.function != "program":  # What a split reduction adds takes no time.
+    """What a split reduction adds takes no time."""
+    if bundle.function != "program":
         return [time_of(bundle.dispatches[0], plan["ratio"])] + [0] * len(bundle.dispatches[1:])
     return [time_of(it, plan.get("in_match", plan["ratio"])) for it in bundle.dispatches]
 
 
 def time_of(dispatch, ratio):
+    if "_combine" in dispatch.name:
+        return 0
     scale = next((factor for part, factor in plan["scale"].items() if part in dispatch.name), 1)
     return 1e-3 * scale * (ratio if dispatch.config_source == "configs" else 1)
 

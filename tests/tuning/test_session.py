@@ -191,7 +191,7 @@ def test_a_layer_that_shares_its_kernel_is_raced_against_that_one_and_leaves_alo
     plan, finish, output, swiftshader, monkeypatch
 ):
     def kernels(dispatches):
-        return [it.spirv for it in dispatches]
+        return [it.spirv for it in dispatches if "_combine" not in it.name]
 
     linked, link = [], builder.Linker.link
     monkeypatch.setattr(builder.Linker, "link", lambda *it: linked.append(link(*it)) or linked[-1])
