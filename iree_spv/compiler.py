@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
@@ -66,20 +64,7 @@ class Plan:
     once: int = 0  # So many, the first, run once for each size.
 
 
-@contextmanager
-def without_collections() -> Iterator[None]:
-    """Expressions have no cycles, yet Python's search for some took a quarter of a compilation."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        expr.release()
-        if was_enabled:
-            gc.enable()
-
-
-@without_collections()
+@expr.without_collections()
 def compile_graph(graph: Graph, target: Target, options: Options | None = None) -> Bundle:
     options = options or Options()
     with Assembler(target, listener=options.listener) as assembler:

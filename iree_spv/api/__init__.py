@@ -17,6 +17,7 @@ from iree_spv.bundle import patches, storage
 from iree_spv.bundle.model import Bundle, Patching
 from iree_spv.dtypes import PIXELS, Array
 from iree_spv.errors import BundleError, ConfigError, InputError, LimitError, RangeError
+from iree_spv.ir.expr import without_collections
 from iree_spv.ir.graph import Graph
 from iree_spv.ir.model import Model, Parameter, Shape
 from iree_spv.locks import hold_during_forks
@@ -142,7 +143,7 @@ def read(
     """The source's function: less its `constants`, at these `shapes`, and with these `images`."""
     from iree_spv.api import cached
 
-    with COMPILER_LOCK:
+    with COMPILER_LOCK, without_collections():
         model = (cached.read if cache else frontend.read)(source, function, first, last, parameters)
     return _narrowed(model, shapes, constants, images, frontend.is_mlir(source))
 
@@ -255,7 +256,7 @@ def compile_model(
             early.hand_to(bundle)
             return bundle
 
-        with COMPILER_LOCK:
+        with COMPILER_LOCK, without_collections():
             if not cache:
                 return compile_now()
             request = (key or specialize(), chosen, replace(given, progress=None))

@@ -6,10 +6,12 @@ builders here fold only what is exact. `operations` lists what `op` and `attr` c
 
 from __future__ import annotations
 
+import gc
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache, reduce
 from itertools import islice
 from typing import Any
@@ -118,6 +120,19 @@ def release(since: int = 0) -> None:
     """Free the nodes that nothing uses now, and with them the tensors that they name."""
     with _interning:
         _release(max(len(_recent) - since, 0))
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """Expressions have no cycles, yet Python's search for some took a quarter of a compilation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        release()
+        if was_enabled:
+            gc.enable()
 
 
 def _release(count: int) -> None:
@@ -339,6 +354,8 @@ def substitute(
     values: Mapping[Expr, Expr] | None = None,
 ) -> tuple[Expr, ...]:
     """Replace index variables and whole nodes, all at once."""
+    if not (indices or values):
+        return tuple(roots)
     done = dict(values or {})
     for old in walk(roots, done):
         if old.args:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from iree_spv.dtypes import Array, DType
-from iree_spv.index import Index, ceil_div, linearize
+from iree_spv.index import Index, ceil_div, linearize, weighted_sum
 from iree_spv.ir import expr, semantics
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Empty, StructuredOp, Tensor, data_shape
@@ -71,7 +71,7 @@ class Domain:
         if not all(index.is_linear for index in varying):
             flat = linearize(varying, array.shape)
             return self.view(array.reshape(-1), [flat]) if flat.is_linear else None
-        offset = sum((i * step for i, step in zip(varying, array.strides, strict=True)), Index())
+        offset = weighted_sum(zip(varying, array.strides, strict=True))
         steps = [offset.coefficient(loop.name) for loop in self.op.loops]
         shape = [extent if step else 1 for extent, step in zip(self.extents, steps, strict=True)]
         first = part(array, tuple(slice(index.constant, None) for index in varying))

@@ -100,11 +100,12 @@ def _of_type(dtype: DType) -> Interval:
 
 def _of_array(values: Array) -> Interval:
     values = values.astype(np.promote_types(values.dtype, np.float32), copy=False)
-    values = values if np.isfinite(values).all() else values[np.isfinite(values)]
-    if not values.size:
-        return _NOTHING
-    least = np.abs(values).min(initial=math.inf, where=values != 0)
-    return _spanning(float(values.min()), float(values.max()))._replace(least=float(least))
+    low, high = float(values.min(initial=math.inf)), float(values.max(initial=-math.inf))
+    if not (math.isfinite(low) and math.isfinite(high)):
+        return _of_array(values[np.isfinite(values)]) if values.size else _NOTHING
+    sizes = np.abs(values)
+    least = sizes.min() or sizes.min(initial=math.inf, where=values != 0)
+    return _spanning(low, high)._replace(least=float(least))
 
 
 def _estimated(op: StructuredOp, e: Expr, operands: Sequence[Interval]) -> Interval:

@@ -11,6 +11,7 @@ from iree_spv.bundle.model import Bundle, DispatchCommand, Shader
 from iree_spv.choose.entries import ConfigFile
 from iree_spv.choose.tuned import user_files
 from iree_spv.errors import Error, RangeError
+from iree_spv.ir import expr
 from iree_spv.ir.graph import Graph
 from iree_spv.target import Target
 from iree_spv.variants.gathers import Gather, gathers_of
@@ -18,7 +19,7 @@ from iree_spv.variants.processes import each_result
 from iree_spv.variants.store import Store
 
 
-@compiler.without_collections()
+@expr.without_collections()
 def compile_variants(
     graph: Graph,
     targets: Sequence[Target],
