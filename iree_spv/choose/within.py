@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from iree_spv.choose.rules import has_gpu_rules
 from iree_spv.choose.sides import sides_of
-from iree_spv.flow.dispatch import Dispatch, reads
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.stage import reads
 from iree_spv.index import Index, ceil_div
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Loop

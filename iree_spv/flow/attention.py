@@ -24,20 +24,18 @@ from dataclasses import dataclass, replace
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.centred import lowest, match_centred
-from iree_spv.flow.dispatch import (
+from iree_spv.flow.dispatch import Dispatch, Slot, Storage
+from iree_spv.flow.group import element
+from iree_spv.flow.stage import (
     Accumulator,
-    Dispatch,
     Operand,
-    Slot,
     Stage,
-    Storage,
     Write,
     accumulator,
     coordinate,
     read,
     reads,
 )
-from iree_spv.flow.group import element
 from iree_spv.index import Index, ceil_div, linearize, round_up
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import reduce
 
 from iree_spv.flow.bounds import Interval, interval
-from iree_spv.flow.dispatch import Dispatch, Operand, Slot, Stage, Write, read, reads
+from iree_spv.flow.dispatch import Dispatch, Slot
+from iree_spv.flow.stage import Operand, Stage, Write, read, reads
 from iree_spv.flow.unfuse import trimmed
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
@@ -40,7 +41,7 @@ def narrowed(dispatch: Dispatch, target: Target) -> Dispatch:
     reached: dict[int, list[Interval]] = {number: [] for number in large}
     for e in reads(dispatch.loop_expressions):
         if e.attr in large:
-            reached[e.attr].append(_reach(e, dispatch.slots))
+            reached[e.attr].append(_read_interval(e, dispatch.slots))
     for write in dispatch.writes:
         if write.slot in large and write.guard is not expr.FALSE:
             reached[write.slot].append(_written(write, dispatch.slots))
@@ -105,7 +106,7 @@ def banked(dispatch: Dispatch, target: Target) -> Dispatch | None:
     return result if banks and len(result.slots) <= target.max_bindings else None
 
 
-def _reach(e: Expr, slots: Sequence[Slot]) -> Interval:
+def _read_interval(e: Expr, slots: Sequence[Slot]) -> Interval:
     return interval(e.args[0], slots).clamped(slots[e.attr].size)
 
 
@@ -147,7 +148,7 @@ def _map_reads(
             if old.op == "read" and old.attr in numbers:
                 # An operand's offsets are known only at its indices.
                 placed = replace(operand, value=old).element if operand else old
-                done[old] = change(done[old], _reach(placed, dispatch.slots))
+                done[old] = change(done[old], _read_interval(placed, dispatch.slots))
         return done[root]
 
     def mapped_stage(stage: Stage) -> Stage:

@@ -23,7 +23,7 @@ from collections.abc import Iterator, Sequence
 
 from iree_spv.errors import LimitError
 from iree_spv.flow.bindings import banked, narrowed, overshoot
-from iree_spv.flow.dispatch import Dispatch, read_offsets
+from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.split import (
     divided_loop,
     halvable_loops,
@@ -32,6 +32,7 @@ from iree_spv.flow.split import (
     strip_mine,
     without_epilogue,
 )
+from iree_spv.flow.stage import read_offsets
 from iree_spv.flow.unfuse import take_apart
 from iree_spv.ir.graph import Loop
 from iree_spv.sizes import largest

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Stage
+from iree_spv.flow.stage import Stage
 from iree_spv.index import Index, maximum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

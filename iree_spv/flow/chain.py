@@ -1,36 +1,33 @@
 """Make a consumer a later region of its producer, which hands its results on in shared memory.
 
 That works wherever both fall into the same independent slices, such as the images of a batch or the
-queries of attention: those become the shared loops. It pays in two cases.
-
-- Both are so small that a launch takes longer than one workgroup does for a slice: the two layers
-  of a squeeze-and-excite block, after a pool of any size, or the two products of a GRU's step.
-- Three groups make up attention, whose scores would be far larger than all else.
+queries of attention: those become the shared loops.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 
-from iree_spv.flow.attention import is_attention, matches_attention
-from iree_spv.flow.dispatch import Dispatch, Read, Stage
+from iree_spv.flow.dispatch import Dispatch, Read
 from iree_spv.flow.invert import invert
+from iree_spv.flow.stage import Stage
 from iree_spv.index import Index
 from iree_spv.ir import expr
-from iree_spv.ir.graph import Constant, Loop, Tensor
-from iree_spv.sizes import typical
+from iree_spv.ir.graph import Tensor
 
-_MAX_PRODUCTS = 2**19  # Of a stage, for one slice; a quarter of it where no pool comes first.
-_MAX_SLICES = 32  # With more, each weight is worth using for several of them at once.
-_MAX_LOCAL = 2**12  # Elements that a stage hands on, for one slice.
-_MAX_REGIONS = 4
+# Gives the groups with a reduction whose results only one group reads.
+Feeding = Callable[[Dispatch], list[Dispatch]]
+# Each way to chain a group: the earlier ones that it takes in, and the whole if it pays.
+Chains = Iterator[tuple[list[Dispatch], Dispatch | None]]
 
 
 def chain_groups(
-    groups: Sequence[Dispatch], kept: Container[Tensor], fits: Callable[[Dispatch], bool]
+    groups: Sequence[Dispatch],
+    kept: Container[Tensor],
+    chains: Callable[[Dispatch, Feeding], Chains],
+    fits: Callable[[Dispatch], bool],
 ) -> list[Dispatch]:
     """`groups` are in running order, and `kept` must stay in memory.
 
@@ -42,7 +39,6 @@ def chain_groups(
     writers: dict[Tensor, Dispatch] = {}
 
     def feeding(group: Dispatch) -> list[Dispatch]:
-        """The groups with a reduction whose results only this one reads."""
         return [
             it
             for it in dict.fromkeys(writers[t] for t in group.sites if t in writers)
@@ -57,16 +53,9 @@ def chain_groups(
             )
         ]
 
-    def chains(group: Dispatch) -> Iterator[tuple[list[Dispatch], Dispatch | None]]:
-        if not group.product or len(group.passes) > 1 or group.is_selected or group.pool_sizes:
-            return
-        for producer in feeding(group):
-            for scores in feeding(producer) if len(producer.passes) == 3 else ():
-                yield [scores, producer], _attention(scores, producer, group)
-            yield [producer], _small_chain(producer, group)
-
     for group in groups:
-        taken, made = next(((a, b) for a, b in chains(group) if b and fits(b)), ([], group))
+        found = ((a, b) for a, b in chains(group, feeding) if b and fits(b))
+        taken, made = next(found, ([], group))
         for it in taken:
             del done[it]
         done[made] = None
@@ -74,44 +63,7 @@ def chain_groups(
     return list(done)
 
 
-def _attention(scores: Dispatch, softmax: Dispatch, product: Dispatch) -> Dispatch | None:
-    first = _chained(scores, softmax) if len(scores.passes) == len(softmax.regions) == 1 else None
-    whole = _chained(first, product.with_root(is_root=True)) if first else None
-    return whole if whole and matches_attention(whole) else None
-
-
-def _small_chain(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
-    if len(producer.passes) != len(producer.regions) or len(producer.regions) == _MAX_REGIONS:
-        return None
-    is_large = typical(math.prod(consumer.extents.values())) > _MAX_PRODUCTS * _MAX_SLICES
-    if is_large or not consumer.running[0].dtype.is_float or is_attention(producer):
-        return None
-    if not (whole := _chained(producer.with_root(is_root=True), consumer)):
-        return None
-    slices = typical(math.prod(loop.extent for loop in whole.shared_loops))
-    most = _MAX_PRODUCTS // 4 if whole.product else _MAX_PRODUCTS
-    for it in whole.regions:
-        results, steps = typical(it.parallel_size), typical(it.reduction_size)
-        if it.reductions is None or results > _MAX_LOCAL * slices:
-            return None
-        if it.product and not (
-            results * steps <= most * slices and _is_vector_product(it, whole.shared_loops)
-        ):
-            return None
-    return whole if slices <= _MAX_SLICES else None
-
-
-def _is_vector_product(region: Dispatch, shared: Sequence[Loop]) -> bool:
-    """Whether a slice is a matrix times a vector of data. Any other has better tiles alone."""
-    own = {loop.name for loop in region.loops if loop.iterates and loop not in shared}
-    results = own.intersection(loop.name for loop in region.parallel_loops)
-    has_windows = any(len(i.variables & own) > 1 for it in region.operands for i in it.indices)
-    vectors = [it.element for it in region.operands if results.isdisjoint(it.loops)]
-    sources = [e.attr for e in expr.walk(vectors) if e.op == "element_of"]
-    return not has_windows and not all(isinstance(it, Constant) for it in sources)
-
-
-def _chained(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
+def behind_barrier(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
     """The producer's stages, a barrier, and the consumer's, with the loops of slices shared."""
     made = [w for w in producer.writes if w.destination in consumer.sites]
     # For each axis of what is handed on: its extent, and the indices of the store and of the reads.

@@ -19,7 +19,8 @@ from typing import Any
 from iree_spv import sizes
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch, Slot, reads
+from iree_spv.flow.dispatch import Dispatch, Slot
+from iree_spv.flow.stage import reads
 from iree_spv.index import (
     Atom,
     Index,

@@ -12,7 +12,8 @@ from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.stage import read_offsets, reads
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.classify import classify_indices

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from iree_spv.flow.dispatch import Dispatch, Slot, Storage, Write, read
+from iree_spv.flow.dispatch import Dispatch, Slot, Storage
 from iree_spv.flow.fuse import Fused, fuse
 from iree_spv.flow.guards import with_guards_in_operands
 from iree_spv.flow.joining import join_constants, read_bits
 from iree_spv.flow.layout import Layout, Placed, Places, assign_layouts
 from iree_spv.flow.padding import pad_channels
+from iree_spv.flow.stage import Write, read
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

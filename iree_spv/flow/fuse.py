@@ -17,6 +17,7 @@ from iree_spv.flow.chain import chain_groups
 from iree_spv.flow.concat import ConcatPart, find_parts, is_in_place, mark_concats
 from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import CHEAP_OPS
+from iree_spv.flow.fusions import through_shared_memory
 from iree_spv.flow.group import (
     computing,
     has_reduction,
@@ -146,7 +147,9 @@ def fuse(graph: Graph, target: Target) -> Fused:
     groups, needed = _without_idle_stores(merge_groups(groups, parts, results, fits), results)
     once, needed = _without_idle_stores(once, needed)
     if target.rules == "gpu":  # Software drivers are slow at barriers, and quick at launches.
-        groups = chain_groups(groups, {*parts, *results}, lambda it: not fused.lacking(it))
+        groups = chain_groups(
+            groups, {*parts, *results}, through_shared_memory, lambda it: not fused.lacking(it)
+        )
     fused = replace(fused, groups=[*once, *groups], results=results, once=len(once))
     # A concat that nothing reads any more needs no memory: its parts get their own.
     apart = replace(fused, parts=find_parts([op for op in graph.ops if op.results[0] in needed]))

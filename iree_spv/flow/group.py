@@ -9,16 +9,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import (
-    Accumulator,
-    Dispatch,
-    Operand,
-    Stage,
-    Write,
-    accumulator,
-    coordinate,
-)
+from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.invert import Inverse, invert
+from iree_spv.flow.stage import Accumulator, Operand, Stage, Write, accumulator, coordinate
 from iree_spv.index import Index
 from iree_spv.ir import build, expr
 from iree_spv.ir.expr import TRUE, Expr

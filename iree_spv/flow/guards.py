@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from iree_spv.flow.dispatch import Dispatch, Operand, coordinate
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.stage import Operand, coordinate
 from iree_spv.ir import expr
 
 

@@ -19,7 +19,8 @@ import numpy as np
 
 from iree_spv.dtypes import DType
 from iree_spv.flow.attention import is_attention
-from iree_spv.flow.dispatch import Dispatch, Storage, read
+from iree_spv.flow.dispatch import Dispatch, Storage
+from iree_spv.flow.stage import read
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.graph import Constant, Tensor

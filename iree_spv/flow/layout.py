@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from iree_spv.dtypes import PIXELS, DType
-from iree_spv.flow.dispatch import Dispatch, Storage, Write, coordinate
+from iree_spv.flow.dispatch import Dispatch, Storage
 from iree_spv.flow.fuse import Fused
+from iree_spv.flow.stage import Write, coordinate
 from iree_spv.index import Index, linearize, round_up
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Constant, Graph, Port, Tensor

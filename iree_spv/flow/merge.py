@@ -5,8 +5,7 @@
 | Reads each element once, as a slice or a cast | Another store                                  |
 | Repeats elements, as upsampling or a pad does | A store per repetition                         |
 | Is a pool whose windows do not overlap        | A stage with a window                          |
-| Reduces over the same parallel loops          | A later reduction: see `flow.sweeps`           |
-| Reads the same rows, with their statistics    | A map after the reductions: likewise           |
+| Any other                                     | What `flow.fusions` makes of it                |
 | Fills part of a concat, without a reduction   | A store of an earlier part of similar size     |
 
 The consumer of a concat is shared out: each part's producer does the share that reads its part.
@@ -24,10 +23,11 @@ from dataclasses import replace
 from operator import add
 
 from iree_spv.flow.concat import ConcatPart, stored_parts
-from iree_spv.flow.dispatch import Accumulator, Dispatch, Operand, Stage, Write, accumulator
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.fusions import through_registers
 from iree_spv.flow.group import extended, moved, without_writes
 from iree_spv.flow.invert import Inverse, invert
-from iree_spv.flow.sweeps import chained, mapped_over_rows
+from iree_spv.flow.stage import Accumulator, Operand, Stage, Write, accumulator
 from iree_spv.index import Index, Minimum, Quotient, ceil_div, variable
 from iree_spv.ir import expr
 from iree_spv.ir.classify import ConvolutionLoops, classify_loops
@@ -147,11 +147,7 @@ def _into_producer(
         == 1
     )
     merged = _with_stores(group, producer, stages[-1], stores) if is_one else None
-    if merged or group.is_selected or not producer.root.op:
-        return merged
-    if group.root.op:
-        return chained(group, producer, stores, is_only_reader)
-    return mapped_over_rows(group, producer, stores)
+    return merged or through_registers(group, producer, stores, is_only_reader)
 
 
 def _with_stores(
@@ -219,7 +215,7 @@ def _inverse(
             known = [index for index in indices if index is not None]
             if len(known) < len(indices):
                 return None
-            inverse = invert(group.loops, known, _reach(store, e.attr), store.indices)
+            inverse = invert(group.loops, known, _stored_shape(store, e.attr), store.indices)
             found.append((inverse, store.guard))
             values[e] = store.value
     if not found or found[0][0] is None or any(other != found[0] for other in found):
@@ -229,7 +225,7 @@ def _inverse(
     return Inverse(inverse.point, expr.all_of([guard, inverse.guard])), values
 
 
-def _reach(store: Write, tensor: Tensor) -> list[int]:
+def _stored_shape(store: Write, tensor: Tensor) -> list[int]:
     """The tensor's shape, or more where `_over_whole_windows` has extended the store's loops."""
     pairs = zip(store.indices, tensor.shape, strict=True)
     return [maximum(i.high + 1, n) if i.name and store.guard is expr.TRUE else n for i, n in pairs]

@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from iree_spv.flow.dispatch import Dispatch, Operand, Stage, Write, coordinate
+from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.group import extended
 from iree_spv.flow.layout import Places
+from iree_spv.flow.stage import Operand, Stage, Write, coordinate
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

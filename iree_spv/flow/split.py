@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from iree_spv.errors import ConfigError
 from iree_spv.flow.centred import match_centred
-from iree_spv.flow.dispatch import PART, Dispatch, Stage
+from iree_spv.flow.dispatch import PART, Dispatch
+from iree_spv.flow.stage import Stage
 from iree_spv.flow.unfuse import Scratch, take_apart
 from iree_spv.index import Index, Quotient, Remainder
 from iree_spv.ir import expr

@@ -13,10 +13,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from iree_spv.flow.dispatch import Dispatch, Operand, Read, Stage, Write
+from iree_spv.flow.dispatch import Dispatch, Read
 from iree_spv.flow.group import element
 from iree_spv.flow.invert import Inverse, invert
 from iree_spv.flow.split import divided_loop, strip_mine
+from iree_spv.flow.stage import Operand, Stage, Write
 from iree_spv.flow.unfuse import SWEEP
 from iree_spv.index import Index
 from iree_spv.ir import expr

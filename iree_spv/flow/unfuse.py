@@ -8,18 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import (
-    PART,
-    Dispatch,
-    Operand,
-    Slot,
-    Stage,
-    Storage,
-    Write,
-    coordinate,
-    read,
-    reads,
-)
+from iree_spv.flow.dispatch import PART, Dispatch, Slot, Storage
+from iree_spv.flow.stage import Operand, Stage, Write, coordinate, read, reads
 from iree_spv.index import Index, linearize, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

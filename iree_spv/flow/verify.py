@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import PART, Dispatch, Slot, Stage, Storage
+from iree_spv.flow.dispatch import PART, Dispatch, Slot, Storage
+from iree_spv.flow.stage import Stage
 from iree_spv.ir import expr, operations
 from iree_spv.ir.expr import Expr
 from iree_spv.ir.verify import expect, inside, loop_names, verify_expressions, verify_variables

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from iree_spv.flow.dispatch import Dispatch, Operand, Stage, Write, coordinate, read, reads
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.stage import Operand, Stage, Write, coordinate, read, reads
 from iree_spv.index import Index, linearize, variable
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

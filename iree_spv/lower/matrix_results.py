@@ -14,7 +14,7 @@ from functools import reduce
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Write, reads
+from iree_spv.flow.stage import Write, reads
 from iree_spv.index import Index, as_index, ceil_div
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

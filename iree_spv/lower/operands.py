@@ -8,7 +8,8 @@ from operator import itemgetter
 
 from iree_spv.dtypes import DType
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch, read_offsets, reads
+from iree_spv.flow.dispatch import Dispatch
+from iree_spv.flow.stage import read_offsets, reads
 from iree_spv.index import Index, Variable, as_index, delinearize, minimum, pick
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

@@ -25,7 +25,7 @@ from iree_spv.target import Target
 
 @dataclass
 class Arrays:
-    """The buffers that the kernel has asked for so far, and a supply of fresh numbers."""
+    """The buffers that the kernel has asked for so far, and a counter for fresh names."""
 
     bound: dict[int | Packing, FlatArray] = field(default_factory=dict)
     shared: dict[str, FlatArray] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import read_offsets
+from iree_spv.flow.stage import read_offsets
 from iree_spv.index import Index, Variable, ceil_div, weighted_sum
 from iree_spv.ir import expr
 from iree_spv.ir.expr import Expr

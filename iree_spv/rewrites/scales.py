@@ -1,4 +1,4 @@
-"""Fold batch normalisation and its kin into the sum of products before it.
+"""Fold batch normalisation and the like into the sum of products before it.
 
 `(start + sum(x * w)) * scale + shift`, with constants per output channel, becomes
 `(start * scale + shift) + sum(x * (w * scale))`. Reshapes and transposes may lie between the two.

@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from iree_spv.errors import ConfigError
-from iree_spv.flow.dispatch import Dispatch, reads
+from iree_spv.flow.dispatch import Dispatch
 from iree_spv.flow.footprint import can_pack
+from iree_spv.flow.stage import reads
 from iree_spv.ir.expr import index_variables
 from iree_spv.schedule.model import Axis, Factor, Role, Schedule
 from iree_spv.schedule.nest import UNROLLED

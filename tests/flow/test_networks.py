@@ -10,9 +10,9 @@ from iree_spv import api, compiler
 from iree_spv.choose.tuned import Tuned
 from iree_spv.compiler import Options
 from iree_spv.dtypes import DType
-from iree_spv.flow.dispatch import coordinate
 from iree_spv.flow.form import form_dispatches
 from iree_spv.flow.layout import Layout
+from iree_spv.flow.stage import coordinate
 from iree_spv.index import variable
 from iree_spv.link import link
 from iree_spv.schedule.model import Schedule

@@ -178,7 +178,7 @@ def mutate(text, start, end, rng):
     for _ in range(rng.choice([1, 1, 2, 3])):
         at = rng.choice(solid)
         old = tokens[at]
-        kin = [t for t in tokens if t[:1] == old[:1] or (t[:1].isdigit() and old[:1].isdigit())]
+        alike = [t for t in tokens if t[:1] == old[:1] or (t[:1].isdigit() and old[:1].isdigit())]
         match rng.randrange(8):
             case 0:
                 tokens[at] = ""
@@ -194,7 +194,7 @@ def mutate(text, start, end, rng):
                 )
                 tokens = [new if token == old else token for token in tokens]
             case _:
-                tokens[at] = rng.choice(kin)
+                tokens[at] = rng.choice(alike)
     return text[:start] + "".join(tokens) + text[end:]
 
 
