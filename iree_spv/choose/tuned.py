@@ -44,6 +44,7 @@ class Tuned:
     target: Target
     _present: set[str] = field(default_factory=set)  # The signatures that the program has.
     _adopted: set[str] = field(default_factory=set)  # Those of the orphans that found a dispatch.
+    _declined: dict[str, str] = field(default_factory=dict)  # Illegal ones, with their places.
 
     def __post_init__(self) -> None:
         self.files = user_files(self.configs)
@@ -58,8 +59,8 @@ class Tuned:
         """The entries to try for a dispatch, in order. Tell `accept` of the one that is used."""
         dispatch = dispatch.typical
         for place, entry in self.matches(dispatch.signature):
-            is_foreign = self.device and entry.device not in ("", self.device)
-            yield Offer(place, entry, not is_foreign)
+            yield Offer(place, entry, entry.device in ("", self.device))
+            self._declined.setdefault(entry.signature, f"{place}, from {entry.device}")
         orphans = self._ranked(lambda e: e.signature not in self._present and e.describes(dispatch))
         orphans.sort(key=lambda pair: set(dispatch.layers).isdisjoint(pair[1].layers))
         for place, entry in orphans:
@@ -93,6 +94,12 @@ class Tuned:
 
     def warn_of_idle_entries(self) -> None:
         """Count the entries of each file that served nothing."""
+        if lost := [it for key, it in self._declined.items() if key not in self._adopted]:
+            _warn(
+                f"the limits of {self.device or self.target.name} leave out {len(lost)} of the "
+                f"entries, the first being {lost[0]}: compile for the device that they were "
+                "tuned on, as with --remote"
+            )
         applied = self._present | self._adopted
         for file in self.files:
             own = [entry for entry in file.entries if entry.target == self.target.name]

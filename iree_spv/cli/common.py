@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 import click
+from click.core import ParameterSource
 
 from iree_spv.errors import Error
 
@@ -130,6 +131,15 @@ def _parse_shapes(
         except Error as error:
             raise click.BadParameter(f"in {text!r}, {error}") from None
     return shapes or None
+
+
+def refuse_others(*flags: str) -> None:
+    """The first of these flags does its job and stops, so any not listed would be ignored."""
+    context = click.get_current_context()
+    for it in context.command.params:
+        is_given = context.get_parameter_source(it.name or "") is ParameterSource.COMMANDLINE
+        if is_given and set(flags).isdisjoint(it.opts):
+            raise click.UsageError(f"{flags[0]} does not take {it.get_error_hint(context)}")
 
 
 def _extent(least: str, most: str, step: str, typical: str) -> Any:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from iree_spv import api, frontend, sizes
 from iree_spv.api import arguments
@@ -46,15 +45,6 @@ def _parse_count(_: object, __: object, text: str | None) -> tuple[int, ...] | N
     if not re.fullmatch(r"[1-9][0-9]{0,9}([x, ]+[1-9][0-9]{0,9}){0,2}", text):
         raise click.BadParameter(f"{text!r} is not one to three positive numbers, like 4,2,1")
     return (*map(int, re.findall("[0-9]+", text)), 1, 1)[:3]
-
-
-def _refuse_others(*flags: str) -> None:
-    """The first of these flags does its job and stops, so any not listed would be ignored."""
-    context = click.get_current_context()
-    for it in context.command.params:
-        is_given = context.get_parameter_source(it.name or "") is ParameterSource.COMMANDLINE
-        if is_given and set(flags).isdisjoint(it.opts):
-            raise click.UsageError(f"{flags[0]} does not take {it.get_error_hint(context)}")
 
 
 @common.command("spv-run")
@@ -121,13 +111,13 @@ def main(
     Without inputs, --check, --benchmark and --profile make seeded random ones.
     """
     if write_agent:
-        _refuse_others("--write-agent")
+        common.refuse_others("--write-agent")
         from iree_spv.cli.devices import write_agent_project
 
         write_agent_project(write_agent)
         return
     if list_devices:
-        _refuse_others("--list_devices", "--remote")
+        common.refuse_others("--list_devices", "--remote")
         from iree_spv.cli.devices import print_devices
 
         raise click.exceptions.Exit(0 if print_devices(remote) else 1)

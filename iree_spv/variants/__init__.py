@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from iree_spv import compiler
 from iree_spv.bundle.model import Bundle, DispatchCommand, Shader
-from iree_spv.choose.entries import ConfigFile
 from iree_spv.choose.tuned import user_files
-from iree_spv.errors import Error, RangeError
+from iree_spv.errors import CompileWarning, Error, RangeError
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Graph
 from iree_spv.target import Target
@@ -30,14 +30,16 @@ def compile_variants(
     if len(targets) == 1:
         return finish(compiler.compile_graph(graph, targets[0], options), targets[0])
 
-    def files_for(target: Target) -> list[ConfigFile]:
-        """A file that serves only other variants is no cause for a warning."""
-        names, files = {it.name for it in targets}, user_files(options.configs)
-        served = [names & {entry.target for entry in it.entries} for it in files]
-        return [it for it, own in zip(files, served, strict=True) if target.name in own or not own]
+    files = [(it, {entry.target for entry in it.entries}) for it in user_files(options.configs)]
+    for file, names in files:
+        if names and names.isdisjoint(it.name for it in targets):
+            wanted = ", ".join(sorted(names))
+            message = f"no entry of {file.name!r} applies: add {wanted} to the targets"
+            warnings.warn(message, CompileWarning, stacklevel=2)
 
     def variant(target: Target) -> tuple[Bundle, list[Gather]]:
-        own = replace(options, progress=None, configs=options.configs and files_for(target))
+        configs = [file for file, names in files if target.name in names]
+        own = replace(options, progress=None, configs=configs)
         if observer := options.observer:
             own = replace(own, observer=lambda it, text: observer(f"{it} for {target.name}", text))
         try:

@@ -117,8 +117,13 @@ def test_an_illegal_entry_is_refused_with_its_place_and_the_limit(write):
         steps(configs=path)
 
 
-def test_an_entry_made_for_other_limits_yields(write):
-    assert chosen(configs=write(entry(512, device="another")))[0] in ("rule", "default")
+@pytest.mark.parametrize("target", [TARGET, load_target("swiftshader")], ids=["live", "profile"])
+def test_an_entry_made_for_other_limits_yields_with_a_warning(write, target):
+    large = entry(512, device="another")
+    with pytest.warns(CompileWarning, match=r"leave out 1 of .*entries\[0\], from another"):
+        assert chosen(target=target, configs=write(large))[0] in ("rule", "default")
+    with warnings.catch_warnings(action="error"):
+        assert chosen(target=target, configs=write(entry(2, device="a third"), large))[1] == 2
 
 
 @pytest.mark.parametrize(

@@ -261,8 +261,9 @@ def test_tuned_entries_for_one_variant_cause_no_warning_in_another(tmp_path):
     with warnings.catch_warnings(action="error"):
         bundle = iree_spv.compile(y, target=["apple-m", "swiftshader"], configs=path)._bundle
     assert [it.dispatches[0].config_source for it in bundle.variants] == ["configs", "rule"]
-    with pytest.warns(iree_spv.CompileWarning, match="no entry of"):
+    with pytest.warns(iree_spv.CompileWarning, match="add apple-m to the targets") as caught:
         iree_spv.compile(y, target=["lavapipe", "swiftshader"], configs=path)
+    assert len(caught) == 1
 
 
 def test_processes_work_at_once_and_a_killed_one_is_reported():

@@ -90,6 +90,7 @@ def main(
     times, where PyTorch with CUDA is installed. The report is written again after every step.
     """
     if pack:
+        common.refuse_others("--pack", "--python")
         kit.pack(pack, python, NETWORKS)
         return
     if python:
