@@ -211,16 +211,13 @@ def against(
             turns.append([times[number] for number in range(len(calls))])
             if len(turns) >= _LEAST_TURNS and time.perf_counter() > end:
                 break
-        other_before, other_after, own_before, own_after = 1e3 * np.array(turns).T
-        for label, count, before, after in (
-            ("that checkout", tried[0], other_before, other_after),
-            ("this one", tried[1], own_before, own_after),
-        ):
-            click.echo(
-                f"{name}, {label}: {count} tried, {np.median(before):.1f} -> "
-                f"{np.median(after):.1f} ms, {np.median(before / after):.3f}x"
-            )
-        lead = np.median(other_after / own_after)
+        # The machine's speed drifts, so each time is taken as a share of its turn's.
+        totals = np.sum(turns, axis=1, keepdims=True)
+        rows = (1e3 * np.median(totals) * np.median(turns / totals, axis=0)).reshape(2, 2)
+        for label, count, (before, after) in zip(("that", "this"), tried, rows, strict=True):
+            figures = f"{before:.1f} -> {after:.1f} ms, {before / after:.3f}x"
+            click.echo(f"{name}, {label} checkout: {count} tried, {figures}")
+        lead = rows[0, 1] / rows[1, 1]
         click.echo(f"  tuned, this one is {lead:.3f}x as fast, over {len(turns)} turns")
 
 
