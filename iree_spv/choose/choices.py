@@ -77,8 +77,9 @@ def tables(schedules: Sequence[Schedule]) -> Iterator[tuple[list[int], Schedule]
     def joined(*axes: Axis) -> Axis:
         factors = []
         for own in zip(*(it.factors for it in axes), strict=True):
-            sizes: Number = np.array([factor.size for factor in own])
-            factors.append(Factor(own[0].role, sizes if np.ptp(sizes) else own[0].size))
+            sizes = [factor.size for factor in own]
+            column: Number = np.array(sizes) if len(set(sizes)) > 1 else sizes[0]
+            factors.append(Factor(own[0].role, column))
         return replace(axes[0], factors=tuple(factors))
 
     for numbers in forms.values():

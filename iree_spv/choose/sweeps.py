@@ -124,10 +124,12 @@ def _without_parts(dispatch: Dispatch, schedule: Schedule, target: Target) -> Sc
         for axis in schedule.axes
     ]
     whole = replace(schedule, axes=tuple(axes))
+    if whole == schedule:
+        return whole
     nest = distribute(dispatch, whole, target)
     is_busy = math.prod(nest.workgroup_count) * _MAX_IDLENESS >= target.cores
     is_short = math.prod(axis.tiles for axis in nest.reduction) <= _FEW_TRIPS
-    return whole if whole == schedule or is_busy or is_short else None
+    return whole if is_busy or is_short else None
 
 
 def refitted(axis: Axis, steps: int) -> list[Axis]:

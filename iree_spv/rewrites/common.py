@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from functools import wraps
+from typing import TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
 from iree_spv.index import Index
@@ -16,7 +17,18 @@ from iree_spv.ir.reduction import match_reduction
 
 Replacement: TypeAlias = Sequence[Tensor] | str  # An op's new results, or why there are none.
 
-_ELEMENTWISE: WeakKeyDictionary[StructuredOp, bool] = WeakKeyDictionary()  # Every pass asks.
+_Fact = TypeVar("_Fact")
+
+
+def _once_per_op(function: Callable[[StructuredOp], _Fact]) -> Callable[[StructuredOp], _Fact]:
+    """For what every pass asks. The answer must not hold the op, or neither is ever freed."""
+    known: WeakKeyDictionary[StructuredOp, _Fact] = WeakKeyDictionary()
+
+    @wraps(function)
+    def remembered(op: StructuredOp) -> _Fact:
+        return known[op] if op in known else known.setdefault(op, function(op))
+
+    return remembered
 
 
 def rewrite_where_possible(graph: Graph, rule: Callable[[StructuredOp], Replacement]) -> Graph:
@@ -65,17 +77,17 @@ def is_permutation(access: Access, loops: Sequence[Loop]) -> bool:
     )
 
 
+@_once_per_op
 def is_elementwise(op: StructuredOp) -> bool:
     """Whether each element of each result is written exactly once."""
-    if (known := _ELEMENTWISE.get(op)) is None:
-        points = [loop.name for loop in op.loops if loop.extent != 1]
-        known = _ELEMENTWISE[op] = all(
-            is_permutation(access, op.loops) and {i.name for i in access.indices}.issuperset(points)
-            for access in op.outputs
-        )
-    return known
+    points = [loop.name for loop in op.loops if loop.extent != 1]
+    return all(
+        is_permutation(access, op.loops) and {i.name for i in access.indices}.issuperset(points)
+        for access in op.outputs
+    )
 
 
+@_once_per_op
 def contraction(op: StructuredOp) -> Product | None:
     """The op's sum of products, if it has several steps: a convolution or a matrix product."""
     return None if is_elementwise(op) else product_of(op)
