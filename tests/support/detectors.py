@@ -49,6 +49,8 @@ def frames(proto, count=200):
     classes = max(shape[1] for shape in shapes if len(shape) == 2)
     (boxes,), (scores,) = candidates(count, classes)
     features = np.random.default_rng(1).random((1, 3, 16, 16), np.float32)
+    if classes > 5:  # Each box is a candidate in just one of them.
+        scores[scores < scores.max(0)] *= 0.1
     one = scores.T * 0.1
     one[7 % count, 0] = 0.95
     for own in (scores.T.copy(), one, scores.T * 0.1):
