@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from iree_spv.flow.dispatch import Dispatch, Read
 from iree_spv.flow.invert import invert
-from iree_spv.flow.stage import Stage
+from iree_spv.flow.stage import Stage, Write
 from iree_spv.index import Index
 from iree_spv.ir import expr
 from iree_spv.ir.graph import Tensor
@@ -66,15 +66,16 @@ def chain_groups(
 def behind_barrier(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
     """The producer's stages, a barrier, and the consumer's, with the loops of slices shared."""
     made = [w for w in producer.writes if w.destination in consumer.sites]
-    # For each axis of what is handed on: its extent, and the indices of the store and of the reads.
-    axes: list[tuple[int, Index, set[Index]]] = []
+    # For each axis of what is handed on: its extent, and the indices of the store and of the reads,
+    # and the store.
+    axes: list[tuple[int, Index, set[Index], Write]] = []
     for write in made:
         assert isinstance(write.destination, Tensor)
         sites = [it.indices for it in _sites(consumer, write.destination)]
         if None in sites:
             return None
         for k, extent in enumerate(write.destination.shape):
-            axes.append((extent, write.indices[k], {it[k] for it in sites if it}))
+            axes.append((extent, write.indices[k], {it[k] for it in sites if it}, write))
     theirs, ours = (
         {x.name: x for x in it.shared_loops if x.iterates} for it in (producer, consumer)
     )
@@ -103,6 +104,11 @@ def behind_barrier(producer: Dispatch, consumer: Dispatch) -> Dispatch | None:
     there, back = invert(slices, loaded, shape, stored), invert(shared, stored, shape, loaded)
     if not (there and back and there.guard is back.guard is expr.TRUE):
         return None
+    for write in made:  # Else one slice stores what others read too.
+        own = [it for it in outer if it[3] is write]
+        indices = [it[1] for it in own]
+        if not invert(shared, indices, [it[0] for it in own], indices):
+            return None
     taken = {loop.name for stage in producer.stages for loop in stage.loops}
 
     def moved(stage: Stage) -> Stage:

@@ -348,3 +348,16 @@ def test_a_slope_and_a_residual_fuse_with_four_bindings(swiftshader, precision):
     bundle = compiler.compile_graph(specialize(proto, arrays), BASELINE, options)
     got, wanted = run_poisoned(swiftshader, bundle, arrays), run_onnxruntime(proto, arrays)
     np.testing.assert_allclose(got, wanted, atol=2e-2 if precision == "f16" else 1e-4)
+
+
+@every_gpu
+def test_what_one_row_stores_for_all_rows_is_not_kept_in_its_workgroup(target):
+    nodes = [
+        node("ReduceSum", "x,last", "sums"),
+        node("Slice", "sums,three,four,first", "one"),
+        node("Abs", "one", "size"),
+        node("MatMul", "sums,w", "spread"),
+        node("Mul", "spread,size"),
+    ]
+    numbers = {"first": [0], "last": [1], "three": [3], "four": [4], "w": normal(1, 5)}
+    checked(model(nodes, {"x": (4, 64)}, numbers), target, precision="f32")
