@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -143,6 +144,10 @@ def read(
     """The source's function: less its `constants`, at these `shapes`, and with these `images`."""
     from iree_spv.api import cached
 
+    # An op and its results are a cycle, and compiling hardly lets the collector run. So the weights
+    # of earlier models would pile up.
+    if gc.isenabled():
+        gc.collect(1)
     with COMPILER_LOCK, without_collections():
         model = (cached.read if cache else frontend.read)(source, function, first, last, parameters)
     return _narrowed(model, shapes, constants, images, frontend.is_mlir(source))
