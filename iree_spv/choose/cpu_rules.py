@@ -36,6 +36,7 @@ _LONG_REDUCTION = 8192  # Steps per invocation beyond which a reduction is cut i
 _MAX_PARTS = 65535
 _SHORT_REDUCTION = 128  # Steps that may be unrolled whole.
 _MAX_SERIAL = 64  # Trips of a loop over results: its part of the image should stay in the cache.
+_NARROW = 16  # Fewer elements fill no cache line.
 _STATIONARY_STEPS = 256  # In one part, at most.
 _STATIONARY_SERIAL = 1024  # Copying the factor takes as long as twenty trips.
 _DISPATCH = 1e5  # Nanoseconds to add up parts, beside the work: a launch, and a share of a compile.
@@ -85,6 +86,9 @@ def _looped_axes(
         found.append([run for run in parallel[::-1] if kept.loops.isdisjoint(run)])
     elif footprint.extent(footprint.reductions) <= _SHORT_REDUCTION:
         runs = [run for run in parallel if all(it.loops.isdisjoint(run) for it in weights)]
+        # Other workgroups would fetch the same cache lines again, a whole loop later.
+        if footprint.extent(lanes) < _NARROW and len(parallel) > len(runs) + 1:
+            runs = [run for run in runs if parallel.index(run) == len(parallel) - 2]
         found.append(sorted(runs, key=lambda run: -footprint.extent(run))[:1])
     return found if found[-1] else [[]]
 

@@ -8,7 +8,7 @@ import pytest
 import iree_spv
 from iree_spv import Dim, ops
 from iree_spv.kernel.statistics import statistics
-from iree_spv.schedule.model import Schedule, axis
+from iree_spv.schedule.model import Role, Schedule, axis
 from tests.support.kernels import Fixed, check, elements, integers, layer, loops, steps
 
 
@@ -95,3 +95,8 @@ def test_the_rules_load_a_shallow_layers_weights_once(target):
     found = statistics(launch.kernel)
     assert {bool(it.carried) for it in loops(launch.kernel.body)} == {False}
     assert found.multiply_adds_per_global_element > 8
+
+
+def test_narrow_groups_are_not_looped_down_the_rows():
+    (launch,) = steps(layer((28, 28), 256, 256, groups=32), target="lavapipe-26")
+    assert all(it.size(Role.SERIAL) == 1 for it in launch.schedule.axes if it.loops == ("oh",))
