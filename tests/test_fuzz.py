@@ -52,6 +52,11 @@ def test_a_corrected_quotient_survives_a_loop_with_a_barrier(device):
     assert [judge(case, device).outcome for _ in range(2)] == ["right", "right"]
 
 
+def test_a_widened_truth_is_negative_as_an_index(device):
+    """lavapipe 22 clamped it to the last element of a table, and not to the first."""
+    assert judge(make_case(FIRST_RANGED_SEED + 1925), device).outcome == "right"
+
+
 def first_fault(machine):
     cases = (make_case(seed) for seed in range(300))
     plain = (case for case in cases if case.winograd == "off" and len(case.graph.ops) > 4)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 
 from iree_spv.dtypes import DType
-from iree_spv.ir.expr import Expr, node
+from iree_spv.ir.expr import Expr, const, node, select
 from iree_spv.kernel import ir
 from iree_spv.spirv.legalise import pairs
 from iree_spv.spirv.legalise.notation import Term, integer, is_nan, split
@@ -52,6 +52,10 @@ def rule(value: Expr, target: Target) -> Expr | None:
     if op == "uitofp" and source is I32 and dtype is F32:  # SwiftShader's own rounds twice.
         upper, lower = (_unfolded("sitofp", half, F32) for half in (x >> 16, x & 0xFFFF))
         return (upper * 2.0**16 + lower).expr
+    is_choice = operand.op == "select" and {it.op for it in operand.args[1:]} == {"const"}
+    if op == "extsi" and is_choice and native64:  # lavapipe 22 takes a widened -1 for positive.
+        condition, *literals = operand.args
+        return select(condition, *(const(int(it.array), dtype) for it in literals))
     if source is DType.i64 and dtype is F32:
         return _long_to_f32(x, op == "sitofp", native64, odd=False).expr
     if native64 or DType.i64 not in (source, dtype):
