@@ -37,7 +37,8 @@ _MAX_PARTS = 65535
 _SHORT_REDUCTION = 128  # Steps that may be unrolled whole.
 _MAX_SERIAL = 64  # Trips of a loop over results: its part of the image should stay in the cache.
 _NARROW = 16  # Fewer elements fill no cache line.
-_STATIONARY_STEPS = 256  # In one part, at most.
+_STATIONARY_STEPS = 256  # In one part, at most,
+_PARTIAL_RESULTS = 2**22  # unless the parts would then have more results than this.
 _STATIONARY_SERIAL = 1024  # Copying the factor takes as long as twenty trips.
 _DISPATCH = 1e5  # Nanoseconds to add up parts, beside the work: a launch, and a share of a compile.
 _WORKGROUPS_PER_CORE = 8  # With fewer, cores wait for each other at the end.
@@ -101,15 +102,23 @@ def _stationary(footprint: Footprint, lanes: Loops, target: Target) -> AccessPat
     return own[0] if is_possible and len(own) == 1 < len(factors) else None
 
 
-def _shares_loads(footprint: Footprint, run: Loops) -> bool:
-    return any(footprint.operands[number].loops.isdisjoint(run) for number in footprint.factors)
-
-
-def _part_sizes(footprint: Footprint, run: Loops) -> list[int]:
-    """The steps along an axis that one part might take, with all other reductions whole."""
-    extent = footprint.extent(run)
+def _stationary_unrolls(
+    dispatch: Dispatch, run: Loops, usual: list[int], looped: list[Loops], longest: Loops
+) -> list[int]:
+    """A few sums that share the streamed factor, and the steps that one part might take."""
+    footprint = footprint_of(dispatch)
+    if run[0] in footprint.parallel:
+        is_shared = any(footprint.operands[k].loops.isdisjoint(run) for k in footprint.factors)
+        most = cost.TIGHT_SUMS if is_shared and run not in looped else 1
+        return [n for n in usual if n <= most] or usual[:1]
+    if run != longest:
+        return usual
+    extent, most = footprint.extent(run), _PARTIAL_RESULTS // footprint.extent(footprint.parallel)
+    if dispatch.reductions is None or len(dispatch.passes) > 1:  # Parts would take those apart.
+        most = 1
     fewest = ceil_div(footprint.extent(footprint.reductions), _STATIONARY_STEPS)
-    shares = [ceil_div(extent, parts) for parts in range(fewest, 4 * fewest + 1)]
+    counts = range(fewest, min(4 * fewest, most) + 1) or [max(most, 1)]
+    shares = [ceil_div(extent, parts) for parts in counts]
     if len(even := [n for n in shares if extent % n == 0]) > 1:
         shares = shares[:1]
     return sorted({*even, *(round_up(n, k) for n in shares for k in (QUAD, 4 * QUAD))})
@@ -146,17 +155,10 @@ def _tiles(
     choices = [_unrolls(footprint, run, spread[run], run in tiled + reductions) for run in runs]
     if looped:
         choices[len(parallel) :] = [[footprint.extent(run)] for run in reductions]
-    longest = runs.index(max(reductions, key=footprint.extent, default=lanes)) if runs else 0
+    longest = max(reductions, key=footprint.extent, default=())
     if is_kept := bool(looped and _stationary(footprint, lanes, target)):
-        for number, (run, own) in enumerate(zip(runs[: len(parallel)], choices, strict=False)):
-            most_sums = (
-                cost.TIGHT_SUMS if _shares_loads(footprint, run) and run not in looped else 1
-            )
-            choices[number] = [n for n in own if n <= most_sums] or own[:1]
-        sizes = _part_sizes(footprint, runs[longest])
-        if not (is_free and len(dispatch.passes) == 1):  # Parts would take the passes apart.
-            sizes = [n for n in sizes if n >= choices[longest][0]] or choices[longest]
-        choices[longest] = sizes
+        pairs = zip(runs, choices, strict=True)
+        choices = [_stationary_unrolls(dispatch, *pair, looped, longest) for pair in pairs]
     options = _options(footprint, lanes, target)
     grid = np.meshgrid(*choices, indexing="ij", sparse=True)
     cuts = [
@@ -168,11 +170,10 @@ def _tiles(
         vector = np.where(unrolled % QUAD, vector, np.gcd(unrolled // QUAD, vector))
         cuts[-1] = replace(cuts[-1], vector=vector)
     if is_free and reductions:
-        parts = ceil_div(
-            footprint.extent(footprint.reductions), _LONG_REDUCTION * cuts[longest].lanes
-        )
-        parts = _tile_count(footprint, cuts[longest]) if is_kept else min(parts, _MAX_PARTS)
-        cuts[longest] = replace(cuts[longest], parts=parts)
+        cut = cuts[runs.index(longest)]
+        parts = ceil_div(footprint.extent(footprint.reductions), _LONG_REDUCTION * cut.lanes)
+        parts = _tile_count(footprint, cut) if is_kept else min(parts, _MAX_PARTS)
+        cuts[runs.index(longest)] = replace(cut, parts=parts)
     for number in map(runs.index, looped):
         serial = _serial_trips(footprint, cuts[number], cuts, is_kept, target)
         cuts[number] = replace(cuts[number], serial=serial)

@@ -22,9 +22,8 @@ from iree_spv.target import Target
 
 _TILES_PER_LAYOUT = 40
 # Per transformed element: transforming it, multiplying it, and fetching a weight.
-_WINOGRAD_COSTS = {"swiftshader": (26, 1.0, 8), "lavapipe": (30, 1.1, 12), "gpu": (80, 1.1, 40)}
+_WINOGRAD_COSTS = {"swiftshader": (26, 1.0, 8), "lavapipe": (22, 1.0, 40), "gpu": (80, 1.1, 40)}
 _PHASE_LOAD = 20  # On software drivers, of an input element for one tap of a phase.
-_CACHED_WINOGRAD_COSTS = (26, 1.0, 4)  # Products gain most from fitting an instruction cache.
 
 
 def rule_schedules(dispatch: Dispatch, target: Target) -> Iterator[Schedule]:
@@ -42,11 +41,10 @@ def candidates(dispatch: Dispatch, target: Target) -> list[Schedule]:
 def winograd_tile(op: StructuredOp, shape: ConvolutionShape, target: Target) -> int | None:
     """The Winograd variant that pays for a convolution, if any does.
 
-    Costs are in multiply-adds of the direct kernel. The product's cost more, since no window is
-    shared and, with few tiles, each weight serves few of them. F(6,3) is left to those who ask.
+    Costs are in multiply-adds of the direct kernel. With few tiles, each weight serves few
+    products, and fetching it counts. F(6,3) is left to those who ask.
     """
-    prices = _CACHED_WINOGRAD_COSTS if target.instruction_cache else _WINOGRAD_COSTS[target.rules]
-    transform, product, weight = prices
+    transform, product, weight = _WINOGRAD_COSTS[target.rules]
     pairs = shape.input_channels * shape.output_channels
     taps = 9 * remaining_work(op)  # Fewer after upsampling, where the direct kernel goes by phases.
     pixels = shape.batch * shape.height * shape.width

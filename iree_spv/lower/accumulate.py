@@ -12,7 +12,7 @@ from iree_spv.ir.expr import Expr
 from iree_spv.ir.product import Multiplicand, Product
 from iree_spv.kernel import ir
 from iree_spv.kernel.ir import Let, Statement
-from iree_spv.lower import float_runs, halves, rolled, stationary, swaps
+from iree_spv.lower import float_runs, halves, rolled, separable, stationary, swaps
 from iree_spv.lower.combine import combine_across_invocations, is_spread
 from iree_spv.lower.memory import gather
 from iree_spv.lower.operands import OperandReader
@@ -119,6 +119,9 @@ class RegisterTile:
     def _update(self, values: list[Expr]) -> list[Expr]:
         """Any body. In a tile's overhang the accumulators are left alone."""
         scope, dispatch = self.scope, self.scope.dispatch
+        if found := separable.separate(scope, self.operands, self._places, self.steps):
+            values[:] = [expr.apply("addf", *pair) for pair in zip(values, found[1], strict=True)]
+            return found[0] + values
         count, current = len(dispatch.accumulators), list(dispatch.running)
         sources = self.operands | {
             own: partial(lambda k, _: current[k], k) for k, own in enumerate(dispatch.running)

@@ -121,3 +121,8 @@ def test_sums_in_turn_get_no_tile_that_loads_a_weight_for_each_product(channels)
     graph = read_onnx(model(nodes, shapes, constants)).specialize(list(shapes.values()), {})
     (launch,) = (it for it in steps(graph) if it.dispatch.earlier)
     assert statistics(launch.kernel).multiply_adds_per_global_element > 4
+
+
+def test_parts_take_no_more_memory_as_images_grow():
+    small, large = (steps(layer((n, n), 128, 128))[0].schedule for n in (20, 200))
+    assert small.size(Role.WORKGROUP) > 1 == large.size(Role.WORKGROUP)
